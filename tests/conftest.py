@@ -1,0 +1,53 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Set before Ray is imported, and inherited by every process that a test starts.
+os.environ.update(
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # keeps Ray on loopback
+    RAY_USAGE_STATS_ENABLED="0",
+    AWS_EC2_METADATA_DISABLED="true",
+    TF_CPP_MIN_LOG_LEVEL="2",
+    MPLBACKEND="agg",
+    PYTHONPATH=str(Path(__file__).parent),  # for `support` in Ray's workers
+)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """Keep ~/ray_results out of the real home."""
+    path = tmp_path_factory.mktemp("home")
+    os.environ["HOME"] = str(path)
+    return path
+
+
+@pytest.fixture
+def warned(caplog):
+    """A function that returns the package's warnings and errors so far."""
+    caplog.set_level(logging.WARNING, "tune_loggers")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "tune_loggers"]
+
+
+@pytest.fixture(scope="module")
+def local_ray():
+    import ray
+
+    ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 * 2**20)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def s3():
+    from support.s3 import S3Server
+
+    with S3Server() as server:
+        yield server

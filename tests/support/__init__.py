@@ -1,0 +1,1 @@
+"""Helpers of the tests. Its readers share no code with the package."""

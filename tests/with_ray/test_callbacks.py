@@ -1,0 +1,168 @@
+"""The callbacks driven by hand, with real trials, for what a Tuner cannot be made to do on cue."""
+
+import gc
+import shutil
+import weakref
+from pathlib import Path
+
+import pytest
+import ray
+from pyarrow import fs
+from ray.tune import logger as stock
+from support import files
+from support.logs import iterations
+from support.sweeps import logged_ids
+from support.trials import make_trial, report, sync
+
+from tune_loggers import logger_callbacks
+from tune_loggers.integrations import trial_log
+
+pytestmark = pytest.mark.usefixtures("local_ray")
+
+
+def run(callbacks, trial, ids):
+    for callback in callbacks:
+        callback.on_trial_start(0, [trial], trial)
+    for result in iterations(*ids):
+        report(callbacks, trial, {**result, "id": result["training_iteration"]})
+
+
+def end(callbacks, trial):
+    for callback in callbacks:
+        callback.on_trial_complete(0, [trial], trial)
+    sync(trial)
+
+
+@pytest.fixture
+def trial(tmp_path):
+    """A trial with results 1 and 2 in storage, and nothing in staging."""
+    trial = make_trial(tmp_path)
+    run(callbacks := logger_callbacks(), trial, [1, 2])
+    end(callbacks, trial)
+    shutil.rmtree(trial.local_path)
+    return trial
+
+
+def test_a_directory_begun_by_rays_loggers_and_torn(tmp_path):
+    trial = make_trial(tmp_path)
+    rays = [stock.CSVLoggerCallback(), stock.JsonLoggerCallback(), stock.TBXLoggerCallback()]
+    run(rays, trial, [1, 2, 3])
+    end(rays, trial)
+    shutil.rmtree(trial.local_path)
+    for name in ("result.json", "progress.csv"):
+        path = Path(trial.path, name)
+        path.write_bytes(path.read_bytes()[:-6])
+    ours = logger_callbacks(prefix="ray/tune")
+    report(ours, trial, {"new": 1, "id": 4, "training_iteration": 4})
+    end(ours, trial)
+    assert [row["id"] for row in files.json_rows(trial.path)] == [1, 2, 4]
+    assert [(row["id"], row["new"]) for row in files.csv_rows(trial.path)] == [("1", ""), ("2", ""), ("4", "1")]
+    assert files.scalars(trial.path)["ray/tune/id"] == [(n, n) for n in (1, 2, 3, 4)]
+
+
+def test_the_newer_copy_wins_in_both_directions(trial, tmp_path):
+    shutil.copytree(trial.path, tmp_path / "stale")
+    run(logger_callbacks(), trial, [3])
+    gc.collect()  # That driver is gone, with storage behind its staging.
+    run(callbacks := logger_callbacks(), trial, [4])
+    end(callbacks, trial)
+    assert logged_ids(trial.path) == [[1, 2, 3, 4]] * 3
+    shutil.rmtree(trial.local_path)
+    shutil.copytree(tmp_path / "stale", trial.local_path)
+    run(callbacks, trial, [5])
+    end(callbacks, trial)
+    assert logged_ids(trial.path) == [[1, 2, 3, 4, 5]] * 3
+
+
+class Unreachable(fs.FSSpecHandler):
+    """The local file system, whose reads fail while ``down``."""
+
+    down = True
+
+    def __init__(self):
+        from fsspec.implementations.local import LocalFileSystem
+
+        super().__init__(LocalFileSystem())
+
+    def open_input_stream(self, path):
+        if self.down:
+            raise OSError("storage is down")
+        return super().open_input_stream(path)
+
+
+@pytest.fixture
+def outage(trial):
+    handler = Unreachable()
+    trial.storage.storage_filesystem = fs.PyFileSystem(handler)
+    return handler
+
+
+def test_results_wait_for_a_failed_fetch(trial, outage, warned):
+    run(callbacks := logger_callbacks(), trial, [3, 4])
+    sync(trial)
+    assert logged_ids(trial.path) == [[1, 2]] * 3
+    assert "Cannot fetch" in warned()[0]
+    outage.down = False
+    end(callbacks, trial)
+    assert logged_ids(trial.path) == [[1, 2, 3, 4]] * 3
+
+
+@pytest.mark.parametrize("ending", ["trial", "experiment", "overflow"])
+def test_a_fetch_that_never_works_loses_nothing(ending, trial, outage, monkeypatch):
+    monkeypatch.setattr(trial_log, "MAX_WAITING_RESULTS", 2 if ending == "overflow" else 100)
+    run(callbacks := logger_callbacks(), trial, [3, 4, 5])
+    if ending == "experiment":
+        for callback in callbacks:
+            callback.on_experiment_end([trial])
+    elif ending == "trial":
+        end(callbacks, trial)
+    else:
+        sync(trial)
+    assert logged_ids(trial.path) == [[1, 2]] * 3
+    (continued,) = Path(trial.path).glob("continued_*")
+    assert logged_ids(continued) == [[3, 4, 5]] * 3
+
+
+def test_a_reused_or_edited_dict_is_never_mistaken_for_the_last(tmp_path):
+    trial, callbacks = make_trial(tmp_path), logger_callbacks()
+    result = {"nested": {}}
+    for count in (1, 2):
+        result["nested"]["n"] = count
+        report(callbacks, trial, result)
+    report(callbacks[:1], trial, result)
+    result["added"] = 1
+    report(callbacks[1:], trial, result)
+    assert files.json_rows(trial.local_path) == [{"nested": {"n": 1}}, {"nested": {"n": 2}}, result]
+
+
+def test_an_ended_trial_leaves_nothing_behind(tmp_path):
+    trial, callbacks = make_trial(tmp_path), logger_callbacks()
+    run(callbacks, trial, [1])
+    end(callbacks, trial)
+    reference = weakref.ref(trial)
+    del trial
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_thousand_live_trials_and_flat_memory(tmp_path):
+    code = """
+        import gc, os, resource, sys, threading, psutil, ray
+        from support.trials import make_trial, report
+        from tune_loggers import logger_callbacks
+        ray.init(address=sys.argv[2])
+        trials, callbacks = [make_trial(sys.argv[1], {"n": n}) for n in range(1000)], logger_callbacks(strict=True)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        threads = threading.active_count()
+        for count in range(105):
+            if count == 5:
+                gc.collect()
+                memory = psutil.Process().memory_info().rss
+            for trial in trials:
+                report(callbacks, trial, {"training_iteration": count, "x": {"y": count / 3}, "note": str(count)})
+        assert threading.active_count() == threads
+        assert psutil.Process().memory_info().rss - memory < 4 * 2**20
+        print("\\n" + trials[-1].local_path)
+    """
+    staging = files.run_python(code, tmp_path, ray.get_runtime_context().gcs_address).stdout.splitlines()[-1]
+    assert len(files.json_rows(staging)) == len(files.csv_rows(staging)) == len(files.scalars(staging)["x/y"]) == 105

@@ -1,0 +1,177 @@
+"""The callbacks in real Tuner runs."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
+from support import files
+from support.board import LOADERS, Board
+from support.sweeps import Witness, logged_ids, sweep
+from support.trainables import Counting, Logged
+
+from tune_loggers import CSVLoggerCallback, JsonLoggerCallback, TF2LoggerCallback, logger_callbacks, read_results
+
+pytestmark = pytest.mark.usefixtures("local_ray")
+
+
+class Storage:
+    """Where Tune stores a sweep, and a local copy of the experiment to check."""
+
+    def __init__(self, tmp_path, s3=None):
+        self._s3, self._local = s3, tmp_path / "storage"
+        self.where = (s3.new_bucket(), s3.filesystem) if s3 else self._local
+
+    def experiment(self):
+        return (self._s3.download(self.where[0], self._local) if self._s3 else self._local) / "exp"
+
+
+@pytest.fixture(params=["local", "s3"])
+def storage(request, tmp_path):
+    return Storage(tmp_path, request.getfixturevalue("s3") if request.param == "s3" else None)
+
+
+def test_a_sweep_and_a_second_one_with_the_same_callbacks(tmp_path):
+    callbacks = logger_callbacks()
+    space = {"lr": tune.grid_search([1, 2]), "twice": tune.sample_from(lambda spec: 2 * spec["lr"])}
+    for name in ("first", "second"):
+        grid, witness = sweep(tmp_path, space, callbacks=callbacks, name=name, trainable=Logged, reuse_actors=True)
+        witness.assert_all_is_in(tmp_path / name)
+    best = grid.get_best_result("score", "max")
+    assert list(best.metrics_dataframe["score"]) == [2, 4, 6, 8, 10]
+    assert list(best.metrics_dataframe["config/lr"]) == [2] * 5
+    assert [row["late/acc"] for row in files.csv_rows(best.path)] == ["", "", "0.5", "0.5", "0.5"]
+    assert files.params(best.path) == files.hparams(best.path) == best.config == {"lr": 2, "twice": 4}
+    assert len(files.event_files(best.path)) == 1
+    assert len(list(Path(best.path).iterdir())) == 5
+
+
+def test_values_that_abort_rays_loggers(tmp_path):
+    def train(config):
+        for _ in range(2):
+            tune.report({"id": 1, "q": np.zeros((5, 4, 6)), "v": {np.int64(2): 3}, "big": 2**64, "n": np.float32("nan")})
+
+    grid, witness = sweep(tmp_path, {}, trainable=train)
+    witness.assert_all_is_in(tmp_path / "exp")
+    assert not grid.errors
+    assert grid[0].metrics_dataframe["n"].isna().all()
+
+
+def run_alone(tmp_path, callbacks):
+    analysis = tune.run(
+        Counting, stop={"training_iteration": 3}, storage_path=str(tmp_path), callbacks=callbacks, verbose=0
+    )
+    logdir = analysis.trials[0].path
+    assert len(files.json_rows(logdir)) == len(files.csv_rows(logdir)) == 3
+    assert len(files.event_files(logdir)) == 1
+    assert files.params(logdir) == {}
+    compact = b'": ' not in Path(logdir, "result.json").read_bytes()
+    return {
+        CSVLoggerCallback: "late/acc" in files.csv_rows(logdir)[0],
+        JsonLoggerCallback: compact,
+        TF2LoggerCallback: "score" in files.scalars(logdir),
+    }
+
+
+@pytest.mark.parametrize("callback", [CSVLoggerCallback, JsonLoggerCallback, TF2LoggerCallback])
+def test_each_callback_alone_in_tune_run(callback, tmp_path):
+    assert [kind for kind, ours in run_alone(tmp_path, [callback()]).items() if ours] == [callback]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("also_in_code", [False, True])
+def test_through_the_environment(also_in_code, tmp_path, monkeypatch):
+    names = ",".join(f"tune_loggers.{name}LoggerCallback" for name in ("CSV", "Json", "TF2"))
+    monkeypatch.setenv("RAY_TUNE_CALLBACKS", names)
+    assert all(run_alone(tmp_path, logger_callbacks() if also_in_code else []).values())
+
+
+@pytest.mark.parametrize(("every", "expected"), [(3, [1, 2, 3, 4, 4, 5, 6]), (0, [1, 2, 3, 4, 1, 2, 3, 4, 5, 6])])
+def test_a_retry(every, expected, storage, tmp_path):
+    grid, witness = sweep(storage.where, {"fail_at": 5, "marker": str(tmp_path / "m")}, stop=6, every=every, retries=1)
+    witness.assert_all_is_in(experiment := storage.experiment())
+    assert list(grid[0].metrics_dataframe["training_iteration"]) == expected
+    assert list(read_results(experiment)["training_iteration"]) == [1, 2, 3, 4, 5, 6]
+    assert [end.status for end in files.hparams_records(experiment / next(iter(witness.ids)), "session_end_info")] == [1]
+
+
+def test_asha(storage):
+    scheduler = ASHAScheduler(metric="score", mode="max", max_t=8, reduction_factor=2)
+    space = {"lr": tune.grid_search([4, 3, 2, 1])}
+    _, witness = sweep(storage.where, space, stop=8, scheduler=scheduler, max_concurrent_trials=1, reuse_actors=True)
+    witness.assert_all_is_in(storage.experiment())
+    assert min(map(len, witness.ids.values())) < 8
+
+
+@pytest.mark.parametrize(("synch", "reuse"), [(True, True), (False, True), (True, False)])
+def test_pbt(synch, reuse, storage, monkeypatch):
+    monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "0.7")  # so that storage holds stale copies
+    scheduler = PopulationBasedTraining(
+        time_attr="training_iteration",
+        metric="score",
+        mode="max",
+        perturbation_interval=3,
+        hyperparam_mutations={"lr": tune.uniform(1, 2)},
+        quantile_fraction=0.5,
+        synch=synch,
+    )
+    space = {"lr": tune.grid_search([1.0, 100.0]), "sleep": 0.1}
+    stop = 30 if not synch else 14 if reuse else 5
+    _, witness = sweep(storage.where, space, stop=stop, every=3, scheduler=scheduler, reuse_actors=reuse)
+    witness.assert_all_is_in(experiment := storage.experiment())
+    assert scheduler._num_perturbations > 0
+    changed = [name for name in witness.ids if "config/lr" in files.scalars(experiment / name)]
+    assert changed
+    for name in changed:
+        assert files.params(experiment / name) == witness.configs[name]
+        assert files.hparams(experiment / name)["lr"] in (1, 100)
+        assert files.scalars(experiment / name)["config/lr"][-1][1] == np.float32(witness.configs[name]["lr"])
+    assert sorted(read_results(experiment)["id"]) == sorted(n for ids in witness.ids.values() for n in ids)
+
+
+def test_what_tensorboard_shows_after_failures_and_a_restore(tmp_path):
+    plans = [{"batch": 32}, {"batch": "auto", "fail_at": 4}, {"batch": True, "fail_in_setup": True}]
+    space = tune.grid_search([{**plan, "marker": str(tmp_path / "m")} for plan in plans])
+
+    class Planned(Counting):
+        def setup(self, config):
+            self.config = config["plan"]
+            super().setup(self.config)
+
+    grid, _ = sweep(tmp_path, {"plan": space}, every=2, trainable=Planned)
+    names = [Path(result.path).name for result in grid]
+    assert [end.status for end in files.hparams_records(grid[1].path, "session_end_info")] == [2]
+    tune.Tuner.restore(str(tmp_path / "exp"), Planned, resume_errored=True).fit()
+    assert len(logged_ids(grid[1].path)[0]) == 6
+    for loader in LOADERS:
+        with Board(tmp_path / "exp", loader) as board:
+            table = board.table(sort_by="plan/batch")
+            assert {name: (row["hparams"]["plan/batch"], row["status"]) for name, row in table.items()} == {
+                names[0]: ("32", "STATUS_SUCCESS"),
+                names[1]: ("auto", "STATUS_SUCCESS"),
+                names[2]: ("True", "STATUS_FAILURE"),
+            }
+            assert board.curve(names[1], "score") == [(n, n) for n in range(1, 6)]
+
+
+def test_logs_reach_storage_when_another_callback_ends_the_experiment(tmp_path):
+    class Saboteur(tune.Callback):
+        def on_step_end(self, iteration, trials, **info):
+            if len(trials) == 2 and trials[1].last_result.get("training_iteration") == 2:
+                raise RuntimeError("sabotage")
+
+    witness = Witness()
+    with pytest.raises(RuntimeError, match="sabotage"):
+        tune.run(
+            Counting,
+            name="exp",
+            num_samples=2,
+            max_concurrent_trials=1,
+            reuse_actors=True,
+            stop={"training_iteration": 3},
+            storage_path=str(tmp_path),
+            callbacks=[witness, *logger_callbacks(), Saboteur()],
+            verbose=0,
+        )
+    witness.assert_all_is_in(tmp_path / "exp")

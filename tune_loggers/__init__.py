@@ -1,0 +1,99 @@
+"""Fast, lossless TensorBoard, CSV and JSON logging for Ray Tune and RLlib."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tune_loggers.board import TensorBoardServer
+    from tune_loggers.creator import tf2_logger_creator_factory
+    from tune_loggers.integrations.callbacks import (
+        CSVLoggerCallback,
+        JsonLoggerCallback,
+        TF2LoggerCallback,
+        logger_callbacks,
+    )
+    from tune_loggers.integrations.distributed import DistributedWriter
+    from tune_loggers.integrations.train import TrainLoggerCallback
+    from tune_loggers.integrations.trainable import Trainable, attach
+    from tune_loggers.loggers.base import Logger
+    from tune_loggers.loggers.csv import CSVLogger
+    from tune_loggers.loggers.json import JsonLogger
+    from tune_loggers.loggers.summaries import to_tf_values
+    from tune_loggers.loggers.tf2 import TF2Logger
+    from tune_loggers.loggers.unified import LOGGERS, UnifiedLogger
+    from tune_loggers.reading.export import export_results
+    from tune_loggers.reading.plot import plot_results
+    from tune_loggers.reading.results import read_results
+    from tune_loggers.reading.summary import summarize_results
+    from tune_loggers.writers.summary_writer import SummaryWriter
+    from tune_loggers.writers.tensor_format import Mode
+    from tune_loggers.writers.tensor_reader import TensorReader
+    from tune_loggers.writers.tensor_writer import TensorWriter
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LOGGERS",
+    "CSVLogger",
+    "CSVLoggerCallback",
+    "DistributedWriter",
+    "JsonLogger",
+    "JsonLoggerCallback",
+    "Logger",
+    "Mode",
+    "SummaryWriter",
+    "TF2Logger",
+    "TF2LoggerCallback",
+    "TensorBoardServer",
+    "TensorReader",
+    "TensorWriter",
+    "TrainLoggerCallback",
+    "Trainable",
+    "UnifiedLogger",
+    "attach",
+    "export_results",
+    "logger_callbacks",
+    "plot_results",
+    "read_results",
+    "summarize_results",
+    "tf2_logger_creator_factory",
+    "to_tf_values",
+]
+
+# Each name loads on first use, so that nobody waits for Ray, pandas or torch without needing them.
+_MODULES = {
+    "board": ["TensorBoardServer"],
+    "creator": ["tf2_logger_creator_factory"],
+    "integrations.callbacks": ["CSVLoggerCallback", "JsonLoggerCallback", "TF2LoggerCallback", "logger_callbacks"],
+    "integrations.distributed": ["DistributedWriter"],
+    "integrations.train": ["TrainLoggerCallback"],
+    "integrations.trainable": ["Trainable", "attach"],
+    "loggers.base": ["Logger"],
+    "loggers.csv": ["CSVLogger"],
+    "loggers.json": ["JsonLogger"],
+    "loggers.summaries": ["to_tf_values"],
+    "loggers.tf2": ["TF2Logger"],
+    "loggers.unified": ["LOGGERS", "UnifiedLogger"],
+    "reading.export": ["export_results"],
+    "reading.plot": ["plot_results"],
+    "reading.results": ["read_results"],
+    "reading.summary": ["summarize_results"],
+    "writers.summary_writer": ["SummaryWriter"],
+    "writers.tensor_format": ["Mode"],
+    "writers.tensor_reader": ["TensorReader"],
+    "writers.tensor_writer": ["TensorWriter"],
+}
+
+if not TYPE_CHECKING:  # A type checker would take this as leave to import any name at all.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

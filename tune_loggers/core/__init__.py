@@ -1,0 +1,1 @@
+"""What every format shares: values, flattening, steps, options and safe file operations."""

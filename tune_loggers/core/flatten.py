@@ -1,0 +1,232 @@
+"""Flatten a result, once, into its values and a cached description of where they sit.
+
+Results repeat their keys, so all work that depends only on keys (tags, CSV columns, the bytes
+around each float) is done once per `Shape`. Values are read afresh from every result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
+
+from tune_loggers.core.json_text import number_texts
+from tune_loggers.core.values import MAX_DEPTH, MAX_KEYS, Simplifier, unused_name
+
+_Plan = TypeVar("_Plan")
+
+_MAX_CACHED_LEAVES = 50_000
+_MAX_PLANS = 16
+
+# Types that orjson and struct both take as they are. numpy's join when the first one is seen.
+_NUMBER_TYPES: set[type] = {float, int}
+
+
+class Leaf(NamedTuple):
+    """One value's place: ``row.numbers[slot]`` if it is a number, else ``row.others[slot]``."""
+
+    tag: str
+    path: tuple[str, ...]
+    is_number: bool
+    slot: int
+
+
+class Shape:
+    """The keys of a result, and which of them hold numbers."""
+
+    def __init__(self, outline: Sequence[Any]) -> None:
+        self.notes: list[str] = []
+        self.leaves: list[Leaf] = []
+        self.number_count = 0
+        self.has_odd_keys = False
+        self._outline = list(reversed(outline))
+        #: The nested keys, with each leaf's position in ``leaves`` as its value.
+        self.tree = self._read_dict(())
+        self._rename_clashes()
+        self.by_tag = {leaf.tag: leaf for leaf in self.leaves}
+
+    def position(self, leaf: Leaf) -> int:
+        """Where a leaf is in a list of the numbers followed by the other values."""
+        return leaf.slot if leaf.is_number else self.number_count + leaf.slot
+
+    def _read_dict(self, parent: tuple[str, ...]) -> dict[str, Any]:
+        tree: dict[str, Any] = {}
+        for key in self._outline.pop():
+            if type(key) is not str or not (key.isascii() or key.isprintable()):
+                self.has_odd_keys = True
+            path = (*parent, key if type(key) is str else "")
+            is_number = not self._outline or self._outline[-1] != self.number_count
+            if not is_number:
+                self._outline.pop()
+                if self._outline and type(self._outline[-1]) is tuple:
+                    tree[key] = self._read_dict(path)
+                    continue
+            slot = self.number_count if is_number else len(self.leaves) - self.number_count
+            tree[key] = len(self.leaves)
+            self.leaves.append(Leaf("/".join(path) or "(empty)", path, is_number, slot))
+            self.number_count += is_number
+        return tree
+
+    def _rename_clashes(self) -> None:
+        taken = {leaf.tag for leaf in self.leaves}
+        if len(taken) == len(self.leaves):
+            return
+        claimed = set()
+        # The most deeply nested value keeps the tag, whatever the order of the keys.
+        for index, leaf in sorted(enumerate(self.leaves), key=lambda e: (-len(e[1].path), e[1].path)):
+            if leaf.tag in claimed:
+                tag = unused_name(leaf.tag, taken)
+                taken.add(tag)
+                self.leaves[index] = leaf._replace(tag=tag)
+                self.notes.append(f"Two keys flatten to {leaf.tag!r}; the less nested is logged as {tag!r}.")
+            claimed.add(leaf.tag)
+
+
+class Row:
+    """One flattened result. ``others`` holds plain data: text, flags, None, lists and arrays."""
+
+    __slots__ = ("_texts", "notes", "numbers", "others", "shape")
+
+    def __init__(self, shape: Shape, numbers: list[Any], others: list[Any]) -> None:
+        self.shape = shape
+        self.numbers = numbers
+        self.others = others
+        self.notes = shape.notes
+        self._texts: tuple[list[bytes], dict[int, bytes]] | None = None
+
+    def texts(self) -> tuple[list[bytes], dict[int, bytes]]:
+        """`number_texts` of the numbers, made once for CSV and JSON."""
+        if self._texts is None:
+            self._texts = number_texts(self.numbers)
+        return self._texts
+
+    def get(self, tag: str) -> Any:
+        """The value under a flat tag, or None."""
+        leaf = self.shape.by_tag.get(tag)
+        if leaf is None:
+            return None
+        return self.numbers[leaf.slot] if leaf.is_number else self.others[leaf.slot]
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        """Every flat tag and its value, in the result's order."""
+        for leaf in self.shape.leaves:
+            yield leaf.tag, (self.numbers if leaf.is_number else self.others)[leaf.slot]
+
+
+class _IrregularError(Exception):
+    """The result needs the careful path, which can name the key at fault."""
+
+
+def flatten(result: Mapping[Any, Any]) -> Row:
+    """Flatten and classify a result, leaving it unchanged.
+
+    >>> list(flatten({"a": {"b": 1.5, "c": {}}, 7: "x"}).items())
+    [('a/b', 1.5), ('7', 'x')]
+    """
+    if type(result) is dict:
+        try:
+            row = _flatten(result, False)
+            if not row.shape.has_odd_keys:
+                return row
+        except _IrregularError:
+            pass
+    simplifier = Simplifier()
+    plain = simplifier.plain(result)
+    if not isinstance(plain, dict):
+        raise TypeError(f"A result must be a mapping, not {type(result).__name__}.")
+    row = flatten_plain(plain)
+    row.notes = simplifier.notes + row.notes
+    return row
+
+
+def flatten_plain(plain: dict[str, Any]) -> Row:
+    """Flatten a dict that holds only plain data."""
+    return _flatten(plain, True)
+
+
+def _flatten(result: dict[Any, Any], is_plain: bool) -> Row:
+    outline: list[Any] = []
+    numbers: list[Any] = []
+    others: list[Any] = []
+    _walk(result, outline, numbers, others, 0, is_plain)
+    return Row(_shapes[tuple(outline)], numbers, others)
+
+
+def _walk(
+    mapping: dict[Any, Any], outline: list[Any], numbers: list[Any], others: list[Any], depth: int, is_plain: bool
+) -> None:
+    """Collect the values, and outline the structure at almost no cost per number.
+
+    The outline has a tuple of keys for each dict and, before each value that is not a number, the
+    count of numbers so far. That is enough for `Shape` to rebuild the tree.
+    """
+    if (depth >= MAX_DEPTH or len(outline) + len(mapping) > MAX_KEYS) and not is_plain:
+        raise _IrregularError
+    outline.append(tuple(mapping))
+    number_types = _NUMBER_TYPES
+    for value in mapping.values():
+        kind = type(value)
+        if kind in number_types:
+            numbers.append(value)
+            continue
+        if not (kind is dict or kind is bool or value is None or (kind is str and value.isascii()) or is_plain):
+            value = _plain(value)  # noqa: PLW2901
+            kind = type(value)
+            if kind in number_types:
+                numbers.append(value)
+                continue
+        outline.append(len(numbers))
+        if kind is dict:
+            _walk(value, outline, numbers, others, depth + 1, is_plain)
+        else:
+            others.append(value)
+
+
+def _plain(value: Any) -> Any:
+    if len(_NUMBER_TYPES) == 2 and type(value).__module__ == "numpy":
+        import numpy as np
+
+        _NUMBER_TYPES.update((np.float64, np.int64, np.int32))
+    simplifier = Simplifier()
+    value = simplifier.plain(value, depth=1)
+    if simplifier.notes:
+        raise _IrregularError
+    return value
+
+
+class _Shapes(dict[tuple[Any, ...], Shape]):
+    """Shapes by outline, bounded by their total size."""
+
+    _leaves = 0
+
+    def __missing__(self, outline: tuple[Any, ...]) -> Shape:
+        if self._leaves > _MAX_CACHED_LEAVES:
+            self.clear()
+            self._leaves = 0
+        shape = self[outline] = Shape(outline)
+        self._leaves += len(shape.leaves) + len(outline) + 10
+        return shape
+
+
+_shapes = _Shapes()
+
+
+class Plans(dict[Shape, _Plan]):
+    """What one logger has prepared for the last few shapes that it saw."""
+
+    def __init__(self, prepare: Callable[[Shape], _Plan]) -> None:
+        self._prepare = prepare
+
+    def __missing__(self, shape: Shape) -> _Plan:
+        if len(self) >= _MAX_PLANS:
+            del self[next(iter(self))]
+        plan = self[shape] = self._prepare(shape)
+        return plan
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A function that takes those items from a list, at C speed."""
+    first = positions[0] if positions else 0
+    if list(positions) == list(range(first, first + len(positions))):
+        return itemgetter(slice(first, first + len(positions)))
+    return itemgetter(*positions)

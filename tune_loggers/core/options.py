@@ -1,0 +1,131 @@
+"""The keyword options of every logger, callback and creator."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+if TYPE_CHECKING:
+    from tune_loggers.core.rundir import RunDir
+
+Globs = str | Iterable[str] | None
+
+
+class OptionKeywords(TypedDict, total=False):
+    """The types of ``**options``; `Options` has their defaults and checks."""
+
+    prefix: str
+    step_key: str | None
+    include: Globs
+    exclude: Globs
+    hparams: bool
+    legacy_scalars: bool
+    backend: Literal["native", "tensorflow"]
+    escape_formulas: bool
+    strict: bool
+    _run: RunDir  # Internal: how this package's entry points hand a prepared directory to a logger.
+
+
+_DEFAULTS: dict[str, Any] = {
+    "prefix": "",
+    "step_key": None,
+    "include": None,
+    "exclude": None,
+    "hparams": True,
+    "legacy_scalars": False,
+    "backend": "native",
+    "escape_formulas": True,
+    "strict": False,
+}
+
+
+class Options:
+    """Checked options. A misspelt or invalid one raises here."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        for name in given.keys() - _DEFAULTS.keys():
+            raise TypeError(f"Unknown option {name!r}.{suggestion(name, _DEFAULTS)}")
+        values = {**_DEFAULTS, **given}
+        self.prefix: str = _typed(values, "prefix", str).rstrip("/")
+        self.step_key: str | None = None if values["step_key"] is None else _typed(values, "step_key", str)
+        self.include = as_globs("include", values["include"])
+        self.exclude = as_globs("exclude", values["exclude"])
+        self.hparams: bool = _typed(values, "hparams", bool)
+        self.legacy_scalars: bool = _typed(values, "legacy_scalars", bool)
+        self.backend: str = _typed(values, "backend", str)
+        self.escape_formulas: bool = _typed(values, "escape_formulas", bool)
+        self.strict: bool = _typed(values, "strict", bool)
+        if self.step_key == "":
+            raise ValueError("Option 'step_key' is empty; give a flat key, or None for the automatic axis.")
+        _check_backend(self.backend)
+        self.wants = TagFilter(self.include, self.exclude)
+
+    def keywords(self) -> Any:
+        """These options as keywords for another logger."""
+        return {name: getattr(self, name) for name in _DEFAULTS}
+
+
+class TagFilter:
+    """Tells whether a flat tag passes ``include`` and ``exclude``.
+
+    >>> wants = TagFilter(["eval/*", "loss"], ["*/timers/*"])
+    >>> wants("loss"), wants("eval/a/b"), wants("eval/timers/x"), wants("lr")
+    (True, True, False, False)
+    """
+
+    def __init__(self, include: Globs, exclude: Globs) -> None:
+        self._include = _compile(as_globs("include", include))
+        self._exclude = _compile(as_globs("exclude", exclude))
+
+    def __call__(self, tag: str) -> bool:
+        if self._include and not self._include.match(tag):
+            return False
+        return not (self._exclude and self._exclude.match(tag))
+
+
+def as_globs(name: str, value: Globs) -> tuple[str, ...] | None:
+    """One pattern or several, as a tuple."""
+    if value is None:
+        return None
+    patterns = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"Option {name!r} must be a glob pattern or a list of them, not {value!r}.")
+    return patterns
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that names what may have been meant."""
+    names = sorted(known)
+    near = difflib.get_close_matches(wrong, names) + [name for name in names if wrong in name]
+    if near:
+        return f" Did you mean {' or '.join(map(repr, list(dict.fromkeys(near))[:3]))}?"
+    if not names:
+        return ""
+    return f" Choose from {', '.join(map(repr, names[:10]))}{', ...' if len(names) > 10 else '.'}"
+
+
+def _typed(values: Mapping[str, Any], name: str, kind: type) -> Any:
+    if not isinstance(values[name], kind):
+        raise TypeError(f"Option {name!r} must be a {kind.__name__}, not {values[name]!r}.")
+    return values[name]
+
+
+def _check_backend(backend: str) -> None:
+    if backend == "tensorflow":
+        from importlib.util import find_spec
+
+        if find_spec("tensorflow") is None:
+            raise ImportError("backend='tensorflow' needs TensorFlow: install the 'tensorflow' extra.")
+    elif backend != "native":
+        raise ValueError(f"Option 'backend' must be 'native' or 'tensorflow', not {backend!r}.")
+
+
+def _compile(patterns: tuple[str, ...] | None) -> re.Pattern[str] | None:
+    if patterns is None:
+        return None
+    # A tag also matches its own spelling, even if that holds brackets.
+    choices = [f"{fnmatch.translate(pattern)}|{re.escape(pattern)}\\Z" for pattern in patterns]
+    return re.compile("|".join(choices) or "(?!)")

@@ -1,0 +1,236 @@
+"""Turn any Python value into plain data that every format can hold.
+
+Plain data is ``None``, ``bool``, ``int``, ``float``, valid ``str``, a numeric numpy array with at
+least one axis, or a list or text-keyed dict of those. numpy is never imported here: a value can
+only be an array if its owner has loaded numpy already.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+import sys
+from collections import deque
+from collections.abc import Collection, Container, Mapping, Sequence, Set, ValuesView
+from itertools import islice
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+MAX_DEPTH = 64
+MAX_KEYS = 100_000  # in one mapping
+MAX_TEXT_ELEMENTS = 10_000_000  # in one list or array that is spelt out in CSV or JSON
+MAX_ARRAY_ELEMENTS = 250_000_000
+MAX_DECIMAL_INT = 10**4000  # Python refuses to read or write much longer decimal integers
+
+_CONTAINER_COST = 25  # in elements, so that a web of shared containers meets the limit quickly
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_NAMED = (type, FunctionType, BuiltinFunctionType, MethodType)
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+def valid_text(text: str) -> str:
+    """The same text as an exact ``str``, with lone surrogates spelt out so that it is valid UTF-8."""
+    if type(text) is str and text.isascii():
+        return text
+    return str.encode(text, "utf-8", "backslashreplace").decode()
+
+
+def describe(value: Any) -> str:
+    """Text for an object that is not data, the same in every process.
+
+    >>> describe(dict), describe(object())
+    ('dict', '<object object>')
+    """
+    try:
+        return valid_text(value.__name__ if isinstance(value, _NAMED) else _ADDRESS.sub("", str(value)))
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """``name``, or the first of ``name (2)``, ``name (3)``, ... that is free."""
+    candidate, count = name, 1
+    while candidate in taken:
+        count += 1
+        candidate = f"{name} ({count})"
+    return candidate
+
+
+def tensor_to_numpy(value: Any) -> Any:
+    """A numpy array with the values of a torch, TensorFlow, JAX or similar tensor."""
+    import numpy as np
+
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().to_dense()
+        if value.is_floating_point() and value.element_size() < 4:
+            value = value.float()  # numpy has no bfloat16
+        return value.resolve_conj().resolve_neg().numpy()
+    return np.asarray(value)
+
+
+class Simplifier:
+    """Makes plain copies, and keeps a note of each thing that it had to replace or rename."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self._ancestors: set[int] = set()
+        self._budget = 0
+        self._in_list = False
+
+    def plain(self, value: Any, path: str = "", depth: int = 0) -> Any:
+        """A plain copy of ``value``. Arrays are not copied, and nothing is raised."""
+        kind = type(value)
+        if value is None or kind is float or kind is bool:
+            return value
+        if depth <= 1:
+            self._budget = MAX_TEXT_ELEMENTS  # per top-level key: one huge value spares the others
+        if id(value) in self._ancestors:
+            return self._replace(path, "a cycle")
+        if depth > MAX_DEPTH:
+            return self._replace(path, f"nested more than {MAX_DEPTH} deep")
+        budget = self._budget
+        try:
+            return self._convert(value, path, depth)
+        except _TooLargeError:
+            if self._in_list or (depth > 1 and isinstance(value, Mapping)):
+                raise
+            self._budget = budget - MAX_TEXT_ELEMENTS // 10
+            return self._replace(path, f"more than {MAX_TEXT_ELEMENTS:,} elements")
+        except Exception as error:
+            self.notes.append(f"{path!r} could not be read ({describe(error)}), so it is logged as text.")
+            return describe(value)
+
+    def _convert(self, value: Any, path: str, depth: int) -> Any:
+        if isinstance(value, str):
+            return valid_text(value)
+        if isinstance(value, _NAMED):
+            return describe(value)
+        if isinstance(value, (list, tuple, deque)):
+            return self._list(value, value, path, depth)
+        if isinstance(value, Mapping):
+            return self._dict(value, value, path, depth)
+        numpy = sys.modules.get("numpy")
+        if numpy and isinstance(value, numpy.floating):
+            return float(value)
+        if numpy and isinstance(value, (numpy.ndarray, numpy.generic)):
+            return self._array(value, path, depth)
+        if isinstance(value, numbers.Integral):
+            return int(value) if abs(int(value)) < MAX_DECIMAL_INT else hex(int(value))
+        if isinstance(value, numbers.Number):
+            return _real(value)
+        if isinstance(value, (bytes, bytearray)):
+            return value.decode("utf-8", "backslashreplace")
+        return self._object(value, path, depth)
+
+    def _object(self, value: Any, path: str, depth: int) -> Any:
+        kind = type(value)
+        if callable(getattr(kind, "to_dict", None)) and isinstance(settings := value.to_dict(), Mapping):
+            return self._dict(value, settings, path, depth)
+        if hasattr(kind, "__dataclass_fields__"):
+            from dataclasses import fields
+
+            return self._dict(value, {f.name: getattr(value, f.name) for f in fields(value)}, path, depth)
+        if kind.__name__ in ("Namespace", "SimpleNamespace"):
+            return self._dict(value, vars(value), path, depth)
+        if hasattr(kind, "__array__"):
+            array = tensor_to_numpy(value)
+            return self._array(array.reshape(()) if array.size == 1 else array, path, depth)
+        if isinstance(value, Set):
+            return sorted(self._list(value, value, path, depth), key=repr)
+        if isinstance(value, (Sequence, ValuesView)):
+            return self._list(value, value, path, depth)
+        return _real(value) if hasattr(kind, "__float__") else describe(value)
+
+    def _array(self, array: Any, path: str, depth: int) -> Any:
+        import numpy as np
+
+        if array.size > MAX_ARRAY_ELEMENTS:
+            return self._replace(path, f"more than {MAX_ARRAY_ELEMENTS:,} elements")
+        if isinstance(array, np.ma.MaskedArray) and array.dtype.kind in "biuf":
+            array = array.astype(float).filled(math.nan)
+        array = np.asarray(array)
+        if array.dtype.kind in "mM":
+            array = array.astype(str)
+        elif "float" in array.dtype.name and array.dtype.char not in "efd":
+            array = array.astype(float)  # long double, bfloat16 and their kin
+        if array.dtype.kind in "biuf" and array.ndim:
+            return array
+        self._spend(array.size)
+        return self.plain(array.tolist(), path, depth + 1)
+
+    def _list(self, owner: Any, items: Collection[Any], path: str, depth: int) -> list[Any]:
+        self._spend(len(items) + _CONTAINER_COST)
+        kinds = set(map(type, items))
+        if kinds <= {float} or (kinds == {int} and max(map(abs, items)) < MAX_DECIMAL_INT):
+            return list(items)
+        was_in_list, self._in_list = self._in_list, True
+        self._ancestors.add(id(owner))
+        try:
+            return [self.plain(item, path, max(depth, 1) + 1) for item in items]
+        finally:
+            self._ancestors.discard(id(owner))
+            self._in_list = was_in_list
+
+    def _dict(self, owner: Any, mapping: Mapping[Any, Any], path: str, depth: int) -> Any:
+        if len(mapping) > MAX_KEYS:
+            if depth:
+                return self._replace(path, f"more than {MAX_KEYS:,} keys")
+            self.notes.append(f"Only the first {MAX_KEYS:,} top-level keys are logged.")
+        self._spend(len(mapping) + _CONTAINER_COST)
+        copy: dict[str, Any] = {}
+        taken = {key for key in mapping if type(key) is str and key.isascii()}
+        self._ancestors.add(id(owner))
+        try:
+            for key, value in islice(mapping.items(), MAX_KEYS):
+                name = key if type(key) is str and key.isascii() else self._name(key, taken, path)
+                copy[name] = self.plain(value, f"{path}/{name}" if depth else name, depth + 1)
+        finally:
+            self._ancestors.discard(id(owner))
+        return copy
+
+    def _name(self, key: Any, taken: set[str], path: str) -> str:
+        text = _key_text(key)
+        name = unused_name(text, taken)
+        taken.add(name)
+        if name != text:
+            where = repr(path) if path else "the top level"
+            self.notes.append(f"Two keys of {where} read as {text!r}; one is logged as {name!r}.")
+        return name
+
+    def _spend(self, elements: int) -> None:
+        self._budget -= elements
+        if self._budget < -_CONTAINER_COST:
+            raise _TooLargeError
+
+    def _replace(self, path: str, reason: str) -> str:
+        note = f"{path!r} is not logged: {reason}."
+        if len(self.notes) < 100 and note not in self.notes:
+            self.notes.append(note)
+        return f"<not logged: {reason}>"
+
+
+def _key_text(key: Any) -> str:
+    if isinstance(key, tuple):  # by hand, since str() spells a numpy integer "np.int64(1)"
+        return f"({', '.join(map(_key_text, key))}{',' * (len(key) == 1)})"
+    if isinstance(key, bytes):
+        return key.decode("utf-8", "backslashreplace")
+    return valid_text(key) if isinstance(key, str) else describe(key)
+
+
+def _real(value: Any) -> float | str:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):  # complex, or beyond a float's range
+        return describe(value)
+
+
+def plain_config(config: Any) -> tuple[dict[str, Any], list[str]]:
+    """A config as a plain dict, and the notes made on the way."""
+    simplifier = Simplifier()
+    plain = simplifier.plain({} if config is None else config)
+    notes = [f"In the config: {note}" for note in simplifier.notes]
+    return (plain if isinstance(plain, dict) else {"value": plain}), notes

@@ -1,0 +1,99 @@
+"""One trial's logger, opened only once its stored history is safely in staging."""
+
+from __future__ import annotations
+
+import copy
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tune_loggers.core.flatten import Row
+from tune_loggers.core.rundir import RunDir
+from tune_loggers.integrations.storage import NameFilter, fetch_history
+from tune_loggers.loggers.base import RowLogger
+
+MAX_WAITING_RESULTS = 1000
+
+# The same for all three callbacks, and different from any earlier driver's.
+_CONTINUED = f"continued_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}"
+
+
+class TrialLog:
+    """While the fetch fails, results wait in memory: a fresh file would be synced over the stored one.
+
+    If it fails for too long, the trial logs into a new ``continued_*`` directory inside its own.
+    """
+
+    def __init__(
+        self,
+        trial: Any,
+        make_run: Callable[[str], RunDir],
+        make_logger: Callable[[Any, RunDir], RowLogger],
+        is_ours: NameFilter,
+    ) -> None:
+        self.trial = trial
+        self.logger: RowLogger | None = None
+        self._make_run = make_run
+        self._make_logger = partial(make_logger, trial.config)
+        self._is_ours = is_ours
+        self._run = make_run(trial.local_path)
+        self._waiting: list[Callable[[RowLogger], None]] = []
+        self._next_attempt = 0.0
+        self._try_to_open()
+
+    def log(self, row: Row) -> None:
+        if self.logger is not None:
+            self.logger._take(row)
+            return
+        kept = Row(row.shape, row.numbers, copy.deepcopy(row.others))  # Its arrays are the caller's.
+        self._wait(lambda logger: logger._take(kept))
+
+    def update_config(self, config: Any) -> None:
+        if self.logger is not None:
+            self.logger.update_config(config)
+        else:
+            self._wait(lambda logger: logger.update_config(config))
+
+    def close(self, succeeded: bool | None) -> RowLogger:
+        """``succeeded`` is None for a trial that has not ended."""
+        logger = self.logger or self._try_to_open() or self._open_beside()
+        try:
+            if succeeded is not None:
+                logger._finish(succeeded)
+        finally:
+            logger.close()
+        return logger
+
+    def _wait(self, call: Callable[[RowLogger], None]) -> None:
+        self._waiting.append(call)
+        if time.monotonic() >= self._next_attempt:
+            self._try_to_open()
+        if self.logger is None and len(self._waiting) >= MAX_WAITING_RESULTS:
+            self._open_beside()
+
+    def _try_to_open(self) -> RowLogger | None:
+        started = time.monotonic()
+        try:
+            fetch_history(self.trial, self._run, self._is_ours)
+        except Exception as error:
+            self._next_attempt = started + 10 * (time.monotonic() - started)
+            self._run.problems.report(f"Cannot fetch the stored logs of {self.trial}; its results wait", error)
+            return None
+        return self._open(self._run)
+
+    def _open_beside(self) -> RowLogger:
+        name = _CONTINUED
+        while os.path.isdir(path := self._run.file(name)) and any(map(self._is_ours, os.listdir(path))):
+            name += "+"
+        logger = self._open(self._make_run(path))
+        self._run.problems.report(f"The stored logs of {self.trial} are left as they are; it goes on in {name}/.")
+        return logger
+
+    def _open(self, run: RunDir) -> RowLogger:
+        self.logger = self._make_logger(run)
+        waiting, self._waiting = self._waiting, []
+        for call in waiting:
+            call(self.logger)
+        return self.logger

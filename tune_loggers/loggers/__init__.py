@@ -1,0 +1,1 @@
+"""A result dict in, one format out."""

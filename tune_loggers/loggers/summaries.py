@@ -1,0 +1,102 @@
+"""A flattened result as one TensorBoard summary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tune_loggers.core.flatten import Leaf, Plans, Row, Shape, flatten, picker
+from tune_loggers.core.names import NOT_PLOTTED
+from tune_loggers.core.options import Options
+from tune_loggers.core.problems import Problems
+from tune_loggers.core.values import describe
+from tune_loggers.events.encode import ScalarTemplate, scalar_summary, text_summary
+
+
+def to_tf_values(result: Mapping[Any, Any], path: Sequence[str] = ()) -> list[tuple[str, float]]:
+    """Every number in a nested result, with its slash-separated tag under ``path``.
+
+    >>> to_tf_values({"loss": 0.5, "eval": {"acc": 1, "note": "x"}}, ["ray", "tune"])
+    [('ray/tune/loss', 0.5), ('ray/tune/eval/acc', 1)]
+    """
+    prefix = [path] if isinstance(path, str) and path else list(map(describe, path))
+    items = ((tag, value) for tag, value in flatten(result).items() if getattr(value, "ndim", 0) == 0)
+    values = ((tag, value.item() if hasattr(value, "item") else value) for tag, value in items)
+    return [("/".join([*prefix, tag]), value) for tag, value in values if isinstance(value, (int, float))]
+
+
+class _Plan(NamedTuple):
+    scalars: ScalarTemplate
+    pick: Callable[[Sequence[Any]], Sequence[Any]]
+    others: list[Leaf]
+
+
+class Summaries:
+    """Encodes a run's results, and keeps each tag to the kind of value that it first had."""
+
+    def __init__(self, options: Options, problems: Problems, plugins: dict[str, str]) -> None:
+        self._options = options
+        self._problems = problems
+        self._plugins = plugins
+        self._prefix = options.prefix + "/" if options.prefix else ""
+        self._plans = Plans(self._plan)
+        self._texts: dict[str, str] = {}
+
+    def of_row(self, row: Row) -> bytes:
+        plan = self._plans[row.shape]
+        summary = plan.scalars.fill(plan.pick(row.numbers))
+        if plan.others:
+            summary += b"".join([self._other(leaf.tag, row.others[leaf.slot]) for leaf in plan.others])
+        return summary
+
+    def scalar(self, key: str, number: float) -> bytes:
+        return scalar_summary(self._tag(key, "scalars"), number, self._options.legacy_scalars)
+
+    def text(self, key: str, text: str) -> bytes:
+        return text_summary(self._tag(key, "text"), text)
+
+    def has_curve(self, key: str) -> bool:
+        return self._plugins.get(self._prefix + key) == "scalars"
+
+    def forget_texts(self) -> None:
+        """Log each string again, changed or not: a restart may have purged it."""
+        self._texts.clear()
+
+    def _plan(self, shape: Shape) -> _Plan:
+        wants = self._options.wants
+        leaves = [leaf for leaf in shape.leaves if leaf.path[0] not in NOT_PLOTTED and wants(leaf.tag)]
+        numbers = [leaf for leaf in leaves if leaf.is_number]
+        template = ScalarTemplate([self._tag(leaf.tag, "scalars") for leaf in numbers], self._options.legacy_scalars)
+        others = [leaf for leaf in leaves if not leaf.is_number]
+        return _Plan(template, picker([leaf.slot for leaf in numbers]), others)
+
+    def _other(self, key: str, value: Any) -> bytes:
+        if value is None:
+            return b""
+        if type(value) is bool:
+            return self.scalar(key, value)
+        if type(value) is str:
+            changed = self._texts.get(key) != value
+            self._texts[key] = value
+            return self.text(key, value) if changed else b""
+        from tune_loggers.events import arrays  # It needs numpy, which plain numbers do not.
+
+        try:
+            classified = arrays.classify(value)
+            if classified is None:
+                return b""
+            plugin, array = classified
+            encode = arrays.image_summary if plugin == "images" else arrays.histogram_summary
+            return encode(self._tag(key, plugin), array)
+        except Exception as error:
+            self._problems.report(f"{key!r} is left out of TensorBoard", error)
+            return b""
+
+    def _tag(self, key: str, plugin: str) -> str:
+        """TensorBoard fails on a tag of mixed kinds, so a value of another kind gets its own tag."""
+        tag = usual = self._prefix + key
+        while self._plugins.setdefault(tag, plugin) != plugin:
+            tag = f"{tag} ({plugin})"
+        if tag != usual:
+            self._problems.report(f"{key!r} changed its kind of value; TensorBoard shows these as {tag!r}.")
+        return tag

@@ -1,0 +1,162 @@
+"""TensorBoard event files."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tune_loggers.core.flatten import Row
+from tune_loggers.core.hparams import config_cells
+from tune_loggers.core.names import CONFIG, ITERATION, SINCE_RESTORE, STEP_KEYS
+from tune_loggers.core.outbox import Outbox
+from tune_loggers.core.steps import Axis, as_step
+from tune_loggers.events import hparams
+from tune_loggers.events.encode import CONFIG_CHANGED, markdown_list, restart_records, summary_record
+from tune_loggers.events.event_file import EventFile, write_first
+from tune_loggers.events.history import History
+from tune_loggers.loggers.base import RowLogger
+from tune_loggers.loggers.config_curves import ConfigCurves
+from tune_loggers.loggers.params import ParamsFiles, checked_config
+from tune_loggers.loggers.summaries import Summaries
+
+if TYPE_CHECKING:
+    from tune_loggers.events.tensorflow_file import TensorFlowFile
+
+
+class TF2Logger(RowLogger):
+    """Writes ``events.out.tfevents.*`` for TensorBoard, and ``params.json`` and ``params.pkl``.
+
+    Numbers become scalars, lists and arrays histograms, images or video, and strings text.
+    """
+
+    def _init(self) -> None:
+        run, options = self._run, self._options
+        self._params = ParamsFiles(run)
+        self._file = self._open_file()
+        self._outbox: Outbox[bytes] = Outbox(f"the event file in {run.path}", self._file.write, run.problems)
+        history = History(run.path)
+        self._summaries = Summaries(options, run.problems, history.plugins)
+        self._axis = Axis(options.step_key)
+        if history.step is not None:
+            self._axis.resume(history.step, [key for key in STEP_KEYS if self._summaries.has_curve(key)])
+        self._first_step: int | None = None
+        self._last_step = history.step
+        self._iteration: Any = None
+        self._restarting = history.step is not None
+        self._config_changed = False
+        self._done = False
+        self._status = history.succeeded
+
+        self._cells = config_cells(checked_config(self.config, run))
+        first_cells = self._cells if history.hparams is None else history.hparams
+        self._curves = ConfigCurves(first_cells, lambda key: self._summaries.has_curve(f"{CONFIG}/{key}"))
+        self._curves.update(self._cells)
+        self._start_record = b""
+        if options.hparams:
+            row = run.hparam_columns.fit(self._cells) if history.hparams is None else history.hparams
+            self._start_record = hparams.start_record(row)
+        if not run.under_tune:
+            self._params.write(self.config)
+        self._send((self._start_record if history.hparams is None else b"") + self._tags_record())
+
+    def _open_file(self) -> EventFile | TensorFlowFile:
+        if self._options.backend == "tensorflow":
+            from tune_loggers.events.tensorflow_file import TensorFlowFile
+
+            return TensorFlowFile(self._run.path, on_deleted=self._recover)
+        return EventFile(self._run.path, on_deleted=self._recover)
+
+    def _recover(self) -> bytes:
+        self._params.write_again()
+        self._summaries.forget_texts()
+        return self._start_record + self._tags_record()
+
+    def _tags_record(self) -> bytes:
+        tags = self._run.tags
+        return summary_record(time.time(), 0, self._summaries.text("tags", markdown_list(tags))) if tags else b""
+
+    @property
+    def writer(self) -> Any:
+        """With ``backend="tensorflow"``, the ``tf.summary`` writer, for your own summaries."""
+        if isinstance(self._file, EventFile):
+            raise AttributeError("Only backend='tensorflow' has a tf.summary writer.")
+        return self._file.writer
+
+    def _write(self, row: Row) -> None:
+        now, get = time.time(), row.get
+        step = self._axis.advance(get)
+        iteration = get(ITERATION)
+        if self._last_step is not None and as_step(get(SINCE_RESTORE)) == 1:
+            self._restarting = self._restarting or not _follows(iteration, self._iteration)
+        records = b""
+        if self._restarting and self._axis.stated:
+            records = self._restart(now, step)
+        summary = self._summaries.of_row(row)
+        if self._curves.latest:
+            records += self._curve_beginnings(now, step)
+            summary += self._config_summary(self._curves.latest)
+        if self._first_step is None:
+            self._first_step = step
+        self._last_step, self._iteration, self._done = step, iteration, get("done") is True
+        self._config_changed = self._config_changed and self._restarting
+        records += summary_record(now, step, summary)
+        self._outbox.send(records, len(records))
+        if self._params.unwritten:
+            self._params.retry()
+        if self._options.step_key and not self._axis.stated:
+            key = self._options.step_key
+            self._run.problems.report(f"A result has no number under step_key {key!r}; it keeps the last step.")
+
+    def _restart(self, now: float, step: int) -> bytes:
+        self._restarting = False
+        self._summaries.forget_texts()
+        records = restart_records(now, step, CONFIG_CHANGED if self._config_changed else "")
+        return records + self._tags_record() if step <= 0 else records
+
+    def _curve_beginnings(self, now: float, step: int) -> bytes:
+        """A new curve's old value, over the steps that were logged with it."""
+        summary = self._config_summary(self._curves.take_beginnings())
+        steps = {at for at in (self._first_step, self._last_step) if summary and at is not None and at < step}
+        return b"".join(summary_record(now, at, summary) for at in sorted(steps))
+
+    def _config_summary(self, numbers: dict[str, float]) -> bytes:
+        curves = ((f"{CONFIG}/{key}", value) for key, value in numbers.items())
+        return b"".join(self._summaries.scalar(key, value) for key, value in curves if self._options.wants(key))
+
+    def _send(self, records: bytes) -> None:
+        if records:
+            self._outbox.send(records, len(records))
+
+    def update_config(self, config: Any) -> None:
+        super().update_config(config)
+        previous, self._cells = self._cells, config_cells(checked_config(config, self._run))
+        self._config_changed = self._config_changed or repr(previous) != repr(self._cells)
+        self._curves.update(self._cells)
+        if not self._run.under_tune:
+            self._params.write(config)
+
+    def _finish(self, succeeded: bool) -> None:
+        self._done = False
+        if not self._options.hparams or succeeded == self._status:
+            return
+        record = hparams.end_record(succeeded)
+        if self._status is None:
+            self._send(record)
+        else:  # TensorBoard believes the first status that it reads, so the new one must come before.
+            self._run.problems.attempt(partial(write_first, self._run.path, record))
+        self._status = succeeded
+
+    def flush(self) -> None:
+        self._run.problems.attempt(self._outbox.retry, self._file.sync, self._params.sync)
+
+    def close(self) -> None:
+        if self._done:  # Being closed says nothing by itself: failed runs are closed too.
+            self._finish(succeeded=True)
+        self._run.problems.attempt(self._outbox.close, self._file.close, self._params.close)
+
+
+def _follows(iteration: Any, previous: Any) -> bool:
+    """Whether a run went on where it paused, so that there is nothing to purge."""
+    now, before = as_step(iteration), as_step(previous)
+    return now is not None and before is not None and now == before + 1

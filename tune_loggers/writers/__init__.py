@@ -1,0 +1,1 @@
+"""Logging call by call: summaries, graphs and tensors."""
