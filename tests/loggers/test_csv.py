@@ -25,7 +25,8 @@ def test_late_keys_get_columns(log):
 
 def test_ppo_results_are_exact(log, tmp_path):
     log(*files.ppo_results())
-    ours = pd.read_csv(tmp_path / "progress.csv", float_precision="round_trip")
+    exact = {"float_precision": "round_trip"} if pd.__version__.startswith("2.") else {}
+    ours = pd.read_csv(tmp_path / "progress.csv", **exact)
     expected = pd.json_normalize(files.ppo_results(), sep="/")
     pd.testing.assert_frame_equal(ours, expected, check_like=True, check_exact=True, check_dtype=False)
 

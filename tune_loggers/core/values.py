@@ -69,7 +69,7 @@ def tensor_to_numpy(value: Any) -> Any:
         if value.is_floating_point() and value.element_size() < 4:
             value = value.float()  # numpy has no bfloat16
         return value.resolve_conj().resolve_neg().numpy()
-    return np.asarray(value)
+    return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
 
 
 class Simplifier:

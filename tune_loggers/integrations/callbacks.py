@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakSet, WeakValueDictionary
@@ -79,6 +78,7 @@ class _Callback(stock.LoggerCallback):
 
     def _start_afresh(self) -> None:
         self._logs: dict[Any, TrialLog] = {}
+        self._ended_last = 0  # an id, so that the trial is not kept alive
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_logs", "_seen", "_columns")}
@@ -104,22 +104,30 @@ class _Callback(stock.LoggerCallback):
     def log_trial_end(self, trial: Any, failed: bool = False) -> None:
         self._relay.clear()
         if trial in self._logs:
+            if self._logs[trial].has_results:
+                self._ended_last = id(trial)
             self._relay.problems.attempt(partial(self._close, trial, not failed))
 
     def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
-        """Tune syncs nothing after this point and, when the driver raises, skips its last sync too."""
-        directories = {trial: trial.local_path for trial in trials if sys.exc_info()[1] and trial.storage.trial_dir_name}
-
-        def close(trial: Any) -> None:
-            directories[trial] = self._close(trial, None).logdir
-
+        """Tune syncs nothing after this point, so what storage still lacks is copied here."""
         try:
-            self._relay.problems.attempt(*(partial(close, trial) for trial in self._logs))
+            unfinished = [partial(self._close_and_store, trial) for trial in self._logs]
+            self._relay.problems.attempt(*unfinished, partial(self._store_if_unsynced, trials))
         finally:
-            uploads = (partial(store_newer, trial, path, self._is_stored) for trial, path in directories.items())
-            self._relay.problems.attempt(*uploads)
             self._relay.clear()
             self._start_afresh()
+
+    def _close_and_store(self, trial: Any) -> None:
+        self._close(trial, None)
+        store_newer(trial, self._is_stored)
+
+    def _store_if_unsynced(self, trials: list[Any]) -> None:
+        """Tune skips its last sync if the driver raises, or if it cannot snapshot a result's value."""
+        # If storage has all of the trial that ended last, it has all of the others.
+        last = [trial for trial in trials if id(trial) == self._ended_last]
+        if any(store_newer(trial, self._is_stored) for trial in last):
+            for trial in trials:
+                store_newer(trial, self._is_stored)
 
     def _open(self, trial: Any) -> TrialLog | None:
         claim = (id(trial), self._logger_class)
@@ -134,9 +142,9 @@ class _Callback(stock.LoggerCallback):
         self._logs[trial] = _writers[claim] = log
         return log
 
-    def _close(self, trial: Any, succeeded: bool | None) -> RowLogger:
+    def _close(self, trial: Any, succeeded: bool | None) -> None:
         _writers.pop((id(trial), self._logger_class), None)
-        return self._logs.pop(trial).close(succeeded)
+        self._logs.pop(trial).close(succeeded)
 
     def _make_run(self, trial: Any, path: str) -> RunDir:
         run = RunDir(path, self._relay.problems)

@@ -42,7 +42,7 @@ def replace_logdir_setup(trainable: Any, set_up: Callable[[], object]) -> None:
 def stored_location(trial: Any) -> tuple[Any, str] | None:
     """The ``pyarrow.fs`` file system and the path that a trial's files are copied to."""
     storage = getattr(trial, "storage", None)
-    return (storage.storage_filesystem, storage.trial_fs_path) if storage else None
+    return (storage.storage_filesystem, storage.trial_fs_path) if storage and storage.trial_dir_name else None
 
 
 def unsynced_directory(trial: Any) -> str | None:

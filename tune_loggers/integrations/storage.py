@@ -13,11 +13,15 @@ from typing import Any
 
 from pyarrow import fs
 
-from tune_loggers.core import files
 from tune_loggers.core.rundir import RunDir
 from tune_loggers.integrations import ray_private
 
 NameFilter = Callable[[str], bool]
+
+#: Names the directory, inside a trial's, where it logs when its stored history cannot be fetched.
+CONTINUED_PREFIX = "continued_"
+
+_LOCAL = fs.LocalFileSystem()
 
 
 def fetch_history(trial: Any, run: RunDir, is_ours: NameFilter) -> None:
@@ -32,8 +36,7 @@ def fetch_history(trial: Any, run: RunDir, is_ours: NameFilter) -> None:
             continue
         temporary = run.temporary("fetch")
         try:
-            fs.copy_files(posixpath.join(folder, name), temporary, source_filesystem=filesystem,
-                          destination_filesystem=fs.LocalFileSystem())
+            _copy(filesystem, posixpath.join(folder, name), _LOCAL, temporary)
             if _size(temporary) < size:
                 raise OSError(f"only a part of {name} arrived")
             # A stored copy can be the larger just by a torn record that the staged one has dropped.
@@ -44,22 +47,31 @@ def fetch_history(trial: Any, run: RunDir, is_ours: NameFilter) -> None:
                 os.remove(temporary)
 
 
-def store_newer(trial: Any, directory: str, is_ours: NameFilter) -> None:
-    """Copy to storage what Tune no longer will. ``directory`` is the trial's, or one inside it."""
+def store_newer(trial: Any, is_ours: NameFilter) -> bool:
+    """Copy to storage each staged file that has more than the stored one. Tells whether there was any."""
     location = ray_private.stored_location(trial)
-    if location is None or not os.path.isdir(directory):
-        return
-    filesystem, folder = location
-    if directory != files.local_path(trial.local_path):
-        folder = posixpath.join(folder, os.path.basename(directory))
-    stored = _stored_sizes(filesystem, folder)
-    for name in filter(is_ours, os.listdir(directory)):
-        path = os.path.join(directory, name)
-        if _size(path) > stored.get(name, -1):
-            if not stored:
-                filesystem.create_dir(folder)
-            fs.copy_files(path, posixpath.join(folder, name), source_filesystem=fs.LocalFileSystem(),
-                          destination_filesystem=filesystem)
+    if location is None or not os.path.isdir(trial.local_path):
+        return False
+    filesystem, trial_folder = location
+    folders = {trial.local_path: trial_folder}
+    for name in os.listdir(trial.local_path):
+        if name.startswith(CONTINUED_PREFIX):
+            folders[os.path.join(trial.local_path, name)] = posixpath.join(trial_folder, name)
+    copied = False
+    for directory, folder in folders.items():
+        stored = _stored_sizes(filesystem, folder)
+        for name in filter(is_ours, os.listdir(directory)):
+            path = os.path.join(directory, name)
+            if _size(path) > stored.get(name, -1):
+                if not stored:
+                    filesystem.create_dir(folder)
+                _copy(_LOCAL, path, filesystem, posixpath.join(folder, name))
+                copied = True
+    return copied
+
+
+def _copy(source_filesystem: Any, source: str, filesystem: Any, path: str) -> None:
+    fs.copy_files(source, path, source_filesystem=source_filesystem, destination_filesystem=filesystem)
 
 
 def _stored_sizes(filesystem: Any, folder: str) -> dict[str, int]:

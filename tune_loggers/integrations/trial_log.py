@@ -11,13 +11,13 @@ from typing import Any
 
 from tune_loggers.core.flatten import Row
 from tune_loggers.core.rundir import RunDir
-from tune_loggers.integrations.storage import NameFilter, fetch_history
+from tune_loggers.integrations.storage import CONTINUED_PREFIX, NameFilter, fetch_history
 from tune_loggers.loggers.base import RowLogger
 
 MAX_WAITING_RESULTS = 1000
 
 # The same for all three callbacks, and different from any earlier driver's.
-_CONTINUED = f"continued_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}"
+_CONTINUED = f"{CONTINUED_PREFIX}{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}"
 
 
 class TrialLog:
@@ -35,6 +35,7 @@ class TrialLog:
     ) -> None:
         self.trial = trial
         self.logger: RowLogger | None = None
+        self.has_results = False
         self._make_run = make_run
         self._make_logger = partial(make_logger, trial.config)
         self._is_ours = is_ours
@@ -44,6 +45,7 @@ class TrialLog:
         self._try_to_open()
 
     def log(self, row: Row) -> None:
+        self.has_results = True
         if self.logger is not None:
             self.logger._take(row)
             return
@@ -56,7 +58,7 @@ class TrialLog:
         else:
             self._wait(lambda logger: logger.update_config(config))
 
-    def close(self, succeeded: bool | None) -> RowLogger:
+    def close(self, succeeded: bool | None) -> None:
         """``succeeded`` is None for a trial that has not ended."""
         logger = self.logger or self._try_to_open() or self._open_beside()
         try:
@@ -64,7 +66,6 @@ class TrialLog:
                 logger._finish(succeeded)
         finally:
             logger.close()
-        return logger
 
     def _wait(self, call: Callable[[RowLogger], None]) -> None:
         self._waiting.append(call)

@@ -1,0 +1,178 @@
+"""Torn, corrupt and re-saved files."""
+
+import csv
+import io
+import json
+import tracemalloc
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import files
+from support.logs import log
+
+from tune_loggers import CSVLogger, JsonLogger, TF2Logger, read_results
+from tune_loggers.events import records
+from tune_loggers.reading.csv_results import read_csv_results
+from tune_loggers.reading.decoding import UnreadableError
+from tune_loggers.reading.event_results import EventRows
+from tune_loggers.reading.json_results import read_json_results
+
+RESULTS = [{"n": n, "note": 'é, "q"\nx', "ok": n > 11, "in": {"n": 0}, "loss": n / 8 - 1} for n in range(10, 15)]
+
+
+@pytest.mark.parametrize(("logger", "pattern"), [(JsonLogger, "result.json"), (CSVLogger, "*.csv"), (TF2Logger, "ev*")])
+def test_a_file_still_being_written(logger, pattern, tmp_path, warned):
+    running = logger({}, tmp_path)
+    for result in RESULTS:
+        before = sum(path.stat().st_size for path in tmp_path.glob(pattern))
+        running.on_result(result)
+    (path,) = tmp_path.glob(pattern)
+    whole = path.read_bytes()
+    sizes = range(before + 1, len(whole) - 1)
+    for size in sizes:
+        path.write_bytes(whole[:size])
+        assert list(read_results(tmp_path)["loss"]) == [result["loss"] for result in RESULTS[:-1]], size
+    assert len(warned()) >= len(sizes)
+    assert all(str(path) in message for message in warned())
+
+
+def test_a_row_appended_to_a_torn_one_is_recovered(tmp_path, warned):
+    lines = [json.dumps(result) for result in RESULTS]
+    torn = lines[1][: lines[1].index(', "loss')]  # It ends in a whole nested object.
+    (tmp_path / "result.json").write_text(f"{lines[0]}\n{torn}{lines[2]}\n\0\0\n{lines[3]}{lines[4]}\n")
+    assert list(read_results(tmp_path)["n"]) == [10, 12, 13, 14]
+    assert "2 damaged record(s)" in warned()[0]
+
+
+def test_bad_csv_rows_cost_only_themselves(tmp_path, warned):
+    (tmp_path / "progress.csv").write_text('a,b\n1,x\n9,2,x\n3,x\n4,"torn\n5,x\n6,x\n')
+    assert list(read_results(tmp_path)["a"]) == [1, 3, 5, 6]
+    assert "2 line(s)" in warned()[0]
+
+
+def test_one_bad_trial_does_not_fail_the_rest(tmp_path, warned):
+    log(tmp_path / "good", RESULTS)
+    (log(tmp_path / "no_config", RESULTS) / "params.json").write_text("{'lr': 1}")
+    (tmp_path / "bad").mkdir()
+    (tmp_path / "bad" / "result.json").write_bytes(b"[" * 100_000 + b"\n" + b'{"a":' * 100_000 + b"\n")
+    assert set(read_results(tmp_path)["trial"]) == {"good", "no_config"}
+    assert "bad/result.json" in warned()[0]
+    assert "no_config/params.json" in warned()[1]
+
+
+def test_a_false_length_allocates_nothing(tmp_path):
+    (path,) = files.event_files(log(tmp_path, RESULTS, loggers=[TF2Logger]))
+    whole = path.read_bytes()
+    path.write_bytes(records.header(2**31) + records.header(2**60) + whole)
+    read_results(tmp_path)  # so that imports are not counted
+    tracemalloc.start()
+    try:
+        assert len(read_results(tmp_path)) == len(RESULTS)
+        assert tracemalloc.get_traced_memory()[1] < 5 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+EDITS = st.lists(
+    st.tuples(st.floats(0, 1), st.integers(0, 20), st.binary(max_size=8) | st.text('",;\t\r\n\0{}[]1', max_size=6).map(str.encode)),
+    min_size=1,
+    max_size=4,
+)
+
+
+def damage(data, edits):
+    for where, length, replacement in edits:
+        at = int(where * len(data))
+        data = data[:at] + replacement + data[at + length :]
+    return data
+
+
+@settings(max_examples=300)
+@given(EDITS)
+def test_fuzzed_records_give_exactly_the_untouched_ones(edits):
+    payloads = [bytes([n]) * (10 * n) for n in range(1, 12)]
+    data = damage(b"".join(map(records.frame, payloads)), edits)
+    assert list(records.RecordScanner(io.BytesIO(data), len(data))) == [p for p in payloads if records.frame(p) in data]
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    return log(tmp_path_factory.mktemp("sample"), RESULTS * 4, {"lr": 0.5, "name": "é"})
+
+
+@settings(max_examples=400)
+@given(edits=EDITS)
+def test_fuzzed_text_files_never_crash(sample, edits):
+    table = read_json_results(damage((sample / "result.json").read_bytes(), edits), str)
+    assert table.num_rows >= 20 - 2 * len(edits)
+    try:
+        read_csv_results(damage((sample / "progress.csv").read_bytes(), edits), str).validate(full=True)
+    except UnreadableError as refusal:
+        assert "header" in str(refusal) or "thousands" in str(refusal)  # noqa: PT017
+
+
+@given(st.lists(st.binary(max_size=30)))
+def test_fuzzed_events_never_crash(payloads):
+    rows = EventRows()
+    rows.add_file(b"".join(map(records.frame, payloads)), str)
+    assert rows.table(all_rows=True)[0].num_rows <= len(payloads)
+
+
+def resave(rows, separator=",", decimal=".", end="\r\n", before="", gap=False, encoding="utf-8", cut=False, **style):
+    text = io.StringIO(before, newline="")
+    text.seek(0, io.SEEK_END)
+    writer = csv.writer(text, delimiter=separator, lineterminator="\r\n", **style)
+    for row in rows:
+        writer.writerow([cell.replace(".", decimal).replace("True", "TRUE").replace("False", "FALSE") for cell in row])
+        writer.writerows([[], [""] * len(row)] if gap else [])
+    return text.getvalue()[: -2 if cut else None].replace("\r\n", end).encode(encoding)
+
+
+@pytest.mark.parametrize(
+    "style",
+    [
+        {"separator": ";", "decimal": ","},
+        {"separator": ";"},
+        {"separator": "\t", "encoding": "utf-16"},
+        {"separator": "\t", "decimal": ",", "encoding": "utf-16-be"},
+        {"decimal": ","},
+        {"encoding": "utf-8-sig", "quoting": csv.QUOTE_ALL},
+        {"encoding": "cp1252"},
+        {"end": "\r"},
+        {"gap": True},
+        {"cut": True},
+        {"before": "My sweep, final\r\n\r\n"},
+        {"before": "My sweep;;;;\r\n", "separator": ";", "decimal": ","},
+        {"before": "sep=;\r\n", "separator": ";"},
+    ],
+    ids=str,
+)
+def test_a_resaved_csv_gives_the_same_table(style, tmp_path):
+    expected = read_results(log(tmp_path, RESULTS, loggers=[CSVLogger]))
+    rows = files.csv_rows(tmp_path)
+    (tmp_path / "progress.csv").write_bytes(resave([list(rows[0]), *(list(row.values()) for row in rows)], **style))
+    pd.testing.assert_frame_equal(read_results(tmp_path), expected)
+
+
+@pytest.mark.parametrize("text", ["a;b\n1.234;0,5\n", "a;b\n1.234;2\n", "a;b\n0.5;0,5\n", "a\tb\n1,234\t2\n"])
+def test_an_ambiguous_number_is_named(text, tmp_path, warned):
+    (tmp_path / "progress.csv").write_text(text)
+    with pytest.raises(ValueError, match="No results could be read"):
+        read_results(tmp_path)
+    assert "thousands separator" in warned()[0]
+
+
+@pytest.mark.parametrize("cell", ["1,234", "1,234.5", "50%", "#NAME?"])
+def test_a_formatted_number_stays_text_with_a_warning(cell, tmp_path, warned):
+    (tmp_path / "progress.csv").write_text(f'a,b\n"{cell}",0.5\n')
+    assert read_results(tmp_path)["a"][0] == cell
+    assert cell in warned()[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_resaved_params_file(encoding, tmp_path):
+    log(tmp_path, RESULTS[:1])
+    (tmp_path / "params.json").write_bytes('{\r\n "name": "é"\r\n}\r\n'.encode(encoding))
+    assert list(read_results(tmp_path)["config/name"]) == ["é"]

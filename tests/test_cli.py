@@ -1,0 +1,109 @@
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+from support import files
+from support.logs import iterations, log
+
+COMMAND = [sys.executable, "-m", "tune_loggers"]
+
+
+@pytest.fixture
+def cli(tmp_path):
+    log(tmp_path / "exp/a", iterations(1, 2, 3) + iterations(2, 3), {"seed": 0, "name": "[bold]\x1b[2J"})
+    log(tmp_path / "exp/b", iterations(1, loss=0.5), {"seed": 1, "name": "x"})
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "taken.csv").write_text("old")
+
+    def run(line, command=COMMAND):
+        return subprocess.run([*command, *line.split()], cwd=tmp_path, capture_output=True, text=True, check=False)
+
+    return run
+
+
+def test_export_to_standard_output(cli):
+    done = cli("export exp --include loss --exclude config/name")
+    assert done.stdout == "trial,step,loss,config/seed\na,1,1,0\na,2,2,0\na,3,3,0\nb,1,0.5,1\n"
+    assert done.stderr == "Left out 2 row(s) that a restore superseded; --all-rows keeps them.\n"
+
+
+def test_export_flags(cli, tmp_path):
+    done = cli("export exp/a exp/b -o taken.csv --force --all-rows --include loss --exclude config/* --decimal-comma")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (tmp_path / "taken.csv").read_text().splitlines()[-3:] == ["a;2;2", "a;3;3", "b;1;0,5"]
+
+
+def test_summary_prints_users_text_as_text(cli):
+    assert [line.split() for line in cli("summary exp --metric loss --mode min").stdout.splitlines()] == [
+        ["trial", "best", "best_step", "last", "config/name", "config/seed"],
+        ["b", "0.5", "1", "0.5", "x", "1"],
+        ["a", "1", "1", "3", "[bold]\\x1b[2J", "0"],
+    ]
+
+
+def test_plot(cli, tmp_path):
+    assert cli("plot exp/b --metric loss --over seed -o out.svg").returncode == 0
+    assert "<svg" in (tmp_path / "out.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("export nowhere", "nowhere does not exist"),
+        ("export empty", "was found under empty"),
+        ("export exp -o taken.csv", "--force"),
+        ("export exp -o out.doc", ".xlsx"),
+        ("export exp -o no/out.csv", "does not exist"),
+        ("export exp --separator x", "separator"),
+        ("export exp --metric loss", "--include"),
+        ("summary exp/b --metric los --mode min", "Did you mean 'loss'"),
+        ("summary exp/b --metric loss --mode min --over sead", "Did you mean 'seed'"),
+        ("summary exp --metric loss", "--mode"),
+        ("board nowhere", "not a directory"),
+    ],
+)
+def test_a_mistake_is_one_line(line, message, cli, tmp_path):
+    done = cli(line)
+    assert done.returncode != 0
+    assert done.stdout == ""
+    (error,) = done.stderr.splitlines()
+    assert message in error
+    assert (tmp_path / "taken.csv").read_text() == "old"
+
+
+def test_a_missing_extra_is_one_line(cli):
+    without = files.python_command("import sys; sys.modules['matplotlib'] = None; import tune_loggers.cli as c; c.main()")
+    (error,) = cli("plot exp --metric loss -o out.png", without).stderr.splitlines()
+    assert "'plot' extra" in error
+
+
+def test_help_imports_nothing_heavy(cli):
+    done = cli("export --help", [sys.executable, "-X", "importtime", "-m", "tune_loggers"])
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "--decimal-comma" in done.stdout
+    assert "click" in imported
+    assert not {"ray", "pandas", "numpy", "pyarrow"} & imported
+
+
+def test_a_terminal_gets_a_progress_bar(cli, tmp_path):
+    ours, theirs = pty.openpty()
+    command = [*COMMAND, "export", "exp", "-o", "out.csv"]
+    shown = b""
+    with subprocess.Popen(command, cwd=tmp_path, stderr=theirs, env={**os.environ, "TERM": "xterm"}):
+        os.close(theirs)
+        with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+            while chunk := terminal.read(4096):
+                shown += chunk
+    assert b"Reading" in shown
+    assert b"Writing" in shown
+
+
+def test_a_closed_pipe_is_no_error(tmp_path):
+    log(tmp_path, iterations(*range(1, 20_000)))
+    with subprocess.Popen([*COMMAND, "export", tmp_path], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as export:
+        export.stdout.readline()
+        export.stdout.close()
+        assert export.stderr.read() == b""

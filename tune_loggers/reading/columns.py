@@ -1,0 +1,164 @@
+"""Arrow columns that keep every value exact.
+
+A column is int64, float64, bool, string or null. One that fits none of those, because its values
+differ in kind or an integer is too large, is `MIXED`: each cell is its value's JSON. Lists are
+JSON text, as in ``progress.csv``.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tune_loggers.core.json_text import to_json
+from tune_loggers.core.names import CONFIG
+
+TRIAL, STEP = "trial", "step"
+CONFIG_PREFIX = f"{CONFIG}/"
+MIXED = pa.binary()
+EXACT_IN_FLOAT = 2**53
+
+_TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
+
+
+def is_config(name: str) -> bool:
+    return name.startswith(CONFIG_PREFIX)
+
+
+def is_metric(name: str) -> bool:
+    return name not in (TRIAL, STEP) and not is_config(name)
+
+
+def column_of(values: Sequence[Any]) -> pa.Array:
+    """A column of plain values, where None is a gap."""
+    kinds = set(map(type, values)) - {type(None)}
+    if list in kinds:
+        return column_of([to_json(value).decode() if type(value) is list else value for value in values])
+    if not kinds:
+        return pa.nulls(len(values))
+    try:
+        if len(kinds) == 1 or kinds == {int, float}:
+            return pa.array(values, _TYPES[float if float in kinds else kinds.pop()])
+    except (OverflowError, pa.ArrowInvalid):  # an integer that the type cannot hold exactly
+        pass
+    return _mixed(values)
+
+
+def _mixed(values: Iterable[Any]) -> pa.Array:
+    return pa.array([None if value is None else to_json(value) for value in values], MIXED)
+
+
+def values_of(column: Any) -> list[Any]:
+    values: list[Any] = column.to_pylist()
+    return [value and json.loads(value) for value in values] if column.type == MIXED else values
+
+
+def floats_of(column: Any) -> NDArray[np.float64]:
+    """The numbers in a column, with NaN for everything else."""
+    if column.type in (MIXED, pa.string()):
+        numbers = (v if isinstance(v, (int, float)) and not abs(v) > 1e308 else np.nan for v in values_of(column))
+        return np.fromiter(numbers, float, len(column))
+    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), float)
+
+
+def table_of(rows: Iterable[Iterable[tuple[str, Any]]]) -> pa.Table:
+    """A table of rows that each list their own names and values."""
+    columns: dict[str, list[Any]] = {}
+    count = 0
+    for row in rows:
+        for name, value in row:
+            column = columns.setdefault(name, [])
+            if len(column) < count:
+                column += [None] * (count - len(column))
+            column.append(value)
+        count += 1
+    return table_with({name: column_of(v + [None] * (count - len(v))) for name, v in columns.items()}, count)
+
+
+def table_with(columns: dict[str, Any], rows: int) -> pa.Table:
+    """Like ``pa.table``, but it keeps its length when it has no columns."""
+    return pa.table(columns) if columns else pa.table({"": pa.nulls(rows)}).select([])
+
+
+class Union:
+    """The columns of several tables, each with a type that holds all of their values."""
+
+    def __init__(self) -> None:
+        self._types: dict[str, Any] = {}
+        self._last_schema: Any = None
+        self._integer_columns: list[int] = []
+        self._wide_integers: set[str] = set()
+
+    def add(self, table: pa.Table) -> None:
+        schema = table.schema
+        if self._last_schema is None or not schema.equals(self._last_schema):
+            self._last_schema = schema
+            self._integer_columns = [index for index, kind in enumerate(schema.types) if kind == pa.int64()]
+            for name, kind in zip(schema.names, schema.types, strict=True):
+                self._types[name] = _common(self._types.get(name, kind), kind)
+        for index in self._integer_columns:
+            column = table.column(index)
+            integers = (column.drop_null() if column.null_count else column).to_numpy()
+            if integers.size and (integers.max() > EXACT_IN_FLOAT or integers.min() < -EXACT_IN_FLOAT):
+                self._wide_integers.add(schema.field(index).name)
+
+    def schema(self) -> pa.Schema:
+        """With the config columns last."""
+        types = dict(self._types)
+        types.update({name: MIXED for name in self._wide_integers if types[name] == pa.float64()})
+        return pa.schema(sorted(types.items(), key=lambda item: is_config(item[0])))
+
+
+def _common(first: Any, second: Any) -> Any:
+    if first == second or second == pa.null():
+        return first
+    if first == pa.null():
+        return second
+    return pa.float64() if {first, second} == {pa.int64(), pa.float64()} else MIXED
+
+
+def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The table with exactly the columns and types of a `Union`."""
+    if table.schema.equals(schema):
+        return table
+    own = dict(zip(table.column_names, table.columns, strict=True))
+    columns = []
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        column = own.get(name)
+        if column is None:
+            column = pa.nulls(table.num_rows, kind)
+        elif column.type != kind:
+            column = _mixed(values_of(column)) if kind == MIXED else column.cast(kind)
+        columns.append(column)
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
+    if len(tables) == 1:
+        return tables[0]
+    union = Union()
+    for table in tables:
+        union.add(table)
+    schema = union.schema()
+    return pa.concat_tables([conform(table, schema) for table in tables])
+
+
+def to_dataframe(table: pa.Table) -> Any:
+    """Integers and flags with gaps get pandas' nullable types, and mixed columns are objects."""
+    import pandas as pd
+
+    nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+    columns = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if column.type == MIXED:
+            columns[name] = pd.Series(values_of(column), dtype=object)
+        elif column.type == pa.float64():
+            columns[name] = column.to_numpy()
+        else:
+            columns[name] = column.to_pandas(types_mapper=nullable.get if column.null_count else None)
+    return pd.DataFrame(columns)

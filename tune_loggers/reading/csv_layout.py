@@ -1,0 +1,93 @@
+"""Find the separator, the header and the sound rows of a CSV file."""
+
+from __future__ import annotations
+
+import re
+from itertools import islice
+from typing import NamedTuple
+
+from tune_loggers.core.csv_text import cell_text, ends_in_quotes, split_cells, split_records, without_quoted
+from tune_loggers.reading.decoding import UnreadableError, Warn
+
+_SEPARATORS = (b",", b";", b"\t", b"|")
+_DECLARED_SEPARATOR = re.compile(rb'"?sep=([,;\t|])"?[,;\t]*\r?\n', re.IGNORECASE)
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
+_SPREADSHEET_FLAG = re.compile(rb"(?:^|,)(?:TRUE|FALSE)(?:,|\r?$)")
+_MAX_TITLE_LINES = 30
+_MAX_RESYNCS = 100
+
+
+class Layout(NamedTuple):
+    separator: bytes
+    names: list[str]
+    records: list[bytes]  # each with a cell for every name, and without its line end
+
+
+def find_layout(data: bytes, warn: Warn, *, resaved: bool) -> Layout:
+    """``resaved`` says that the file's encoding shows it was written by another program."""
+    declared = _DECLARED_SEPARATOR.match(data)
+    lines = data[declared.end() if declared else 0 :].splitlines(keepends=True)
+    headers = {separator: _header(lines, separator) for separator in ([declared[1]] if declared else _SEPARATORS)}
+    separator = max(headers, key=lambda candidate: sum(map(bool, headers[candidate][0])))
+    names, header, body_start = headers[separator]
+    if not names:
+        return Layout(separator, [], [])
+    if body_start == len(lines) and not header.endswith((b"\n", b"\r")):
+        warn("ends inside its header")
+    resaved = resaved or separator != b"," or header.endswith(b"\r") or len(header.splitlines()) < body_start
+    return Layout(separator, names, _sound_records(lines, body_start, header, separator, warn, resaved))
+
+
+def _header(lines: list[bytes], separator: bytes) -> tuple[list[str], bytes, int]:
+    """Its names, its text and the line after it: the widest of the rows before the first number."""
+    best: tuple[list[str], bytes, int] = ([], b"", 0)
+    position, after_gap = 0, False
+    for record in islice(split_records(lines, separator), _MAX_TITLE_LINES):
+        position += len(record.splitlines())
+        names = [cell_text(cell) for cell in split_cells(record, separator)]
+        width, best_width = sum(map(bool, names)), sum(map(bool, best[0]))
+        if best_width and any(_NUMBER.fullmatch(name) for name in names):
+            break
+        if width > best_width or (width == best_width == 1 and after_gap):
+            best = names, record, position
+        after_gap = not record.strip()
+    return best
+
+
+def _sound_records(
+    lines: list[bytes], position: int, header: bytes, separator: bytes, warn: Warn, resaved: bool
+) -> list[bytes]:
+    header = header.rstrip(b"\r\n")
+    width = without_quoted(header, separator).count(separator) + 1
+    sound: list[bytes] = []
+    damaged: list[int] = []
+    short: list[int] = []
+    records = split_records(islice(lines, position, None), separator)
+    while (record := next(records, None)) is not None:
+        line, first_line = record.rstrip(b"\r\n"), position + 1
+        spans = len(record.splitlines()) if b'"' in record else 1
+        position += spans
+        bare = without_quoted(line, separator)
+        extra = bare.count(separator) + 1 - width
+        is_open = b'"' in bare and ends_in_quotes(line, separator)
+        if line == header or not line.strip(b" " + separator):
+            continue
+        if is_open or b"\0" in line or (extra > 0 and not bare.endswith(separator * extra)) or (extra and spans > 1):
+            damaged.append(first_line)
+            if spans > 1 and len(damaged) < _MAX_RESYNCS:  # A stray quote has swallowed the next rows.
+                position = first_line
+                records = split_records(islice(lines, position, None), separator)
+        elif line == record and (extra < 0 or not (resaved or _SPREADSHEET_FLAG.search(bare))):
+            warn("has no line end after its last row, which may be unfinished and is left out")
+        elif extra < 0 and damaged and damaged[-1] == first_line - 1:
+            damaged.append(first_line)  # the rest of a damaged record
+        else:
+            short += [first_line] * (extra < 0)
+            sound.append(line[: len(line) - extra] if extra > 0 else line + separator * -extra)
+    if damaged and not sound:
+        raise UnreadableError(f"line {damaged[0]} does not fit the {width} column(s) of the header")
+    if damaged:
+        warn(f"has {len(damaged)} line(s) that do not fit its header and are left out; the first is line {damaged[0]}")
+    if short:
+        warn(f"has {len(short)} row(s) with too few cells, read as ending in blanks; the first is line {short[0]}")
+    return sound

@@ -1,0 +1,110 @@
+"""Find the runs under a path."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pyarrow import fs
+
+from tune_loggers.core.files import StrPath, is_uri, local_path
+from tune_loggers.core.names import PROGRESS_FILE, RESULT_FILE
+from tune_loggers.core.problems import log
+from tune_loggers.core.values import unused_name, valid_text
+from tune_loggers.events.event_file import is_event_file
+
+Paths = StrPath | Iterable[StrPath]
+
+
+@dataclass
+class Run:
+    """A directory with logs."""
+
+    name: str
+    filesystem: Any  # None for local files, since pyarrow cannot name all of those
+    directory: str
+    files: list[str]
+    under_pbt: bool
+
+    def path(self, name: str) -> str:
+        return posixpath.join(self.directory, name)
+
+    def read(self, name: str) -> bytes:
+        if self.filesystem is None:
+            with open(self.path(name), "rb") as stream:
+                return stream.read()
+        with self.filesystem.open_input_stream(self.path(name), compression=None) as stream:
+            return bytes(stream.read())
+
+
+def find_runs(paths: Paths) -> list[Run]:
+    """Each run once, named by its path below the one given, or below what all given paths share."""
+    given = [os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
+    if not given:
+        raise ValueError("No path was given.")
+    found: dict[tuple[str, str], Run] = {}
+    roots = []
+    for path in given:
+        filesystem, root, listing = _list(path)
+        shown = path.partition("?")[0].rpartition("@")[2] if filesystem else path  # A URI may hold a secret.
+        if listing is None:
+            raise FileNotFoundError(f"{shown} does not exist.")
+        directories = [d for d in sorted(listing) if _has_logs(listing[d]) and not _in_checkpoint(d, listing)]
+        if not directories:
+            raise FileNotFoundError(f"No {RESULT_FILE}, {PROGRESS_FILE} or event file was found under {shown}.")
+        roots.append(posixpath.dirname(root) if root in directories else root)
+        for directory in directories:
+            under_pbt = "pbt_global.txt" in listing.get(posixpath.dirname(directory), ())
+            run = Run("", filesystem, directory, sorted(listing[directory]), under_pbt)
+            found.setdefault((getattr(filesystem, "type_name", ""), directory), run)
+    shared = posixpath.commonpath(["/" + root.lstrip("/") for root in roots])
+    names: set[str] = set()
+    for run in found.values():
+        run.name = unused_name(valid_text(posixpath.relpath("/" + run.directory.lstrip("/"), shared)), names)
+        names.add(run.name)
+    return list(found.values())
+
+
+def _has_logs(names: Iterable[str]) -> bool:
+    return any(name in (RESULT_FILE, PROGRESS_FILE) or is_event_file(name) for name in names)
+
+
+def _in_checkpoint(directory: str, listing: dict[str, list[str]]) -> bool:
+    """A trial's checkpoints may hold copies of its logs."""
+    trial, inside, _ = directory.rpartition("/checkpoint_")
+    return bool(inside) and _has_logs(listing.get(trial, ()))
+
+
+def _list(path: str) -> tuple[Any, str, dict[str, list[str]] | None]:
+    """The file system, the root, and the file names in each directory, if the path exists."""
+    if not is_uri(path):
+        root = local_path(path)
+        if os.path.isfile(root):
+            raise NotADirectoryError(f"{path} is a file; give the directory that holds it.")
+        return None, root.replace(os.sep, "/"), _list_local(root) if os.path.isdir(root) else None
+    filesystem, root = fs.FileSystem.from_uri(path)
+    root = root.rstrip("/")
+    if filesystem.get_file_info(root).type != fs.FileType.Directory:
+        return filesystem, root, None
+    listing = defaultdict(list)
+    for info in filesystem.get_file_info(fs.FileSelector(root, recursive=True)):
+        if info.is_file:
+            listing[posixpath.dirname(info.path)].append(info.base_name)
+    return filesystem, root, dict(listing)
+
+
+def _list_local(root: str) -> dict[str, list[str]]:
+    listing, visited = {}, set()
+    for directory, folders, names in os.walk(root, onerror=lambda e: log.warning("%s", e), followlinks=True):
+        real = os.path.realpath(directory)
+        if real in visited:  # a link back into the tree
+            folders.clear()
+            continue
+        visited.add(real)
+        folders.sort(key=lambda name: (os.path.islink(os.path.join(directory, name)), name))
+        listing[directory.replace(os.sep, "/")] = names
+    return listing
