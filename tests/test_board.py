@@ -88,7 +88,7 @@ def test_it_shows_inline_in_jupyter(tmp_path):
     from jupyter_client.manager import run_kernel
 
     messages = []
-    code = f"import tune_loggers; server = tune_loggers.TensorBoardServer({str(tmp_path)!r}, port=0).start(); server.stop()"
+    code = f"import tune_loggers; tune_loggers.TensorBoardServer({str(tmp_path)!r}, port=0).start().stop()"
     with run_kernel() as kernel:
         reply = kernel.execute_interactive(code, output_hook=messages.append, timeout=200)
     assert reply["content"]["status"] == "ok"

@@ -75,7 +75,9 @@ def test_a_mistake_is_one_line(line, message, cli, tmp_path):
 
 
 def test_a_missing_extra_is_one_line(cli):
-    without = files.python_command("import sys; sys.modules['matplotlib'] = None; import tune_loggers.cli as c; c.main()")
+    without = files.python_command(
+        "import sys; sys.modules['matplotlib'] = None; import tune_loggers.cli as c; c.main()"
+    )
     (error,) = cli("plot exp --metric loss -o out.png", without).stderr.splitlines()
     assert "'plot' extra" in error
 

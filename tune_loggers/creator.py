@@ -63,7 +63,14 @@ class LoggerCreator:
     """What `tf2_logger_creator_factory` returns. Users' pickles name this class and its attributes."""
 
     def __init__(
-        self, *, name: str, local_dir: str, loggers: tuple[LoggerClass, ...], unique: bool, tags: list[str], options: Any
+        self,
+        *,
+        name: str,
+        local_dir: str,
+        loggers: tuple[LoggerClass, ...],
+        unique: bool,
+        tags: list[str],
+        options: Any,
     ) -> None:
         if tags and not any(isinstance(cls, type) and issubclass(cls, TF2Logger) for cls in loggers):
             raise ValueError("'tags' are written as TensorBoard text, so 'loggers' must include TF2Logger.")

@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import time
+from functools import partial
 
 import pytest
 from support import files
@@ -100,12 +101,12 @@ def failing(monkeypatch):
     def install(code, *names):
         for name in names:
 
-            def call(*arguments, real=getattr(os, name), **keywords):
+            def call(real, *arguments, **keywords):
                 if install.on:
                     raise OSError(code, os.strerror(code))
                 return real(*arguments, **keywords)
 
-            monkeypatch.setattr(os, name, call)
+            monkeypatch.setattr(os, name, partial(call, getattr(os, name)))
 
     install.on = False
     return install

@@ -132,7 +132,9 @@ class Doubling(CSVLogger):
 
 
 def test_users_loggers_and_their_failures(tmp_path, warned):
-    with UnifiedLogger({"a": 1}, tmp_path, "trial", [Stillborn, Broken, Own, Doubling, TF2Logger], prefix="p") as logger:
+    with UnifiedLogger(
+        {"a": 1}, tmp_path, "trial", [Stillborn, Broken, Own, Doubling, TF2Logger], prefix="p"
+    ) as logger:
         for value in (1, 2):
             logger.on_result({"x": value})
         logger.update_config({"a": 2})

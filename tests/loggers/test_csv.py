@@ -157,5 +157,8 @@ def test_a_new_key_on_every_result_is_cheap_and_loses_nothing(tmp_path, monkeypa
     log_with(tmp_path, results[1000:], loggers=[CSVLogger])
 
     assert [{key: cell for key, cell in row.items() if cell} for row in files.csv_rows(tmp_path)] == results
-    assert next(csv.reader(io.StringIO((tmp_path / "progress.csv").read_text()))) == ["pad", *(f"k{n}" for n in range(1500))]
+    assert next(csv.reader(io.StringIO((tmp_path / "progress.csv").read_text()))) == [
+        "pad",
+        *(f"k{n}" for n in range(1500)),
+    ]
     assert sum(rewritten) < 25 * rewritten[-1]  # A rewrite per result would make it 700.

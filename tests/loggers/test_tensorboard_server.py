@@ -15,7 +15,10 @@ def write_curves(root):
     log(root / "reopened", iterations(3, 4, loss=9.0))
     log(root / "restored", iterations(1, 2, 3, 4, 5) + iterations(3, 4, loss=9.0))
     dips = [(100, "a"), (200, "a"), (200, "b"), (150, "c"), (300, "a")]
-    log(root / "dips", [{"timesteps_total": t, tag: 1, "iterations_since_restore": n} for n, (t, tag) in enumerate(dips, 1)])
+    log(
+        root / "dips",
+        [{"timesteps_total": t, tag: 1, "iterations_since_restore": n} for n, (t, tag) in enumerate(dips, 1)],
+    )
     log(root / "paused", iterations(1, timesteps_total=7, early=1) + iterations(2, timesteps_total=7))
     log(root / "kinds", [{"x": 1, "im": np.zeros((4, 4, 3)), "note": "hi"}, {"x": [1, 2]}, {"x": 3}])
     with TF2Logger({"lr": 0.5, "fixed": 1}, root / "pbt") as logger:

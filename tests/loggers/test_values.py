@@ -45,7 +45,10 @@ def assert_is_the_number(logdir, number):
 @pytest.mark.parametrize(
     ("value", "number"),
     [
-        *((kind(0.5), 0.5) for kind in (np.float16, np.float32, np.float64, np.longdouble, np.array, Decimal, Fraction)),
+        *(
+            (kind(0.5), 0.5)
+            for kind in (np.float16, np.float32, np.float64, np.longdouble, np.array, Decimal, Fraction)
+        ),
         *((kind(3), 3) for kind in (np.uint8, np.int16, np.int32, np.int64, np.uint64, Level)),
         (np.bool_(True), True),
         (np.float32(0.1), float(np.float32(0.1))),

@@ -76,7 +76,11 @@ def test_a_false_length_allocates_nothing(tmp_path):
 
 
 EDITS = st.lists(
-    st.tuples(st.floats(0, 1), st.integers(0, 20), st.binary(max_size=8) | st.text('",;\t\r\n\0{}[]1', max_size=6).map(str.encode)),
+    st.tuples(
+        st.floats(0, 1),
+        st.integers(0, 20),
+        st.binary(max_size=8) | st.text('",;\t\r\n\0{}[]1', max_size=6).map(str.encode),
+    ),
     min_size=1,
     max_size=4,
 )

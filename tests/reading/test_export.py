@@ -51,7 +51,11 @@ def test_each_format_holds_the_table(ending, sweep, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "separator", "half"),
-    [({}, ",", "-0.5"), ({"decimal_comma": True}, ";", "-0,5"), ({"decimal_comma": True, "separator": ","}, ",", "-0,5")],
+    [
+        ({}, ",", "-0.5"),
+        ({"decimal_comma": True}, ";", "-0,5"),
+        ({"decimal_comma": True, "separator": ","}, ",", "-0,5"),
+    ],
 )
 def test_csv_for_spreadsheets(options, separator, half, awkward, tmp_path):
     export_results(awkward, path := tmp_path / "out.csv", **options)
@@ -68,8 +72,18 @@ def test_workbook_cells_are_typed_and_text_stays_text(awkward, tmp_path):
     book = openpyxl.load_workbook(path)
     assert book.sheetnames == ["summary", "results", "chart"]
     assert {title.value: cell.value for title, cell in zip(book["results"][1], book["results"][2], strict=True)} == {
-        **{"trial": "=a", "step": 1, "=1+1": "=1+1", "trial_id": "1234e567", "é": 'a;b,"c"\n', "x": -0.5, "ok": True},
-        **{"big": str(2**60 + 1), "xml": "<r><t>x</t></r>", "url": "http://example.invalid", "n": "nan", "mix": 1},
+        "trial": "=a",
+        "step": 1,
+        "=1+1": "=1+1",
+        "trial_id": "1234e567",
+        "é": 'a;b,"c"\n',
+        "x": -0.5,
+        "ok": True,
+        "big": str(2**60 + 1),
+        "xml": "<r><t>x</t></r>",
+        "url": "http://example.invalid",
+        "n": "nan",
+        "mix": 1,
     }
     for sheet in book:
         assert sheet.freeze_panes == "B2"
@@ -82,8 +96,12 @@ def test_workbook_cells_are_typed_and_text_stays_text(awkward, tmp_path):
 def test_the_summary_sheet_without_a_metric(sweep, tmp_path):
     export_results(sweep, path := tmp_path / "out.xlsx", include="loss")
     assert pd.read_excel(path, "summary").iloc[1].to_dict() == {
-        **{"trial": "t1", "config/lr": 0.5, "config/seed": 1},
-        **{"results": 2, "last step": 20, "loss (last)": 4},
+        "trial": "t1",
+        "config/lr": 0.5,
+        "config/seed": 1,
+        "results": 2,
+        "last step": 20,
+        "loss (last)": 4,
     }
 
 
@@ -91,12 +109,20 @@ def test_rows_beyond_a_sheet_go_on_the_next(sweep, tmp_path, monkeypatch):
     monkeypatch.setattr(to_xlsx, "MAX_ROWS", 6)
     export_results(sweep, path := tmp_path / "out.xlsx")
     sheets = pd.read_excel(path, None)
-    assert {name: len(sheet) for name, sheet in sheets.items()} == {"summary": 4, "results": 5, "results 2": 5, "results 3": 1}
+    assert {name: len(sheet) for name, sheet in sheets.items()} == {
+        "summary": 4,
+        "results": 5,
+        "results 2": 5,
+        "results 3": 1,
+    }
 
 
 @pytest.mark.parametrize(
     ("result", "message"),
-    [({"long": "x" * 32_768}, "'long' has 32,768 characters"), ({f"k{n}": "x" for n in range(16_383)}, "16,385 columns")],
+    [
+        ({"long": "x" * 32_768}, "'long' has 32,768 characters"),
+        ({f"k{n}": "x" for n in range(16_383)}, "16,385 columns"),
+    ],
     ids=["cell", "columns"],
 )
 def test_excels_limits_are_an_error_that_leaves_the_old_file(result, message, tmp_path):

@@ -30,7 +30,9 @@ def test_a_tree_of_runs(logger, tmp_path):
         [name, step, step, lr, "[64,64]"] for name, lr in [("a/one", 0.5), ("a/two", 0.25), ("b", 1)] for step in (1, 2)
     ]
     assert set(read_results(tmp_path / "b")["trial"]) == {"b"}
-    assert list(read_results([tmp_path / "a/one", tmp_path / "b", tmp_path / "b"])["trial"]) == ["a/one"] * 2 + ["b"] * 2
+    assert (
+        list(read_results([tmp_path / "a/one", tmp_path / "b", tmp_path / "b"])["trial"]) == ["a/one"] * 2 + ["b"] * 2
+    )
 
 
 def test_the_most_exact_source_with_rows_is_preferred(tmp_path):
@@ -58,7 +60,9 @@ def test_values_stay_exact(logger, tmp_path, warned):
         {"gap": 2**62 + 1, "big": 2**70 + 1, "mix": 2**53 + 1, "flag": True, "kind": 1, "when": "2020-01-02"},
         {"big": 1, "mix": 0.5, "kind": [1, 2.5], "text": '=1+1,"é"\n', "inf": -math.inf, "code": "007"},
     ]
-    frame = read_results(log(tmp_path, [{**row, "trial_id": "1234e567", "run_id": "12e3"} for row in rows], loggers=[logger]))
+    frame = read_results(
+        log(tmp_path, [{**row, "trial_id": "1234e567", "run_id": "12e3"} for row in rows], loggers=[logger])
+    )
     assert {name: cells(frame[name]) for name in frame.columns[2:]} == {
         "gap": [2**62 + 1, None],
         "big": [2**70 + 1, 1],

@@ -37,7 +37,9 @@ class Board:
     def __enter__(self):
         self._output = tempfile.TemporaryFile("a+")
         flags = [f"--logdir={self._logdir}", "--host=127.0.0.1", "--port=0", f"--load_fast={self._load_fast}"]
-        self._process = subprocess.Popen([sys.executable, "-c", _MAIN, *flags, "--reload_interval=1"], stderr=self._output)
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _MAIN, *flags, "--reload_interval=1"], stderr=self._output
+        )
         try:
             self.port = int(wait_for(self._announced)[1])
             self._wait_for_a_whole_load()

@@ -50,7 +50,9 @@ def test_a_sweep_and_a_second_one_with_the_same_callbacks(tmp_path):
 def test_values_that_abort_rays_loggers(tmp_path):
     def train(config):
         for _ in range(2):
-            tune.report({"id": 1, "q": np.zeros((5, 4, 6)), "v": {np.int64(2): 3}, "big": 2**64, "n": np.float32("nan")})
+            tune.report(
+                {"id": 1, "q": np.zeros((5, 4, 6)), "v": {np.int64(2): 3}, "big": 2**64, "n": np.float32("nan")}
+            )
 
     grid, witness = sweep(tmp_path, {}, trainable=train)
     witness.assert_all_is_in(tmp_path / "exp")
@@ -93,7 +95,9 @@ def test_a_retry(every, expected, storage, tmp_path):
     witness.assert_all_is_in(experiment := storage.experiment())
     assert list(grid[0].metrics_dataframe["training_iteration"]) == expected
     assert list(read_results(experiment)["training_iteration"]) == [1, 2, 3, 4, 5, 6]
-    assert [end.status for end in files.hparams_records(experiment / next(iter(witness.ids)), "session_end_info")] == [1]
+    assert [end.status for end in files.hparams_records(experiment / next(iter(witness.ids)), "session_end_info")] == [
+        1
+    ]
 
 
 def test_asha(storage):

@@ -17,7 +17,7 @@ MAX_CELL_CHARS = 200
 
 def config_cells(config: dict[str, Any]) -> dict[str, Any]:
     """A plain config's flat flags, numbers and text. None is left out: it breaks sorting."""
-    cells = {}
+    cells: dict[str, Any] = {}
     for key, value in flatten_plain(config).items():
         if isinstance(value, (bool, float)) or (isinstance(value, int) and abs(value) < 2**1023):
             cells[key] = value

@@ -151,7 +151,7 @@ class Simplifier:
         if array.size > MAX_ARRAY_ELEMENTS:
             return self._replace(path, f"more than {MAX_ARRAY_ELEMENTS:,} elements")
         if isinstance(array, np.ma.MaskedArray) and array.dtype.kind in "biuf":
-            array = array.astype(float).filled(math.nan)
+            array = np.ma.filled(array.astype(float), math.nan)
         array = np.asarray(array)
         if array.dtype.kind in "mM":
             array = array.astype(str)

@@ -25,9 +25,7 @@ class Logger:
     closed logger that is given another result goes on where it stopped.
     """
 
-    def __init__(
-        self, config: Any, logdir: StrPath, trial: Any = None, **options: Unpack[OptionKeywords]
-    ) -> None:
+    def __init__(self, config: Any, logdir: StrPath, trial: Any = None, **options: Unpack[OptionKeywords]) -> None:
         run = options.pop("_run", None)
         self._options = Options(options)
         self._run = run or RunDir(logdir, Problems(self._options.strict))

@@ -83,7 +83,9 @@ def _spread_late_columns(columns: dict[str, Any], warn: Warn) -> dict[str, Any]:
                 late[name][row] = unquote(text.encode()).decode() or None
         except (ValueError, AttributeError, RecursionError):
             warn(f"has a damaged cell under {LATE_COLUMN}, which is left out")
-    return columns | {unused_name(valid_text(name), columns): pa.chunked_array([v], pa.string()) for name, v in late.items()}
+    return columns | {
+        unused_name(valid_text(name), columns): pa.chunked_array([v], pa.string()) for name, v in late.items()
+    }
 
 
 def _matches(column: Any, pattern: str) -> Any:

@@ -13,8 +13,29 @@ from tune_loggers.core.files import StrPath
 from tune_loggers.core.names import NOT_PLOTTED
 from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
-from tune_loggers.reading.columns import STEP, TRIAL, Union, column_of, conform, floats_of, is_metric, table_of, values_of
-from tune_loggers.reading.curves import Config, Curves, Direction, Group, Moments, Over, config_at, group_over, on_grid, varying_keys
+from tune_loggers.reading.columns import (
+    STEP,
+    TRIAL,
+    Union,
+    column_of,
+    conform,
+    floats_of,
+    is_metric,
+    table_of,
+    values_of,
+)
+from tune_loggers.reading.curves import (
+    Config,
+    Curves,
+    Direction,
+    Group,
+    Moments,
+    Over,
+    config_at,
+    group_over,
+    on_grid,
+    varying_keys,
+)
 from tune_loggers.reading.lines import lines_of
 from tune_loggers.reading.output import Output
 from tune_loggers.reading.results import Selection, read_trials, with_progress
@@ -73,7 +94,11 @@ def export_results(
 
             chart = Chart(curves.metric, lines_of(curves.checked(), over, mode))
         if is_workbook:
-            summary = leaderboard(curves.checked(), mode, over) if curves and mode else _overview(last_rows, configs, selection)
+            summary = (
+                leaderboard(curves.checked(), mode, over)
+                if curves and mode
+                else _overview(last_rows, configs, selection)
+            )
         schema = spool.union.schema()
         tables = (conform(spool[index], schema) for index in with_progress(range(len(spool)), "Writing", progress))
         target.write(schema, tables, "results", summary, chart)
@@ -142,4 +167,6 @@ def _overview(last_rows: Sequence[dict[str, Any]], configs: Sequence[Config], se
     """The summary sheet when there is nothing to rank by."""
     keys = list(filter(selection.keeps, varying_keys(configs)))
     rows = zip(last_rows, configs, strict=True)
-    return table_of(({TRIAL: row[TRIAL]} | {key: config.get(key) for key in keys} | row).items() for row, config in rows)
+    return table_of(
+        ({TRIAL: row[TRIAL]} | {key: config.get(key) for key in keys} | row).items() for row, config in rows
+    )

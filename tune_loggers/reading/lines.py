@@ -30,7 +30,9 @@ def lines_of(curves: Sequence[Curve], over: Over, mode: Direction | None) -> lis
         labels = [label(config, keys) for config in configs]
         uses = Counter(labels)
         lines = [
-            Line(text if text and uses[text] == 1 else f"{text} ({curve.name})" if text else curve.name, *_finite(curve))
+            Line(
+                text if text and uses[text] == 1 else f"{text} ({curve.name})" if text else curve.name, *_finite(curve)
+            )
             for text, curve in zip(labels, curves, strict=True)
         ]
 

@@ -59,7 +59,7 @@ def _draw(axes: Any, lines: Sequence[Line], metric: str, mode: Direction | None)
         half = _COLOURS // 2
         chosen = chosen[:_COLOURS] if mode else chosen[:half] + chosen[-half:]
         title = f"best {_COLOURS} of {len(lines)}" if mode else f"highest and lowest {half} of {len(lines)}, at the end"
-    handles = []
+    handles: list[Any] = []
     for index, line in enumerate(lines):
         marker = "o" if line.steps.size == 1 else None
         if index not in chosen:
@@ -71,7 +71,13 @@ def _draw(axes: Any, lines: Sequence[Line], metric: str, mode: Direction | None)
             low, high = line.values - line.spread, line.values + line.spread
             axes.fill_between(line.steps, low, high, color=colour, alpha=0.18, linewidth=0, zorder=2)
     legend = axes.legend(
-        handles, ["."] * len(handles), title=title, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9
+        handles,
+        ["."] * len(handles),
+        title=title,
+        loc="upper left",
+        bbox_to_anchor=(1.01, 1),
+        frameon=False,
+        fontsize=9,
     )
     # Set afterwards, and unparsed: matplotlib hides labels that begin with "_", and runs "$...$" as TeX.
     for text, index in zip(legend.get_texts(), chosen, strict=True):

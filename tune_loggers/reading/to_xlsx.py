@@ -132,7 +132,9 @@ def _add_chart(book: Any, chart: Chart, column: int) -> None:
         steps, values = (["chart", 1, at, line.steps.size, at] for at in (2 * index, 2 * index + 1))
         marker = {"type": "circle" if line.steps.size == 1 else "none"}
         name = ["chart", 0, 2 * index + 1]
-        native.add_series({"name": name, "categories": steps, "values": values, "line": {"width": 1.5}, "marker": marker})
+        native.add_series(
+            {"name": name, "categories": steps, "values": values, "line": {"width": 1.5}, "marker": marker}
+        )
     native.set_title({"name": ["chart", 0, len(header) - 1], "data": [header[-1]]})
     native.set_x_axis({"name": STEP, "label_position": "low"})
     native.set_size({"width": 900, "height": 480})

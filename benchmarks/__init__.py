@@ -1,0 +1,1 @@
+"""Each peer and this package, side by side in one run: ``python -m benchmarks``."""

@@ -1,0 +1,148 @@
+"""DistributedWriter on a real two-node cluster."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import ray
+from ray import tune
+from ray.cluster_utils import Cluster
+from support import files
+
+from tune_loggers import DistributedWriter, read_results
+
+FAR = {"resources": {"far": 1}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    small = {"num_cpus": 2, "object_store_memory": 100 * 2**20}
+    cluster = Cluster(initialize_head=True, head_node_args={**small, "include_dashboard": False})
+    cluster.add_node(**small, resources={"far": 4})
+    ray.init(address=cluster.address)
+    yield
+    ray.shutdown()
+    cluster.shutdown()
+
+
+def owner_of(writer):
+    return ray.get_actor(writer._transport.address.name, "tune_loggers")
+
+
+def test_four_workers_that_never_flush(tmp_path):
+    @ray.remote
+    def work(writer, index):
+        writer = writer.with_prefix(f"w{index}")
+        for step in range(50_000):
+            writer.add_scalar("x", step, step)
+        return ray.get_runtime_context().get_node_id()
+
+    writer = DistributedWriter(tmp_path)
+    nodes = ray.get([work.options(**(FAR if index % 2 else {})).remote(writer, index) for index in range(4)])
+    frame = read_results(tmp_path, all_rows=True)  # even before the root flushes
+    for index in range(4):
+        assert list(frame[f"w{index}/x"].dropna()) == list(range(50_000))
+    assert len(files.event_files(tmp_path)) == 1
+    owners_node = ray.get(owner_of(writer).__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id()))
+    assert owners_node == ray.get_runtime_context().get_node_id() != nodes[1]
+    writer.close()
+
+
+@ray.remote(**FAR)
+class Worker:
+    def __init__(self, writer):
+        self.writer = writer
+
+    def write(self, tag, count):
+        for step in range(count):
+            self.writer.add_scalar(tag, step, step, walltime=1000 + step)
+
+    def call(self, method, *arguments):
+        getattr(self.writer, method)(*arguments)
+
+    def die(self):
+        self.write("dying", 500)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_actors_close_flush_and_die_on_their_own(tmp_path):
+    with DistributedWriter(tmp_path) as writer:
+        first, second = Worker.remote(writer), Worker.remote(writer)
+        ray.get([first.write.remote("flushed", 300), first.call.remote("flush")])
+        points = [(event.step, event.wall_time) for event in files.events(tmp_path) if event.summary.value]
+        assert points == [(step, 1000 + step) for step in range(300)]
+        ray.get(first.call.remote("close"))
+        with pytest.raises(ray.exceptions.RayActorError):
+            ray.get(first.die.remote())
+        ray.get(second.call.remote("add_scalars", "group", {"a": 1}))
+        ray.get(second.call.remote("add_embedding", np.eye(2)))
+        ray.get(second.write.remote("unflushed", 3000))
+    found = files.scalars(tmp_path)
+    assert len(found["unflushed"]) == 3000
+    assert found["dying"] == [(n, n) for n in range(len(found["dying"]))]
+    assert files.scalars(tmp_path / "group" / "a") == {"group": [(0, 1)]}
+    assert (tmp_path / "00000/default/tensors.tsv").exists()
+    assert len(files.event_files(tmp_path)) == 1
+
+
+def test_trials_that_never_flush(tmp_path):
+    def train(config):
+        tune.report({"done_soon": 1})
+        for step in range(2000):
+            config["writer"].add_scalar(f"t{config['n']}", step, step)
+
+    with DistributedWriter(tmp_path / "logs") as writer:
+        space = {"n": tune.grid_search([0, 1]), "writer": writer}
+        tune.Tuner(train, param_space=space, run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0)).fit()
+    assert {tag: len(points) for tag, points in files.scalars(tmp_path / "logs").items()} == {"t0": 2000, "t1": 2000}
+
+
+def test_a_dead_owner_is_an_error(tmp_path):
+    writer = DistributedWriter(tmp_path)
+    worker = Worker.remote(writer)
+    ray.get([worker.write.remote("x", 1), worker.call.remote("flush")])
+    ray.kill(owner_of(writer))
+    time.sleep(1)
+    for call in (lambda: ray.get(worker.write.remote("x", 1)), lambda: writer.add_scalar("x", 1), writer.close):
+        with pytest.raises(RuntimeError, match=r"owns the event file.*is dead"):
+            call()
+
+
+def test_a_stalled_owner_holds_callers_back_and_then_times_out(tmp_path):
+    writer = DistributedWriter(tmp_path, timeout=2)
+    pid = ray.get(owner_of(writer).__ray_call__.remote(lambda _: os.getpid()))
+    writer.add_scalar("x", 1.0, 0)
+    os.kill(pid, signal.SIGSTOP)
+    steps = iter(range(10**6))
+    try:
+        with pytest.raises(RuntimeError, match="did not answer in 2 s"):
+            list(map(lambda step: writer.add_scalar("x", 1.0, step), steps))  # noqa: C417
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert next(steps) <= 20_001
+    with suppress(RuntimeError):  # The background thread may have met the time-out too.
+        writer.close()
+
+
+def test_a_writer_made_before_ray_and_never_closed(tmp_path):
+    code = """
+        import sys, ray, tune_loggers
+        writer = tune_loggers.DistributedWriter(sys.argv[1])
+        writer.add_scalar("x", 0, 0)
+        ray.init(address=sys.argv[2])
+
+        @ray.remote
+        def work(copy):
+            assert copy._transport is not None
+            copy.add_scalar("x", 1, 1)
+
+        ray.get(work.remote(writer))
+        for step in range(2, 100):
+            writer.add_scalar("x", step, step)
+    """
+    done = files.run_python(code, tmp_path, ray.get_runtime_context().gcs_address)
+    assert files.scalars(tmp_path) == {"x": [(n, n) for n in range(100)]}
+    assert "failed" not in done.stderr

@@ -1,0 +1,91 @@
+"""DistributedWriter without Ray: alone, and over a message bus between real processes."""
+
+import json
+import multiprocessing
+import pickle
+import queue
+import threading
+from collections import defaultdict
+
+import pytest
+from support import files
+
+from tune_loggers import DistributedWriter
+
+
+class Bus:
+    """Broadcasts JSON to every process, and loses each process's first ``drop`` messages."""
+
+    is_active = True
+
+    def __init__(self, inboxes, index, drop=0):
+        self._inboxes, self._drop = inboxes, drop
+        self._handlers = defaultdict(list)
+        threading.Thread(target=self._listen, args=(inboxes[index],), daemon=True).start()
+
+    def _listen(self, inbox):
+        for message in iter(inbox.get, None):
+            event, args, kwargs = json.loads(message)
+            for handler in self._handlers[event]:
+                handler(*args, **kwargs)
+
+    def on(self, event, fn):
+        self._handlers[event].append(fn)
+
+    def emit(self, event, *args, **kwargs):
+        self._drop -= 1
+        for inbox in self._inboxes if self._drop < 0 else ():
+            inbox.put(json.dumps([event, args, kwargs]))
+
+
+@pytest.fixture(autouse=True)
+def no_root_yet(monkeypatch):
+    monkeypatch.setattr(DistributedWriter, "_root", None)
+
+
+def test_over_a_lossy_bus(tmp_path):
+    context = multiprocessing.get_context("fork")
+    with context.Manager() as manager:
+        inboxes = [manager.Queue() for _ in range(3)]
+
+        def work(index):
+            writer = DistributedWriter.get_instance(tmp_path / "unused").plugin(Bus(inboxes, index, drop=1))
+            for step in range(2000):
+                writer.add_scalar(f"w{index}", step, step)
+            if index == 1:  # The other just ends.
+                writer.flush()
+                assert len(files.scalars(tmp_path / "logs")["w1"]) == 2000
+
+        workers = [context.Process(target=work, args=(index,)) for index in (1, 2)]
+        for worker in workers:
+            worker.start()
+        with DistributedWriter(tmp_path / "logs").plugin(Bus(inboxes, 0, drop=1), is_writer=True) as writer:
+            writer.add_scalar("own", 1, 1)
+            for worker in workers:
+                worker.join()
+        inboxes[0].put(None)
+    assert [worker.exitcode for worker in workers] == [0, 0]
+    assert files.scalars(tmp_path / "logs") == {
+        "own": [(1, 1)],
+        **{w: [(n, n) for n in range(2000)] for w in ("w1", "w2")},
+    }
+    assert len(files.event_files(tmp_path / "logs")) == 1
+    assert not (tmp_path / "unused").exists()
+
+
+def test_a_bus_without_a_writer_is_an_error(tmp_path):
+    writer = DistributedWriter(tmp_path, timeout=0.1).plugin(Bus([queue.Queue()], 0))
+    with pytest.raises(RuntimeError, match=r"is_writer=True.*1 call"):
+        writer.add_scalar("x", 1, 1)
+
+
+def test_without_ray_or_an_active_router_it_writes_locally(tmp_path):
+    with pytest.raises(RuntimeError, match="no root writer"):
+        DistributedWriter.get_instance()
+    root = DistributedWriter.get_instance(tmp_path)
+    assert DistributedWriter.get_instance() is root
+    root.plugin(type("Idle", (), {"is_active": False})())
+    for writer in (root, root.with_prefix("a"), pickle.loads(pickle.dumps(root.with_prefix("a").with_prefix("b")))):
+        writer.add_scalar("x", 1, 1)
+        writer.close()
+    assert set(files.scalars(tmp_path)) == {"x", "a/x", "a/b/x"}

@@ -1,0 +1,187 @@
+import inspect
+import io
+import json
+import math
+import pickle
+import threading
+
+import numpy as np
+import pytest
+import tensorboardX
+from hypothesis import given
+from hypothesis import strategies as st
+from support import files
+from support.waiting import wait_for
+from tensorboard.compat.proto import event_pb2
+
+from tune_loggers import SummaryWriter
+from tune_loggers.events import encode, records
+
+RNG = np.random.default_rng(0)
+IMAGE, LABELS, SCORES = RNG.random((3, 8, 8)), RNG.integers(0, 2, 50), RNG.random(50)
+
+
+def same_calls(writer):
+    writer.add_scalar("/a b", 0.1, 3, walltime=5)
+    for value in (1, True, np.float32(0.5), np.array([2]), 1e300, math.inf):
+        writer.add_scalar("kinds", value, np.int64(-2), walltime=5)
+    writer.add_scalar("named", 1, walltime=5, display_name="Name")
+    with writer.use_metadata(global_step=9, walltime=7):
+        writer.add_scalar("default", 1)
+        writer.add_scalar("default", 2, 10)
+    for bins in ("tensorflow", "auto", 5, [0, 0.5, 1]):
+        writer.add_histogram("h", SCORES, 1, bins, walltime=5)
+    writer.add_image("image", IMAGE, 1, walltime=5)
+    writer.add_image_with_boxes("boxes", IMAGE, np.array([[1, 1, 5, 5]]), 1, walltime=5)
+    writer.add_text("text", "hello", 1, walltime=5)
+    writer.add_pr_curve("pr", LABELS, SCORES, 1, walltime=5)
+    writer.add_mesh("mesh", np.ones((1, 3, 3)), global_step=1, walltime=5)
+    writer.add_scalars("group", {"a": 1, "b": 2}, 4, walltime=5)
+    writer.add_embedding(np.eye(2), ["a", "b"], global_step=3, tag="a/b")
+
+
+def test_it_writes_what_tensorboardx_writes(tmp_path):
+    def written(writer_class, root):
+        with writer_class(root) as writer:
+            same_calls(writer)
+            writer.export_scalars_to_json(tmp_path / "scalars.json")
+        exported = json.loads((tmp_path / "scalars.json").read_text().replace(str(root), ""))
+        runs = {run: [e for e in files.events(root / run) if e.summary.value] for run in ("", "group/a", "group/b")}
+        others = {p.relative_to(root): p.read_bytes() for p in root.rglob("*.*") if "tfevents" not in p.name}
+        return runs, others, exported
+
+    ours = written(SummaryWriter, tmp_path / "ours")
+    assert ours == written(tensorboardX.SummaryWriter, tmp_path / "theirs")
+    assert (len(ours[0][""]), len(ours[1])) == (19, 3)
+
+
+def test_it_takes_tensorboardxs_arguments():
+    for name, theirs in inspect.getmembers(tensorboardX.SummaryWriter, inspect.isfunction):
+        if name == "__init__" or (name.startswith("add_") and name != "add_mesh"):
+            ours = list(inspect.signature(getattr(SummaryWriter, name)).parameters)
+            assert ours + ["kwargs"] * (name == "__init__") == list(inspect.signature(theirs).parameters)
+
+
+@given(st.lists(st.tuples(st.text(), st.floats(), st.integers(-(2**63), 2**63 - 1), st.floats(0, 1e10)), max_size=40))
+def test_the_fast_path_is_what_protobuf_reads(scalars):
+    expected = [
+        event_pb2.Event(wall_time=time, step=step, summary={"value": [{"tag": tag, "simple_value": encode.float32(x)}]})
+        for tag, x, step, time in scalars
+    ]
+    data = encode.scalar_records([(encode.scalar_head(tag), x, step, time) for tag, x, step, time in scalars])
+    found = [event_pb2.Event.FromString(payload) for payload in records.RecordScanner(io.BytesIO(data), len(data))]
+    assert list(map(str, found)) == list(map(str, expected))
+
+
+def test_nothing_appears_before_the_first_write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with SummaryWriter(comment="_x", purge_step=3) as unused, SummaryWriter("off", write_to_disk=False) as off:
+        unused.flush()
+        same_calls(off)
+    assert list(tmp_path.iterdir()) == []
+    assert unused.logdir.startswith("runs")
+    assert unused.logdir.endswith("_x")
+
+
+def test_writers_opened_in_one_second_keep_their_files(tmp_path):
+    for step in range(3):
+        with pickle.loads(pickle.dumps(SummaryWriter(log_dir=tmp_path, filename_suffix=".a/b"))) as writer:
+            writer.add_scalar("x", step, step)
+    writer.add_scalar("x", 3, 3)
+    writer.close()
+    assert files.scalars(tmp_path) == {"x": [(n, n) for n in range(4)]}
+    assert [path.suffix for path in files.event_files(tmp_path)] == [".a_b"] * 4
+
+
+def test_when_buffered_data_is_written(tmp_path):
+    writer = SummaryWriter(tmp_path / "queue", max_queue=3)
+    for step in range(4):
+        writer.add_scalar("x", 1.0, step)
+    assert len(files.scalars(tmp_path / "queue")["x"]) == 3
+    writer.flush()
+    assert len(files.scalars(tmp_path / "queue")["x"]) == 4
+    idle = SummaryWriter(tmp_path / "idle", flush_secs=0.2)
+    for step in (1, 2):
+        idle.add_scalar("x", 1.0, step)
+        wait_for(lambda step=step: len(files.scalars(tmp_path / "idle").get("x", ())) == step, 30)
+
+
+def test_exit_and_forks(tmp_path):
+    code = """
+        import atexit, multiprocessing, sys, tune_loggers
+        writer = tune_loggers.SummaryWriter(sys.argv[1])
+        writer.add_scalar("parent", 1, 1)
+        forking = multiprocessing.get_context("fork")
+        children = [forking.Process(target=writer.add_scalar, args=(tag, 1, 1)) for tag in "ab"]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+        writer.add_scalar("parent", 2, 2)
+        atexit.register(writer.add_scalar, "parent", 3, 3)
+    """
+    assert "Traceback" not in files.run_python(code, tmp_path).stderr
+    assert files.scalars(tmp_path) == {"a": [(1, 1)], "b": [(1, 1)], "parent": [(1, 1), (2, 2), (3, 3)]}
+
+
+def test_threads(tmp_path):
+    def write(tag):
+        for step in range(3000):
+            writer.add_scalar(tag, step, step)
+            if step % 500 == 0:
+                writer.add_text(tag, "x", step)
+                writer.flush()
+
+    with SummaryWriter(tmp_path, max_queue=7) as writer:
+        threads = [threading.Thread(target=write, args=(tag,)) for tag in "abcd"]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert files.scalars(tmp_path) == {tag: [(n, n) for n in range(3000)] for tag in "abcd"}
+
+
+def test_names_never_leave_the_directory(tmp_path):
+    with SummaryWriter(tmp_path / "a" / "logs") as writer:
+        writer.add_scalars("..", {"../x": 1, "/abs": 2})
+        writer.add_hparams({"a": 1}, {"m": 1}, name="../../y")
+        writer.add_embedding(np.eye(2), tag="..")
+    assert all(path.is_relative_to(tmp_path / "a" / "logs") for path in tmp_path.rglob("*") if path.is_file())
+    assert len(list(tmp_path.rglob("*tfevents*"))) == 4
+
+
+@pytest.mark.parametrize("arguments", [([1, 2], 0), ("1", 0), (1.0, 2**63), (1.0, 0, math.nan)])
+def test_a_bad_scalar_raises_at_its_call_and_costs_no_other(arguments, tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        writer.add_scalar("x", 1, 1)
+        with pytest.raises(ValueError, match="must"):
+            writer.add_scalar("x", *arguments)
+    assert files.scalars(tmp_path) == {"x": [(1, 1)]}
+
+
+def test_a_failed_write_is_retried(tmp_path, warned):
+    (blocker := tmp_path / "logs").touch()
+    with SummaryWriter(blocker) as writer:
+        writer.add_scalar("x", 1, 1)
+        writer.flush()
+        blocker.unlink()
+        writer.add_scalar("x", 2, 2)
+    assert files.scalars(blocker) == {"x": [(1, 1), (2, 2)]}
+    assert len(warned()) == 1
+
+
+def test_unknown_nodes(tmp_path):
+    writer = SummaryWriter(tmp_path)
+    writer.add_node_raw("dense", input="inptu")
+    writer.add_node_raw("input")
+    for call in (
+        writer.add_graph_by_node_raw_list,
+        lambda: writer.add_node_raw_name_suffix("inptu", "_1"),
+        lambda: writer.add_node_raw_attributes("inptu", "x"),
+    ):
+        with pytest.raises(ValueError, match=r"no node named 'inptu'.*Did you mean 'input'"):
+            call()
+    with pytest.raises(ValueError, match="already"):
+        writer.add_node_raw("input")
+    with pytest.raises(TypeError, match="torch module"):
+        writer.add_graph("model")

@@ -1,0 +1,96 @@
+"""Graphs for TensorBoard: from plain nodes, and from TensorFlow and Keras."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensorboard.compat.proto import graph_pb2, node_def_pb2
+from tensorboard.compat.tensorflow_stub import dtypes
+
+from tune_loggers.core.options import suggestion
+
+
+class RawGraph:
+    """Nodes in the order that they were added."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, Any] = {}
+
+    def add(self, name: str, op: str, inputs: str | Iterable[str] | None, shape: Any, dtype: Any) -> None:
+        if name in self._nodes:
+            raise ValueError(f"There is already a node named {name!r}.")
+        node = node_def_pb2.NodeDef(name=name, op=op, input=[inputs] if isinstance(inputs, str) else inputs)
+        if shape is not None:
+            dimensions = node.attr["_output_shapes"].list.shape.add().dim
+            for size in shape:
+                dimensions.add(size=-1 if size is None else int(size))
+        if dtype is not None:
+            text = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+            try:
+                node.attr["dtype"].type = dtypes.as_dtype(dtype if isinstance(dtype, int) else text).as_datatype_enum
+            except (TypeError, KeyError):
+                node.attr["dtype"].s = text.encode()
+        self._nodes[name] = node
+
+    def set_attributes(self, name: str, attributes: Any) -> None:
+        node = self._node(name)
+        for key, value in (attributes if isinstance(attributes, Mapping) else {"attributes": attributes}).items():
+            node.attr[str(key)].s = str(value).encode()
+
+    def rename(self, name: str, new_name: str) -> None:
+        node = self._node(name)
+        if new_name != name and new_name in self._nodes:
+            raise ValueError(f"There is already a node named {new_name!r}.")
+        for other in self._nodes.values():
+            other.input[:] = [
+                edge.replace(name, new_name, 1) if self._source(edge) == name else edge for edge in other.input
+            ]
+        node.name = new_name
+        self._nodes = {node.name: node for node in self._nodes.values()}
+
+    def serialize(self) -> bytes:
+        if not self._nodes:
+            raise ValueError("There is no graph to write: call add_node_raw() first.")
+        for node in self._nodes.values():
+            for edge in node.input:
+                self._node(self._source(edge), f", which {node.name!r} takes as input")
+        return bytes(graph_pb2.GraphDef(node=self._nodes.values(), versions={"producer": 22}).SerializeToString())
+
+    def _source(self, edge: str) -> str:
+        """An edge may name an output (``node:1``), or be a control edge (``^node``)."""
+        name, _, output = edge.removeprefix("^").rpartition(":")
+        return edge if edge in self._nodes else name if name and output.isdigit() else edge.removeprefix("^")
+
+    def _node(self, name: str, context: str = "") -> Any:
+        if name not in self._nodes:
+            raise ValueError(f"There is no node named {name!r}{context}.{suggestion(name, self._nodes)}")
+        return self._nodes[name]
+
+
+def tensorflow_graph(model: Any, inputs: Any) -> bytes | None:
+    """The serialised graph of a GraphDef, ``tf.Graph``, ``tf.function`` or Keras model; otherwise None."""
+    if getattr(getattr(model, "DESCRIPTOR", None), "name", "") == "GraphDef":  # Four packages have this class.
+        return bytes(model.SerializeToString())
+    arguments = () if inputs is None else inputs if isinstance(inputs, tuple) else (inputs,)
+    keras, tf = sys.modules.get("keras"), sys.modules.get("tensorflow")
+    if tf is None:
+        return None
+    if keras and isinstance(model, keras.Model) and not hasattr(model, "_modules"):  # unless it is also torch's
+        model = _keras_function(tf, model, inputs)
+    elif hasattr(model, "get_concrete_function"):
+        if inputs is None and model.input_signature is None and model.function_spec.fullargspec.args:
+            raise ValueError("A tf.function needs example inputs: add_graph(function, inputs).")
+        model = model.get_concrete_function(*arguments)
+    graph = model.graph if isinstance(model, tf.types.experimental.ConcreteFunction) else model
+    return bytes(graph.as_graph_def(add_shapes=True).SerializeToString()) if isinstance(graph, tf.Graph) else None
+
+
+def _keras_function(tf: Any, model: Any, inputs: Any) -> Any:
+    if inputs is None:
+        if not getattr(model, "inputs", None):
+            raise ValueError("This Keras model has no known inputs; give an example: add_graph(model, inputs).")
+        symbolic = model.input if len(model.inputs) > 1 else model.inputs[0]
+        inputs = tf.nest.map_structure(lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), symbolic)
+    return tf.function(lambda x: model(x), autograph=False).get_concrete_function(inputs)  # noqa: PLW0108

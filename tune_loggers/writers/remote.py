@@ -1,0 +1,132 @@
+"""Many senders, one receiver that owns the files. A transport carries the calls between them."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from tune_loggers.core.problems import log
+from tune_loggers.writers.buffer import Buffer, start_thread
+from tune_loggers.writers.folder import Folder, Parcel
+
+#: Calls a method of the `Receiver`, and returns when it has run. Raises ``RuntimeError`` if it is gone.
+Transport = Callable[..., None]
+
+BATCH_CALLS = 10_000
+# A call this soon after a batch is left to a thread. Any other is sent before it returns.
+_BURST_SECONDS = 0.25
+# So a sender that has been silent for well over that long has nothing on its way.
+_SILENCE_SECONDS = 1.0
+_BATCH_GAP_SECONDS = 0.002
+
+
+class Receiver(Folder):
+    """Its methods may be called from several threads."""
+
+    def __init__(self, logdir: str, suffix: str) -> None:
+        super().__init__(logdir, suffix)
+        self._active: dict[str, tuple[int, float]] = {}  # by sender: its batches, and the time of the last
+
+    def receive(self, sender: str, parcels: list[Parcel], then: str) -> None:
+        """``then`` is "more" if the sender may have further calls on their way, "sync", or empty."""
+        with self._lock:
+            self.write(parcels)
+            batches, _ = self._active.pop(sender, (0, 0))
+            now = time.monotonic()
+            self._active = {name: seen for name, seen in self._active.items() if now - seen[1] < _SILENCE_SECONDS}
+            if then == "more":
+                self._active[sender] = batches + 1, now
+        if then == "sync":
+            super().sync()
+
+    def settle(self) -> None:
+        """Wait for the calls that other senders have made, but not yet sent."""
+        for sender, (batches_before, _) in dict(self._active).items():
+            while True:
+                with self._lock:
+                    batches, heard = self._active.get(sender, (0, float("-inf")))
+                # The next batch may have been packed already; the one after it has all earlier calls.
+                if not batches_before <= batches < batches_before + 2 or time.monotonic() - heard > _SILENCE_SECONDS:
+                    break
+                time.sleep(0.01)
+
+    def sync(self) -> None:
+        self.settle()
+        super().sync()
+
+    def close(self) -> None:
+        self.settle()
+        super().close()
+
+
+class Sender(Buffer):
+    """Has one batch in flight at a time, which keeps the order; a caller that gets ahead waits."""
+
+    def __init__(self, transport: Transport, is_root: bool) -> None:
+        self._transport = transport
+        super().__init__(BATCH_CALLS)
+        self._is_root = is_root
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._is_root = False
+        self._name = os.urandom(8).hex()
+        self._sent_at = float("-inf")
+        self._has_sent = False
+        self._error: Exception | None = None
+        self._thread_lock = threading.Lock()  # held for as long as the thread runs
+
+    def _drain_soon(self) -> None:
+        if self._error or time.monotonic() - self._sent_at > _BURST_SECONDS:
+            self.drain()
+        elif self._thread_lock.acquire(blocking=False) and not start_thread(self._drain_burst):
+            self._thread_lock.release()
+            self.drain()
+
+    def _drain_burst(self) -> None:
+        """Runs while there are calls, so that a worker that is about to be stopped has none left."""
+        while True:
+            time.sleep(_BATCH_GAP_SECONDS)
+            with self._lock:
+                try:
+                    self.drain()
+                except Exception as error:
+                    log.error("%s", error)
+                    self._error = error  # for the next call
+            self._thread_lock.release()
+            if self._error or not (self.pending and self._thread_lock.acquire(blocking=False)):
+                return
+
+    def _hand_on(self, parcels: list[Parcel], then: str = "more") -> None:
+        error, self._error = self._error, None
+        if parcels or (then != "more" and self._has_sent):
+            try:
+                self._transport("receive", self._name, parcels, then)
+            except RuntimeError as failure:
+                self._sent_at = float("-inf")  # From here on, every call is sent at once, and raises.
+                lost = sum(parcel.calls for parcel in parcels)
+                raise RuntimeError(f"{failure} {lost} call(s) were not written.") from failure
+            self._has_sent = True
+            self._sent_at = time.monotonic() if then == "more" else float("-inf")
+        if error:
+            raise error
+
+    def _finish(self, then: str, root_call: str) -> None:
+        with self._lock:
+            self._hand_on(self._take(), then)
+            if self._is_root:
+                self._transport(root_call)
+
+    def release(self) -> None:
+        """Send what is left, and tell the receiver to expect no more."""
+        with self._lock:
+            if self.pending or time.monotonic() - self._sent_at < _SILENCE_SECONDS:
+                self._hand_on(self._take(), "")
+
+    def flush(self) -> None:
+        self._finish("sync", "sync")
+
+    def close(self) -> None:
+        self._finish("", "close")

@@ -1,0 +1,77 @@
+"""What stands in for tensorboardX's ``FileWriter``."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tensorboardX import FileWriter
+
+from tune_loggers.events.records import frame
+from tune_loggers.writers.buffer import Buffer
+from tune_loggers.writers.folder import EVENTS, Parcel, inside
+
+# These plugins find their data by a fixed tag, or (mesh) by a name that the caller has prefixed.
+_NEVER_PREFIXED = ("hparams", "custom_scalars", "mesh")
+
+
+class RunWriter(FileWriter):
+    """Turns tensorboardX's events into parcels for one run."""
+
+    def __init__(self, buffer: Buffer, logdir: str, run: str, prefix: str) -> None:
+        # FileWriter.__init__ is skipped: it opens a file and starts a thread.
+        self._buffer = buffer
+        self._logdir = inside(logdir, run)
+        self._run = run
+        self._prefix = prefix
+        self._defaults: tuple[Any, Any] = (None, None)
+        #: Records that must precede the first event.
+        self.opening = b""
+
+    def get_logdir(self) -> str:
+        return self._logdir
+
+    def when(self, step: Any, walltime: Any) -> tuple[int, float]:
+        """A checked step and wall time, with the defaults of `use_metadata`."""
+        step = self._defaults[0] if step is None else step
+        walltime = self._defaults[1] if walltime is None else walltime
+        step, walltime = 0 if step is None else int(step), time.time() if walltime is None else float(walltime)
+        if not (-(2**63) <= step < 2**63 and math.isfinite(walltime)):
+            raise ValueError(f"A step must fit in 64 bits and a wall time be finite, not {step} and {walltime}.")
+        return step, walltime
+
+    def add_event(self, event: Any, step: Any = None, walltime: Any = None) -> None:
+        event.step, event.wall_time = self.when(step if step is not None else event.step or None, walltime)
+        for value in event.summary.value if self._prefix else ():
+            if value.metadata.plugin_data.plugin_name not in _NEVER_PREFIXED:
+                value.tag = self._prefix + value.tag
+        self.add_records(frame(event.SerializeToString()))
+
+    def add_records(self, records: bytes) -> None:
+        self.open()
+        self._buffer.add(Parcel(EVENTS, self._run, records))
+
+    def open(self) -> None:
+        opening, self.opening = self.opening, b""
+        if opening:
+            self._buffer.add(Parcel(EVENTS, self._run, opening, 0))
+
+    def flush(self) -> None:
+        self._buffer.flush()
+
+    def close(self) -> None:
+        self._buffer.drain()
+
+    def reopen(self) -> None:
+        """Nothing to do: a write reopens."""
+
+    @contextmanager
+    def use_metadata(self, *, global_step: Any = None, walltime: Any = None) -> Iterator[RunWriter]:
+        before, self._defaults = self._defaults, (global_step, walltime)
+        try:
+            yield self
+        finally:
+            self._defaults = before

@@ -1,0 +1,144 @@
+"""Store full tensors."""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from tune_loggers.core import files, forks
+from tune_loggers.core.outbox import Outbox
+from tune_loggers.core.problems import Problems
+from tune_loggers.core.rundir import make_writable
+from tune_loggers.core.values import tensor_to_numpy, valid_text
+from tune_loggers.events.arrays import histogram_summary
+from tune_loggers.events.encode import summary_record
+from tune_loggers.writers import tensor_format
+from tune_loggers.writers.folder import EVENTS, Folder, Parcel
+from tune_loggers.writers.tensor_format import DATA, FOLDER, INDEX, Entry, Mode, as_mode
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+MAX_TENSOR_BYTES = 2**32 - 2**20  # Readers find records again after damage by their length's zero bytes.
+
+
+class TensorWriter:
+    """Appends tensors to ``<logdir>/tensors/``, where `TensorReader` finds them.
+
+    Each is with the operating system when its call returns. With ``histograms=True``, each also
+    becomes a histogram in the TensorBoard run ``<logdir>/<worker>/<mode>``.
+    """
+
+    def __init__(self, logdir: files.StrPath, worker: str | int = "worker_0", *, histograms: bool = False) -> None:
+        self.logdir = files.local_path(logdir)
+        self.worker = str(worker)
+        self._folder = os.path.join(self.logdir, FOLDER)
+        make_writable(self._folder)
+        self._histograms = histograms
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._pid = forks.pid
+        self._lock = threading.Lock()
+        self._outbox: Outbox[tuple[Entry, bytes]] = Outbox(self._folder, self._deliver, Problems())
+        self._events = Folder(self.logdir, "")
+        self._part = ""
+        self._data_size = 0
+        self._unsynced: set[str] = set()
+
+    def write_tensor(
+        self, name: str, value: Any, step: int, mode: Mode = Mode.GLOBAL, mode_step: int | None = None
+    ) -> None:
+        """Store a numpy, torch or TensorFlow value. ``mode_step`` defaults to ``step``."""
+        array = _exact_array(value)
+        if array.dtype.hasobject:
+            raise TypeError(f"{name!r} holds Python objects, which cannot be stored; give it a numeric or text dtype.")
+        if array.nbytes > MAX_TENSOR_BYTES:
+            raise ValueError(f"{name!r} has {array.nbytes:,} bytes, and the limit is just under 4 GiB; split it.")
+        entry = _entry(name, step, mode, mode_step, array.shape, tensor_format.describe_dtype(array.dtype))
+        self._write(entry, array.tobytes())
+        if self._histograms and array.size and (array.dtype.kind in "biuf" or isinstance(entry.dtype, dict)):
+            record = summary_record(entry.time, entry.mode_step, histogram_summary(valid_text(name), array))
+            self._events.write([Parcel(EVENTS, f"{files.safe_name(self.worker)}/{entry.mode}", record)])
+
+    def write_shape(
+        self, name: str, shape: Iterable[int | None], step: int, mode: Mode = Mode.GLOBAL, mode_step: int | None = None
+    ) -> None:
+        """Store a tensor's shape alone."""
+        self._write(_entry(name, step, mode, mode_step, shape, None), b"")
+
+    def _write(self, entry: Entry, values: bytes) -> None:
+        record = tensor_format.data_record(entry, values)
+        with self._own_lock():
+            self._outbox.send((entry, record), len(record))
+
+    def _own_lock(self) -> threading.Lock:
+        if self._pid != forks.pid:
+            self._start_afresh()
+        return self._lock
+
+    def _deliver(self, item: tuple[Entry, bytes]) -> None:
+        entry, record = item
+        if self._part:
+            try:
+                self._data_size = files.append(self._part + DATA, record, self._data_size)
+            except (FileNotFoundError, files.FileChangedError, files.ShortWriteError):
+                self._part = ""
+        if not self._part:
+            os.makedirs(self._folder, exist_ok=True)
+            part = os.path.join(self._folder, f"{time.time_ns():020d}-{os.urandom(4).hex()}")
+            self._data_size = files.create(part + DATA, tensor_format.opening_record(self.worker) + record)
+            self._part = part
+        self._unsynced.add(self._part + DATA)
+        # The data is what counts: readers fill any gap in the index from it.
+        with suppress(OSError), open(self._part + INDEX, "ab") as index:
+            index.write(tensor_format.index_record(entry, self._data_size - len(record), self._data_size))
+
+    def flush(self) -> None:
+        """Bring everything to the disk, so that it survives a power loss."""
+        with self._own_lock():
+            self._outbox.retry()
+            Problems().attempt(*(partial(files.sync, path) for path in self._unsynced), self._events.sync)
+            self._unsynced.clear()
+
+    def close(self) -> None:
+        with self._own_lock():
+            self._outbox.close()
+            self._events.close()
+            self._part = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), histograms=self._histograms), (self.logdir, self.worker)
+
+
+def _entry(name: str, step: int, mode: Any, mode_step: int | None, shape: Iterable[int | None], dtype: Any) -> Entry:
+    if not isinstance(name, str):
+        raise TypeError(f"A tensor's name must be text, not {name!r}.")
+    step = operator.index(step)
+    sizes = [None if size is None else operator.index(size) for size in shape]
+    mode_step = step if mode_step is None else operator.index(mode_step)
+    return Entry(name, as_mode(mode).value, step, mode_step, sizes, dtype, time.time())
+
+
+def _exact_array(value: Any) -> NDArray[Any]:
+    dtype_name = str(getattr(value, "dtype", "")).removeprefix("torch.")
+    array: NDArray[Any] = tensor_to_numpy(value)
+    if hasattr(value, "detach") and array.dtype.name != dtype_name:  # widened on the way, without loss
+        import ml_dtypes
+
+        return array.astype(getattr(ml_dtypes, dtype_name, None) or dtype_name)
+    return array
