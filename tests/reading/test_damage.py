@@ -58,8 +58,9 @@ def test_one_bad_trial_does_not_fail_the_rest(tmp_path, warned):
     (tmp_path / "bad").mkdir()
     (tmp_path / "bad" / "result.json").write_bytes(b"[" * 100_000 + b"\n" + b'{"a":' * 100_000 + b"\n")
     assert set(read_results(tmp_path)["trial"]) == {"good", "no_config"}
-    assert "bad/result.json" in warned()[0]
-    assert "no_config/params.json" in warned()[1]
+    first, second = sorted(warned())
+    assert "bad/result.json" in first
+    assert "no_config/params.json" in second
 
 
 def test_a_false_length_allocates_nothing(tmp_path):

@@ -86,6 +86,8 @@ def test_values_stay_exact(logger, tmp_path, warned):
         [{"a": 2**64 + 1}],
         [{"a": 2**53 + 1}, {"a": 0.5}],
         [{"a": "2020-01-02"}],
+        [{"a": "NaN", "b": math.nan, "Infinity": 1}],
+        [{"a": math.inf}, {}, {"a": -math.inf}, {"a": 1.0101010101e307}],
         [{"a": [1, 2.5]}],
         [{"a": [{"x": 1}, {"y": 2}]}],
         [{"a/b": 1, "a": {"b": 2}}],
@@ -99,6 +101,13 @@ def test_arrow_and_python_read_json_alike(rows, monkeypatch):
     either = json_results.read_json_results(data, pytest.fail)
     monkeypatch.setattr(json_results, "_read_with_arrow", lambda *arguments: int("not a number"))
     assert repr(either.to_pydict()) == repr(json_results.read_json_results(data, pytest.fail).to_pydict())
+
+
+def test_results_with_nan_take_the_fast_path():
+    data = (files.DATA / "ppo_cartpole_results.jsonl").read_bytes() + b'{"x": -Infinity}\n'
+    table = json_results._read_with_arrow(data, data.splitlines())
+    assert table["x"].to_pylist() == [None] * 5 + [-math.inf]
+    assert math.isnan(table["learners/default_policy/num_trainable_parameters"][1].as_py())
 
 
 def test_types_are_reconciled_across_trials(tmp_path):

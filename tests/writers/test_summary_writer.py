@@ -15,7 +15,7 @@ from support.waiting import wait_for
 from tensorboard.compat.proto import event_pb2
 
 from tune_loggers import SummaryWriter
-from tune_loggers.events import encode, records
+from tune_loggers.events import encode, records, scalar_batch
 
 RNG = np.random.default_rng(0)
 IMAGE, LABELS, SCORES = RNG.random((3, 8, 8)), RNG.integers(0, 2, 50), RNG.random(50)
@@ -68,7 +68,9 @@ def test_the_fast_path_is_what_protobuf_reads(scalars):
         event_pb2.Event(wall_time=time, step=step, summary={"value": [{"tag": tag, "simple_value": encode.float32(x)}]})
         for tag, x, step, time in scalars
     ]
-    data = encode.scalar_records([(encode.scalar_head(tag), x, step, time) for tag, x, step, time in scalars])
+    data = scalar_batch.scalar_records(
+        [(scalar_batch.scalar_head(tag), x, step, time) for tag, x, step, time in scalars]
+    )
     found = [event_pb2.Event.FromString(payload) for payload in records.RecordScanner(io.BytesIO(data), len(data))]
     assert list(map(str, found)) == list(map(str, expected))
 

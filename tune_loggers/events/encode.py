@@ -19,6 +19,9 @@ from tune_loggers.events.records import MAX_RECORD_BYTES, frame
 #: The message of a restart that came with a new config, and so replays nothing.
 CONFIG_CHANGED = "config changed"
 
+# How protobuf announces the first three fields of an Event.
+WALL_TIME_FIELD, STEP_FIELD, SUMMARY_FIELD = b"\x09", b"\x10", b"\x2a"
+
 _MARKER = b"\xfe\xff\xfe\x7e"  # a finite float32 that is not UTF-8, so no tag contains it
 _FLOAT = struct.Struct("<f")
 _pack_time = struct.Struct("<cdc").pack
@@ -40,9 +43,8 @@ def summary_record(wall_time: float, step: int, summary: bytes) -> bytes:
     """The record of ``Event(wall_time=..., step=..., summary=...)``, from a serialised summary."""
     if len(summary) > MAX_RECORD_BYTES - 64:
         raise ValueError("an event cannot exceed 2 GiB")
-    return frame(
-        b"".join((_pack_time(b"\x09", wall_time, b"\x10"), varint(step), b"\x2a", varint(len(summary)), summary))
-    )
+    opening = _pack_time(WALL_TIME_FIELD, wall_time, STEP_FIELD)
+    return frame(b"".join((opening, varint(step), SUMMARY_FIELD, varint(len(summary)), summary)))
 
 
 def event_record(**fields: Any) -> bytes:
@@ -128,19 +130,3 @@ def text_summary(tag: str, text: str, plugin: str = "text", content: bytes = b""
 def markdown_list(lines: Sequence[str]) -> str:
     """Several strings as one, since a text tensor with several elements breaks other readers."""
     return "\n".join("- " + line.replace("\n", "\n    ") for line in lines)
-
-
-def scalar_head(tag: str) -> bytes:
-    """The bytes between the step and the float in an event of one ``simple_value``."""
-    before, _ = around_scalar(tag, True)
-    return b"\x2a" + varint(len(before) + _FLOAT.size) + before
-
-
-def scalar_records(scalars: Sequence[tuple[bytes, float, int, float]]) -> bytes:
-    """A record for each ``(scalar_head(tag), value, step, wall_time)``."""
-    return b"".join(
-        [
-            frame(_pack_time(b"\x09", wall_time, b"\x10") + varint(step) + head + _FLOAT.pack(float32(value)))
-            for head, value, step, wall_time in scalars
-        ]
-    )

@@ -6,7 +6,7 @@ import re
 import struct
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import IO
+from typing import IO, Any
 
 from google_crc32c import value as crc32c
 
@@ -21,9 +21,13 @@ class DamagedRecordError(ValueError):
     """A record's bytes do not match their checksum."""
 
 
+def masked(crc: Any) -> Any:
+    """A CRC, or an array of them, as the format stores it."""
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
 def checksum(data: bytes) -> bytes:
-    crc = crc32c(data)
-    return _pack_checksum(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    return _pack_checksum(masked(crc32c(data)))
 
 
 @lru_cache(maxsize=1024)

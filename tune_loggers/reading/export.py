@@ -1,4 +1,4 @@
-"""Export a sweep of any size, holding one trial in memory at a time."""
+"""Export a sweep of any size, holding only a few trials in memory at a time."""
 
 from __future__ import annotations
 

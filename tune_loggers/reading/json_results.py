@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,11 @@ from tune_loggers.core.names import ITERATION
 from tune_loggers.reading.columns import EXACT_IN_FLOAT, MIXED, column_of, table_of, values_of
 from tune_loggers.reading.decoding import Warn, as_utf8
 
-_MAX_BRACKETS = 2000  # on one line; Arrow recurses, and would overflow its stack
+# Before version 27, Arrow has no limit on nesting, and would overflow its stack.
+_ARROW_RECURSES = int(pa.__version__.split(".")[0]) < 27
+_MAX_BRACKETS = 2000  # on one line
+# From version 27, it refuses these words. Unless all come back as numbers, some were inside text.
+_STAND_INS = {b"NaN": 1.0101010101e307, b"Infinity": 1.0202020202e307}
 _MAX_SALVAGE_TRIES = 300
 _EXACT = (pa.int64(), pa.bool_(), pa.string(), pa.null())
 
@@ -26,7 +31,9 @@ _decode_at = json.JSONDecoder().raw_decode
 def read_json_results(data: bytes, warn: Warn) -> pa.Table:
     """One row per line."""
     data = as_utf8(data, warn)
-    lines = data.splitlines()
+    lines = data.splitlines() if b"\r" in data else data.split(b"\n")
+    if lines and not lines[-1]:
+        lines.pop()
     if lines and not data.endswith((b"\n", b"\r")) and not any(True for _ in _objects(lines[-1].decode(), set())):
         warn("ends in an unfinished record, which is left out")
         data = data[: -len(lines.pop())]
@@ -38,34 +45,37 @@ def read_json_results(data: bytes, warn: Warn) -> pa.Table:
 
 def _read_with_arrow(data: bytes, lines: list[bytes]) -> pa.Table:
     """Several times faster than Python, but it raises unless it can match Python's result."""
-    if any(len(line) > _MAX_BRACKETS and line.count(b"[") + line.count(b"{") > _MAX_BRACKETS for line in lines):
+    if _ARROW_RECURSES and any(line.count(b"[") + line.count(b"{") > _MAX_BRACKETS for line in lines):
         raise ValueError("too deeply nested")
     if not all(line.startswith(b"{") for line in lines):
         raise ValueError("not an object on each line")
+    stand_ins = 0
+    for word, number in _STAND_INS.items():
+        if word[:1] in data:
+            data, count = re.subn(word, b"%r" % number, data)
+            stand_ins += count
     options = arrow_json.ReadOptions(use_threads=False, block_size=min(len(data) + 1, 2**30))
     table = arrow_json.read_json(pa.BufferReader(data), options)
     columns: dict[str, Any] = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
-        _add_flat(columns, name, column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
+        stand_ins -= _add_flat(columns, name, column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
     table = pa.table(columns)
     table.validate(full=True)
-    if table.num_rows != len(lines) or "" in columns:
+    if stand_ins or table.num_rows != len(lines) or "" in columns:
         raise ValueError("not the rows that Python would read")
     return table
 
 
-def _add_flat(columns: dict[str, Any], name: str, column: Any) -> None:
-    kind = column.type
+def _add_flat(columns: dict[str, Any], name: str, column: Any) -> int:
+    """Returns how many stand-ins were turned back."""
+    kind, restored = column.type, 0
     if isinstance(kind, pa.StructType):
-        for field, child in zip(kind, column.flatten(), strict=True):
-            _add_flat(columns, f"{name}/{field.name}", child)
-        return
+        children = zip(kind, column.flatten(), strict=True)
+        return sum(_add_flat(columns, f"{name}/{field.name}", child) for field, child in children)
     if name in columns:
         raise ValueError("two keys flatten to one tag")
     if kind == pa.float64():
-        sizes = np.abs(np.frombuffer(column.buffers()[1], float, len(column)))
-        if not sizes.max() < EXACT_IN_FLOAT and ((sizes >= EXACT_IN_FLOAT) & (sizes < math.inf)).any():
-            raise ValueError("an integer may have been rounded")
+        column, restored = _exact_floats(column)
     elif kind not in _EXACT:
         while isinstance(kind, pa.ListType):
             kind = kind.value_type
@@ -74,6 +84,21 @@ def _add_flat(columns: dict[str, Any], name: str, column: Any) -> None:
         column.validate(full=True)
         column = column_of(column.to_pylist())
     columns[name] = column
+    return restored
+
+
+def _exact_floats(column: Any) -> tuple[Any, int]:
+    validity, buffer = column.buffers()
+    floats = np.frombuffer(buffer, float, len(column))
+    sizes = np.abs(floats)
+    if sizes.max() < EXACT_IN_FLOAT:
+        return column, 0
+    is_nan, is_infinite = (sizes == number for number in _STAND_INS.values())
+    restored = np.count_nonzero(is_nan | is_infinite)
+    if restored != np.count_nonzero(sizes >= EXACT_IN_FLOAT):
+        raise ValueError("an integer may have been rounded")
+    floats = np.where(is_nan, math.nan, np.where(is_infinite, np.copysign(math.inf, floats), floats))
+    return pa.Array.from_buffers(column.type, len(column), [validity, pa.py_buffer(floats)]), int(restored)
 
 
 def parse_lines(lines: list[bytes], warn: Warn) -> Iterator[dict[str, Any]]:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
@@ -11,13 +14,15 @@ import pyarrow as pa
 from tune_loggers.core.options import Globs, TagFilter, as_globs, suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.reading.columns import STEP, TRIAL, concatenate, is_config, is_metric, to_dataframe
-from tune_loggers.reading.runs import Paths, find_runs
+from tune_loggers.reading.runs import Paths, Run, find_runs
 from tune_loggers.reading.trial import Trial, read_trial
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _Item = TypeVar("_Item")
+
+_READ_AHEAD = 3
 
 
 def read_results(path: Paths, *, all_rows: bool = False, include: Globs = None, exclude: Globs = None) -> pd.DataFrame:
@@ -41,21 +46,30 @@ def read_trials(path: Paths, all_rows: bool = False, progress: bool = False) -> 
     """Each trial that has results, one at a time. A bad one costs only itself."""
     runs = find_runs(path)
     found = superseded = 0
-    for run in with_progress(runs, "Reading", progress):
-        try:
-            trial = read_trial(run, all_rows)
-        except Exception as error:
-            log.warning("%s cannot be read: %s: %s", run.directory, type(error).__name__, error)
-            continue
-        if trial is not None:
-            found, superseded = found + 1, superseded + trial.superseded
-            yield trial
+    # A few threads read ahead: both waiting for storage and Arrow's parsers release the interpreter.
+    with ThreadPoolExecutor(_READ_AHEAD) as pool:
+        futures = (pool.submit(_read_or_warn, run, all_rows) for run in runs)
+        reading = deque(islice(futures, _READ_AHEAD))
+        for _ in with_progress(runs, "Reading", progress):
+            trial = reading.popleft().result()
+            reading.extend(islice(futures, 1))
+            if trial is not None:
+                found, superseded = found + 1, superseded + trial.superseded
+                yield trial
     if not found:
         raise ValueError(f"No results could be read from the {len(runs)} run(s) found, such as {runs[0].directory}.")
     if found < len(runs):
         log.info("%d of %d runs have no results.", len(runs) - found, len(runs))
     if superseded:
         log.info("Left out %d row(s) that a restore superseded; --all-rows keeps them.", superseded)
+
+
+def _read_or_warn(run: Run, all_rows: bool) -> Trial | None:
+    try:
+        return read_trial(run, all_rows)
+    except Exception as error:
+        log.warning("%s cannot be read: %s: %s", run.directory, type(error).__name__, error)
+        return None
 
 
 def with_progress(items: Sequence[_Item], description: str, show: bool) -> Iterable[_Item]:

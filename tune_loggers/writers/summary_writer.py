@@ -26,7 +26,8 @@ from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import plain_config, tensor_to_numpy, valid_text
 from tune_loggers.events import hparams
 from tune_loggers.events.arrays import encode_video
-from tune_loggers.events.encode import float32, markdown_list, restart_records, scalar_head
+from tune_loggers.events.encode import float32, markdown_list, restart_records
+from tune_loggers.events.scalar_batch import scalar_head
 from tune_loggers.writers.buffer import Buffer, LocalBuffer
 from tune_loggers.writers.folder import APPEND, REPLACE, Folder, Parcel
 from tune_loggers.writers.graphs import RawGraph, tensorflow_graph
