@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import os
 import signal
@@ -128,6 +129,8 @@ def _print_table(frame: Any) -> None:
             return Text()
         return Text(f"{value:.6g}" if isinstance(value, float) else _printable(str(value)))
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may not have every character.
     table = Table(box=None, pad_edge=False)
     for name in frame.columns:
         table.add_column(cell(name), overflow="fold", justify="right" if frame[name].dtype.kind in "if" else "left")

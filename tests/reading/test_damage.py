@@ -176,6 +176,12 @@ def test_a_formatted_number_stays_text_with_a_warning(cell, tmp_path, warned):
     assert cell in warned()[0]
 
 
+def test_text_among_numbers_is_named(tmp_path, warned):
+    (tmp_path / "progress.csv").write_text("loss,n\n(nats),1\n0.5,2\n")
+    assert list(read_results(tmp_path)["loss"]) == ["(nats)", 0.5]
+    assert "'(nats)' under 'loss'" in warned()[0]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_resaved_params_file(encoding, tmp_path):
     log(tmp_path, RESULTS[:1])

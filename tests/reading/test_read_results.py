@@ -256,3 +256,13 @@ def test_it_needs_no_ray_no_tensorflow_and_no_pickle(tmp_path):
         assert not {"ray", "tensorflow", "torch"} & set(sys.modules)
     """
     files.run_python(code, tmp_path)
+
+
+@every_format
+def test_logs_of_the_first_release(logger):
+    """A restore, an exploit and late columns. These files are never to be regenerated."""
+    frame = read_results(files.DATA / "logs_v1" / logger.__name__)
+    assert list(frame["step"]) == list(frame["loss"]) == [1, 2, 3, 4, *range(4, 21)]
+    assert list(frame["config/lr"]) == [0.5] * 4 + [2] * 17
+    assert [row[f"k{row['step']}"] for row in frame.to_dict("records")] == [1] * 21
+    assert logger is TF2Logger or set(frame["note"]) == {"=é"}

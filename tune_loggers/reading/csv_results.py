@@ -126,9 +126,11 @@ def _typed(name: str, column: Any, warn: Warn) -> Any:
             return column.cast(pa.float64())
     texts = column.to_pylist()
     values = {text: unescape(text) if is_id else _value(text) for text in set(texts) - {None}}
-    formatted = sorted(v for v in values.values() if not is_id and isinstance(v, str) and _FORMATTED.fullmatch(v))
+    words = sorted(v for v in values.values() if not is_id and isinstance(v, str) and not v.startswith("["))
+    has_numbers = any(type(value) in (int, float) for value in values.values())
+    formatted = [word for word in words if has_numbers or _FORMATTED.fullmatch(word)]
     if formatted:
-        warn(f"has cells such as {formatted[0]!r} under {name!r}, which are kept as text; save it with plain numbers")
+        warn(f"has cells such as {formatted[0]!r} under {name!r}, which are kept as text, not as numbers")
     return column_of([values.get(text) for text in texts])
 
 

@@ -1,4 +1,4 @@
-"""The tensor store's format, which ``docs/formats.md`` describes."""
+"""The tensor store's format, which ``docs/guarantees.md`` describes."""
 
 from __future__ import annotations
 
