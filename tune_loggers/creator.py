@@ -89,7 +89,7 @@ class LoggerCreator:
         run.tags = self._tags
         for earlier in earlier_runs:
             run.hparam_columns.fit(first_hparams(earlier))
-        return UnifiedLogger(config, run.path, loggers=self._loggers, _run=run, **self._options)
+        return UnifiedLogger._create(config, run, None, self._options, self._loggers)
 
     def _directory(self) -> str:
         path = os.path.join(self.local_dir, self._name)

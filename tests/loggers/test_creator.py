@@ -128,12 +128,12 @@ class Doubling(CSVLogger):
         super().__init__(config, logdir, trial)
 
     def on_result(self, result):
-        super().on_result({"x": 2 * result["x"]})
+        super().on_result({"x": 2 * result["x"], "excluded": 1})
 
 
 def test_users_loggers_and_their_failures(tmp_path, warned):
     with UnifiedLogger(
-        {"a": 1}, tmp_path, "trial", [Stillborn, Broken, Own, Doubling, TF2Logger], prefix="p"
+        {"a": 1}, tmp_path, "trial", [Stillborn, Broken, Own, Doubling, TF2Logger], prefix="p", exclude="ex*"
     ) as logger:
         for value in (1, 2):
             logger.on_result({"x": value})

@@ -162,3 +162,10 @@ def test_a_new_key_on_every_result_is_cheap_and_loses_nothing(tmp_path, monkeypa
         *(f"k{n}" for n in range(1500)),
     ]
     assert sum(rewritten) < 25 * rewritten[-1]  # A rewrite per result would make it 700.
+
+
+def test_reopening_without_escapes_and_with_commas_in_text(log, warned):
+    result = {"'=x": "64,64", "lr": 1e-7}
+    log(result, escape_formulas=False)
+    assert log(result, escape_formulas=False) == [{"'=x": "64,64", "lr": "1e-7"}] * 2
+    assert warned() == []

@@ -20,6 +20,9 @@ def write_curves(root):
         [{"timesteps_total": t, tag: 1, "iterations_since_restore": n} for n, (t, tag) in enumerate(dips, 1)],
     )
     log(root / "paused", iterations(1, timesteps_total=7, early=1) + iterations(2, timesteps_total=7))
+    log(root / "resumed", iterations(1, timesteps_total=7, early=1), exclude="timesteps_total")
+    log(root / "resumed", iterations(2, timesteps_total=7), exclude="timesteps_total")
+    log(root / "resumed", iterations(2), exclude="timesteps_total")  # no step: the axis must not fall back
     log(root / "kinds", [{"x": 1, "im": np.zeros((4, 4, 3)), "note": "hi"}, {"x": [1, 2]}, {"x": 3}])
     with TF2Logger({"lr": 0.5, "fixed": 1}, root / "pbt") as logger:
         for lr, results in [(0.5, iterations(1, 2, 3, 4)), (2.0, iterations(3, 4)), (4.0, iterations(7))]:
@@ -36,6 +39,8 @@ def write_statuses(root):
         with pytest.raises(ZeroDivisionError), TF2Logger({}, root / name):
             _ = 1 / 0
     log(root / "retried", iterations(1, done=True))
+    log(root / "extended", iterations(1, done=True))
+    log(root / "extended", iterations(2))
     TF2Logger({}, root / "just_started")
 
 
@@ -60,7 +65,7 @@ def test_one_clean_curve_after_a_restore(run, board):
 def test_a_step_that_repeats_or_dips_purges_no_other_tag(board):
     assert board.curve("dips", "a") == [(100, 1), (200, 1), (300, 1)]
     assert board.curve("dips", "b") == [(200, 1)]
-    assert board.curve("paused", "early") == [(7, 1)]
+    assert board.curve("paused", "early") == board.curve("resumed", "early") == [(7, 1)]
 
 
 def test_each_kind_is_served(board):
@@ -79,11 +84,14 @@ def test_a_changed_number_becomes_a_curve_beside_its_first_value(board):
 
 def test_statuses(board):
     table = board.table()
-    assert {name: table[name]["status"] for name in ("closed", "done", "failed", "retried", "just_started")} == {
+    assert {
+        name: table[name]["status"] for name in ("closed", "done", "failed", "retried", "extended", "just_started")
+    } == {
         "closed": "STATUS_UNKNOWN",
         "done": "STATUS_SUCCESS",
         "failed": "STATUS_FAILURE",
         "retried": "STATUS_SUCCESS",
+        "extended": "STATUS_UNKNOWN",
         "just_started": "STATUS_UNKNOWN",
     }
 

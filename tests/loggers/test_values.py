@@ -268,3 +268,31 @@ def test_any_nested_results_come_back_across_reopenings(tmp_path_factory, sessio
                 with np.errstate(over="ignore"):
                     np.testing.assert_equal(points[result["training_iteration"]], np.float32(value))
         assert not any(row.values())
+
+
+def test_keys_that_subclass_str(tmp_path):
+    pet = enum.Enum("Pet", {"DOG": "dog"}, type=str)
+    log(tmp_path, [{"acc": {np.str_("cat"): 1, pet.DOG: 2}}, {"acc": {"cat": 1, "dog": 2}}])
+    assert files.csv_rows(tmp_path) == [{"acc/cat": "1", "acc/dog": "2"}] * 2
+    assert files.json_rows(tmp_path) == [{"acc": {"cat": 1, "dog": 2}}] * 2
+
+
+def test_pandas_objects(tmp_path, warned):
+    result = {
+        "list": pd.Series([1, 2, 3], [0, 0, 1]),
+        "named": pd.Series([1, 2], ["a", "a"]),
+        "table": pd.DataFrame({"c": [1, 2]}),
+    }
+    log(tmp_path, [result], config={"data": pd.DataFrame(np.zeros((5000, 10)))})
+    assert files.json_rows(tmp_path) == [{"list": [1, 2, 3], "named": {"a": 1, "a (2)": 2}, "table": {"c": [1, 2]}}]
+    assert list(files.hparams(tmp_path)) == ["data"]
+    assert "'data' is not logged" in warned()[0]
+
+
+def test_an_unreadable_entry_spares_the_others(tmp_path, warned):
+    class Lazy(collections.UserDict):
+        def __getitem__(self, key):
+            return 1 / self.data[key]
+
+    assert files.json_rows(log(tmp_path, [Lazy(bad=0, ok=2)]))[0]["ok"] == 0.5
+    assert "'bad'" in warned()[0]

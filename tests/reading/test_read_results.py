@@ -9,7 +9,7 @@ from pyarrow import fs
 from support import files
 from support.logs import ALL, iterations, log
 
-from tune_loggers import CSVLogger, JsonLogger, TF2Logger, UnifiedLogger, read_results
+from tune_loggers import CSVLogger, JsonLogger, SummaryWriter, TF2Logger, UnifiedLogger, read_results
 from tune_loggers.reading import json_results
 
 every_format = pytest.mark.parametrize("logger", ALL)
@@ -162,7 +162,7 @@ def test_an_exploit_that_keeps_the_config_is_told_by_its_clock(clock, rows, tmp_
     (tmp_path / "pbt_global.txt").touch()
     results = zip(iterations(1, 2, 3) + iterations(3), [1.0, 2.0, 3.0, clock + 1], strict=True)
     log(tmp_path / "t", [{**result, "time_total_s": total, "time_this_iter_s": 1.0} for result, total in results])
-    assert len(read_results(tmp_path)) == rows
+    assert len(read_results(tmp_path)) == len(read_results(tmp_path / "t")) == rows
 
 
 def test_include_and_exclude(tmp_path, warned):
@@ -200,10 +200,10 @@ def test_no_sampling(tmp_path):
 
 
 def test_tensorboardx_files(tmp_path):
-    from tensorboardX import SummaryWriter
+    import tensorboardX
 
     for suffix, steps in [("a", (0, 2)), ("b", (1, 2))]:
-        with SummaryWriter(tmp_path, filename_suffix=suffix) as writer:
+        with tensorboardX.SummaryWriter(tmp_path, filename_suffix=suffix) as writer:
             writer.add_text("note", "ignored")
             for step in steps:
                 writer.add_scalar(f"ray/tune/{suffix}", step, step)
@@ -215,12 +215,12 @@ def test_tensorboardx_files(tmp_path):
 @pytest.mark.full
 def test_tensorflow_and_torch_files(tmp_path):
     import tensorflow as tf
-    from torch.utils.tensorboard import SummaryWriter
+    from torch.utils import tensorboard
 
     with tf.summary.create_file_writer(str(tmp_path / "tf")).as_default():
         tf.summary.scalar("x", 0.5, 3)
         tf.summary.histogram("h", [1, 2], 4)
-    with SummaryWriter(tmp_path / "torch") as writer:
+    with tensorboard.SummaryWriter(tmp_path / "torch") as writer:
         writer.add_scalar("x", 0.25, 3)
         writer.add_scalar("x", 0.1, 4, new_style=True, double_precision=True)
     assert read_results(tmp_path).to_numpy().tolist() == [["tf", 3, 0.5], ["torch", 3, 0.25], ["torch", 4, 0.1]]
@@ -266,3 +266,20 @@ def test_logs_of_the_first_release(logger):
     assert list(frame["config/lr"]) == [0.5] * 4 + [2] * 17
     assert [row[f"k{row['step']}"] for row in frame.to_dict("records")] == [1] * 21
     assert logger is TF2Logger or set(frame["note"]) == {"=é"}
+
+
+def test_a_functions_address_is_no_change_of_config(tmp_path):
+    rows = iterations(1, 2, config={"f": "<function f at 0x7f01>"}) + iterations(
+        2, config={"f": "<function f at 0x7e02>"}
+    )
+    assert list(read_results(log(tmp_path, rows))["config/f"]) == ["<function f>"] * 2
+
+
+def test_sub_runs_share_a_config(tmp_path):
+    with SummaryWriter(log(tmp_path / "trial", iterations(1), {"lr": 1}) / "tb") as writer:
+        writer.add_scalar("x", 1)
+    with SummaryWriter(tmp_path / "script") as writer:
+        writer.add_scalar("x", 1)
+        writer.add_hparams({"lr": 2}, {"final": 1}, "h")
+    configs = read_results(tmp_path).set_index("trial")["config/lr"].to_dict()
+    assert configs == {"script": 2, "script/h": 2, "trial": 1, "trial/tb": 1}

@@ -166,3 +166,12 @@ def test_a_thousand_live_trials_and_flat_memory(tmp_path):
     """
     staging = files.run_python(code, tmp_path, ray.get_runtime_context().gcs_address).stdout.splitlines()[-1]
     assert len(files.json_rows(staging)) == len(files.csv_rows(staging)) == len(files.scalars(staging)["x/y"]) == 105
+
+
+def test_a_deleted_staging_directory_does_not_cost_the_stored_history(trial):
+    run(callbacks := logger_callbacks(), trial, [3])
+    sync(trial)
+    shutil.rmtree(trial.local_path)
+    report(callbacks, trial, {"id": 4, "training_iteration": 4})
+    end(callbacks, trial)
+    assert logged_ids(trial.path) == [[1, 2, 3, 4]] * 3

@@ -130,8 +130,10 @@ def test_a_stalled_owner_holds_callers_back_and_then_times_out(tmp_path):
 def test_a_writer_made_before_ray_and_never_closed(tmp_path):
     code = """
         import sys, ray, tune_loggers
+        from copy import deepcopy
         writer = tune_loggers.DistributedWriter(sys.argv[1])
         writer.add_scalar("x", 0, 0)
+        early_copy = deepcopy(writer)  # as a Tuner makes of its config
         ray.init(address=sys.argv[2])
 
         @ray.remote
@@ -139,10 +141,21 @@ def test_a_writer_made_before_ray_and_never_closed(tmp_path):
             assert copy._transport is not None
             copy.add_scalar("x", 1, 1)
 
-        ray.get(work.remote(writer))
+        ray.get(work.remote(early_copy))
         for step in range(2, 100):
             writer.add_scalar("x", step, step)
     """
     done = files.run_python(code, tmp_path, ray.get_runtime_context().gcs_address)
     assert files.scalars(tmp_path) == {"x": [(n, n) for n in range(100)]}
     assert "failed" not in done.stderr
+
+
+def test_a_task_whose_worker_exits_and_whose_writer_is_a_global(tmp_path):
+    @ray.remote(max_calls=1)  # as every GPU task is
+    def work(tag):
+        for step in range(5000):
+            writer.add_scalar(tag, step, step)
+
+    with DistributedWriter(tmp_path) as writer:
+        ray.get([work.remote(tag) for tag in "abc"])
+    assert {tag: len(points) for tag, points in files.scalars(tmp_path).items()} == dict.fromkeys("abc", 5000)

@@ -131,7 +131,10 @@ def test_rllib(creator, tmp_path):
     attach(algorithm, creator)
     algorithm.train()
     checkpoint = algorithm.save_to_path(tmp_path / "checkpoint")
-    assert steps(algorithm) == [64, 128]
+    algorithm.train()
+    algorithm.restore_from_path(checkpoint)
+    assert steps(algorithm) == [64, 128, 128]
+    assert list(tune_loggers.read_results(algorithm.logdir)["iterations_since_restore"]) == [1, 1]
     stored = [Path(folder, name).read_bytes() for folder, _, names in os.walk(checkpoint) for name in names]
     assert stored
     assert not any(b"tune_loggers" in content for content in stored)

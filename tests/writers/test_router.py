@@ -40,7 +40,7 @@ class Bus:
 
 @pytest.fixture(autouse=True)
 def no_root_yet(monkeypatch):
-    monkeypatch.setattr(DistributedWriter, "_root", None)
+    monkeypatch.setattr(DistributedWriter, "_instance", None)
 
 
 def test_over_a_lossy_bus(tmp_path):
@@ -75,8 +75,9 @@ def test_over_a_lossy_bus(tmp_path):
 
 def test_a_bus_without_a_writer_is_an_error(tmp_path):
     writer = DistributedWriter(tmp_path, timeout=0.1).plugin(Bus([queue.Queue()], 0))
+    writer.add_scalar("x", 1, 1)
     with pytest.raises(RuntimeError, match=r"is_writer=True.*1 call"):
-        writer.add_scalar("x", 1, 1)
+        writer.flush()
 
 
 def test_without_ray_or_an_active_router_it_writes_locally(tmp_path):
@@ -89,3 +90,29 @@ def test_without_ray_or_an_active_router_it_writes_locally(tmp_path):
         writer.add_scalar("x", 1, 1)
         writer.close()
     assert set(files.scalars(tmp_path)) == {"x", "a/x", "a/b/x"}
+
+
+def test_logging_from_the_buss_own_thread_through_an_earlier_view(tmp_path):
+    inboxes, logged = [queue.Queue(), queue.Queue()], threading.Event()
+    DistributedWriter(tmp_path / "logs").plugin(Bus(inboxes, 0), is_writer=True)
+    worker = DistributedWriter(tmp_path / "unused", timeout=20)
+    view = worker.with_prefix("w")
+    worker.plugin(bus := Bus(inboxes, 1))
+    bus.on("episode", lambda: (view.add_scalar("x", 1, 1), logged.set()))
+    bus.emit("episode")
+    assert logged.wait(10)
+    view.flush()
+    assert files.scalars(tmp_path / "logs") == {"w/x": [(1, 1)]}
+
+
+def test_flush_raises_while_the_owner_cannot_write(tmp_path):
+    inboxes = [queue.Queue(), queue.Queue()]
+    (blocker := tmp_path / "logs").touch()
+    DistributedWriter(blocker).plugin(Bus(inboxes, 0), is_writer=True)
+    worker = DistributedWriter(tmp_path).plugin(Bus(inboxes, 1))
+    worker.add_scalar("x", 1, 1)
+    with pytest.raises(RuntimeError, match="cannot write"):
+        worker.flush()
+    blocker.unlink()
+    worker.flush()
+    assert files.scalars(blocker) == {"x": [(1, 1)]}

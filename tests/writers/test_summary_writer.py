@@ -187,3 +187,21 @@ def test_unknown_nodes(tmp_path):
         writer.add_node_raw("input")
     with pytest.raises(TypeError, match="torch module"):
         writer.add_graph("model")
+
+
+def test_use_metadata_is_per_thread(tmp_path):
+    with SummaryWriter(tmp_path) as writer, writer.use_metadata(global_step=5):
+        other = threading.Thread(target=writer.add_scalar, args=("other", 1))
+        other.start()
+        other.join()
+        writer.add_scalar("own", 1)
+    assert files.scalars(tmp_path) == {"other": [(0, 1)], "own": [(5, 1)]}
+
+
+def test_sub_runs_are_purged_too_and_hparams_can_join_the_run_itself(tmp_path):
+    with SummaryWriter(tmp_path, purge_step=5) as writer:
+        for name in (".", str(tmp_path)):
+            writer.add_scalars("g", {"a": 1}, 5)
+            writer.add_hparams({"lr": 1}, {}, name)
+    assert [event.step for event in files.events(tmp_path / "g/a") if event.HasField("session_log")] == [5, 5]
+    assert len(files.hparams_records(tmp_path, "session_start_info")) == 2

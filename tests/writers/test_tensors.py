@@ -40,6 +40,7 @@ def test_torch_and_tensorflow_values(tmp_path):
         (torch.tensor([0.1], dtype=torch.float16), np.array([0.1], "f2")),
         (torch.tensor([0.1], dtype=torch.bfloat16), np.array([0.1], ml_dtypes.bfloat16)),
         (torch.tensor(True), np.array(True)),
+        (tf.IndexedSlices(tf.ones((1, 1)), tf.constant([1]), tf.constant([2, 1])), np.array([[0], [1]], "f4")),
         (tf.Variable(3), np.array(3, "i4")),
         (tf.constant([0.1], tf.bfloat16), np.array([0.1], ml_dtypes.bfloat16)),
     ]
@@ -155,3 +156,12 @@ def test_reading_while_it_runs_and_after_a_kill(tmp_path):
     for steps in (reader.steps("x"), TensorReader(tmp_path).steps("x")):
         assert steps[: last + 1] == list(range(last + 1))
         assert (reader.value("x", steps[-1]) == steps[-1]).all()
+
+
+def test_a_torn_tensor_is_not_searched(tmp_path):
+    with TensorWriter(tmp_path) as writer:
+        writer.write_tensor("x", 1, 0)
+        writer.write_tensor("x", np.frombuffer(records.frame(b"not a tensor") * 9, np.uint8), 1)
+    (path,) = tmp_path.rglob("*.data")
+    path.write_bytes(path.read_bytes()[:-9])
+    assert TensorReader(tmp_path).steps("x") == [0]

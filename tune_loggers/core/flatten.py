@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from tune_loggers.core.json_text import number_texts
-from tune_loggers.core.values import MAX_DEPTH, MAX_KEYS, Simplifier, unused_name
+from tune_loggers.core.values import MAX_DEPTH, MAX_KEYS, Simplifier, unused_name, valid_text
 
 _Plan = TypeVar("_Plan")
 
@@ -51,10 +51,11 @@ class Shape:
 
     def _read_dict(self, parent: tuple[str, ...]) -> dict[str, Any]:
         tree: dict[str, Any] = {}
-        for key in self._outline.pop():
-            if type(key) is not str or not (key.isascii() or key.isprintable()):
-                self.has_odd_keys = True
-            path = (*parent, key if type(key) is str else "")
+        for given in self._outline.pop():
+            # A subclass of str equals its text, and so shares this shape with results that use the text.
+            key = valid_text(given) if isinstance(given, str) else ""
+            self.has_odd_keys = self.has_odd_keys or not isinstance(given, str) or key != given
+            path = (*parent, key)
             is_number = not self._outline or self._outline[-1] != self.number_count
             if not is_number:
                 self._outline.pop()

@@ -10,6 +10,9 @@ CSV_FIELDNAMES = "csv_fieldnames"
 ITERATION = "training_iteration"
 SINCE_RESTORE = "iterations_since_restore"
 
+#: What Ray's own logger puts before its tags.
+RAY_PREFIX = "ray/tune/"
+
 #: The x axis, best first.
 STEP_KEYS = ("timesteps_total", "num_env_steps_sampled_lifetime", ITERATION)
 

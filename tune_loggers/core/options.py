@@ -6,10 +6,7 @@ import difflib
 import fnmatch
 import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
-
-if TYPE_CHECKING:
-    from tune_loggers.core.rundir import RunDir
+from typing import Any, Literal, TypedDict
 
 Globs = str | Iterable[str] | None
 
@@ -26,7 +23,6 @@ class OptionKeywords(TypedDict, total=False):
     backend: Literal["native", "tensorflow"]
     escape_formulas: bool
     strict: bool
-    _run: RunDir  # Internal: how this package's entry points hand a prepared directory to a logger.
 
 
 _DEFAULTS: dict[str, Any] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -37,6 +37,8 @@ class RunDir:
         self.under_tune = False
         self.hparam_columns = HParamColumns()
         self.tags: Sequence[str] = ()
+        #: Brings back what storage has of a deleted file, lest a fresh one replace it there. May raise OSError.
+        self.fetch_stored: Callable[[], object] = tuple
         make_writable(self.path)
         #: The config of the run that wrote here before, read before any logger replaces it.
         self.earlier_config: Any = None
@@ -44,7 +46,8 @@ class RunDir:
             self.earlier_config = json.load(stored)
 
     def create(self) -> None:
-        os.makedirs(self.path, exist_ok=True)
+        for directory in (self.path, self.scratch):
+            os.makedirs(directory, exist_ok=True)
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)

@@ -32,6 +32,8 @@ class Axis:
         self._keys: tuple[str, ...] = (step_key,) if step_key else STEP_KEYS
         self._counting = not step_key
         self.step = 0
+        #: The key that the axis follows, once it has one.
+        self.key = ""
         #: Whether the last result gave its step, as opposed to inheriting or counting it.
         self.stated = False
 
@@ -48,7 +50,7 @@ class Axis:
         for key in self._keys:
             value = get(key)
             if value is not None and (step := as_step(value)) is not None:
-                if self._counting or key != self._keys[-1]:
+                if key != self.key:
                     self._settle_on(key)
                 self.step, self.stated = step, True
                 return step
@@ -58,4 +60,4 @@ class Axis:
 
     def _settle_on(self, key: str) -> None:
         self._keys = self._keys[: self._keys.index(key) + 1]
-        self._counting = False
+        self.key, self._counting = key, False

@@ -21,10 +21,12 @@ MAX_DEPTH = 64
 MAX_KEYS = 100_000  # in one mapping
 MAX_TEXT_ELEMENTS = 10_000_000  # in one list or array that is spelt out in CSV or JSON
 MAX_ARRAY_ELEMENTS = 250_000_000
+MAX_TABLE_CELLS = 10_000  # in a DataFrame, or a Series with named rows
 MAX_DECIMAL_INT = 10**4000  # Python refuses to read or write much longer decimal integers
 
+ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
 _CONTAINER_COST = 25  # in elements, so that a web of shared containers meets the limit quickly
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _NAMED = (type, FunctionType, BuiltinFunctionType, MethodType)
 
 
@@ -46,7 +48,7 @@ def describe(value: Any) -> str:
     ('dict', '<object object>')
     """
     try:
-        return valid_text(value.__name__ if isinstance(value, _NAMED) else _ADDRESS.sub("", str(value)))
+        return valid_text(value.__name__ if isinstance(value, _NAMED) else ADDRESS.sub("", str(value)))
     except Exception:
         return f"<{type(value).__name__}>"
 
@@ -128,6 +130,9 @@ class Simplifier:
 
     def _object(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
+        pandas = sys.modules.get("pandas")
+        if pandas and isinstance(value, (pandas.Series, pandas.DataFrame)):
+            return self._pandas(value, path, depth)
         if callable(getattr(kind, "to_dict", None)) and isinstance(settings := value.to_dict(), Mapping):
             return self._dict(value, settings, path, depth)
         if hasattr(kind, "__dataclass_fields__"):
@@ -144,6 +149,16 @@ class Simplifier:
         if isinstance(value, (Sequence, ValuesView)):
             return self._list(value, value, path, depth)
         return _real(value) if hasattr(kind, "__float__") else describe(value)
+
+    def _pandas(self, value: Any, path: str, depth: int) -> Any:
+        if value.ndim == 1 and not all(isinstance(label, str) for label in value.index):
+            return self._array(value.to_numpy(), path, depth)
+        if value.size > MAX_TABLE_CELLS:  # A data set in a config would be repeated in every result.
+            return self._replace(path, f"a table of more than {MAX_TABLE_CELLS:,} cells")
+        parts: dict[str, Any] = {}
+        for label, part in value.items():  # Labels may repeat.
+            parts[unused_name(_key_text(label), parts)] = part
+        return self._dict(value, parts, path, depth)
 
     def _array(self, array: Any, path: str, depth: int) -> Any:
         import numpy as np
@@ -185,9 +200,14 @@ class Simplifier:
         taken = {key for key in mapping if type(key) is str and key.isascii()}
         self._ancestors.add(id(owner))
         try:
-            for key, value in islice(mapping.items(), MAX_KEYS):
+            for key in islice(mapping, MAX_KEYS):
                 name = key if type(key) is str and key.isascii() else self._name(key, taken, path)
-                copy[name] = self.plain(value, f"{path}/{name}" if depth else name, depth + 1)
+                inner = f"{path}/{name}" if depth else name
+                try:
+                    value = mapping[key]
+                except Exception as error:
+                    value = self._replace(inner, f"reading it raised {type(error).__name__}")
+                copy[name] = self.plain(value, inner, depth + 1)
         finally:
             self._ancestors.discard(id(owner))
         return copy

@@ -39,12 +39,12 @@ def varint(number: int) -> bytes:
     return bytes(digits)
 
 
-def summary_record(wall_time: float, step: int, summary: bytes) -> bytes:
+def summary_record(wall_time: float, step: int, summary: bytes, position: bytes = b"") -> bytes:
     """The record of ``Event(wall_time=..., step=..., summary=...)``, from a serialised summary."""
     if len(summary) > MAX_RECORD_BYTES - 64:
         raise ValueError("an event cannot exceed 2 GiB")
     opening = _pack_time(WALL_TIME_FIELD, wall_time, STEP_FIELD)
-    return frame(b"".join((opening, varint(step), SUMMARY_FIELD, varint(len(summary)), summary)))
+    return frame(b"".join((opening, varint(step), SUMMARY_FIELD, varint(len(summary)), summary, position)))
 
 
 def event_record(**fields: Any) -> bytes:

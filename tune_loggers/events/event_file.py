@@ -33,11 +33,10 @@ def stamps(directory: str) -> dict[str, int]:
     return {match.string: int(match[1]) for match in matches if match}
 
 
-def _next_name(directory: str, suffix: str) -> str:
+def _next_name(directory: str, suffix: str, previous: str) -> str:
     """A name that sorts after the existing ones, short enough for a 225-character Windows folder."""
-    existing = stamps(directory)
-    newest = max(existing, default="")
-    second = max(int(time.time()), existing.get(newest, 0))
+    newest = max([previous, *stamps(directory)])  # The previous file may be deleted here, but live on in storage.
+    second = max(int(time.time()), int(stamped[1]) if (stamped := _STAMPED.match(newest)) else 0)
     for counter in range(256):
         name = f"{_STEM}{second:010d}.{counter:02x}"
         if name > newest:
@@ -68,7 +67,7 @@ class EventFile:
         self._suffix = suffix
         self._on_deleted = on_deleted
         self._preamble = b""
-        self._path = ""
+        self._path = self._last_name = ""
         self._size = 0
         self._pid = forks.pid
         self._unsynced: list[str] = []
@@ -87,7 +86,8 @@ class EventFile:
         self._path = ""
         os.makedirs(self._directory, exist_ok=True)
         while not self._path:
-            path = os.path.join(self._directory, _next_name(self._directory, self._suffix))
+            name = _next_name(self._directory, self._suffix, self._last_name)
+            path = os.path.join(self._directory, name)
             try:
                 self._size = files.create(path, _version_record() + self._preamble + records)
             except FileExistsError:  # Another process was quicker, unless that is no file at all.
@@ -95,6 +95,7 @@ class EventFile:
                     continue
                 raise
             self._path, self._pid, self._preamble = path, forks.pid, b""
+            self._last_name = name
             self._unsynced.append(path)
 
     def sync(self) -> None:

@@ -14,6 +14,7 @@ from tensorboard.compat.proto import event_pb2
 from tune_loggers.core.hparams import HParam
 from tune_loggers.events import hparams
 from tune_loggers.events.event_file import event_files
+from tune_loggers.events.position import read_position
 from tune_loggers.events.records import RecordScanner
 
 _OLD_STYLE_PLUGINS = {"simple_value": "scalars", "histo": "histograms", "image": "images", "audio": "audio"}
@@ -31,24 +32,27 @@ class History:
     def __init__(self, directory: str) -> None:
         self.plugins: dict[str, str] = {}
         self.hparams: dict[str, HParam] | None = None
+        self.has_status = False
         self.succeeded: bool | None = None
         #: The step of the last value, or None if nothing was logged.
         self.step: int | None = None
+        self._last_event = event_pb2.Event()
         for name in event_files(directory):
             for payload in _telling(_payloads(os.path.join(directory, name))):
                 with suppress(DecodeError):
                     self._learn(event_pb2.Event.FromString(payload))
+        self.step_key, self.iteration = read_position(self._last_event)
 
     def _learn(self, event: Any) -> None:
         for value in event.summary.value:
             if value.tag == hparams.START_TAG and self.hparams is None:
                 self.hparams = hparams.read_hparams(value)
-            elif value.tag == hparams.END_TAG and self.succeeded is None:
-                self.succeeded = hparams.read_succeeded(value)
+            elif value.tag == hparams.END_TAG and not self.has_status:
+                self.has_status, self.succeeded = True, hparams.read_succeeded(value)
             elif not value.tag.startswith("_hparams_/"):
                 plugin = self.plugins.setdefault(value.tag, plugin_of(value))
                 if event.step or plugin != "text":  # A run's tags are text at step 0, not progress.
-                    self.step = event.step
+                    self.step, self._last_event = event.step, event
 
 
 def first_hparams(directory: str) -> dict[str, HParam]:

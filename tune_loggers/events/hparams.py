@@ -17,6 +17,8 @@ from tune_loggers.events.encode import summary_record, tensor_shape, tensor_summ
 START_TAG = "_hparams_/session_start_info"
 END_TAG = "_hparams_/session_end_info"
 
+_STATUSES = {True: api_pb2.STATUS_SUCCESS, False: api_pb2.STATUS_FAILURE, None: api_pb2.STATUS_UNKNOWN}
+
 
 def start_record(hparams: Mapping[str, HParam]) -> bytes:
     """The run's row. With no group name, it is not merged with any other."""
@@ -32,9 +34,9 @@ def start_record(hparams: Mapping[str, HParam]) -> bytes:
     return _record(START_TAG, data)
 
 
-def end_record(succeeded: bool) -> bytes:
-    status = api_pb2.STATUS_SUCCESS if succeeded else api_pb2.STATUS_FAILURE
-    end = {"status": status, "end_time_secs": time.time()}
+def end_record(succeeded: bool | None) -> bytes:
+    """None takes an earlier status back."""
+    end = {"status": _STATUSES[succeeded], "end_time_secs": time.time()}
     return _record(END_TAG, plugin_data_pb2.HParamsPluginData(session_end_info=end))
 
 
@@ -46,9 +48,10 @@ def read_hparams(value: Any) -> dict[str, HParam]:
     return {name: getattr(cells[name], kinds[name]) for name in sorted(cells) if kinds[name] in simple}
 
 
-def read_succeeded(value: Any) -> bool:
+def read_succeeded(value: Any) -> bool | None:
     """The status in a summary value tagged `END_TAG`."""
-    return bool(_plugin_data(value).session_end_info.status == api_pb2.STATUS_SUCCESS)
+    status = _plugin_data(value).session_end_info.status
+    return next((succeeded for succeeded, code in _STATUSES.items() if code == status), None)
 
 
 def _plugin_data(value: Any) -> Any:

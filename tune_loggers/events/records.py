@@ -58,7 +58,9 @@ class RecordScanner:
 
     _CHUNK = 2**20
 
-    def __init__(self, stream: IO[bytes], size: int, start: int = 0) -> None:
+    def __init__(self, stream: IO[bytes], size: int, start: int = 0, *, trust_lengths: bool = False) -> None:
+        """``trust_lengths`` suits files that are never appended to after a tear: no payload is searched."""
+        self._trust_lengths = trust_lengths
         self._stream = stream
         self._size = size
         self.start = self.end = start
@@ -82,7 +84,8 @@ class RecordScanner:
                     yield payload
                     continue
             incomplete = len(head) < HEADER_SIZE or (head == header(length) and end > self._size)
-            position = self._next_header(position + 1)
+            is_trusted = self._trust_lengths and head == header(length)
+            position = end if is_trusted else self._next_header(position + 1)
             if position >= self._size and incomplete:
                 self.torn = True
             else:

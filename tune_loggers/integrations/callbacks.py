@@ -153,7 +153,7 @@ class _Callback(stock.LoggerCallback):
         return run
 
     def _make_logger(self, trial: Any, config: Any, run: RunDir) -> RowLogger:
-        return self._logger_class(config, run.path, trial, _run=run, **self._options)
+        return self._logger_class._create(config, run, trial, self._options)
 
     def _is_history(self, name: str) -> bool:
         return bool(self._history_files.fullmatch(name))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from typing import Any, NamedTuple
 
-from tune_loggers.writers.remote import Receiver
+from tune_loggers.core.problems import Problems
+from tune_loggers.writers.remote import Receiver, Sender
 
 _inherited_ray = False
 
@@ -24,6 +26,37 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+class _OnReturn:
+    """Releases a sender when the frame that holds this object ends."""
+
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender
+
+    def __del__(self) -> None:
+        Problems().attempt(self._sender.release)
+
+
+def release_when_task_returns(sender: Sender) -> None:
+    """Have a Ray task send its last calls as it returns, even if a global keeps its writer alive.
+
+    A GPU task's worker exits at that moment, and Ray has no hook before it does. So the task's own
+    frame is given one more local variable, whose end is the signal.
+    """
+    if not ray_is_usable():
+        return
+    import ray
+
+    rays_code = os.path.dirname(ray.__file__) + os.sep
+    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    is_worker = stack[-1].f_code.co_filename.startswith(rays_code)
+    if not is_worker or ray.get_runtime_context().get_actor_id():
+        return
+    task = [frame for frame in stack if not frame.f_code.co_filename.startswith(rays_code)][-1]
+    name = f"<tune_loggers {id(sender)}>"
+    if name not in task.f_locals:
+        task.f_locals[name] = _OnReturn(sender)
 
 
 class Address(NamedTuple):
@@ -58,16 +91,15 @@ class OwnerTransport:
             self.address.logdir, self.address.suffix
         )
 
-    def __call__(self, method: str, *arguments: Any) -> None:
+    def __call__(self, method: str, *arguments: Any) -> Any:
         if not ray_is_usable():
             self._local = self._local or Receiver(self.address.logdir, self.address.suffix)
-            getattr(self._local, method)(*arguments)
-            return
+            return getattr(self._local, method)(*arguments)
         import ray
 
         try:
             self._actor = self._actor or ray.get_actor(self.address.name, self._NAMESPACE)
-            ray.get(getattr(self._actor, method).remote(*arguments), timeout=self.address.timeout)
+            return ray.get(getattr(self._actor, method).remote(*arguments), timeout=self.address.timeout)
         except ray.exceptions.GetTimeoutError as error:
             raise RuntimeError(f"{self._who} did not answer in {self.address.timeout:g} s.") from error
         except (ray.exceptions.RayError, ValueError) as error:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from ray import tune
 
+from tune_loggers.core.names import SINCE_RESTORE
 from tune_loggers.integrations import ray_private
 from tune_loggers.integrations.ray_private import RAY_DRIVES_LOGGERS
 
@@ -32,6 +34,9 @@ class _Link:
         setattr(trainable, _LINK, self)
         trainable.reset_config = self._reset_and_update
         trainable.cleanup = self._clean_up_and_close
+        self._before_restore: int | None = 0  # results counted before the last restore; None until the next
+        if hasattr(trainable, "restore_from_path"):
+            trainable.restore_from_path = partial(self._restore_from_path, trainable.restore_from_path)
         ray_private.replace_logdir_setup(trainable, self.open)
         if not (RAY_DRIVES_LOGGERS or _reaches_our_log_result(type(trainable))):
             trainable.log_result = self._log_result_too
@@ -54,7 +59,18 @@ class _Link:
         return self.logger.logdir
 
     def on_result(self, result: dict[str, Any]) -> None:
+        count = result.get(SINCE_RESTORE)
+        if self._before_restore != 0 and isinstance(count, int):
+            if self._before_restore is None or count <= self._before_restore:
+                self._before_restore = count - 1
+            result = {**result, SINCE_RESTORE: count - self._before_restore}
         self.logger.on_result(result)
+
+    def _restore_from_path(self, restore: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """RLlib rewinds without restarting the count by which the loggers know a restore."""
+        restored = restore(*args, **kwargs)
+        self._before_restore = None
+        return restored
 
     def flush(self) -> None:
         """Left to ``cleanup``."""
@@ -116,7 +132,7 @@ class Trainable(tune.Trainable):
     def log_result(self, result: dict[str, Any]) -> None:
         super().log_result(result)
         if not RAY_DRIVES_LOGGERS and _LINK in vars(self) and _reaches_our_log_result(type(self)):
-            self.result_logger.on_result(result)
+            _Link.of(self).on_result(result)
 
 
 def attach(trainable: tune.Trainable, logger_creator: Callable[[Any], _Logger]) -> _Logger:

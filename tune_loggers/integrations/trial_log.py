@@ -40,6 +40,7 @@ class TrialLog:
         self._make_logger = partial(make_logger, trial.config)
         self._is_ours = is_ours
         self._run = make_run(trial.local_path)
+        self._run.fetch_stored = partial(fetch_history, trial, self._run, is_ours)
         self._waiting: list[Callable[[RowLogger], None]] = []
         self._next_attempt = 0.0
         self._try_to_open()
@@ -77,7 +78,7 @@ class TrialLog:
     def _try_to_open(self) -> RowLogger | None:
         started = time.monotonic()
         try:
-            fetch_history(self.trial, self._run, self._is_ours)
+            self._run.fetch_stored()
         except Exception as error:
             self._next_attempt = started + 10 * (time.monotonic() - started)
             self._run.problems.report(f"Cannot fetch the stored logs of {self.trial}; its results wait", error)

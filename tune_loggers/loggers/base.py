@@ -26,13 +26,23 @@ class Logger:
     """
 
     def __init__(self, config: Any, logdir: StrPath, trial: Any = None, **options: Unpack[OptionKeywords]) -> None:
-        run = options.pop("_run", None)
-        self._options = Options(options)
-        self._run = run or RunDir(logdir, Problems(self._options.strict))
+        run, inherited = vars(self).pop("_inherited", (None, {}))
+        self._options = Options({**inherited, **options})
+        if run is None or run.path != logdir:  # A subclass may choose another directory.
+            run = RunDir(logdir, Problems(self._options.strict))
+        self._run: RunDir = run
         self.config = config
         self.logdir: str = self._run.path
         self.trial = trial
         self._init()
+
+    @classmethod
+    def _create(cls, config: Any, run: RunDir, trial: Any, options: dict[str, Any], *extra: Any) -> Self:
+        """Construct in a prepared directory, with options even if a subclass's ``__init__`` takes none."""
+        logger = cls.__new__(cls)
+        vars(logger)["_inherited"] = run, options
+        cls.__init__(logger, config, run.path, trial, *extra)
+        return logger
 
     def _init(self) -> None:
         """Prepare to log. ``config``, ``logdir`` and ``trial`` are set."""

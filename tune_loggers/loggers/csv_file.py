@@ -102,7 +102,7 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
         self._size = os.path.getsize(self._path)
 
     def _moved_rows(self, columns: list[str]) -> Iterator[bytes]:
-        if self._size == 0 and not os.path.exists(self._path):
+        if self._size == 0 and not os.path.exists(self._path):  # the first row
             return
         with open(self._path, "rb") as stream:
             if stream.read(len(self._header)) != self._header or os.path.getsize(self._path) != self._size:
@@ -132,7 +132,7 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
         self._size = -1
         try:
             with open(self._path, "rb") as stream:
-                found = survey(stream)
+                found = survey(stream, self._escape_formulas)
                 size = stream.seek(0, os.SEEK_END)
                 self._columns = found.columns
                 self._late = self._find_late(stream, found)

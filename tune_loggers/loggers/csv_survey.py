@@ -6,10 +6,10 @@ import re
 from codecs import BOM_UTF8
 from typing import IO, NamedTuple
 
-from tune_loggers.core.csv_text import cell_text, ends_in_quotes, split_cells, split_records, without_quoted
+from tune_loggers.core.csv_text import ends_in_quotes, split_cells, split_records, unescape, unquote, without_quoted
 
 _DECIMAL_COMMA = re.compile(rb'"-?\d+,\d+(?:E[-+]\d+)?"')
-_DECIMAL_POINT = re.compile(rb"(?:^|,)-?\d+\.\d+(?:e-?\d+)?(?:,|\r?$)")
+_DECIMAL_POINT = re.compile(rb"(?:^|,)-?\d+(?:\.\d+|(?:\.\d+)?e[-+]?\d+)(?:,|\r?$)")
 _SPREADSHEET_FLAG = re.compile(rb"(?:^|,)(?:TRUE|FALSE)(?:,|\r?$)")
 
 
@@ -32,14 +32,15 @@ def line_end(header: bytes) -> bytes:
     return b"\r\n" if header.endswith(b"\r\n") else b"\n"
 
 
-def survey(stream: IO[bytes]) -> Survey:
+def survey(stream: IO[bytes], escape_formulas: bool) -> Survey:
     """Read through a file, which may be torn or re-saved by a spreadsheet."""
     records = split_records(stream)
     header = next(records, b"")
     _check_text(header, is_header=True)
     if not header.endswith(b"\n") or ends_in_quotes(header):
         return Survey(b"", [], 0, 0, doubtful=header if b"\n" in header else b"")
-    columns = [cell_text(cell) for cell in split_cells(header.removeprefix(BOM_UTF8))]
+    columns = [unquote(cell).decode() for cell in split_cells(header.removeprefix(BOM_UTF8))]
+    columns = list(map(unescape, columns)) if escape_formulas else columns
     if "" in columns or len(set(columns)) < len(columns):
         raise ForeignDialectError("its first line is not a header of distinct names")
     rows, size = 0, len(header)

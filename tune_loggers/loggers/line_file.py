@@ -58,6 +58,8 @@ class LineFile(Generic[_Record]):
             self._append(record)
         except (files.FileChangedError, FileNotFoundError) as error:
             self._run.create()
+            if isinstance(error, FileNotFoundError):
+                self._run.fetch_stored()
             self._adopt()
             self._append(record)
             if isinstance(error, FileNotFoundError):

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from tune_loggers.core.flatten import Row
 from tune_loggers.core.hparams import config_cells
-from tune_loggers.core.names import CONFIG, ITERATION, SINCE_RESTORE, STEP_KEYS
+from tune_loggers.core.names import CONFIG, ITERATION, RAY_PREFIX, SINCE_RESTORE
 from tune_loggers.core.outbox import Outbox
 from tune_loggers.core.steps import Axis, as_step
 from tune_loggers.events import hparams
 from tune_loggers.events.encode import CONFIG_CHANGED, markdown_list, restart_records, summary_record
 from tune_loggers.events.event_file import EventFile, write_first
 from tune_loggers.events.history import History
+from tune_loggers.events.position import position_fields
 from tune_loggers.loggers.base import RowLogger
 from tune_loggers.loggers.config_curves import ConfigCurves
 from tune_loggers.loggers.params import ParamsFiles, checked_config
@@ -39,14 +40,16 @@ class TF2Logger(RowLogger):
         self._summaries = Summaries(options, run.problems, history.plugins)
         self._axis = Axis(options.step_key)
         if history.step is not None:
-            self._axis.resume(history.step, [key for key in STEP_KEYS if self._summaries.has_curve(key)])
+            plotted = {tag.removeprefix(options.prefix + "/").removeprefix(RAY_PREFIX) for tag in history.plugins}
+            self._axis.resume(history.step, {history.step_key} if history.step_key else plotted)
         self._first_step: int | None = None
         self._last_step = history.step
-        self._iteration: Any = None
-        self._restarting = history.step is not None
+        self._iteration: int | None = history.iteration
+        self._reopened = history.step is not None
+        self._restarting = False
         self._config_changed = False
         self._done = False
-        self._status = history.succeeded
+        self._has_status, self._status = history.has_status, history.succeeded
 
         self._cells = config_cells(checked_config(self.config, run))
         first_cells = self._cells if history.hparams is None else history.hparams
@@ -86,9 +89,12 @@ class TF2Logger(RowLogger):
     def _write(self, row: Row) -> None:
         now, get = time.time(), row.get
         step = self._axis.advance(get)
-        iteration = get(ITERATION)
-        if self._last_step is not None and as_step(get(SINCE_RESTORE)) == 1:
-            self._restarting = self._restarting or not _follows(iteration, self._iteration)
+        iteration = as_step(get(ITERATION))
+        if self._reopened or (as_step(get(SINCE_RESTORE)) == 1 and self._last_step is not None):
+            self._reopened = False
+            self._restarting = self._restarting or not self._goes_on(iteration, step)
+        if self._status is not None:  # It had ended, and now it has not.
+            self._set_status(None)
         records = b""
         if self._restarting and self._axis.stated:
             records = self._restart(now, step)
@@ -100,13 +106,18 @@ class TF2Logger(RowLogger):
             self._first_step = step
         self._last_step, self._iteration, self._done = step, iteration, get("done") is True
         self._config_changed = self._config_changed and self._restarting
-        records += summary_record(now, step, summary)
+        records += summary_record(now, step, summary, position_fields(self._axis.key, iteration))
         self._outbox.send(records, len(records))
         if self._params.unwritten:
             self._params.retry()
         if self._options.step_key and not self._axis.stated:
             key = self._options.step_key
             self._run.problems.report(f"A result has no number under step_key {key!r}; it keeps the last step.")
+
+    def _goes_on(self, iteration: int | None, step: int) -> bool:
+        """Whether the run continues where it paused, so that there is nothing to purge."""
+        follows = self._iteration is not None and iteration == self._iteration + 1
+        return follows and step >= (self._last_step or 0)
 
     def _restart(self, now: float, step: int) -> bytes:
         self._restarting = False
@@ -138,14 +149,17 @@ class TF2Logger(RowLogger):
 
     def _finish(self, succeeded: bool) -> None:
         self._done = False
+        self._set_status(succeeded)
+
+    def _set_status(self, succeeded: bool | None) -> None:
         if not self._options.hparams or succeeded == self._status:
             return
         record = hparams.end_record(succeeded)
-        if self._status is None:
+        if not self._has_status:
             self._send(record)
         else:  # TensorBoard believes the first status that it reads, so the new one must come before.
             self._run.problems.attempt(partial(write_first, self._run.path, record))
-        self._status = succeeded
+        self._has_status, self._status = True, succeeded
 
     def flush(self) -> None:
         self._run.problems.attempt(self._outbox.retry, self._file.sync, self._params.sync)
@@ -154,9 +168,3 @@ class TF2Logger(RowLogger):
         if self._done:  # Being closed says nothing by itself: failed runs are closed too.
             self._finish(succeeded=True)
         self._run.problems.attempt(self._outbox.close, self._file.close, self._params.close)
-
-
-def _follows(iteration: Any, previous: Any) -> bool:
-    """Whether a run went on where it paused, so that there is nothing to purge."""
-    now, before = as_step(iteration), as_step(previous)
-    return now is not None and before is not None and now == before + 1

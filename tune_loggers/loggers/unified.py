@@ -20,8 +20,6 @@ LoggerClass = Callable[..., Any]
 #: The default set.
 LOGGERS: tuple[type[Logger], ...] = (CSVLogger, TF2Logger)
 
-_TAKES_KEYWORDS = 0x08  # inspect.CO_VARKEYWORDS, without importing inspect
-
 
 def checked_loggers(loggers: Iterable[LoggerClass]) -> tuple[LoggerClass, ...]:
     if not isinstance(loggers, Iterable) or not all(map(callable, classes := tuple(loggers))):
@@ -50,15 +48,19 @@ class UnifiedLogger(Logger):
     def _init(self) -> None:
         self.loggers: list[Any] = []
         for logger_class in self._classes:
-            options = {**self._options.keywords(), "_run": self._run} if _takes_options(logger_class) else {}
             try:
-                logger = logger_class(self.config, self.logdir, self.trial, **options)
-                if not hasattr(logger, "on_result"):
-                    raise TypeError("it has no on_result method")
-                self.loggers.append(logger)
+                self.loggers.append(self._start(logger_class))
             except Exception as error:
                 name = getattr(logger_class, "__name__", logger_class)
                 self._run.problems.report(f"{name} could not start, and logs nothing", error)
+
+    def _start(self, logger_class: Any) -> Any:
+        if Logger in getattr(logger_class, "__mro__", ()):
+            return logger_class._create(self.config, self._run, self.trial, self._options.keywords())
+        logger = logger_class(self.config, self.logdir, self.trial)
+        if not hasattr(logger, "on_result"):
+            raise TypeError("it has no on_result method")
+        return logger
 
     @property
     def writer(self) -> Any:
@@ -95,9 +97,3 @@ class UnifiedLogger(Logger):
     def _call_all(self, name: str, *arguments: Any) -> None:
         methods = [getattr(logger, name) for logger in self.loggers if hasattr(logger, name)]
         self._run.problems.attempt(*(partial(method, *arguments) for method in methods))
-
-
-def _takes_options(logger_class: Any) -> bool:
-    if not (isinstance(logger_class, type) and issubclass(logger_class, Logger)):
-        return False
-    return bool(logger_class.__init__.__code__.co_flags & _TAKES_KEYWORDS)

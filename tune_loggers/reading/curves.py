@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tune_loggers.core.options import suggestion
+from tune_loggers.core.problems import log
 from tune_loggers.core.values import unused_name
 from tune_loggers.reading.columns import CONFIG_PREFIX, STEP, floats_of, is_config, is_metric, values_of
 from tune_loggers.reading.trial import Trial
@@ -117,6 +118,8 @@ def group_over(configs: Sequence[Config], over: Over) -> list[Group]:
         if key not in known:
             raise ValueError(f"No trial has the config key {given!r}.{suggestion(key, known)}")
         ignored.add(CONFIG_PREFIX + key)
+        if lacking := sum(CONFIG_PREFIX + key not in config for config in configs):
+            log.warning("%d of %d trials have no config key %r.", lacking, len(configs), key)
     rest = [{key: value for key, value in config.items() if key not in ignored} for config in configs]
     keys = varying_keys(rest)
     groups: dict[tuple[Any, ...], Group] = {}

@@ -24,6 +24,8 @@ class UnreadableError(ValueError):
 def as_utf8(data: bytes, warn: Warn) -> bytes:
     """The same text in valid UTF-8, without a byte-order mark. It is ``data`` itself if it was that."""
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None) or _unmarked_utf16(data)
+    if encoding not in (None, "utf-8-sig") and 20 * data.count(0, 0, 4096) < len(data[:4096]):
+        encoding = None  # Damage that only looks like a mark: digits and separators in UTF-16 are half zeros.
     if encoding is None and data.isascii():
         return data
     try:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, types_pb2
 
+from tune_loggers.core.names import RAY_PREFIX
 from tune_loggers.core.values import unused_name
 from tune_loggers.events import hparams
 from tune_loggers.events.encode import CONFIG_CHANGED
@@ -18,7 +19,6 @@ from tune_loggers.events.records import RecordScanner
 from tune_loggers.reading.columns import STEP, table_of
 from tune_loggers.reading.decoding import Warn
 
-_RAY_PREFIX = "ray/tune/"
 _UNPACK = {
     types_pb2.DT_FLOAT: struct.Struct("<f"),
     types_pb2.DT_DOUBLE: struct.Struct("<d"),
@@ -108,7 +108,7 @@ class EventRows:
         table = table_of(cells.items() for _, cells in rows)
         names = {STEP: None}
         for tag in table.column_names:  # Ray's prefix is dropped, so that all sources give the same names.
-            names[unused_name(tag.removeprefix(_RAY_PREFIX) or "(empty)", names)] = None
+            names[unused_name(tag.removeprefix(RAY_PREFIX) or "(empty)", names)] = None
         steps = pa.array([step for step, _ in rows], pa.int64())
         return pa.table([steps, *table.columns], names=list(names)), superseded
 

@@ -6,7 +6,9 @@ import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Any
 
 from pyarrow import fs
@@ -20,7 +22,7 @@ from tune_loggers.events.event_file import is_event_file
 Paths = StrPath | Iterable[StrPath]
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     """A directory with logs."""
 
@@ -29,9 +31,16 @@ class Run:
     directory: str
     files: list[str]
     under_pbt: bool
+    #: The nearest run whose directory holds this one's, and the runs that this one is that to.
+    parent: Run | None = field(default=None, repr=False)
+    children: list[Run] = field(default_factory=list, repr=False)
 
     def path(self, name: str) -> str:
         return posixpath.join(self.directory, name)
+
+    def is_small(self, name: str) -> bool:
+        info = (self.filesystem or fs.LocalFileSystem()).get_file_info(self.path(name))
+        return bool(info.is_file and info.size < 2**16)
 
     def read(self, name: str) -> bytes:
         if self.filesystem is None:
@@ -58,15 +67,31 @@ def find_runs(paths: Paths) -> list[Run]:
             raise FileNotFoundError(f"No {RESULT_FILE}, {PROGRESS_FILE} or event file was found under {shown}.")
         roots.append(posixpath.dirname(root) if root in directories else root)
         for directory in directories:
-            under_pbt = "pbt_global.txt" in listing.get(posixpath.dirname(directory), ())
+            under_pbt = _has_file(filesystem, listing, posixpath.dirname(directory), "pbt_global.txt")
             run = Run("", filesystem, directory, sorted(listing[directory]), under_pbt)
-            found.setdefault((getattr(filesystem, "type_name", ""), directory), run)
+            found.setdefault((_kind(filesystem), directory), run)
     shared = posixpath.commonpath(["/" + root.lstrip("/") for root in roots])
     names: set[str] = set()
     for run in found.values():
         run.name = unused_name(valid_text(posixpath.relpath("/" + run.directory.lstrip("/"), shared)), names)
         names.add(run.name)
+        above = (found.get((_kind(run.filesystem), str(path))) for path in PurePosixPath(run.directory).parents)
+        run.parent = next(filter(None, above), None)
+        if run.parent:
+            run.parent.children.append(run)
     return list(found.values())
+
+
+def _kind(filesystem: Any) -> str:
+    return getattr(filesystem, "type_name", "")
+
+
+def _has_file(filesystem: Any, listing: dict[str, list[str]], directory: str, name: str) -> bool:
+    if directory in listing:
+        return name in listing[directory]
+    with suppress(OSError, ValueError):  # It is above the path that was given, and may be out of bounds.
+        return bool((filesystem or fs.LocalFileSystem()).get_file_info(posixpath.join(directory, name)).is_file)
+    return False
 
 
 def _has_logs(names: Iterable[str]) -> bool:

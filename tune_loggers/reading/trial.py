@@ -16,7 +16,7 @@ from tune_loggers.core.flatten import flatten
 from tune_loggers.core.names import CONFIG, PARAMS_JSON, PROGRESS_FILE, RESULT_FILE, STEP_KEYS, config_history_of
 from tune_loggers.core.problems import log
 from tune_loggers.core.steps import Axis
-from tune_loggers.core.values import unused_name
+from tune_loggers.core.values import ADDRESS, unused_name
 from tune_loggers.events.event_file import is_event_file
 from tune_loggers.reading.columns import (
     STEP,
@@ -50,7 +50,7 @@ def read_trial(run: Run, all_rows: bool) -> Trial | None:
     for names, reader in [([RESULT_FILE], read_json_results), ([*set_aside, PROGRESS_FILE], read_csv_results)]:
         parts = [_read_part(run, name, reader) for name in names if name in run.files]
         if parts := [part for part in parts if part is not None]:
-            table = concatenate(parts)
+            table = _without_addresses(concatenate(parts))
             table = _with_first(table, STEP, _steps(table))
             keep = None if all_rows else current_rows(table, run.under_pbt)
             return _trial(run, table if keep is None else table.filter(keep), 0 if keep is None else int((~keep).sum()))
@@ -110,19 +110,41 @@ def _read_params(data: bytes, warn: Warn) -> dict[str, Any]:
     return config
 
 
-def _read_events(run: Run, all_rows: bool) -> Trial | None:
+def _events(run: Run) -> EventRows:
     events = EventRows()
     for name in filter(is_event_file, run.files):
         _attempt(run, name, events.add_file)
+    return events
+
+
+def _config_of_relatives(run: Run) -> dict[str, Any]:
+    """A writer inside a trial has the trial's config; and ``add_hparams`` puts a run's own into a sub-run."""
+    if run.parent is not None:
+        return _params(run.parent) or _config_of_relatives(run.parent)
+    small = (child for child in run.children if len(child.files) == 1 and child.is_small(child.files[0]))
+    rows = [row for child in small if (row := _events(child).hparams)]
+    return rows[0] if len(rows) == 1 else {}
+
+
+def _read_events(run: Run, all_rows: bool) -> Trial | None:
+    events = _events(run)
     table, superseded = events.table(all_rows)
     if not table.num_rows:
         return None
     columns = dict(zip(table.column_names, table.columns, strict=True))
-    for key, value in flatten({CONFIG: _params(run) or events.hparams or {}}).items():
+    for key, value in flatten({CONFIG: _params(run) or events.hparams or _config_of_relatives(run)}).items():
         columns.setdefault(key, column_of([value]).take(np.zeros(table.num_rows, int)))
     for key in filter(is_config, table.column_names):  # the curve of a number that changed
         columns[key] = pc.fill_null_backward(pc.fill_null_forward(columns[key]))
-    return _trial(run, table_with(columns, table.num_rows), superseded)
+    return _trial(run, _without_addresses(table_with(columns, table.num_rows)), superseded)
+
+
+def _without_addresses(table: pa.Table) -> pa.Table:
+    """Ray logs a function with its address, which would make one config look like many."""
+    for index, name in enumerate(table.column_names):
+        if is_config(name) and (column := table.column(index)).type == pa.string() and ADDRESS.search(str(column[0])):
+            table = table.set_column(index, name, pc.replace_substring_regex(column, ADDRESS.pattern, ""))
+    return table
 
 
 def _steps(table: pa.Table) -> Any:

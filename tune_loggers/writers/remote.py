@@ -6,13 +6,14 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from tune_loggers.core.problems import log
 from tune_loggers.writers.buffer import Buffer, start_thread
 from tune_loggers.writers.folder import Folder, Parcel
 
 #: Calls a method of the `Receiver`, and returns when it has run. Raises ``RuntimeError`` if it is gone.
-Transport = Callable[..., None]
+Transport = Callable[..., Any]
 
 BATCH_CALLS = 10_000
 # A call this soon after a batch is left to a thread. Any other is sent before it returns.
@@ -29,8 +30,11 @@ class Receiver(Folder):
         super().__init__(logdir, suffix)
         self._active: dict[str, tuple[int, float]] = {}  # by sender: its batches, and the time of the last
 
-    def receive(self, sender: str, parcels: list[Parcel], then: str) -> None:
-        """``then`` is "more" if the sender may have further calls on their way, "sync", or empty."""
+    def receive(self, sender: str, parcels: list[Parcel], then: str) -> bool:
+        """Tells whether all is written, as opposed to held after a failure.
+
+        ``then`` is "more" if the sender may have further calls on their way, "sync", or empty.
+        """
         with self._lock:
             self.write(parcels)
             batches, _ = self._active.pop(sender, (0, 0))
@@ -40,6 +44,7 @@ class Receiver(Folder):
                 self._active[sender] = batches + 1, now
         if then == "sync":
             super().sync()
+        return not self.is_behind
 
     def settle(self) -> None:
         """Wait for the calls that other senders have made, but not yet sent."""
@@ -64,8 +69,14 @@ class Receiver(Folder):
 class Sender(Buffer):
     """Has one batch in flight at a time, which keeps the order; a caller that gets ahead waits."""
 
-    def __init__(self, transport: Transport, is_root: bool) -> None:
+    def __init__(
+        self, transport: Transport, is_root: bool, may_block: bool = True, on_burst: Callable[[Sender], object] = id
+    ) -> None:
+        """Without ``may_block``, even a lone call is left to the thread. ``on_burst`` is told when one is."""
         self._transport = transport
+        self._may_block = may_block
+        self._on_burst = on_burst
+        self._is_written = True
         super().__init__(BATCH_CALLS)
         self._is_root = is_root
 
@@ -79,9 +90,11 @@ class Sender(Buffer):
         self._thread_lock = threading.Lock()  # held for as long as the thread runs
 
     def _drain_soon(self) -> None:
-        if self._error or time.monotonic() - self._sent_at > _BURST_SECONDS:
+        if self._error or (self._may_block and time.monotonic() - self._sent_at > _BURST_SECONDS):
             self.drain()
-        elif self._thread_lock.acquire(blocking=False) and not start_thread(self._drain_burst):
+            return
+        self._on_burst(self)
+        if self._thread_lock.acquire(blocking=False) and not start_thread(self._drain_burst):
             self._thread_lock.release()
             self.drain()
 
@@ -103,7 +116,7 @@ class Sender(Buffer):
         error, self._error = self._error, None
         if parcels or (then != "more" and self._has_sent):
             try:
-                self._transport("receive", self._name, parcels, then)
+                self._is_written = self._transport("receive", self._name, parcels, then)
             except RuntimeError as failure:
                 self._sent_at = float("-inf")  # From here on, every call is sent at once, and raises.
                 lost = sum(parcel.calls for parcel in parcels)
@@ -118,6 +131,8 @@ class Sender(Buffer):
             self._hand_on(self._take(), then)
             if self._is_root:
                 self._transport(root_call)
+            if not self._is_written:
+                raise RuntimeError("The process that owns the event file cannot write it; its log says why.")
 
     def release(self) -> None:
         """Send what is left, and tell the receiver to expect no more."""

@@ -7,10 +7,12 @@ numbers and lists, so that any bus can carry them.
 from __future__ import annotations
 
 import itertools
+import queue
 import threading
 import time
 from base64 import b64decode, b64encode
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from tune_loggers.writers.folder import Parcel
@@ -41,7 +43,7 @@ def serve(router: Router, receiver: Receiver) -> None:
                 decoded = [Parcel(action, path, b64decode(data), calls) for action, path, data, calls in parcels]
                 receiver.receive(sender, decoded, then)
                 written[sender] = number
-        router.emit(_WRITTEN, sender, number)
+        router.emit(_WRITTEN, sender, number, not receiver.is_behind)
 
     router.on(_BATCH, on_batch)
 
@@ -52,23 +54,23 @@ class RouterTransport:
     def __init__(self, router: Router, timeout: float) -> None:
         self._router = router
         self._timeout = timeout
-        self._waiting: dict[tuple[str, int], threading.Event] = {}
+        self._waiting: dict[tuple[str, int], queue.Queue[bool]] = {}
         self._numbers = itertools.count(1)
         router.on(_WRITTEN, self._on_written)
 
-    def _on_written(self, sender: str, number: int) -> None:
-        if written := self._waiting.get((sender, number)):
-            written.set()
+    def _on_written(self, sender: str, number: int, is_written: bool) -> None:
+        if answers := self._waiting.get((sender, number)):
+            answers.put(is_written)
 
-    def __call__(self, method: str, sender: str, parcels: list[Parcel], then: str) -> None:
+    def __call__(self, method: str, sender: str, parcels: list[Parcel], then: str) -> bool:
         encoded = [[action, path, b64encode(data).decode(), calls] for action, path, data, calls in parcels]
         number, deadline = next(self._numbers), time.monotonic() + self._timeout
-        written = self._waiting[sender, number] = threading.Event()
+        answers = self._waiting[sender, number] = queue.Queue()
         try:
             while time.monotonic() < deadline:
                 self._router.emit(_BATCH, sender, number, encoded, then)
-                if written.wait(min(_RESEND_SECONDS, self._timeout)):
-                    return
+                with suppress(queue.Empty):
+                    return answers.get(timeout=min(_RESEND_SECONDS, self._timeout))
         except Exception as error:
             raise RuntimeError(f"The router failed ({error!r}).") from error
         finally:

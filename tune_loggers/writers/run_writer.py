@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,11 @@ from tune_loggers.writers.folder import EVENTS, Parcel, inside
 _NEVER_PREFIXED = ("hparams", "custom_scalars", "mesh")
 
 
+class _Defaults(threading.local):
+    step: Any = None
+    walltime: Any = None
+
+
 class RunWriter(FileWriter):
     """Turns tensorboardX's events into parcels for one run."""
 
@@ -27,7 +33,7 @@ class RunWriter(FileWriter):
         self._logdir = inside(logdir, run)
         self._run = run
         self._prefix = prefix
-        self._defaults: tuple[Any, Any] = (None, None)
+        self._defaults = _Defaults()
         #: Records that must precede the first event.
         self.opening = b""
 
@@ -36,8 +42,8 @@ class RunWriter(FileWriter):
 
     def when(self, step: Any, walltime: Any) -> tuple[int, float]:
         """A checked step and wall time, with the defaults of `use_metadata`."""
-        step = self._defaults[0] if step is None else step
-        walltime = self._defaults[1] if walltime is None else walltime
+        step = self._defaults.step if step is None else step
+        walltime = self._defaults.walltime if walltime is None else walltime
         step, walltime = 0 if step is None else int(step), time.time() if walltime is None else float(walltime)
         if not (-(2**63) <= step < 2**63 and math.isfinite(walltime)):
             raise ValueError(f"A step must fit in 64 bits and a wall time be finite, not {step} and {walltime}.")
@@ -70,8 +76,10 @@ class RunWriter(FileWriter):
 
     @contextmanager
     def use_metadata(self, *, global_step: Any = None, walltime: Any = None) -> Iterator[RunWriter]:
-        before, self._defaults = self._defaults, (global_step, walltime)
+        defaults = self._defaults
+        before = defaults.step, defaults.walltime
+        defaults.step, defaults.walltime = global_step, walltime
         try:
             yield self
         finally:
-            self._defaults = before
+            defaults.step, defaults.walltime = before

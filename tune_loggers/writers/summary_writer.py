@@ -73,8 +73,8 @@ class SummaryWriter(tensorboardX.SummaryWriter):
         self._graphs = 0
         self._hparam_columns = HParamColumns()
         self._use(self._local_buffer(Folder(self._path, self._settings["filename_suffix"])))
-        if purge_step is not None:
-            self._main.opening = restart_records(time(), int(purge_step))
+        self._purge = self._main.opening = b"" if purge_step is None else restart_records(time(), int(purge_step))
+        self._purged_runs: set[str] = set()
 
     def _local_buffer(self, folder: Folder) -> Buffer:
         settings = self._settings
@@ -90,6 +90,9 @@ class SummaryWriter(tensorboardX.SummaryWriter):
         #: The tags whose scalars can take the fast path.
         self._heads: dict[str, bytes] = {}
         self._has_defaults = False
+        self._release_when_dropped(buffer)
+
+    def _release_when_dropped(self, buffer: Buffer) -> None:
         weakref.finalize(self, Problems().attempt, buffer.release)
 
     def _run_writer(self, run: str) -> RunWriter:
@@ -145,6 +148,9 @@ class SummaryWriter(tensorboardX.SummaryWriter):
         step, walltime = self._main.when(global_step, walltime)
         for key, value in tag_scalar_dict.items():
             run, number = self._run_writer(f"{self._prefix}{main_tag}/{key}"), _as_float(value)
+            if self._purge and run.get_logdir() not in self._purged_runs:
+                self._purged_runs.add(run.get_logdir())
+                run.opening = self._purge
             run.add_summary(encoders.scalar(main_tag, number), step, walltime)
             self.scalar_dict.setdefault(os.path.join(self.logdir, main_tag, str(key)), []).append(
                 [walltime, step, number]
@@ -162,7 +168,10 @@ class SummaryWriter(tensorboardX.SummaryWriter):
         if not (isinstance(hparam_dict, Mapping) and isinstance(metric_dict, Mapping)):
             raise TypeError("hparam_dict and metric_dict should be dictionaries.")
         metrics = [encoders.scalar(tag, _as_float(value)) for tag, value in metric_dict.items()]
-        run = self._run_writer(self._prefix + (name or str(time())))
+        name = name or str(time())
+        if Path(name).is_relative_to(self._path):  # the usual way to name the run itself, besides "."
+            name = Path(name).relative_to(self._path).as_posix()
+        run = self._run_writer(self._prefix + name)
         row = self._hparam_columns.fit(config_cells(plain_config(hparam_dict)[0]))
         run.add_records(hparams.start_record(row) + hparams.end_record(succeeded=True))
         for metric in metrics:
@@ -208,7 +217,7 @@ class SummaryWriter(tensorboardX.SummaryWriter):
     ) -> None:
         # tensorboardX writes these files itself, so it is given a scratch directory to do it in.
         folder = safe_name(self._encode(self._prefix + tag))
-        name = text_encoding.CEscape(self._prefix + tag, as_utf8=True)  # It is pasted into the config as it is.
+        name = text_encoding.CEscape((self._prefix + tag).encode(), as_utf8=False)  # for the config's syntax
         with tempfile.TemporaryDirectory() as scratch:
             maker = tensorboardX.SummaryWriter(scratch, write_to_disk=False, comet_config=self._comet_config)
             maker._encode = lambda _: folder
@@ -266,12 +275,9 @@ class SummaryWriter(tensorboardX.SummaryWriter):
 
     @contextmanager
     def use_metadata(self, *, global_step: int | None = None, walltime: float | None = None) -> Iterator[SummaryWriter]:
-        before, self._has_defaults = self._has_defaults, True
-        try:
-            with self._main.use_metadata(global_step=global_step, walltime=walltime):
-                yield self
-        finally:
-            self._has_defaults = before
+        self._has_defaults = True  # for good, since another thread may be inside such a block
+        with self._main.use_metadata(global_step=global_step, walltime=walltime):
+            yield self
 
     def flush(self) -> None:
         """Return once everything so far is on the disk."""

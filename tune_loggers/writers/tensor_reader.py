@@ -80,7 +80,7 @@ class _Part:
 
     def _scanned(self, data: IO[bytes], until: int) -> list[_Place]:
         """The records that the index lacks, up to that offset."""
-        scanner = RecordScanner(data, until, self._data_read)
+        scanner = RecordScanner(data, until, self._data_read, trust_lengths=True)
         places = [_Place(tensor_format.split_data(p)[0], self._data, scanner.start, scanner.end) for p in scanner]
         self._data_read = scanner.end
         if scanner.damaged:

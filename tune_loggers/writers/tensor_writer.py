@@ -135,6 +135,10 @@ def _entry(name: str, step: int, mode: Any, mode_step: int | None, shape: Iterab
 
 
 def _exact_array(value: Any) -> NDArray[Any]:
+    if hasattr(value, "dense_shape"):  # TensorFlow's gradient of an embedding
+        import tensorflow as tf
+
+        value = tf.sparse.to_dense(value) if isinstance(value, tf.SparseTensor) else tf.convert_to_tensor(value)
     dtype_name = str(getattr(value, "dtype", "")).removeprefix("torch.")
     array: NDArray[Any] = tensor_to_numpy(value)
     if hasattr(value, "detach") and array.dtype.name != dtype_name:  # widened on the way, without loss
