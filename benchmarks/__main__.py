@@ -21,6 +21,7 @@ def main():
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # keeps Ray on loopback
         RAY_USAGE_STATS_ENABLED="0",
         TF_CPP_MIN_LOG_LEVEL="3",
+        TF_ENABLE_ONEDNN_OPTS="0",  # or TensorFlow prints a notice
     )
     import ray
 

@@ -100,8 +100,8 @@ def measure(name, results, with_floor=False):
 
 
 def run():
-    measure("100 nested floats", workloads.nested_floats(100, scaled(1000)), with_floor=True)
-    measure("stored PPO results", workloads.in_rotation(workloads.stored_ppo(), scaled(600)), with_floor=True)
+    measure("100 nested floats", workloads.nested_floats(100, scaled(600)), with_floor=True)
+    measure("stored PPO results", workloads.in_rotation(workloads.stored_ppo(), scaled(500)), with_floor=True)
     measure("10 floats", workloads.nested_floats(10, scaled(3000)))
-    measure("1,000 floats", workloads.nested_floats(1000, scaled(150)))
+    measure("1,000 floats", workloads.nested_floats(1000, scaled(100)))
     measure("live PPO results", workloads.in_rotation(workloads.live_ppo(), scaled(400)))

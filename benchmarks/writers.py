@@ -79,6 +79,6 @@ def run():
         report("SummaryWriter per scalar", peer, medians[peer], medians["ours"])
 
     workers = [Worker.remote() for _ in range(WORKERS)]
-    sides = {name: partial(distributed, workers, scaled(10_000), name == "ours") for name in ("ours", "actor")}
+    sides = {name: partial(distributed, workers, scaled(4000), name == "ours") for name in ("ours", "actor")}
     medians = compare(sides, check_same, rounds=3)
     report(f"DistributedWriter per scalar, {WORKERS} workers", "an actor call each", medians["actor"], medians["ours"])

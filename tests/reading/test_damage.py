@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import files
 from support.logs import log
+from tensorboard.compat.proto import event_pb2
 
 from tune_loggers import CSVLogger, JsonLogger, TF2Logger, read_results
 from tune_loggers.events import records
@@ -100,6 +101,20 @@ def test_fuzzed_records_give_exactly_the_untouched_ones(edits):
     payloads = [bytes([n]) * (10 * n) for n in range(1, 12)]
     data = damage(b"".join(map(records.frame, payloads)), edits)
     assert list(records.RecordScanner(io.BytesIO(data), len(data))) == [p for p in payloads if records.frame(p) in data]
+
+
+@given(EDITS)
+def test_a_fuzzed_event_file_gives_exactly_the_untouched_scalars(edits):
+    def record(step):
+        summary = {"value": [{"tag": f"t{step % 2}", "simple_value": step / 2}]}
+        return records.frame(event_pb2.Event(wall_time=1, step=step, summary=summary).SerializeToString())
+
+    steps = [-3, 0, 1, 2, 127, 128, 2**20]
+    data = damage(b"".join(map(record, steps)), edits)
+    rows = EventRows()
+    rows.add_file(data, str)
+    found = [(row["step"], row[f"t{row['step'] % 2}"]) for row in rows.table(all_rows=True)[0].to_pylist()]
+    assert found == [(step, step / 2) for step in steps if record(step) in data]
 
 
 @pytest.fixture(scope="module")

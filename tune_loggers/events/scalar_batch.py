@@ -1,7 +1,8 @@
-"""Many events of one scalar each, encoded together so that no Python code runs per scalar."""
+"""Many events of one scalar each, encoded and checked together so that little Python code runs for each."""
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from itertools import chain
 
@@ -9,9 +10,10 @@ import numpy as np
 from google_crc32c import value as crc32c
 
 from tune_loggers.events.encode import STEP_FIELD, SUMMARY_FIELD, WALL_TIME_FIELD, around_scalar, varint
-from tune_loggers.events.records import header, masked
+from tune_loggers.events.records import HEADER_SIZE, OVERHEAD, header, masked
 
 _OPENING = np.dtype([("wall_time_field", "S1"), ("wall_time", "<f8"), ("step_field", "S1")])
+_read_length = struct.Struct("<Q").unpack_from
 
 
 def scalar_head(tag: str) -> bytes:
@@ -30,6 +32,18 @@ def scalar_records(scalars: Sequence[tuple[bytes, float, int, float]]) -> bytes:
     with np.errstate(over="ignore"):
         floats = np.array(values, "<f8").astype("<f4")
     fields = zip(openings.view("V10").tolist(), map(varint, steps), heads, floats.view("V4").tolist(), strict=True)
-    payloads = list(map(b"".join, fields))
+    return _framed(list(map(b"".join, fields)))
+
+
+def sound_records(data: bytes) -> tuple[list[bytes], int]:
+    """The payloads of a file's whole records and where they end, or nothing if any of them is damaged."""
+    payloads, end, size = [], 0, len(data)
+    while end + OVERHEAD <= size and (next_end := end + OVERHEAD + _read_length(data, end)[0]) <= size:
+        payloads.append(data[end + HEADER_SIZE : next_end - 4])
+        end = next_end
+    return (payloads, end) if data.startswith(_framed(payloads)) else ([], 0)
+
+
+def _framed(payloads: list[bytes]) -> bytes:
     checksums = masked(np.fromiter(map(crc32c, payloads), "<u4", len(payloads))).view("V4").tolist()
     return b"".join(chain.from_iterable(zip(map(header, map(len, payloads)), payloads, checksums, strict=True)))

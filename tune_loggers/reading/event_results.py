@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import io
+import re
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +19,7 @@ from tune_loggers.core.values import unused_name
 from tune_loggers.events import hparams
 from tune_loggers.events.encode import CONFIG_CHANGED
 from tune_loggers.events.records import RecordScanner
+from tune_loggers.events.scalar_batch import scalar_head, sound_records
 from tune_loggers.reading.columns import STEP, table_of
 from tune_loggers.reading.decoding import Warn
 
@@ -26,7 +30,16 @@ _UNPACK = {
     types_pb2.DT_INT64: struct.Struct("<q"),
 }
 
+_unpack_float = _UNPACK[types_pb2.DT_FLOAT].unpack
+# A wall time, the step's field unless it is 0, what may be a `scalar_head`, and a float.
+_ONE_SCALAR = re.compile(rb"\x09.{8}(\x10[\x80-\xff]{0,9}[\0-\x7f]|)(\x2a.{0,500}\x15)(.{4})", re.DOTALL).fullmatch
+
 _Cells = dict[str, Any]
+
+
+@lru_cache(maxsize=256)
+def _step(field: bytes) -> int:
+    return int(event_pb2.Event.FromString(field).step)
 
 
 class EventRows:
@@ -43,39 +56,45 @@ class EventRows:
         self._open: dict[int, list[_Cells]] = {}
         self._purged: set[int] = set()
         self._is_scalar: dict[str, bool] = {}
+        self._tags: dict[bytes, str] = {}  # by their `scalar_head`
 
     def add_file(self, data: bytes, warn: Warn) -> None:
-        scanner = RecordScanner(io.BytesIO(data), len(data))
+        payloads, end = sound_records(data)
+        rest = RecordScanner(io.BytesIO(data), len(data), end)
         unparsed = 0
-        for payload in scanner:
+        for payload in chain(payloads, rest):
+            # torch and tensorboardX write an event per scalar. Once its tag is known, protobuf is not needed.
+            simple = _ONE_SCALAR(payload)
             try:
-                self._add(event_pb2.Event.FromString(payload))
+                if simple and (tag := self._tags.get(simple[2])):
+                    self._put(_step(simple[1]), tag, _unpack_float(simple[3])[0])
+                else:
+                    self._add(event_pb2.Event.FromString(payload), is_simple=bool(simple))
             except DecodeError:
                 unparsed += 1
-        if scanner.damaged or unparsed:
-            warn(f"is damaged in {scanner.damaged + unparsed} place(s); the records there are left out")
-        if scanner.torn:
+        if rest.damaged or unparsed:
+            warn(f"is damaged in {rest.damaged + unparsed} place(s); the records there are left out")
+        if rest.torn:
             warn("ends in an unfinished record, which is left out")
 
-    def _add(self, event: Any) -> None:
-        values = event.summary.value
+    def _add(self, event: Any, is_simple: bool) -> None:
+        values, step = event.summary.value, event.step
         if not values and event.session_log.status == event_pb2.SessionLog.START:
-            self._restart(event.step, replays=event.session_log.msg != CONFIG_CHANGED)
-        layers = None
+            self._restart(step, replays=event.session_log.msg != CONFIG_CHANGED)
         for value in values:
-            number = value.simple_value
-            if not number and (number := self._number(value)) is None:
-                continue
-            if layers is None:
-                step = event.step
-                layers = self._open.get(step)
-                if layers is None:
-                    layers = self._open[step] = [{}]
-                    self._rows.append((step, layers))
-            tag = value.tag
-            if tag in layers[-1]:
-                layers.append({})
-            layers[-1][tag] = number
+            if (number := self._number(value)) is not None:
+                self._put(step, value.tag, number)
+        if is_simple and len(values) == 1:
+            self._tags[scalar_head(values[0].tag)] = values[0].tag
+
+    def _put(self, step: int, tag: str, number: float) -> None:
+        layers = self._open.get(step)
+        if layers is None:
+            layers = self._open[step] = [{}]
+            self._rows.append((step, layers))
+        elif tag in layers[-1]:
+            layers.append({})
+        layers[-1][tag] = number
 
     def _restart(self, first_step: int, replays: bool) -> None:
         for step in [step for step in self._open if step >= first_step]:
