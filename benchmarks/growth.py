@@ -34,7 +34,7 @@ def log_and_export(sizes, directory):
 
 
 def run():
-    base = {"metrics": 100, "results": scaled(500), "trials": scaled(20)}
+    base = {"metrics": 100, "results": scaled(300), "trials": scaled(10)}
     cases = {"base": base, **{name: {**base, name: 10 * size} for name, size in base.items()}}
 
     def check(directories):
@@ -43,7 +43,7 @@ def run():
                 shape = [next(table).count("metric_"), sum(1 for _ in table)]
             require_same(shape, [sizes["metrics"], sizes["results"] * sizes["trials"]], "table")
 
-    medians = compare({name: partial(log_and_export, sizes.values()) for name, sizes in cases.items()}, check, rounds=3)
+    medians = compare({name: partial(log_and_export, sizes.values()) for name, sizes in cases.items()}, check, rounds=5)
     start = medians.pop("base")
     print(
         f"Growth from {base}: logging {duration(start[0])}, {start[1]:.0f} MB;",

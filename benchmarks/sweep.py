@@ -12,6 +12,7 @@ from benchmarks.results import rays_callbacks
 from tune_loggers import logger_callbacks, read_results
 
 TRIALS = 8
+RAYS_ITERATIONS = 10  # fewer, since each takes so long
 
 
 class Clock(tune.Callback):
@@ -52,21 +53,22 @@ def results_per_second(make_callbacks, iterations, directory):
 
 def run():
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
-    iterations = scaled(200)
+    iterations = scaled(150)
 
     def check(directories):
         returns = {name: read_results(directories[name])["env_runners/episode_return_mean"] for name in ("ours", "ray")}
         expected = [result["env_runners"]["episode_return_mean"] for result in workloads.stored_ppo()]
-        for name, count in [("ours", iterations), ("ray", max(iterations // 10, 2))]:
+        for name, count in [("ours", iterations), ("ray", RAYS_ITERATIONS)]:
             require_same(list(returns[name]), [expected[n % 5] for n in range(count)] * TRIALS, "results")
 
     medians = compare(
         {
             "ours": partial(results_per_second, logger_callbacks, iterations),
             "none": partial(results_per_second, list, iterations),
-            "ray": partial(results_per_second, rays_callbacks, max(iterations // 10, 2)),
+            "ray": partial(results_per_second, rays_callbacks, RAYS_ITERATIONS),
         },
         check,
+        rounds=9,  # A sweep shares the cores with Ray's own processes, so it is the noisiest.
     )
     del os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"]
     ours, none, rays = medians["ours"], medians["none"], medians["ray"]

@@ -8,6 +8,7 @@ import os
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import IO
 
 from tune_loggers.core import files
@@ -21,6 +22,8 @@ from tune_loggers.loggers.line_file import LineFile
 # Widening rewrites the file. All rewrites together may cost this much, plus a multiple of its size.
 _FREE_REWRITE_BYTES = 4 * 2**20
 _REWRITES_PER_BYTE = 8
+
+_header_cell = lru_cache(maxsize=4096)(text_cell)  # Every rewrite, in every trial, spells the same names.
 
 
 class Layout:
@@ -95,7 +98,7 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
         if late_column:
             columns.append(LATE_COLUMN)
         bom = BOM_UTF8 if self._header.startswith(BOM_UTF8) else b""
-        header = bom + b",".join(text_cell(name, self._escape_formulas) for name in columns) + self._end
+        header = bom + b",".join(_header_cell(name, self._escape_formulas) for name in columns) + self._end
         self._run.replace(self._name, itertools.chain([header], self._moved_rows(columns)), durable=self._durable)
         self._rewritten += self._size
         self._header, self._columns, self._late = header, columns, {}
