@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 # Set before Ray is imported, and inherited by every process that a test starts.
 os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # keeps Ray on loopback
+    RAY_ADDRESS="local",  # A bare ray.init() would otherwise join another test's cluster.
     RAY_USAGE_STATS_ENABLED="0",
     AWS_EC2_METADATA_DISABLED="true",
     TF_CPP_MIN_LOG_LEVEL="2",

@@ -47,6 +47,7 @@ def test_the_reference_has_every_name_argument_and_option():
     for name, arguments in reference.items():
         if arguments:
             documented = re.findall(r"[(,] ?\**(\w+)", arguments)
-            assert documented == list(inspect.signature(getattr(tune_loggers, name)).parameters), name
+            actual = inspect.signature(getattr(tune_loggers, name)).parameters
+            assert documented == [argument for argument in actual if argument != "_ray_trace_ctx"], name
     manual = (files.ROOT / "docs" / "logging.md").read_text()
     assert all(f"`{option}`" in manual for option in Options({}).keywords())

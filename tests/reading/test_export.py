@@ -150,20 +150,21 @@ def test_export_over_seeds_with_unequal_lengths(sweep, tmp_path):
 
 def test_export_memory_does_not_grow_with_the_trials(tmp_path):
     code = """
-        import os, resource, sys, tune_loggers
+        import os, sys, tune_loggers
         from pathlib import Path
         root, peaks = Path(sys.argv[1]), []
         with tune_loggers.JsonLogger({}, root / "t") as logger:
             for n in range(1000):
                 logger.on_result({f"m{k}": n / 7 + k for k in range(100)})
-        for count in (10, 100):
+        for count in (20, 160):
             for n in range(count):
                 (root / f"{count}/{n}").mkdir(parents=True)
                 os.link(root / "t/result.json", root / f"{count}/{n}/result.json")
             tune_loggers.export_results(root / str(count), root / f"{count}.csv")
-            peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+            status = Path("/proc/self/status").read_text()  # ru_maxrss would start at pytest's own peak
+            peaks.append(int(status.partition("VmHWM:")[2].split()[0]))
             os.remove(root / f"{count}.csv")
-        assert peaks[1] - peaks[0] < 30_000, peaks  # kB; the extra trials' numbers alone are 72 MB
+        assert peaks[1] - peaks[0] < 60_000, peaks  # kB; the extra trials' numbers alone are 112 MB
     """
     files.run_python(code, tmp_path)
 

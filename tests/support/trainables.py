@@ -5,6 +5,7 @@ from pathlib import Path
 from ray import tune
 
 import tune_loggers
+from support.waiting import wait_for
 
 
 class Counting(tune.Trainable):
@@ -21,6 +22,9 @@ class Counting(tune.Trainable):
         if self.iteration + 1 == config.get("fail_at") and not os.path.exists(config["marker"]):
             Path(config["marker"]).touch()
             raise RuntimeError("planned failure")
+        if "meeting_place" in config:  # PBT can exploit only while both trials run.
+            Path(config["meeting_place"], self.trial_id).touch()
+            wait_for(lambda: len(os.listdir(config["meeting_place"])) == 2)
         time.sleep(config.get("sleep", 0))
         self.total += config.get("lr", 1)
         late = {"late": {"acc": 0.5}} if self.iteration >= 2 else {}

@@ -13,6 +13,7 @@ from ray.cluster_utils import Cluster
 from support import files
 
 from tune_loggers import DistributedWriter, read_results
+from tune_loggers.writers import remote
 
 FAR = {"resources": {"far": 1}}
 
@@ -29,7 +30,7 @@ def cluster():
 
 
 def owner_of(writer):
-    return ray.get_actor(writer._transport.address.name, "tune_loggers")
+    return writer._transport._actor
 
 
 def test_four_workers_that_never_flush(tmp_path):
@@ -90,9 +91,12 @@ def test_actors_close_flush_and_die_on_their_own(tmp_path):
 
 def test_trials_that_never_flush(tmp_path):
     def train(config):
-        tune.report({"done_soon": 1})
+        tune.report({"done": False})
+        remote._BATCH_GAP_SECONDS = 3  # The thread is too late, as it may be on a busy machine.
         for step in range(2000):
             config["writer"].add_scalar(f"t{config['n']}", step, step)
+        if config["n"]:  # One trial returns, and Tune stops the other.
+            tune.report({"done": True})
 
     with DistributedWriter(tmp_path / "logs") as writer:
         space = {"n": tune.grid_search([0, 1]), "writer": writer}

@@ -34,3 +34,9 @@ def test_a_trials_directories(tmp_path):
 
     tune.run(Counting, stop={"training_iteration": 1}, storage_path=str(tmp_path), callbacks=[Probe()], verbose=0)
     assert [path.name for path in tmp_path.rglob("*synced")] == ["synced"]
+
+
+def test_the_running_trainable():
+    actor = ray.remote(Counting).remote({})
+    assert ray.get(actor.__ray_call__.remote(lambda self: ray_private.running_trainable() is self))
+    assert ray_private.running_trainable() is None

@@ -109,7 +109,7 @@ def test_asha(storage):
 
 
 @pytest.mark.parametrize(("synch", "reuse"), [(True, True), (False, True), (True, False)])
-def test_pbt(synch, reuse, storage, monkeypatch):
+def test_pbt(synch, reuse, storage, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "0.7")  # so that storage holds stale copies
     scheduler = PopulationBasedTraining(
         time_attr="training_iteration",
@@ -120,8 +120,8 @@ def test_pbt(synch, reuse, storage, monkeypatch):
         quantile_fraction=0.5,
         synch=synch,
     )
-    space = {"lr": tune.grid_search([1.0, 100.0]), "sleep": 0.1}
-    stop = 30 if not synch else 14 if reuse else 5
+    space = {"lr": tune.grid_search([1.0, 100.0]), "sleep": 0.1, "meeting_place": str(tmp_path_factory.mktemp("meet"))}
+    stop = 14 if reuse else 5
     _, witness = sweep(storage.where, space, stop=stop, every=3, scheduler=scheduler, reuse_actors=reuse)
     witness.assert_all_is_in(experiment := storage.experiment())
     assert scheduler._num_perturbations > 0

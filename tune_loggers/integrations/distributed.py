@@ -11,7 +11,8 @@ from weakref import WeakSet, WeakValueDictionary
 
 from tune_loggers.core.files import StrPath
 from tune_loggers.core.problems import Problems, log
-from tune_loggers.integrations.owner import Address, OwnerTransport, ray_is_usable, release_when_task_returns
+from tune_loggers.integrations import last_calls
+from tune_loggers.integrations.owner import Address, OwnerTransport, ray_is_usable
 from tune_loggers.writers.buffer import Buffer
 from tune_loggers.writers.remote import Receiver, Sender
 from tune_loggers.writers.router import Router, RouterTransport, serve
@@ -128,7 +129,7 @@ class DistributedWriter(SummaryWriter):
 
     def _connect(self, is_root: bool) -> OwnerTransport:
         transport = self._transport = OwnerTransport(self._address)
-        self._use(Sender(transport, is_root, on_burst=release_when_task_returns))
+        self._use(Sender(transport, is_root, on_burst=last_calls.watch))
         return transport
 
     def __reduce__(self) -> tuple[Any, ...]:

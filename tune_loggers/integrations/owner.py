@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-import traceback
 from typing import Any, NamedTuple
 
-from tune_loggers.core.problems import Problems
-from tune_loggers.writers.remote import Receiver, Sender
+from tune_loggers.writers.remote import Receiver
 
 _inherited_ray = False
 
@@ -26,37 +24,6 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-class _OnReturn:
-    """Releases a sender when the frame that holds this object ends."""
-
-    def __init__(self, sender: Sender) -> None:
-        self._sender = sender
-
-    def __del__(self) -> None:
-        Problems().attempt(self._sender.release)
-
-
-def release_when_task_returns(sender: Sender) -> None:
-    """Have a Ray task send its last calls as it returns, even if a global keeps its writer alive.
-
-    A GPU task's worker exits at that moment, and Ray has no hook before it does. So the task's own
-    frame is given one more local variable, whose end is the signal.
-    """
-    if not ray_is_usable():
-        return
-    import ray
-
-    rays_code = os.path.dirname(ray.__file__) + os.sep
-    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    is_worker = stack[-1].f_code.co_filename.startswith(rays_code)
-    if not is_worker or ray.get_runtime_context().get_actor_id():
-        return
-    task = [frame for frame in stack if not frame.f_code.co_filename.startswith(rays_code)][-1]
-    name = f"<tune_loggers {id(sender)}>"
-    if name not in task.f_locals:
-        task.f_locals[name] = _OnReturn(sender)
 
 
 class Address(NamedTuple):

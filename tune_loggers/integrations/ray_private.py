@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import ray
 from ray import tune
 
 #: Up to Ray 2.54, a Trainable takes a logger creator and drives the logger itself.
@@ -37,6 +38,12 @@ def replace_logdir_setup(trainable: Any, set_up: Callable[[], object]) -> None:
         set_up()
 
     trainable._setup_logdir = set_up_logdir
+
+
+def running_trainable() -> Any:
+    """The Trainable whose actor this process is, or None."""
+    actors = getattr(ray.get_runtime_context().worker, "actors", {})
+    return next((actor for actor in actors.values() if isinstance(actor, tune.Trainable)), None)
 
 
 def stored_location(trial: Any) -> tuple[Any, str] | None:
