@@ -15,13 +15,15 @@ from support import files
 from tune_loggers import DistributedWriter, read_results
 from tune_loggers.writers import remote
 
-FAR = {"resources": {"far": 1}}
+NEAR, FAR = {"resources": {"near": 1}}, {"resources": {"far": 1}}
 
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     small = {"num_cpus": 2, "object_store_memory": 100 * 2**20}
-    cluster = Cluster(initialize_head=True, head_node_args={**small, "include_dashboard": False})
+    cluster = Cluster(
+        initialize_head=True, head_node_args={**small, "include_dashboard": False, "resources": {"near": 4}}
+    )
     cluster.add_node(**small, resources={"far": 4})
     ray.init(address=cluster.address)
     yield
@@ -42,13 +44,14 @@ def test_four_workers_that_never_flush(tmp_path):
         return ray.get_runtime_context().get_node_id()
 
     writer = DistributedWriter(tmp_path)
-    nodes = ray.get([work.options(**(FAR if index % 2 else {})).remote(writer, index) for index in range(4)])
+    nodes = ray.get([work.options(**(FAR if index % 2 else NEAR)).remote(writer, index) for index in range(4)])
     frame = read_results(tmp_path, all_rows=True)  # even before the root flushes
     for index in range(4):
         assert list(frame[f"w{index}/x"].dropna()) == list(range(50_000))
     assert len(files.event_files(tmp_path)) == 1
     owners_node = ray.get(owner_of(writer).__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id()))
-    assert owners_node == ray.get_runtime_context().get_node_id() != nodes[1]
+    assert owners_node == ray.get_runtime_context().get_node_id()  # On loopback, the driver may join either node.
+    assert len(set(nodes)) == 2
     writer.close()
 
 
