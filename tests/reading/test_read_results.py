@@ -11,6 +11,7 @@ from support.logs import ALL, iterations, log
 
 from tune_loggers import CSVLogger, JsonLogger, SummaryWriter, TF2Logger, UnifiedLogger, read_results
 from tune_loggers.reading import json_results
+from tune_loggers.reading.runs import Run
 
 every_format = pytest.mark.parametrize("logger", ALL)
 text_formats = pytest.mark.parametrize("logger", [JsonLogger, CSVLogger])
@@ -268,11 +269,14 @@ def test_logs_of_the_first_release(logger):
     assert logger is TF2Logger or set(frame["note"]) == {"=é"}
 
 
-def test_a_functions_address_is_no_change_of_config(tmp_path):
-    rows = iterations(1, 2, config={"f": "<function f at 0x7f01>"}) + iterations(
-        2, config={"f": "<function f at 0x7e02>"}
-    )
-    assert list(read_results(log(tmp_path, rows))["config/f"]) == ["<function f>"] * 2
+@pytest.mark.parametrize("first", ["<function f>", "relu", None, 7])
+def test_a_functions_address_is_no_change_of_config(first, tmp_path):
+    rows = [
+        *iterations(1, config={"f": first}),
+        *iterations(2, 3, config={"f": "<function f at 0x7f01>"}),
+        *iterations(3, config={"f": "<function f at 0x7e02>"}),
+    ]
+    assert cells(read_results(log(tmp_path, rows))["config/f"]) == [first, "<function f>", "<function f>"]
 
 
 def test_sub_runs_share_a_config(tmp_path):
@@ -281,5 +285,18 @@ def test_sub_runs_share_a_config(tmp_path):
     with SummaryWriter(tmp_path / "script") as writer:
         writer.add_scalar("x", 1)
         writer.add_hparams({"lr": 2}, {"final": 1}, "h")
+    with SummaryWriter(tmp_path / "own") as writer:
+        writer.add_hparams({"lr": 3}, {"final": 1}, ".")
+        writer.add_scalars("loss", {"train": 1})
     configs = read_results(tmp_path).set_index("trial")["config/lr"].to_dict()
-    assert configs == {"script": 2, "script/h": 2, "trial": 1, "trial/tb": 1}
+    assert configs == {"script": 2, "script/h": 2, "trial": 1, "trial/tb": 1, "own": 3, "own/loss/train": 3}
+
+
+def test_many_sub_runs_do_not_each_read_all_the_others(tmp_path, monkeypatch):
+    with SummaryWriter(tmp_path) as writer:
+        writer.add_scalar("x", 1)
+        writer.add_scalars("accuracy", dict.fromkeys(map(str, range(50)), 1))
+    reads, read = [], Run.read
+    monkeypatch.setattr(Run, "read", lambda run, name: reads.append(name) or read(run, name))
+    assert len(read_results(tmp_path)) == 51
+    assert len(reads) < 10 * 51

@@ -42,6 +42,15 @@ def _step(field: bytes) -> int:
     return int(event_pb2.Event.FromString(field).step)
 
 
+def hparams_in(data: bytes) -> dict[str, Any] | None:
+    """The HParams row in an event file. Damage is passed over in silence."""
+    if hparams.START_TAG.encode() not in data:
+        return None
+    events = EventRows()
+    events.add_file(data, lambda problem: None)
+    return events.hparams
+
+
 class EventRows:
     """Collects the scalars of a run's files, given in order.
 

@@ -5,21 +5,24 @@ from __future__ import annotations
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
-from pyarrow import fs
+from pyarrow import ArrowException, fs
 
 from tune_loggers.core.files import StrPath, is_uri, local_path
 from tune_loggers.core.names import PROGRESS_FILE, RESULT_FILE
 from tune_loggers.core.problems import log
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.events.event_file import is_event_file
+from tune_loggers.reading.decoding import Warn
 
 Paths = StrPath | Iterable[StrPath]
+
+_Parsed = TypeVar("_Parsed")
 
 
 @dataclass(eq=False)
@@ -34,6 +37,8 @@ class Run:
     #: The nearest run whose directory holds this one's, and the runs that this one is that to.
     parent: Run | None = field(default=None, repr=False)
     children: list[Run] = field(default_factory=list, repr=False)
+    #: Kept once it is found, since a run may have thousands of children.
+    config_for_children: dict[str, Any] | None = field(default=None, repr=False)
 
     def path(self, name: str) -> str:
         return posixpath.join(self.directory, name)
@@ -48,6 +53,18 @@ class Run:
                 return stream.read()
         with self.filesystem.open_input_stream(self.path(name), compression=None) as stream:
             return bytes(stream.read())
+
+    def parse(self, name: str, reader: Callable[[bytes, Warn], _Parsed]) -> _Parsed | None:
+        """What the reader makes of a file, or None, with a warning, if it cannot be read."""
+
+        def warn(problem: str) -> None:
+            log.warning("%s %s.", self.path(name), problem)
+
+        try:
+            return reader(self.read(name), warn)
+        except (OSError, ValueError, RecursionError, ArrowException) as error:
+            warn(f"cannot be read: {error}")
+            return None
 
 
 def find_runs(paths: Paths) -> list[Run]:
