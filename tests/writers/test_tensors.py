@@ -50,6 +50,17 @@ def test_torch_and_tensorflow_values(tmp_path):
         assert_same(reader.value("x", step), expected)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("strings", [b"one\0", [], [[b"", b"\xff\n"], ["é".encode(), b"a\0\0"]]])
+def test_tensorflow_strings(strings, tmp_path):
+    import tensorflow as tf
+
+    with TensorWriter(tmp_path, histograms=True) as writer:
+        writer.write_tensor("x", tf.constant(strings, tf.string), 0)
+    found = TensorReader(tmp_path).value("x", 0)
+    assert (found.dtype, found.tolist()) == (object, strings)
+
+
 def write_sample(logdir):
     for worker, offset in [("../a", 0), (1, 100)]:
         with TensorWriter(logdir, worker) as writer:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import json
+import math
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,8 @@ FOLDER = "tensors"
 DATA, INDEX = ".data", ".index"
 FORMAT = "tune_loggers.tensors"
 VERSION = 1
+#: The dtype of an array of ``bytes`` objects, which is what TensorFlow makes of a string tensor.
+BYTES = "bytes"
 
 
 class Mode(enum.Enum):
@@ -73,12 +77,30 @@ def split_index(payload: bytes) -> tuple[Entry, int, int]:
 
 def describe_dtype(dtype: np.dtype[Any]) -> Any:
     """As in a ``.npy`` header, or by name for the types of ``ml_dtypes``, such as bfloat16."""
+    if dtype.hasobject:
+        return BYTES
     if dtype.type.__module__.startswith("ml_dtypes"):
         return {"ml_dtypes": dtype.name}
     return np.lib.format.dtype_to_descr(dtype)
 
 
+def can_hold(array: NDArray[Any]) -> bool:
+    return not array.dtype.hasobject or all(type(item) is bytes for item in array.flat)
+
+
+def to_values(array: NDArray[Any]) -> bytes:
+    if not array.dtype.hasobject:
+        return array.tobytes()
+    ends = np.cumsum([len(item) for item in array.flat], dtype="<u8")
+    return b"".join([ends.tobytes(), *array.flat])
+
+
 def to_array(entry: Entry, values: memoryview) -> NDArray[Any]:
+    shape = [size or 0 for size in entry.shape]
+    if entry.dtype == BYTES:
+        ends = np.frombuffer(values, "<u8", math.prod(shape))
+        items = values[ends.nbytes :]
+        return np.array([bytes(items[a:b]) for a, b in pairwise([0, *ends.tolist()])], object).reshape(shape)
     if isinstance(entry.dtype, dict):
         import ml_dtypes
 
@@ -87,7 +109,7 @@ def to_array(entry: Entry, values: memoryview) -> NDArray[Any]:
         dtype = np.lib.format.descr_to_dtype(_with_tuples(entry.dtype))
     # frombuffer refuses object arrays, so no file can make it follow a pointer.
     array: NDArray[Any] = np.frombuffer(bytearray(values), dtype) if len(values) else np.empty(0, dtype)
-    return array.reshape([size or 0 for size in entry.shape])
+    return array.reshape(shape)
 
 
 def _with_tuples(description: Any) -> Any:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tune_loggers.core import files, forks
@@ -59,12 +60,13 @@ class TensorWriter:
     ) -> None:
         """Store a numpy, torch or TensorFlow value. ``mode_step`` defaults to ``step``."""
         array = _exact_array(value)
-        if array.dtype.hasobject:
+        if not tensor_format.can_hold(array):
             raise TypeError(f"{name!r} holds Python objects, which cannot be stored; give it a numeric or text dtype.")
-        if array.nbytes > MAX_TENSOR_BYTES:
-            raise ValueError(f"{name!r} has {array.nbytes:,} bytes, and the limit is just under 4 GiB; split it.")
+        _check_size(name, array.nbytes)  # before it is copied
+        values = tensor_format.to_values(array)
+        _check_size(name, len(values))
         entry = _entry(name, step, mode, mode_step, array.shape, tensor_format.describe_dtype(array.dtype))
-        self._write(entry, array.tobytes())
+        self._write(entry, values)
         if self._histograms and array.size and (array.dtype.kind in "biuf" or isinstance(entry.dtype, dict)):
             record = summary_record(entry.time, entry.mode_step, histogram_summary(valid_text(name), array))
             self._events.write([Parcel(EVENTS, f"{files.safe_name(self.worker)}/{entry.mode}", record)])
@@ -125,6 +127,11 @@ class TensorWriter:
         return partial(type(self), histograms=self._histograms), (self.logdir, self.worker)
 
 
+def _check_size(name: str, size: int) -> None:
+    if size > MAX_TENSOR_BYTES:
+        raise ValueError(f"{name!r} has {size:,} bytes, and the limit is just under 4 GiB; split it.")
+
+
 def _entry(name: str, step: int, mode: Any, mode_step: int | None, shape: Iterable[int | None], dtype: Any) -> Entry:
     if not isinstance(name, str):
         raise TypeError(f"A tensor's name must be text, not {name!r}.")
@@ -139,6 +146,8 @@ def _exact_array(value: Any) -> NDArray[Any]:
         import tensorflow as tf
 
         value = tf.sparse.to_dense(value) if isinstance(value, tf.SparseTensor) else tf.convert_to_tensor(value)
+    if getattr(getattr(value, "dtype", None), "name", "") == "string":  # A numpy string would lose its last NULs.
+        return np.array(value.numpy() if hasattr(value, "numpy") else value, object)
     dtype_name = str(getattr(value, "dtype", "")).removeprefix("torch.")
     array: NDArray[Any] = tensor_to_numpy(value)
     if hasattr(value, "detach") and array.dtype.name != dtype_name:  # widened on the way, without loss
