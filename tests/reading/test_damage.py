@@ -125,10 +125,10 @@ def sample(tmp_path_factory):
 @settings(max_examples=400)
 @given(edits=EDITS)
 def test_fuzzed_text_files_never_crash(sample, edits):
-    table = read_json_results(damage((sample / "result.json").read_bytes(), edits), str)
+    table = read_json_results(damage((sample / "result.json").read_bytes(), edits), str).table
     assert table.num_rows >= 20 - 2 * len(edits)
     try:
-        read_csv_results(damage((sample / "progress.csv").read_bytes(), edits), str).validate(full=True)
+        read_csv_results(damage((sample / "progress.csv").read_bytes(), edits), str).table.validate(full=True)
     except UnreadableError as refusal:
         assert "header" in str(refusal) or "thousands" in str(refusal)  # noqa: PT017
 
@@ -176,12 +176,57 @@ def test_a_resaved_csv_gives_the_same_table(style, tmp_path):
     pd.testing.assert_frame_equal(read_results(tmp_path), expected)
 
 
-@pytest.mark.parametrize("text", ["a;b\n1.234;0,5\n", "a;b\n1.234;2\n", "a;b\n0.5;0,5\n", "a\tb\n1,234\t2\n"])
+@pytest.mark.parametrize(
+    "text", ["a;b\n1.234;0,5\n", "a;b\n1.234;2\n", "a;b\n0.5;0,5\n", "a\tb\n1,234\t2\n", "a;b\n1,000;2\n"]
+)
 def test_an_ambiguous_number_is_named(text, tmp_path, warned):
     (tmp_path / "progress.csv").write_text(text)
     with pytest.raises(ValueError, match="No results could be read"):
         read_results(tmp_path)
     assert "thousands separator" in warned()[0]
+
+
+@pytest.mark.parametrize(
+    "title",
+    ["Sweep,,\nExported,2024,\n", "Sweep\n2024\n", "Of lr, batch size, and seed\n", "Of lr, by hand\n", "a;b;c\n"],
+)
+def test_any_title_is_passed_over_when_the_header_has_a_step_key(title, tmp_path, warned):
+    (tmp_path / "progress.csv").write_text(f"{title}loss,training_iteration\n0.5,3\n0.25,4\n")
+    assert read_results(tmp_path)[["step", "loss"]].to_numpy().tolist() == [[3, 0.5], [4, 0.25]]
+    assert not warned()
+
+
+@pytest.mark.parametrize("text", ['"n,loss"\r\n"1,0.5"\r\n', "n,loss;;\r\n1,0.5;;\r\n", '"n,loss"\t\n"1,0.5"\t\n'])
+def test_rows_saved_in_one_cell_are_named(text, tmp_path, warned):
+    (tmp_path / "progress.csv").write_text(text)
+    with pytest.raises(ValueError, match="No results could be read"):
+        read_results(tmp_path)
+    assert "each row is in a single cell" in warned()[0]
+
+
+@pytest.mark.parametrize("value", [0.5, [1, 2]])
+def test_one_column_may_have_a_comma_in_its_name(value, tmp_path):
+    frame = read_results(log(tmp_path, [{"a,b": value}], loggers=[CSVLogger]))
+    assert json.loads(str(frame["a,b"][0])) == value
+
+
+@pytest.mark.parametrize("order", [[5, 4, 3, 2, 1], [2, 1], [2, 5, 1, 4, 3]])
+@pytest.mark.parametrize("with_counter", [True, False])
+def test_sorted_rows_are_no_restore(order, with_counter, tmp_path, warned):
+    header, row = ("iterations_since_restore,", "{0},{0}\n") if with_counter else ("", "{0}\n")
+    (tmp_path / "progress.csv").write_text(f"{header}training_iteration\n" + "".join(map(row.format, order)))
+    assert list(read_results(tmp_path)["step"]) == order
+    assert "sorted" in warned()[0]
+
+
+@pytest.mark.parametrize(("logger", "name"), [(JsonLogger, "result.json"), (CSVLogger, "progress.csv")])
+def test_damaged_and_blank_rows_do_not_shift_the_config(logger, name, tmp_path):
+    for numbers in ([1, None, 2, 3], [None, 4, 5], [6, 7]):
+        log(tmp_path, [{"n": n} for n in numbers], {"last": numbers[-1]}, loggers=[logger, TF2Logger])
+    lines = (tmp_path / name).read_text().splitlines()
+    (tmp_path / name).write_text("".join("\0\0\n" if "2" in line or "4" in line else f"{line}\n" for line in lines))
+    frame = read_results(tmp_path).dropna()
+    assert frame[["n", "config/last"]].to_numpy().tolist() == [[1, 3], [3, 3], [5, 5], [6, 7], [7, 7]]
 
 
 @pytest.mark.parametrize("cell", ["1,234", "1,234.5", "50%", "#NAME?"])

@@ -12,7 +12,7 @@ import pytest
 from support import files
 from support.logs import log
 
-from tune_loggers import JsonLogger, export_results, plot_results, read_results, summarize_results
+from tune_loggers import JsonLogger, SummaryWriter, export_results, plot_results, read_results, summarize_results
 from tune_loggers.reading import to_xlsx
 
 LOSSES = {(0.5, 0): [4, 2, 3], (0.5, 1): [6, 4], (0.25, 0): [3, 1, math.nan], (0.25, 1): [5, 3, 2.5]}
@@ -179,6 +179,34 @@ def test_the_leaderboard(sweep):
         ["t1", 4, 20, 4, 0.5, 1],
     ]
     assert list(summarize_results(sweep, "loss", "max")["best"]) == [6, 5, 4, 3]
+
+
+def test_sub_runs_are_not_combined_as_if_they_were_seeds(tmp_path):
+    for seed in (0, 1):
+        with SummaryWriter(tmp_path / "logs" / str(seed)) as writer:
+            writer.add_scalar("loss", 4 + seed, 1)
+            writer.add_scalars("loss", {"train": seed, "val": 8 + seed}, 1)
+            writer.add_scalars("other", {"a": 1}, 1)
+            writer.add_hparams({"seed": seed}, {"loss": 2 + seed}, global_step=1)
+    expected = [
+        ["all trials (loss/train)", 0.5, 2],
+        ["all trials (hparams)", 2.5, 2],
+        ["all trials", 4.5, 2],
+        ["all trials (loss/val)", 8.5, 2],
+    ]
+    ranked = summarize_results(tmp_path / "logs", "loss", "min", over="seed")
+    assert ranked[["trial", "best/mean", "count"]].to_numpy().tolist() == expected
+    export_results(tmp_path / "logs", tmp_path / "out.csv", over="seed")
+    exported = pd.read_csv(tmp_path / "out.csv")[["trial", "loss/mean", "loss/count"]].dropna()
+    assert exported.sort_values("loss/mean").to_numpy().tolist() == expected
+
+
+def test_combining_huge_integers_and_bookkeeping_asked_for_by_name(tmp_path):
+    for seed, value in enumerate([10**400, 3]):
+        log(tmp_path / "logs" / str(seed), [{"x": value, "time_total_s": seed}], {"seed": seed})
+    assert list(summarize_results(tmp_path / "logs", "x", "max", over="seed")["best/mean"]) == [math.inf]
+    export_results(tmp_path / "logs", tmp_path / "out.csv", over="seed", include="time_total_s")
+    assert list(pd.read_csv(tmp_path / "out.csv")["time_total_s/mean"]) == [0.5]
 
 
 def test_the_leaderboard_over_seeds(sweep, tmp_path):

@@ -99,9 +99,9 @@ def test_values_stay_exact(logger, tmp_path, warned):
 )
 def test_arrow_and_python_read_json_alike(rows, monkeypatch):
     data = "".join(json.dumps(row) + "\n" for row in rows).encode()
-    either = json_results.read_json_results(data, pytest.fail)
+    either = json_results.read_json_results(data, pytest.fail).table
     monkeypatch.setattr(json_results, "_read_with_arrow", lambda *arguments: int("not a number"))
-    assert repr(either.to_pydict()) == repr(json_results.read_json_results(data, pytest.fail).to_pydict())
+    assert repr(either.to_pydict()) == repr(json_results.read_json_results(data, pytest.fail).table.to_pydict())
 
 
 def test_results_with_nan_take_the_fast_path():
@@ -164,6 +164,31 @@ def test_an_exploit_that_keeps_the_config_is_told_by_its_clock(clock, rows, tmp_
     results = zip(iterations(1, 2, 3) + iterations(3), [1.0, 2.0, 3.0, clock + 1], strict=True)
     log(tmp_path / "t", [{**result, "time_total_s": total, "time_this_iter_s": 1.0} for result, total in results])
     assert len(read_results(tmp_path)) == len(read_results(tmp_path / "t")) == rows
+
+
+@pytest.mark.parametrize("prefix", ["", "ray/tune", "mine"])
+def test_events_know_when_a_number_changed_but_not_a_text(prefix, tmp_path, warned):
+    with TF2Logger({"lr": 1, "act": "relu"}, tmp_path, prefix=prefix) as run:
+        run.on_result({"loss": 1})
+        run.update_config({"lr": 2, "act": "tanh"})
+        run.on_result({"loss": 2})
+    assert list(read_results(tmp_path)["config/lr"]) == [1, 2]
+    (warning,) = warned()
+    assert "changed 'act' from 'relu'" in warning
+
+
+def test_pbt_without_result_json_says_that_the_config_is_the_last(tmp_path, warned):
+    (tmp_path / "pbt_global.txt").touch()
+    read_results(log(tmp_path / "t", iterations(1), {"lr": 1}, loggers=[CSVLogger, TF2Logger]))
+    assert "every row has the last one" in warned()[0]
+
+
+def test_a_csv_that_left_its_steps_out_says_so(tmp_path, warned):
+    read_results(log(tmp_path / "never_had", [{"loss": 1}], loggers=[CSVLogger, TF2Logger]))
+    read_results(log(tmp_path / "t", iterations(1, timesteps_total=9), loggers=[CSVLogger, TF2Logger], include="loss"))
+    (warning,) = warned()
+    assert "t/progress.csv has no step column" in warning
+    assert "'timesteps_total'" in warning
 
 
 def test_include_and_exclude(tmp_path, warned):

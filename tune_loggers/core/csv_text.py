@@ -63,6 +63,11 @@ def ends_in_quotes(record: bytes, separator: bytes = b",") -> bool:
     return bare.startswith(b'"') or separator + b'"' in bare
 
 
+def is_blank(line: bytes, separator: bytes = b",") -> bool:
+    """Whether a row has no value. Such rows are not counted, since spreadsheets add and drop them."""
+    return not line.removeprefix(b'""').lstrip(b" \r\n" + separator)
+
+
 def split_records(lines: Iterable[bytes], separator: bytes = b",") -> Iterator[bytes]:
     """Join lines into records, with their line ends. The last one may be torn."""
     open_record: list[bytes] = []

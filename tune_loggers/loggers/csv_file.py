@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import IO
 
 from tune_loggers.core import files
-from tune_loggers.core.csv_text import split_cells, split_records, text_cell, unquote, without_quoted
+from tune_loggers.core.csv_text import is_blank, split_cells, split_records, text_cell, unquote, without_quoted
 from tune_loggers.core.flatten import picker
 from tune_loggers.core.names import LATE_COLUMN, PROGRESS_FILE, config_history_of
 from tune_loggers.core.rundir import RunDir
@@ -61,10 +61,10 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
         elif layout.positions or self._columns:
             line = b",".join(self._fit(layout, cells))
         else:
-            self.rows -= 1  # Nothing to write, and no table yet to write a blank row into.
-            return
+            return  # Nothing to write, and no table yet to write a blank row into.
         # A lone empty cell is quoted, since readers skip blank lines.
         self._size = files.append(self._path, (line or b'""') + self._end, self._size, self._header)
+        self.rows += not is_blank(line)
 
     def _fit(self, layout: Layout, cells: list[bytes]) -> Sequence[bytes]:
         """Make room for a new layout, and return the row's cells in the file's order."""
@@ -157,7 +157,7 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
         names: dict[str, None] = {}
         if LATE_COLUMN in found.columns:
             stream.seek(len(found.header))
-            whole = (record for record in split_records(stream) if record.strip(b"\r\n"))
+            whole = (record for record in split_records(stream) if not is_blank(record))
             try:
                 for record in itertools.islice(whole, found.rows):
                     names.update(dict.fromkeys(self._cells_by_name(record)))

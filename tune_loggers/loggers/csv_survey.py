@@ -6,7 +6,15 @@ import re
 from codecs import BOM_UTF8
 from typing import IO, NamedTuple
 
-from tune_loggers.core.csv_text import ends_in_quotes, split_cells, split_records, unescape, unquote, without_quoted
+from tune_loggers.core.csv_text import (
+    ends_in_quotes,
+    is_blank,
+    split_cells,
+    split_records,
+    unescape,
+    unquote,
+    without_quoted,
+)
 
 _DECIMAL_COMMA = re.compile(rb'"-?\d+,\d+(?:E[-+]\d+)?"')
 _DECIMAL_POINT = re.compile(rb"(?:^|,)-?\d+(?:\.\d+|(?:\.\d+)?e[-+]?\d+)(?:,|\r?$)")
@@ -20,7 +28,7 @@ class ForeignDialectError(Exception):
 class Survey(NamedTuple):
     header: bytes  # as it is in the file, with any byte-order mark and its line end
     columns: list[str]
-    rows: int
+    rows: int  # that are not blank
     whole_size: int  # up to the end of the last whole record
     #: What to add to a last record that lacks only its line end.
     missing_end: bytes = b""
@@ -61,11 +69,11 @@ def survey(stream: IO[bytes], escape_formulas: bool) -> Survey:
             # Some spreadsheets leave out the last line end. From any other writer, that is a tear.
             if complete and (resaved or record.endswith(b"\r")):
                 end = b"\n" if record.endswith(b"\r") else line_end(header)
-                found = Survey(header, columns, rows + 1, size + len(record), missing_end=end)
+                found = Survey(header, columns, rows + (not is_blank(record)), size + len(record), missing_end=end)
             else:
                 found = Survey(header, columns, rows, size, doubtful=record if complete or b"\n" in record else b"")
             break
-        rows, size = rows + bool(bare.strip(b"\r\n")), size + len(record)
+        rows, size = rows + (not is_blank(record)), size + len(record)
     else:
         found = Survey(header, columns, rows, size)
     if commas and not points:

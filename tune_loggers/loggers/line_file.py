@@ -43,7 +43,7 @@ class LineFile(Generic[_Record]):
         raise NotImplementedError
 
     def _append(self, record: _Record) -> None:
-        """Add a record through `files.append`, which raises if the file has changed."""
+        """Add a record through `files.append`, which raises if the file has changed, and count it."""
         raise NotImplementedError
 
     def _deliver(self, record: _Record) -> None:
@@ -64,7 +64,6 @@ class LineFile(Generic[_Record]):
             self._append(record)
             if isinstance(error, FileNotFoundError):
                 self._on_deleted()
-        self.rows += 1
 
     def sync(self) -> None:
         self._outbox.retry()
@@ -79,6 +78,7 @@ class JsonLines(LineFile[bytes]):
 
     def _append(self, record: bytes) -> None:
         self._size = files.append(self._path, record, self._size)
+        self.rows += 1
 
     def _adopt(self) -> None:
         self._size, self.rows, last = -1, 0, b"\n"

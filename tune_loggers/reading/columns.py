@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,14 @@ MIXED = pa.binary()
 EXACT_IN_FLOAT = 2**53
 
 _TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
+
+
+class Rows(NamedTuple):
+    """What a results file holds."""
+
+    table: pa.Table
+    #: For each damaged row that was left out, how many sound ones came before it.
+    lost: Sequence[int] = ()
 
 
 def is_config(name: str) -> bool:
@@ -61,9 +69,15 @@ def values_of(column: Any) -> list[Any]:
 def floats_of(column: Any) -> NDArray[np.float64]:
     """The numbers in a column, with NaN for everything else."""
     if column.type in (MIXED, pa.string()):
-        numbers = (v if isinstance(v, (int, float)) and not abs(v) > 1e308 else np.nan for v in values_of(column))
-        return np.fromiter(numbers, float, len(column))
+        return np.fromiter(map(_as_float, values_of(column)), float, len(column))
     return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), float)
+
+
+def _as_float(value: Any) -> float:
+    try:
+        return float(value) if isinstance(value, (int, float)) else np.nan
+    except OverflowError:
+        return np.inf if value > 0 else -np.inf
 
 
 def table_of(rows: Iterable[Iterable[tuple[str, Any]]]) -> pa.Table:

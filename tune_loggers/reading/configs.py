@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import posixpath
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tune_loggers.core.flatten import flatten
+from tune_loggers.core.hparams import MAX_CELL_CHARS
 from tune_loggers.core.names import CONFIG, PARAMS_JSON, config_history_of
-from tune_loggers.core.values import ADDRESS
+from tune_loggers.core.values import ADDRESS, valid_text
 from tune_loggers.events.event_file import is_event_file
-from tune_loggers.reading.columns import MIXED, is_config, table_of
+from tune_loggers.reading.columns import MIXED, Rows, is_config, table_of
 from tune_loggers.reading.decoding import UnreadableError, Warn, as_utf8
 from tune_loggers.reading.event_results import hparams_in
 from tune_loggers.reading.json_results import parse_lines
@@ -23,19 +26,45 @@ from tune_loggers.reading.runs import Run
 _Config = dict[str, Any]
 
 
-def with_logged_config(table: pa.Table, run: Run, results_file: str) -> pa.Table:
+def with_logged_config(rows: Rows, run: Run, results_file: str) -> pa.Table:
     """For the rows of a results file, which do not have their config."""
     history = config_history_of(results_file)
     changes = run.parse(history, _read_history) if history in run.files else None
-    return _with_configs(table, changes or [(0, _params(run) or {})])
+    if changes:
+        lost = np.add(rows.lost, np.arange(len(rows.lost)))  # as the logger counted them
+        return _with_configs(rows.table, [(row - int((lost < row).sum()), config) for row, config in changes])
+    if run.under_pbt:
+        run.warn(results_file, "does not say when PBT changed the config, so every row has the last one")
+    return _with_configs(rows.table, [(0, _params(run) or {})])
 
 
 def with_event_config(table: pa.Table, run: Run, hparams: _Config | None) -> pa.Table:
     """For the rows of event files, which have a ``config/`` curve for each number that changed."""
+    config = _params(run) or hparams or _config_of_relatives(run)
+    for key, last in flatten(config).items():
+        first = (hparams or {}).get(key)
+        if isinstance(first, str) and isinstance(last, str) and first != last and len(last) <= MAX_CELL_CHARS:
+            run.warn(
+                PARAMS_JSON, f"has changed {key!r} from {first!r}; events do not say when, so every row has the last"
+            )
     for index, name in enumerate(table.column_names):
-        if is_config(name):
-            table = table.set_column(index, name, pc.fill_null_backward(pc.fill_null_forward(table.column(index))))
-    return _with_configs(table, [(0, _params(run) or hparams or _config_of_relatives(run))])
+        _, has_config, key = f"/{name}".partition(f"/{CONFIG}/")  # The curve may have the logger's prefix.
+        if is_config(name) or (has_config and key in (hparams or ()) and f"{CONFIG}/{key}" not in table.column_names):
+            filled = pc.fill_null_backward(pc.fill_null_forward(table.column(index)))
+            table = table.set_column(index, f"{CONFIG}/{key}", filled)
+    return _with_configs(table, [(0, config)])
+
+
+def part_of_trial(run: Run, hparams: _Config | None) -> str:
+    """For a run of events that belongs to the run around it, a name that is the same in every trial."""
+    if run.parent is None or PARAMS_JSON in run.files:
+        return ""
+    if hparams:  # Its own name is the time, by default.
+        return "hparams" if hparams == _config_for_children(run.parent) else ""
+    top = run.parent
+    while top.parent is not None and PARAMS_JSON not in top.files:
+        top = top.parent
+    return valid_text(posixpath.relpath(run.directory, top.directory))
 
 
 def without_addresses(table: pa.Table) -> pa.Table:
@@ -62,7 +91,7 @@ def _with_configs(table: pa.Table, changes: list[tuple[int, _Config]]) -> pa.Tab
 
 
 def _read_history(data: bytes, warn: Warn) -> list[tuple[int, _Config]]:
-    entries = parse_lines(as_utf8(data, warn).splitlines(), warn)
+    entries = parse_lines(as_utf8(data, warn).splitlines(), warn, [])
     return [(e["row"], e[CONFIG]) for e in entries if type(e.get("row")) is int and type(e.get(CONFIG)) is dict]
 
 
@@ -90,11 +119,14 @@ def _hparams(run: Run) -> _Config | None:
 
 def _config_of_relatives(run: Run) -> _Config:
     """A writer inside a run has that run's config; and ``add_hparams`` puts a run's own into a sub-run."""
-    parent = run.parent
-    if parent is None:
-        small = (child for child in run.children if len(child.files) == 1 and child.is_small(child.files[0]))
-        rows = list(filter(None, map(_hparams, small)))
-        return rows[0] if len(rows) == 1 else {}
+    if run.parent is not None:
+        return _config_for_children(run.parent)
+    small = (child for child in run.children if len(child.files) == 1 and child.is_small(child.files[0]))
+    rows = list(islice(filter(None, map(_hparams, small)), 2))
+    return rows[0] if len(rows) == 1 else {}
+
+
+def _config_for_children(parent: Run) -> _Config:
     if parent.config_for_children is None:
         parent.config_for_children = _params(parent) or _hparams(parent) or _config_of_relatives(parent)
     return parent.config_for_children

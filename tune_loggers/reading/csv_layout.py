@@ -6,7 +6,8 @@ import re
 from itertools import islice
 from typing import NamedTuple
 
-from tune_loggers.core.csv_text import cell_text, ends_in_quotes, split_cells, split_records, without_quoted
+from tune_loggers.core.csv_text import cell_text, ends_in_quotes, is_blank, split_cells, split_records, without_quoted
+from tune_loggers.core.names import STEP_KEYS
 from tune_loggers.reading.decoding import UnreadableError, Warn
 
 _SEPARATORS = (b",", b";", b"\t", b"|")
@@ -21,6 +22,7 @@ class Layout(NamedTuple):
     separator: bytes
     names: list[str]
     records: list[bytes]  # each with a cell for every name, and without its line end
+    lost: list[int]  # as in `Rows`
 
 
 def find_layout(data: bytes, warn: Warn, *, resaved: bool) -> Layout:
@@ -28,27 +30,49 @@ def find_layout(data: bytes, warn: Warn, *, resaved: bool) -> Layout:
     declared = _DECLARED_SEPARATOR.match(data)
     lines = data[declared.end() if declared else 0 :].splitlines(keepends=True)
     headers = {separator: _header(lines, separator) for separator in ([declared[1]] if declared else _SEPARATORS)}
-    separator = max(headers, key=lambda candidate: sum(map(bool, headers[candidate][0])))
+    for candidate, (names, _, body_start) in headers.items():
+        _check_not_in_one_column(names, lines[body_start : body_start + 1], candidate)
+    separator = max(headers, key=lambda candidate: _likeness(headers[candidate][0]))
     names, header, body_start = headers[separator]
     if not names:
-        return Layout(separator, [], [])
+        return Layout(separator, [], [], [])
     if body_start == len(lines) and not header.endswith((b"\n", b"\r")):
         warn("ends inside its header")
     resaved = resaved or separator != b"," or header.endswith(b"\r") or len(header.splitlines()) < body_start
-    return Layout(separator, names, _sound_records(lines, body_start, header, separator, warn, resaved))
+    return Layout(separator, names, *_sound_records(lines, body_start, header, separator, warn, resaved))
+
+
+def _likeness(names: list[str]) -> tuple[bool, int]:
+    """How much a row looks like a header."""
+    return any(key in names for key in STEP_KEYS), sum(map(bool, names))
+
+
+def _check_not_in_one_column(names: list[str], first_lines: list[bytes], separator: bytes) -> None:
+    """A spreadsheet that expects another separator puts each line in one cell, and saves it that way."""
+    if not (names and first_lines and "," in names[0]) or any(names[1:]):
+        return
+    cells = split_cells(first_lines[0], separator)
+    is_wrapped = len(names) > 1 or (separator == b"," and not cells[0].startswith(b'"['))
+    if is_wrapped and not any(cells[1:]) and cells[0].count(b",") >= names[0].count(","):
+        raise UnreadableError("each row is in a single cell; split that column at its commas, and save it again")
 
 
 def _header(lines: list[bytes], separator: bytes) -> tuple[list[str], bytes, int]:
-    """Its names, its text and the line after it: the widest of the rows before the first number."""
+    """Its names, its text and the line after it.
+
+    It is the first row that names a step key, or else the widest of the rows before the first number.
+    """
     best: tuple[list[str], bytes, int] = ([], b"", 0)
-    position, after_gap = 0, False
+    position, after_gap, after_number = 0, False, False
     for record in islice(split_records(lines, separator), _MAX_TITLE_LINES):
         position += len(record.splitlines())
         names = [cell_text(cell) for cell in split_cells(record, separator)]
-        width, best_width = sum(map(bool, names)), sum(map(bool, best[0]))
-        if best_width and any(_NUMBER.fullmatch(name) for name in names):
-            break
-        if width > best_width or (width == best_width == 1 and after_gap):
+        (has_step, width), (_, best_width) = _likeness(names), _likeness(best[0])
+        has_number = any(map(_NUMBER.fullmatch, names))
+        if has_step and (width > best_width or not has_number):
+            return names, record, position
+        after_number = after_number or (has_number and best_width > 0)
+        if not after_number and (width > best_width or (width == best_width == 1 and after_gap)):
             best = names, record, position
         after_gap = not record.strip()
     return best
@@ -56,10 +80,11 @@ def _header(lines: list[bytes], separator: bytes) -> tuple[list[str], bytes, int
 
 def _sound_records(
     lines: list[bytes], position: int, header: bytes, separator: bytes, warn: Warn, resaved: bool
-) -> list[bytes]:
+) -> tuple[list[bytes], list[int]]:
     header = header.rstrip(b"\r\n")
     width = without_quoted(header, separator).count(separator) + 1
     sound: list[bytes] = []
+    lost: list[int] = []
     damaged: list[int] = []
     short: list[int] = []
     records = split_records(islice(lines, position, None), separator)
@@ -70,10 +95,11 @@ def _sound_records(
         bare = without_quoted(line, separator)
         extra = bare.count(separator) + 1 - width
         is_open = b'"' in bare and ends_in_quotes(line, separator)
-        if line == header or not line.strip(b" " + separator):
+        if line == header or is_blank(line, separator):
             continue
         if is_open or b"\0" in line or (extra > 0 and not bare.endswith(separator * extra)) or (extra and spans > 1):
             damaged.append(first_line)
+            lost.append(len(sound))
             if spans > 1 and len(damaged) < _MAX_RESYNCS:  # A stray quote has swallowed the next rows.
                 position = first_line
                 records = split_records(islice(lines, position, None), separator)
@@ -90,4 +116,4 @@ def _sound_records(
         warn(f"has {len(damaged)} line(s) that do not fit its header and are left out; the first is line {damaged[0]}")
     if short:
         warn(f"has {len(short)} row(s) with too few cells, read as ending in blanks; the first is line {short[0]}")
-    return sound
+    return sound, lost

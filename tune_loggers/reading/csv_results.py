@@ -14,7 +14,7 @@ from pyarrow import csv as arrow_csv
 from tune_loggers.core.csv_text import unescape, unquote
 from tune_loggers.core.names import LATE_COLUMN, RAY_TEXT_KEYS
 from tune_loggers.core.values import unused_name, valid_text
-from tune_loggers.reading.columns import column_of, table_with
+from tune_loggers.reading.columns import Rows, column_of, table_with
 from tune_loggers.reading.csv_layout import Layout, find_layout
 from tune_loggers.reading.decoding import UnreadableError, Warn, as_utf8
 
@@ -35,18 +35,19 @@ _FORMATTED = re.compile(
 _FLAGS = {"True": True, "False": False, "TRUE": True, "FALSE": False}
 
 
-def read_csv_results(data: bytes, warn: Warn) -> pa.Table:
+def read_csv_results(data: bytes, warn: Warn) -> Rows:
     """One row per record, with each cell's type restored."""
     text = as_utf8(data, warn)
     layout = find_layout(text, warn, resaved=text is not data and b"\xef\xbf\xbd" not in text[-3:])
     if not layout.records:
-        return pa.table({})
+        return Rows(pa.table({}))
     cells = _spread_late_columns(_text_columns(layout), warn)
     numeric = {name: column for name, column in cells.items() if name not in RAY_TEXT_KEYS}
     if (layout.separator != b"," or b'"' in text) and _has_decimal_commas(numeric, layout.separator, warn):
         pattern = r"^([-+]?[0-9]+),([0-9]+(?:[eE][-+]?[0-9]+)?)$"
         cells |= {name: pc.replace_substring_regex(column, pattern, r"\1.\2") for name, column in numeric.items()}
-    return table_with({name: _typed(name, column, warn) for name, column in cells.items()}, len(layout.records))
+    columns = {name: _typed(name, column, warn) for name, column in cells.items()}
+    return Rows(table_with(columns, len(layout.records)), layout.lost)
 
 
 def _text_columns(layout: Layout) -> dict[str, Any]:
@@ -105,7 +106,7 @@ def _has_decimal_commas(columns: dict[str, Any], separator: bytes, warn: Warn) -
         if separator == b";" and len(sure_commas):
             raise UnreadableError(f"it has both '{sure_commas[0]}' and '{sure_points[0]}'; {advice}")
         return False
-    if len(points) or (len(commas) and not len(sure_commas) and separator != b";"):
+    if len(points) or (len(commas) and not len(sure_commas)):
         unclear = points[0] if len(points) else commas[0]
         if separator == b",":
             return False  # It stays text, with a warning.

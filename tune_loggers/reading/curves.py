@@ -29,6 +29,7 @@ class Curve:
     steps: NDArray[np.int64]
     values: NDArray[np.float64]
     first_config: Config
+    part: str
     #: The best row, with its exact value and the config that produced it.
     best: Any = None
     best_step: int | None = None
@@ -53,7 +54,10 @@ class Curves:
         column = table[self.metric] if self.metric in table.column_names else pa.chunked_array([pa.nulls(len(table))])
         exact = values_of(column)
         rows = np.flatnonzero([isinstance(value, (int, float)) for value in exact])
-        curve = Curve(trial.name, table[STEP].to_numpy()[rows], floats_of(column)[rows], config_at(table, 0))
+        if trial.part and not rows.size:
+            return
+        steps, values = table[STEP].to_numpy()[rows], floats_of(column)[rows]
+        curve = Curve(trial.name, steps, values, config_at(table, 0), trial.part)
         ranked = [row for row in rows.tolist() if exact[row] == exact[row]]  # not NaN
         if rows.size:
             curve.last = exact[rows[-1]]
@@ -110,7 +114,12 @@ class Group:
     members: list[int]
 
 
-def group_over(configs: Sequence[Config], over: Over) -> list[Group]:
+def group_curves(curves: Sequence[Curve], over: Over) -> list[Group]:
+    return group_over([curve.first_config for curve in curves], [curve.part for curve in curves], over)
+
+
+def group_over(configs: Sequence[Config], parts: Sequence[str], over: Over) -> list[Group]:
+    """A sub-run, such as ``loss/train``, is combined only with that sub-run of other trials."""
     known = {key.removeprefix(CONFIG_PREFIX) for config in configs for key in config}
     ignored = set()
     for given in [over] if isinstance(over, str) else over or ():
@@ -124,10 +133,11 @@ def group_over(configs: Sequence[Config], over: Over) -> list[Group]:
     keys = varying_keys(rest)
     groups: dict[tuple[Any, ...], Group] = {}
     names: set[str] = set()
-    for index, config in enumerate(rest):
-        identity = tuple(_identity(config.get(key)) for key in keys)
+    for index, (config, part) in enumerate(zip(rest, parts, strict=True)):
+        identity = (part, *(_identity(config.get(key)) for key in keys))
         if identity not in groups:
-            groups[identity] = Group(unused_name(label(config, keys) or "all trials", names), config, [])
+            name = (label(config, keys) or "all trials") + (f" ({part})" if part else "")
+            groups[identity] = Group(unused_name(name, names), config, [])
             names.add(groups[identity].name)
         groups[identity].members.append(index)
     return list(groups.values())

@@ -6,8 +6,9 @@ import io
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
@@ -18,6 +19,7 @@ from tune_loggers.core.names import RAY_PREFIX
 from tune_loggers.core.values import unused_name
 from tune_loggers.events import hparams
 from tune_loggers.events.encode import CONFIG_CHANGED
+from tune_loggers.events.position import read_position
 from tune_loggers.events.records import RecordScanner
 from tune_loggers.events.scalar_batch import scalar_head, sound_records
 from tune_loggers.reading.columns import STEP, table_of
@@ -49,6 +51,14 @@ def hparams_in(data: bytes) -> dict[str, Any] | None:
     events = EventRows()
     events.add_file(data, lambda problem: None)
     return events.hparams
+
+
+def first_step_key(data: bytes) -> str | None:
+    """The key that the x axis followed as one of our event files began."""
+    with suppress(DecodeError):
+        events = map(event_pb2.Event.FromString, islice(RecordScanner(io.BytesIO(data), len(data)), 100))
+        return next(filter(None, (read_position(event)[0] for event in events)), None)
+    return None
 
 
 class EventRows:

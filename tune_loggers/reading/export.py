@@ -71,6 +71,7 @@ def export_results(
     selection = Selection(include, exclude)
     curves = Curves(metric, mode) if metric else None
     configs: list[Config] = []
+    parts = []
     last_rows = []
     # Beside the output, since the temporary directory may be in memory.
     with tempfile.TemporaryFile(dir=target.file.folder if target.file else None) as scratch:
@@ -79,14 +80,15 @@ def export_results(
             spool.add(table := selection.apply(trial))
             if over or is_workbook:
                 configs.append(config_at(trial.table, 0))
+                parts.append(trial.part)
             if is_workbook:
-                last_rows.append(_last_values(table))
+                last_rows.append(_last_values(table, selection))
             if curves:
                 curves.add(trial)
         selection.check()
         if over:
             trials, spool = spool, _Spool(scratch)
-            for group in with_progress(group_over(configs, over), "Combining", progress):
+            for group in with_progress(group_over(configs, parts, over), "Combining", progress):
                 spool.add(_combine(group, trials, selection))
         summary = chart = None
         if curves:
@@ -129,9 +131,10 @@ class _Spool:
         return pa.ipc.open_stream(self._file.read(size)).read_all()
 
 
-def _numeric_metrics(table: pa.Table) -> Iterable[str]:
+def _numeric_metrics(table: pa.Table, selection: Selection) -> Iterable[str]:
+    """Ray's bookkeeping is left out, unless it was asked for by name."""
     numeric = (field.name for field in table.schema if field.type not in (pa.string(), pa.null()))
-    return (name for name in numeric if is_metric(name) and name not in NOT_PLOTTED)
+    return (name for name in numeric if is_metric(name) and (name not in NOT_PLOTTED or selection.names(name)))
 
 
 def _combine(group: Group, trials: _Spool, selection: Selection) -> pa.Table:
@@ -142,7 +145,7 @@ def _combine(group: Group, trials: _Spool, selection: Selection) -> pa.Table:
     moments: dict[str, Moments] = {}
     for index in group.members:
         table = trials[index]
-        for name in _numeric_metrics(table):
+        for name in _numeric_metrics(table, selection):
             placed = on_grid(table[STEP].to_numpy(), floats_of(table[name]), grid)
             moments.setdefault(name, Moments(len(grid))).add(placed)
     if len(group.members) > 1 and moments and all(m.count.max() <= 1 for m in moments.values()):
@@ -157,9 +160,9 @@ def _combine(group: Group, trials: _Spool, selection: Selection) -> pa.Table:
     return pa.table(columns)
 
 
-def _last_values(table: pa.Table) -> dict[str, Any]:
+def _last_values(table: pa.Table, selection: Selection) -> dict[str, Any]:
     row = {TRIAL: table[TRIAL][0].as_py(), "results": table.num_rows, "last step": table[STEP][-1].as_py()}
-    logged = {name: table[name].drop_null() for name in _numeric_metrics(table)}
+    logged = {name: table[name].drop_null() for name in _numeric_metrics(table, selection)}
     return row | {f"{name} (last)": values_of(column[-1:])[0] for name, column in logged.items() if len(column)}
 
 

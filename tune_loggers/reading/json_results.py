@@ -14,7 +14,7 @@ from pyarrow import json as arrow_json
 
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.names import ITERATION
-from tune_loggers.reading.columns import EXACT_IN_FLOAT, MIXED, column_of, table_of, values_of
+from tune_loggers.reading.columns import EXACT_IN_FLOAT, MIXED, Rows, column_of, table_of, values_of
 from tune_loggers.reading.decoding import Warn, as_utf8
 
 # Before version 27, Arrow has no limit on nesting, and would overflow its stack.
@@ -28,7 +28,7 @@ _EXACT = (pa.int64(), pa.bool_(), pa.string(), pa.null())
 _decode_at = json.JSONDecoder().raw_decode
 
 
-def read_json_results(data: bytes, warn: Warn) -> pa.Table:
+def read_json_results(data: bytes, warn: Warn) -> Rows:
     """One row per line."""
     data = as_utf8(data, warn)
     lines = data.splitlines() if b"\r" in data else data.split(b"\n")
@@ -38,9 +38,11 @@ def read_json_results(data: bytes, warn: Warn) -> pa.Table:
         warn("ends in an unfinished record, which is left out")
         data = data[: -len(lines.pop())]
     try:
-        return _read_with_arrow(data, lines)
+        return Rows(_read_with_arrow(data, lines))
     except (pa.ArrowException, ValueError):
-        return _repair_nans(table_of(flatten(result).items() for result in parse_lines(lines, warn)))
+        lost: list[int] = []
+        table = table_of(flatten(result).items() for result in parse_lines(lines, warn, lost))
+        return Rows(_repair_nans(table), lost)
 
 
 def _read_with_arrow(data: bytes, lines: list[bytes]) -> pa.Table:
@@ -101,19 +103,21 @@ def _exact_floats(column: Any) -> tuple[Any, int]:
     return pa.Array.from_buffers(column.type, len(column), [validity, pa.py_buffer(floats)]), int(restored)
 
 
-def parse_lines(lines: list[bytes], warn: Warn) -> Iterator[dict[str, Any]]:
-    """Every whole JSON object, also one that was appended straight after a torn one."""
-    damaged = []
+def parse_lines(lines: list[bytes], warn: Warn, lost: list[int]) -> Iterator[dict[str, Any]]:
+    """Every whole JSON object, also one that was appended straight after a torn one. Fills in `Rows.lost`."""
+    damaged, found = [], 0
     keys: set[str] = set()
     for number, line in enumerate(lines, 1):
         text = line.decode().strip()
         recovered = 0
         for result, length in _objects(text, keys):
             recovered += length
-            keys = set(result)
+            keys, found = set(result), found + 1
             yield result
         if recovered < len(text):
             damaged.append(number)
+        if text and not recovered:
+            lost.append(found)
     if damaged:
         warn(f"has {len(damaged)} damaged record(s), which are left out; the first is on line {damaged[0]}")
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.reading.curves import Curve, Direction, Moments, Over, group_over, label, on_grid, varying_keys
+from tune_loggers.reading.curves import Curve, Direction, Moments, Over, group_curves, label, on_grid, varying_keys
 
 
 class Line(NamedTuple):
@@ -21,11 +21,11 @@ class Line(NamedTuple):
 
 def lines_of(curves: Sequence[Curve], over: Over, mode: Direction | None) -> list[Line]:
     """A line per trial, or per group. The best come first; without a mode, the highest at the end."""
-    configs = [curve.first_config for curve in curves]
     if over:
-        groups = group_over(configs, over)
+        groups = group_curves(curves, over)
         lines = [_mean_line(group.name, [curves[index] for index in group.members]) for group in groups]
     else:
+        configs = [curve.first_config for curve in curves]
         keys = varying_keys(configs)
         labels = [label(config, keys) for config in configs]
         uses = Counter(labels)

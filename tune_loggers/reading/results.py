@@ -99,6 +99,9 @@ class Selection:
             self._kept[name] = self._wants(name)
         return self._kept[name]
 
+    def names(self, name: str) -> bool:
+        return name in (self._include or ())
+
     def apply(self, trial: Trial) -> pa.Table:
         return trial.table.select([index for index, name in enumerate(trial.table.column_names) if self.keeps(name)])
 

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
@@ -56,15 +57,14 @@ class Run:
 
     def parse(self, name: str, reader: Callable[[bytes, Warn], _Parsed]) -> _Parsed | None:
         """What the reader makes of a file, or None, with a warning, if it cannot be read."""
-
-        def warn(problem: str) -> None:
-            log.warning("%s %s.", self.path(name), problem)
-
         try:
-            return reader(self.read(name), warn)
+            return reader(self.read(name), partial(self.warn, name))
         except (OSError, ValueError, RecursionError, ArrowException) as error:
-            warn(f"cannot be read: {error}")
+            self.warn(name, f"cannot be read: {error}")
             return None
+
+    def warn(self, name: str, problem: str) -> None:
+        log.warning("%s %s.", self.path(name), problem)
 
 
 def find_runs(paths: Paths) -> list[Run]:

@@ -6,12 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pyarrow as pa
 
 from tune_loggers.core.files import StrPath
-from tune_loggers.reading.columns import TRIAL, table_of, to_dataframe
-from tune_loggers.reading.curves import Curve, Direction, Moments, Over, collect_curves, group_over, varying_keys
+from tune_loggers.reading.columns import TRIAL, column_of, floats_of, table_of, to_dataframe
+from tune_loggers.reading.curves import Curve, Direction, Moments, Over, collect_curves, group_curves, varying_keys
 from tune_loggers.reading.output import Output
 from tune_loggers.reading.results import read_trials
 from tune_loggers.reading.runs import Paths
@@ -51,7 +50,7 @@ def summarize_results(
 
 def leaderboard(curves: Sequence[Curve], mode: Direction, over: Over) -> pa.Table:
     if over:
-        groups = group_over([curve.first_config for curve in curves], over)
+        groups = group_curves(curves, over)
         configs = [group.config for group in groups]
         rows = [{TRIAL: group.name, **_combined([curves[index] for index in group.members])} for group in groups]
     else:
@@ -73,7 +72,7 @@ def rank(value: Any, mode: Direction) -> tuple[bool, Any]:
 def _combined(curves: Sequence[Curve]) -> dict[str, Any]:
     moments = Moments(3)
     for curve in curves:
-        moments.add(np.array([curve.best, curve.best_step, curve.last], float))
+        moments.add(floats_of(column_of([curve.best, curve.best_step, curve.last])))
     (best, step, last), (best_std, _, last_std) = moments.mean.tolist(), moments.std.tolist()
     cells = {"best/mean": best, "best/std": best_std, "best_step/mean": step, "last/mean": last, "last/std": last_std}
     if moments.count[2] < moments.count[0]:  # A trial ended in NaN, which a mean of the others would hide.

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from tune_loggers.core.names import ITERATION, SINCE_RESTORE
 from tune_loggers.reading.columns import STEP, floats_of, is_config
+from tune_loggers.reading.decoding import Warn
 
 
-def current_rows(table: pa.Table, under_pbt: bool) -> NDArray[np.bool_] | None:
+def current_rows(table: pa.Table, under_pbt: bool, warn: Warn) -> NDArray[np.bool_] | None:
     """A mask of the rows to keep, or None for all.
 
     A restart at iteration n supersedes the rows from n on that lead up to it under the same config.
@@ -36,6 +37,9 @@ def current_rows(table: pa.Table, under_pbt: bool) -> NDArray[np.bool_] | None:
     restarts = set(after[restarted].tolist())
     if not restarts:
         return None
+    if _is_shuffled(progress[rows], since_restore[rows], since_restore[after[restarted]]):
+        warn("seems to have been sorted, so no row is superseded and its last row may not be the latest")
+        return None
 
     keep = np.ones(table.num_rows, bool)
     new_config = _config_changes(table)
@@ -51,6 +55,17 @@ def current_rows(table: pa.Table, under_pbt: bool) -> NDArray[np.bool_] | None:
         if not math.isnan(progress[row]):
             line.append(row)
     return keep
+
+
+def _is_shuffled(
+    progress: NDArray[np.float64], since_restore: NDArray[np.float64], at_restarts: NDArray[np.float64]
+) -> bool:
+    """A real restart counts from 1 again, and repeats an iteration or at least begins from another one."""
+    began_at = np.unique(progress - since_restore)  # All NaNs count as one.
+    if len(np.unique(progress)) == len(progress) and len(began_at) == 1:
+        return True
+    # With some slack, since a restart's first row may be damaged, and a user may log only every nth result.
+    return bool((at_restarts > 2 * np.fmax(np.fmin.reduce(since_restore), 1)).any())
 
 
 def _config_changes(table: pa.Table) -> NDArray[np.bool_]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,11 +13,11 @@ from tune_loggers.core.names import PROGRESS_FILE, RESULT_FILE, STEP_KEYS
 from tune_loggers.core.steps import Axis
 from tune_loggers.core.values import unused_name
 from tune_loggers.events.event_file import is_event_file
-from tune_loggers.reading.columns import STEP, TRIAL, concatenate, is_config, values_of
-from tune_loggers.reading.configs import with_event_config, with_logged_config, without_addresses
+from tune_loggers.reading.columns import STEP, TRIAL, Rows, concatenate, is_config, values_of
+from tune_loggers.reading.configs import part_of_trial, with_event_config, with_logged_config, without_addresses
 from tune_loggers.reading.csv_results import read_csv_results
 from tune_loggers.reading.decoding import Warn
-from tune_loggers.reading.event_results import EventRows
+from tune_loggers.reading.event_results import EventRows, first_step_key
 from tune_loggers.reading.json_results import read_json_results
 from tune_loggers.reading.runs import Run
 from tune_loggers.reading.superseded import current_rows
@@ -28,6 +29,8 @@ class Trial(NamedTuple):
     name: str
     table: pa.Table
     superseded: int
+    #: See `part_of_trial`.
+    part: str = ""
 
 
 def read_trial(run: Run, all_rows: bool) -> Trial | None:
@@ -37,8 +40,9 @@ def read_trial(run: Run, all_rows: bool) -> Trial | None:
         parts = [_read_part(run, name, reader) for name in names if name in run.files]
         if parts := [part for part in parts if part is not None]:
             table = without_addresses(concatenate(parts))
+            _check_has_steps(table, run, names[-1])
             table = _with_first(table, STEP, _steps(table))
-            keep = None if all_rows else current_rows(table, run.under_pbt)
+            keep = None if all_rows else current_rows(table, run.under_pbt, partial(run.warn, names[-1]))
             return _trial(run, table if keep is None else table.filter(keep), 0 if keep is None else int((~keep).sum()))
     return _read_events(run, all_rows)
 
@@ -47,12 +51,22 @@ def _trial(run: Run, table: pa.Table, superseded: int) -> Trial:
     return Trial(run.name, _with_first(table, TRIAL, pa.repeat(run.name, table.num_rows)), superseded)
 
 
-def _read_part(run: Run, name: str, reader: Callable[[bytes, Warn], pa.Table]) -> pa.Table | None:
-    table = run.parse(name, reader)
-    if table is None or not (table.num_rows and table.num_columns):
+def _read_part(run: Run, name: str, reader: Callable[[bytes, Warn], Rows]) -> pa.Table | None:
+    rows = run.parse(name, reader)
+    if rows is None or not (rows.table.num_rows and rows.table.num_columns):
         return None
-    has_config = name == RESULT_FILE and any(map(is_config, table.column_names))
-    return table if has_config else with_logged_config(table, run, name)
+    has_config = name == RESULT_FILE and any(map(is_config, rows.table.column_names))
+    return rows.table if has_config else with_logged_config(rows, run, name)
+
+
+def _check_has_steps(table: pa.Table, run: Run, name: str) -> None:
+    """``include``, ``exclude`` or ``csv_fieldnames`` may have left them out of the CSV; the events tell."""
+    events = list(filter(is_event_file, run.files))
+    if name != PROGRESS_FILE or not events or set(STEP_KEYS) & set(table.column_names):
+        return
+    if key := run.parse(events[-1], lambda data, _: first_step_key(data)):
+        advice = f"log {key!r} there too, or add JsonLogger"
+        run.warn(name, f"has no step column, so its rows are counted and replayed ones are kept; {advice}")
 
 
 def _read_events(run: Run, all_rows: bool) -> Trial | None:
@@ -62,7 +76,8 @@ def _read_events(run: Run, all_rows: bool) -> Trial | None:
     table, superseded = events.table(all_rows)
     if not table.num_rows:
         return None
-    return _trial(run, without_addresses(with_event_config(table, run, events.hparams)), superseded)
+    trial = _trial(run, without_addresses(with_event_config(table, run, events.hparams)), superseded)
+    return trial._replace(part=part_of_trial(run, events.hparams))
 
 
 def _steps(table: pa.Table) -> Any:
