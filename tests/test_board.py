@@ -46,6 +46,13 @@ def test_servers_side_by_side_from_the_first_free_port(tmp_path):
     assert gone(started)
 
 
+def test_modules_in_the_working_directory_are_not_imported(tmp_path, monkeypatch):
+    (tmp_path / "tensorboard.py").write_text("raise SystemExit('a script of the same name')")
+    monkeypatch.chdir(tmp_path)
+    with TensorBoardServer(tmp_path, port=0) as server:
+        assert fetch(server.port, "environment")["data_location"] == str(tmp_path)
+
+
 def test_a_failed_start_reports_tensorboards_error(tmp_path, monkeypatch):
     (tmp_path / "tensorboard.py").write_text("raise SystemExit('this TensorBoard is broken')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -26,6 +26,8 @@ _ANNOUNCEMENT = re.compile(r"TensorBoard \S+ at http://\S+:(\d+)/")
 
 # TensorBoard's own main, made to end when its standard input does: that is, when we do, even if killed.
 _PROGRAM = """
+import sys
+sys.path[:] = filter(None, sys.path)  # A random.py in the working directory is not the one meant.
 import os, signal, threading, time
 def end_with_parent():
     os.read(0, 1)

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 import time
+import weakref
 from contextlib import suppress
 
 import numpy as np
@@ -105,6 +107,33 @@ def test_trials_that_never_flush(tmp_path):
         space = {"n": tune.grid_search([0, 1]), "writer": writer}
         tune.Tuner(train, param_space=space, run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=0)).fit()
     assert {tag: len(points) for tag, points in files.scalars(tmp_path / "logs").items()} == {"t0": 2000, "t1": 2000}
+
+
+def test_a_tasks_variables_are_left_alone(tmp_path):
+    @ray.remote
+    def work(writer):
+        model = np.zeros(3)
+        reference = weakref.ref(model)
+        for step in range(100):
+            writer.add_scalar("x", step, step)
+        del model
+        return reference() is None, sorted(locals())
+
+    with DistributedWriter(tmp_path) as writer:
+        assert ray.get(work.remote(writer)) == (True, ["reference", "step", "writer"])
+
+
+def test_calls_from_a_thread_of_the_task_are_written_before_its_result(tmp_path):
+    @ray.remote(max_calls=1)
+    def work(writer):
+        remote._BATCH_GAP_SECONDS = 30  # The sender's own thread is too late.
+        thread = threading.Thread(target=lambda: [writer.add_scalar("x", step, step) for step in range(3000)])
+        thread.start()
+        thread.join()
+
+    with DistributedWriter(tmp_path) as writer:
+        ray.get(work.remote(writer))
+        assert len(files.scalars(tmp_path)["x"]) == 3000
 
 
 def test_a_dead_owner_is_an_error(tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import files
 from support.waiting import wait_for
-from tensorboard.compat.proto import event_pb2
+from tensorboard.compat.proto import event_pb2, graph_pb2
 
 from tune_loggers import SummaryWriter
 from tune_loggers.events import encode, records, scalar_batch
@@ -150,6 +150,36 @@ def test_names_never_leave_the_directory(tmp_path):
         writer.add_embedding(np.eye(2), tag="..")
     assert all(path.is_relative_to(tmp_path / "a" / "logs") for path in tmp_path.rglob("*") if path.is_file())
     assert len(list(tmp_path.rglob("*tfevents*"))) == 4
+
+
+def test_names_that_differ_only_in_unsafe_characters_stay_apart(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        writer.add_scalars("share", {"p<0.5": 1, "p>0.5": 2})
+        writer.add_embedding(np.eye(2), tag="x<1")
+        writer.add_embedding(np.eye(3), tag="x>1")
+    runs = {run.name: files.scalars(run) for run in (tmp_path / "share").iterdir()}
+    assert runs == {"p%3C0.5": {"share": [(0, 1)]}, "p%3E0.5": {"share": [(0, 2)]}}
+    assert [len(np.loadtxt(path)) for path in sorted(tmp_path.rglob("tensors.tsv"))] == [2, 3]
+
+
+def test_scalars_export_into_a_directory_that_is_still_to_be_made(tmp_path):
+    with SummaryWriter(tmp_path / "new") as writer:
+        writer.add_scalars("g", {"a": 1}, 5, walltime=7)
+        writer.export_scalars_to_json(tmp_path / "new" / "all.json")
+    assert json.loads((tmp_path / "new" / "all.json").read_text()) == {str(tmp_path / "new/g/a"): [[7, 5, 1]]}
+
+
+def test_a_node_is_renamed_twice_in_every_kind_of_edge(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        writer.add_node_raw("out", input=["a", "a:1", "^a", "ab"])
+        writer.add_node_raw("a")
+        writer.add_node_raw("ab", input="a")
+        writer.add_node_raw_name_suffix("a", "1")
+        writer.add_node_raw_name_suffix("a1", "2")
+        writer.add_graph_by_node_raw_list()
+    (graph,) = (graph_pb2.GraphDef.FromString(event.graph_def) for event in files.events(tmp_path) if event.graph_def)
+    edges = {node.name: list(node.input) for node in graph.node}
+    assert edges == {"out": ["a12", "a12:1", "^a12", "ab"], "a12": [], "ab": ["a12"]}
 
 
 @pytest.mark.parametrize("arguments", [([1, 2], 0), ("1", 0), (1.0, 2**63), (1.0, 0, math.nan)])

@@ -59,6 +59,16 @@ def safe_name(text: str) -> str:
     return f"_{name}" if _WINDOWS_DEVICE.match(name) else name
 
 
+def distinct_name(text: str) -> str:
+    """Like `safe_name`, but different texts stay different.
+
+    >>> distinct_name("p<0.5"), distinct_name("p>0.5"), distinct_name("..")
+    ('p%3C0.5', 'p%3E0.5', '%2E%2E')
+    """
+    unsafe = _NOT_IN_NAMES if text.strip(". ") else re.compile(".")
+    return safe_name(unsafe.sub(lambda found: f"%{ord(found[0]):02X}", text))
+
+
 def append(path: str, data: bytes, size: int, head: bytes = b"") -> int:
     """Add all of ``data``, or none, to a file of ``size`` bytes that starts with ``head``.
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import traceback
 from functools import partial
 from itertools import dropwhile
@@ -43,22 +44,40 @@ def _release_and_clean_up(cleanup: Any) -> None:
 
 
 class _OnReturn:
-    def __init__(self, sender: Sender) -> None:
-        self._sender = sender
+    """Releases its senders when it is dropped, which is when the frame that holds it ends.
+
+    Ray has no hook for a task's end. A frame's slot for a trace function is the one place on it that
+    holds an object without touching the task's variables. A debugger's function there is passed on to.
+    """
+
+    def __init__(self, trace: Any) -> None:
+        self.senders: set[Sender] = set()
+        self._trace = trace
+
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> _OnReturn:
+        if self._trace is not None:
+            self._trace = self._trace(frame, event, argument) or self._trace
+        return self
 
     def __del__(self) -> None:
-        Problems().attempt(self._sender.release)
+        Problems().attempt(*(sender.release for sender in self.senders))
 
 
 def _release_on_return(sender: Sender) -> None:
-    """Ray has no hook for a task's end, so its frame gets one more local variable, which ends with it."""
+    # A thread that the task has started has no task on its own stack.
+    task = _task_frame(sys._getframe(1)) or _task_frame(sys._current_frames()[threading.main_thread().ident or 0])
+    if task is not None:
+        hook = task.f_trace if isinstance(task.f_trace, _OnReturn) else _OnReturn(task.f_trace)
+        hook.senders.add(sender)
+        task.f_trace = hook
+
+
+def _task_frame(innermost: FrameType) -> FrameType | None:
+    """The outermost frame that Ray's code has called."""
     rays_code = os.path.dirname(str(sys.modules["ray"].__file__)) + os.sep
 
     def is_rays(frame: FrameType) -> bool:
         return frame.f_code.co_filename.startswith(rays_code)
 
-    outermost_first = reversed([frame for frame, _ in traceback.walk_stack(sys._getframe(1))])
-    task = next(dropwhile(is_rays, dropwhile(lambda frame: not is_rays(frame), outermost_first)), None)
-    name = f"<tune_loggers {id(sender)}>"
-    if task is not None and name not in task.f_locals:
-        task.f_locals[name] = _OnReturn(sender)
+    outermost_first = reversed([frame for frame, _ in traceback.walk_stack(innermost)])
+    return next(dropwhile(is_rays, dropwhile(lambda frame: not is_rays(frame), outermost_first)), None)

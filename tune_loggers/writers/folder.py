@@ -26,7 +26,7 @@ class Parcel(NamedTuple):
 
 def inside(logdir: str, path: str) -> str:
     """A slash-separated path of users' text, as one that cannot leave ``logdir``."""
-    return os.path.join(logdir, *(files.safe_name(part) for part in path.split("/") if part not in ("", ".")))
+    return os.path.join(logdir, *(files.distinct_name(part) for part in path.split("/") if part not in ("", ".")))
 
 
 class Folder:

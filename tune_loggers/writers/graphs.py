@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,10 +14,12 @@ from tune_loggers.core.options import suggestion
 
 
 class RawGraph:
-    """Nodes in the order that they were added."""
+    """Nodes by name."""
 
     def __init__(self) -> None:
         self._nodes: dict[str, Any] = {}
+        # The nodes that may have an edge to a name, so that a renaming need not visit all others.
+        self._consumers: defaultdict[str, list[Any]] = defaultdict(list)
 
     def add(self, name: str, op: str, inputs: str | Iterable[str] | None, shape: Any, dtype: Any) -> None:
         if name in self._nodes:
@@ -33,6 +36,9 @@ class RawGraph:
             except (TypeError, KeyError):
                 node.attr["dtype"].s = text.encode()
         self._nodes[name] = node
+        for edge in node.input:  # Its source may be added later, so each reading of the edge is noted.
+            for source in {edge, edge.removeprefix("^"), edge.removeprefix("^").rpartition(":")[0]}:
+                self._consumers[source].append(node)
 
     def set_attributes(self, name: str, attributes: Any) -> None:
         node = self._node(name)
@@ -43,12 +49,13 @@ class RawGraph:
         node = self._node(name)
         if new_name != name and new_name in self._nodes:
             raise ValueError(f"There is already a node named {new_name!r}.")
-        for other in self._nodes.values():
-            other.input[:] = [
-                edge.replace(name, new_name, 1) if self._source(edge) == name else edge for edge in other.input
-            ]
+        for other in {id(other): other for other in self._consumers.pop(name, ())}.values():
+            for index, edge in enumerate(other.input):
+                if self._source(edge) == name:
+                    other.input[index] = edge.replace(name, new_name, 1)
+            self._consumers[new_name].append(other)
         node.name = new_name
-        self._nodes = {node.name: node for node in self._nodes.values()}
+        self._nodes[new_name] = self._nodes.pop(name)
 
     def serialize(self) -> bytes:
         if not self._nodes:

@@ -120,7 +120,7 @@ class Sender(Buffer):
             except RuntimeError as failure:
                 self._sent_at = float("-inf")  # From here on, every call is sent at once, and raises.
                 lost = sum(parcel.calls for parcel in parcels)
-                raise RuntimeError(f"{failure} {lost} call(s) were not written.") from failure
+                raise RuntimeError(f"{failure} {lost} call(s) may not have been written.") from failure
             self._has_sent = True
             self._sent_at = time.monotonic() if then == "more" else float("-inf")
         if error:

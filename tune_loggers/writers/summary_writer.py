@@ -20,7 +20,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.x2num import make_np
 
-from tune_loggers.core.files import StrPath, local_path, safe_name
+from tune_loggers.core.files import StrPath, distinct_name, local_path, safe_name
 from tune_loggers.core.hparams import HParamColumns, config_cells
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import plain_config, tensor_to_numpy, valid_text
@@ -157,6 +157,10 @@ class SummaryWriter(tensorboardX.SummaryWriter):
             )
         self._get_comet_logger().log_metrics(tag_scalar_dict, main_tag, step=global_step)
 
+    def export_scalars_to_json(self, path: StrPath) -> None:
+        self._buffer.drain()  # The path is often inside the log directory, which the first write creates.
+        super().export_scalars_to_json(path)
+
     def add_hparams(
         self,
         hparam_dict: Mapping[str, Any],
@@ -216,7 +220,7 @@ class SummaryWriter(tensorboardX.SummaryWriter):
         metadata_header: Sequence[str] | None = None,
     ) -> None:
         # tensorboardX writes these files itself, so it is given a scratch directory to do it in.
-        folder = safe_name(self._encode(self._prefix + tag))
+        folder = distinct_name(self._encode(self._prefix + tag))
         name = text_encoding.CEscape((self._prefix + tag).encode(), as_utf8=False)  # for the config's syntax
         with tempfile.TemporaryDirectory() as scratch:
             maker = tensorboardX.SummaryWriter(scratch, write_to_disk=False, comet_config=self._comet_config)

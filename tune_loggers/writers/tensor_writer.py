@@ -69,7 +69,7 @@ class TensorWriter:
         self._write(entry, values)
         if self._histograms and array.size and (array.dtype.kind in "biuf" or isinstance(entry.dtype, dict)):
             record = summary_record(entry.time, entry.mode_step, histogram_summary(valid_text(name), array))
-            self._events.write([Parcel(EVENTS, f"{files.safe_name(self.worker)}/{entry.mode}", record)])
+            self._events.write([Parcel(EVENTS, f"{files.distinct_name(self.worker)}/{entry.mode}", record)])
 
     def write_shape(
         self, name: str, shape: Iterable[int | None], step: int, mode: Mode = Mode.GLOBAL, mode_step: int | None = None
