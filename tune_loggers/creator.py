@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from tune_loggers.core.files import StrPath, local_path, safe_name
@@ -99,8 +100,13 @@ class LoggerCreator:
         return path
 
     def _earlier_runs(self) -> list[str]:
-        names = sorted(name for name in os.listdir(self.local_dir) if name.startswith(f"{self._name}_"))
-        return [os.path.join(self.local_dir, name) for name in names[-_RUNS_TO_MATCH:]]
+        """Of any identifier, since TensorBoard shows them all in one table."""
+        changed_at = {}
+        for entry in os.scandir(self.local_dir):
+            with suppress(OSError):
+                if entry.is_dir():
+                    changed_at[entry.path] = entry.stat().st_mtime_ns
+        return sorted(changed_at, key=changed_at.__getitem__)[-_RUNS_TO_MATCH:]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "server": None}  # The server stays with the process that started it.

@@ -207,6 +207,12 @@ def test_a_reopened_run_keeps_its_axis(log):
     assert {event.step for event in files.events(logdir) if event.HasField("session_log")} <= {700}
 
 
+def test_reopening_with_the_same_config_draws_no_config_curve(log):
+    for step in (1, 2):
+        logdir = log(*iterations(step), config={"clip": math.inf, "lr": 1})
+    assert list(files.scalars(logdir)) == ["loss"]
+
+
 def test_update_config_rewrites_the_params(tmp_path, backend):
     with TF2Logger({"lr": 1}, tmp_path, backend=backend) as logger:
         logger.update_config({"lr": 2})
@@ -220,6 +226,14 @@ def test_a_deleted_directory_is_made_again(tmp_path, backend):
         logger.on_result({"x": 2})
     assert files.scalars(logger.logdir) == {"x": [(2, 2)]}
     assert files.params(logger.logdir) == files.hparams(logger.logdir) == {"lr": 1}
+
+
+@pytest.mark.full
+def test_the_callers_tensorflow_scopes_change_nothing(log):
+    import tensorflow as tf
+
+    with tf.name_scope("train"), tf.summary.record_if(False), tf.device("/GPU:0"):
+        assert files.scalars(log({"x": 1})) == {"x": [(1, 1)]}
 
 
 @pytest.mark.full

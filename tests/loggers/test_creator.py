@@ -162,3 +162,10 @@ def test_the_default_path_is_light_and_leaves_global_state_alone(tmp_path):
         assert not {"tensorflow", "torch", "tensorboardX"} & set(sys.modules)
     """
     files.run_python(code, tmp_path)
+
+
+def test_hparams_columns_keep_one_type_across_identifiers(tmp_path):
+    loggers = [
+        tf2_logger_creator_factory(name, tmp_path)({"batch": batch}) for name, batch in [("b", 4), ("a", "auto")]
+    ]
+    assert [files.hparams(logger.logdir) for logger in loggers] == [{"batch": 4}, {"batch (text)": "auto"}]

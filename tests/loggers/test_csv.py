@@ -1,6 +1,7 @@
 import codecs
 import csv
 import io
+import os
 
 import pandas as pd
 import pytest
@@ -40,6 +41,16 @@ def test_fieldnames_fix_columns_and_order_from_then_on(log, tmp_path):
 def test_late_fieldnames_reorder_but_drop_no_old_cell(log):
     rows = log({"a": "x,y", "b": 2}, {"a": 3, "b": 4, "csv_fieldnames": ["b"]})
     assert [list(row.items()) for row in rows] == [[("b", "2"), ("a", "x,y")], [("b", "4"), ("a", "")]]
+
+
+def test_fieldnames_that_keep_changing_do_not_rewrite_for_every_row(log, monkeypatch):
+    monkeypatch.setattr("tune_loggers.loggers.csv_file._FREE_REWRITE_BYTES", 0)
+    rewritten, replace = [], os.replace
+    monkeypatch.setattr(os, "replace", lambda old, new: rewritten.append(os.path.getsize(old)) or replace(old, new))
+    rows = log(*({"a": n, "b": n, "csv_fieldnames": ["ab"[n % 2]]} for n in range(1000, 2000)))
+    assert rows == [{"b": str(n), "a": ""} if n % 2 else {"b": "", "a": str(n)} for n in range(1000, 2000)]
+    assert list(rows[0]) == ["b", "a"]
+    assert sum(rewritten) < 12 * max(rewritten)
 
 
 def test_bad_fieldnames_are_ignored(log, warned):

@@ -10,6 +10,7 @@ import math
 import pickle
 import threading
 import types
+import weakref
 from decimal import Decimal
 from fractions import Fraction
 
@@ -212,6 +213,12 @@ def test_an_unpicklable_config_value_costs_only_itself(tmp_path, warned):
     assert pickle.loads((tmp_path / "params.pkl").read_bytes())["f"](1) == 2
     (message,) = warned()
     assert "lock" in message
+
+
+def test_a_config_value_that_cannot_even_be_inspected(tmp_path):
+    log(tmp_path, [{"x": 1}], config={"lr": 1, "in": [weakref.proxy(set())]})
+    assert files.params(tmp_path)["lr"] == pickle.loads((tmp_path / "params.pkl").read_bytes())["lr"] == 1
+    assert files.scalars(tmp_path) == {"x": [(1, 1)]}
 
 
 def test_something_that_is_no_result_is_skipped(tmp_path, warned):

@@ -1,6 +1,8 @@
 """The callbacks driven by hand, with real trials, for what a Tuner cannot be made to do on cue."""
 
 import gc
+import os
+import pickle
 import shutil
 import weakref
 from pathlib import Path
@@ -78,6 +80,7 @@ class Unreachable(fs.FSSpecHandler):
     """The local file system, whose reads fail while ``down``."""
 
     down = True
+    error = OSError
 
     def __init__(self):
         from fsspec.implementations.local import LocalFileSystem
@@ -86,7 +89,7 @@ class Unreachable(fs.FSSpecHandler):
 
     def open_input_stream(self, path):
         if self.down:
-            raise OSError("storage is down")
+            raise self.error("storage is down")
         return super().open_input_stream(path)
 
 
@@ -166,6 +169,43 @@ def test_a_thousand_live_trials_and_flat_memory(tmp_path):
     """
     staging = files.run_python(code, tmp_path, ray.get_runtime_context().gcs_address).stdout.splitlines()[-1]
     assert len(files.json_rows(staging)) == len(files.csv_rows(staging)) == len(files.scalars(staging)["x/y"]) == 105
+
+
+def test_rows_wait_when_a_deleted_file_cannot_be_fetched(trial, outage):
+    outage.down, outage.error = False, RuntimeError
+    run(callbacks := logger_callbacks(), trial, [3])
+    sync(trial)
+    shutil.rmtree(trial.local_path)
+    for number, outage.down in [(4, True), (5, False)]:
+        report(callbacks, trial, {"id": number, "training_iteration": number})
+    end(callbacks, trial)
+    assert logged_ids(trial.path) == [[1, 2, 3, 4, 5]] * 3
+
+
+def test_params_that_changed_after_the_last_sync_are_stored(tmp_path):
+    run(callbacks := logger_callbacks(), trial := make_trial(tmp_path, {"lr": 0.125}), [1])
+    sync(trial)
+    trial.config = {"lr": 0.25}
+    run(callbacks, trial, [2])
+    for callback in callbacks:
+        callback.on_experiment_end([trial])
+    assert files.params(trial.path) == pickle.loads(Path(trial.path, "params.pkl").read_bytes()) == {"lr": 0.25}
+
+
+def test_a_second_set_of_callbacks_writes_nothing(tmp_path):
+    run(callbacks := logger_callbacks(hparams=False) + logger_callbacks(), trial := make_trial(tmp_path), [1])
+    end(callbacks, trial)
+    assert logged_ids(trial.path) == [[1]] * 3
+    assert len(files.event_files(trial.path)) == 1
+
+
+def test_temporary_files_are_made_where_tune_does_not_sync(trial, monkeypatch):
+    temporaries, replace = [], os.replace
+    monkeypatch.setattr(os, "replace", lambda old, new: temporaries.append(Path(old)) or replace(old, new))
+    run(callbacks := logger_callbacks(), trial, [3])
+    report(callbacks, trial, {"new": 1})
+    assert {path.name for path in temporaries} >= {".fetch.tmp", ".params.json.tmp", ".progress.csv.tmp"}
+    assert not any(path.is_relative_to(trial.storage.experiment_driver_staging_path) for path in temporaries)
 
 
 def test_a_deleted_staging_directory_does_not_cost_the_stored_history(trial):

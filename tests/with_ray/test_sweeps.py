@@ -47,6 +47,18 @@ def test_a_sweep_and_a_second_one_with_the_same_callbacks(tmp_path):
     assert len(list(Path(best.path).iterdir())) == 5
 
 
+def test_an_experiment_run_anew_in_the_same_directories(storage):
+    for lr in (100, 1):
+        grid, _ = sweep(storage.where, {"lr": lr}, stop=2, trial_dirname_creator=lambda trial: "same")
+    assert list(grid[0].metrics_dataframe["score"]) == [1, 2]
+    logdir = storage.experiment() / "same"
+    (earlier,) = logdir.glob("earlier_*")
+    for directory, lr in [(logdir, 1), (earlier, 100)]:
+        assert files.params(directory) == files.hparams(directory) == {"lr": lr}
+        assert [float(row["score"]) for row in files.csv_rows(directory)] == [lr, 2 * lr]
+        assert files.scalars(directory)["score"] == [(1, lr), (2, 2 * lr)]
+
+
 def test_values_that_abort_rays_loggers(tmp_path):
     def train(config):
         for _ in range(2):

@@ -31,7 +31,7 @@ def fit(tmp_path, epochs, **options):
                 saved = train.Checkpoint.from_directory(folder) if epoch % 2 == 0 and rank == 0 else None
                 train.report({"epoch": epoch, "by": {"rank": rank}, "who": f"r{rank}"}, checkpoint=saved)
 
-    creator = tf2_logger_creator_factory("logs", tmp_path, unique=False)
+    creator = tf2_logger_creator_factory("logs", tmp_path, unique=False, exclude="checkpoint_dir_name")
     DataParallelTrainer(
         loop,
         train_loop_config={"epochs": epochs, "marker": str(tmp_path / "marker")},

@@ -13,6 +13,7 @@ from tune_loggers.core.json_text import to_json
 HParam = bool | float | str
 
 MAX_CELL_CHARS = 200
+AS_TEXT = " (text)"
 
 
 def config_cells(config: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +59,7 @@ class HParamColumns:
             if column == kind:
                 row[key] = value
             else:
-                row[key if column == "text" else f"{key} (text)"] = str(value)
+                row[key if column == "text" else key + AS_TEXT] = str(value)
         return row
 
 

@@ -47,7 +47,8 @@ class TensorFlowFile:
             self.close()
             records = self._on_deleted() + records
         try:
-            with tf.device(_CPU), self.writer.as_default(), tf.summary.record_if(True):
+            # The caller may be inside a device, a name scope or a recording condition of their own.
+            with tf.device(_CPU), self.writer.as_default(), tf.name_scope(""), tf.summary.record_if(True):
                 for payload in RecordScanner(io.BytesIO(records), len(records)):
                     self._write_event(payload)
                 self.writer.flush()

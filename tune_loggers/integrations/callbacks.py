@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from functools import partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakSet, WeakValueDictionary
 
@@ -16,7 +17,7 @@ from tune_loggers.core.problems import Problems
 from tune_loggers.core.rundir import RunDir
 from tune_loggers.core.values import plain_config
 from tune_loggers.integrations import ray_private
-from tune_loggers.integrations.storage import store_newer
+from tune_loggers.integrations.storage import PROGRESS_FILES, store_newer
 from tune_loggers.integrations.trial_log import TrialLog
 from tune_loggers.loggers.base import RowLogger, flatten_or_report
 from tune_loggers.loggers.csv import CSVLogger
@@ -78,10 +79,12 @@ class _Callback(stock.LoggerCallback):
 
     def _start_afresh(self) -> None:
         self._logs: dict[Any, TrialLog] = {}
+        self._left_to_twin: WeakSet[Any] = WeakSet()
         self._ended_last = 0  # an id, so that the trial is not kept alive
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_logs", "_seen", "_columns")}
+        per_experiment = ("_logs", "_left_to_twin", "_seen", "_columns")
+        return {name: value for name, value in vars(self).items() if name not in per_experiment}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -131,7 +134,8 @@ class _Callback(stock.LoggerCallback):
 
     def _open(self, trial: Any) -> TrialLog | None:
         claim = (id(trial), self._logger_class)
-        if claim in _writers:
+        if claim in _writers or trial in self._left_to_twin:
+            self._left_to_twin.add(trial)  # for good, since the twin gives up its claim as the trial ends
             return None
         try:
             trial.init_local_path()
@@ -166,7 +170,7 @@ class CSVLoggerCallback(_Callback, stock.CSVLoggerCallback):
     """Writes each trial's ``progress.csv``, in place of Ray's callback of this name."""
 
     _logger_class = CSVLogger
-    _history_files = re.compile(r"progress(\.\d+)?\.csv|progress\.torn\.txt")
+    _history_files = PROGRESS_FILES
 
 
 class JsonLoggerCallback(_Callback, stock.JsonLoggerCallback):
@@ -202,7 +206,7 @@ class TF2LoggerCallback(_Callback, stock.TBXLoggerCallback):
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         if self._options["hparams"] and trial not in self._seen:
-            unseen = [other for other in trials if other not in self._seen]
+            unseen = list(takewhile(lambda other: other not in self._seen, reversed(trials)))  # Tune appends.
             self._seen.update(unseen)
             self._columns.expect(config_cells(plain_config(other.config)[0]) for other in unseen)
         super().on_trial_start(iteration, trials, trial, **info)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import os
 import posixpath
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +13,13 @@ from typing import Any
 
 from ray.train.v2.api.callback import UserCallback
 
+from tune_loggers.core import files
 from tune_loggers.core.names import ITERATION, SINCE_RESTORE, STEP_KEYS
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import Simplifier
+
+#: In the log directory: by run name, the count of reports at its last checkpoint.
+_COUNTS_FILE = "train_checkpoints.json"
 
 
 class TrainLoggerCallback(UserCallback):
@@ -34,6 +40,7 @@ class TrainLoggerCallback(UserCallback):
         self._run_id = run_id
         self._logger: Any = None
         self._problems = Problems()
+        self._counts: dict[str, int] = {}
         self._iteration = self._since_restore = self._checkpointed = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -49,12 +56,14 @@ class TrainLoggerCallback(UserCallback):
         if checkpoint is not None:
             self._checkpointed = self._iteration
         if self._logger is not None:
+            if checkpoint is not None:
+                self._problems.attempt(partial(self._store_count, run_context.run_config.name))
             result = {
                 ITERATION: self._iteration,
                 **(_mean([Simplifier().plain(m) for m in metrics]) if self._average else metrics[0]),
                 SINCE_RESTORE: self._since_restore,
                 "timestamp": int(time.time()),
-                "checkpoint_dir_name": checkpoint and _run_and_name(checkpoint.path),
+                "checkpoint_dir_name": checkpoint and posixpath.basename(checkpoint.path.rstrip("/")),
             }
             self._logger.on_result(result)
 
@@ -64,17 +73,15 @@ class TrainLoggerCallback(UserCallback):
     def _open(self, run_context: Any) -> None:
         self._logger = self._creator(getattr(run_context, "train_loop_config", None) or {})
         # A run that is started again under its name resumes from its last checkpoint, and so does the count.
-        from tune_loggers.reading.results import read_results
+        with suppress(FileNotFoundError), open(os.path.join(self._logger.logdir, _COUNTS_FILE), "rb") as stream:
+            self._counts = dict(json.load(stream))
+            self._iteration = self._checkpointed = int(self._counts.get(run_context.run_config.name, 0))
 
-        with suppress(OSError, ValueError, KeyError, IndexError):
-            rows = read_results(self._logger.logdir)
-            own = rows[rows["checkpoint_dir_name"].astype(str).str.startswith(f"{run_context.run_config.name}/")]
-            self._iteration = self._checkpointed = int(own[ITERATION].iloc[-1])
-
-
-def _run_and_name(path: str) -> str:
-    folder, name = posixpath.split(path.rstrip("/"))
-    return f"{posixpath.basename(folder)}/{name}"
+    def _store_count(self, run_name: str) -> None:
+        self._counts[run_name] = self._checkpointed
+        path = os.path.join(self._logger.logdir, _COUNTS_FILE)
+        with files.replacing(path, f"{path}.tmp") as temporary, open(temporary, "w") as stream:
+            json.dump(self._counts, stream)
 
 
 def _mean(values: Sequence[Any]) -> Any:

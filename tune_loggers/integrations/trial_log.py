@@ -40,7 +40,7 @@ class TrialLog:
         self._make_logger = partial(make_logger, trial.config)
         self._is_ours = is_ours
         self._run = make_run(trial.local_path)
-        self._run.fetch_stored = partial(fetch_history, trial, self._run, is_ours)
+        self._run.fetch_stored = partial(_fetch, trial, self._run, is_ours)
         self._waiting: list[Callable[[RowLogger], None]] = []
         self._next_attempt = 0.0
         self._try_to_open()
@@ -79,7 +79,7 @@ class TrialLog:
         started = time.monotonic()
         try:
             self._run.fetch_stored()
-        except Exception as error:
+        except OSError as error:
             self._next_attempt = started + 10 * (time.monotonic() - started)
             self._run.problems.report(f"Cannot fetch the stored logs of {self.trial}; its results wait", error)
             return None
@@ -99,3 +99,12 @@ class TrialLog:
         for call in waiting:
             call(self.logger)
         return self.logger
+
+
+def _fetch(trial: Any, run: RunDir, is_ours: NameFilter) -> None:
+    try:
+        fetch_history(trial, run, is_ours)
+    except OSError:
+        raise
+    except Exception as error:  # An fsspec file system raises its own kinds, and rows are held only for this one.
+        raise OSError(f"{type(error).__name__}: {error}") from error

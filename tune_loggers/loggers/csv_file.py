@@ -41,7 +41,8 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
     """Always a valid, rectangular table.
 
     When new keys come faster than the file can be rewritten cheaply, their cells go as JSON into
-    one extra column, `LATE_COLUMN`, which the next rewrite, or `close`, spreads out.
+    one extra column, `LATE_COLUMN`, which the next rewrite, or `close`, spreads out. A new order of
+    the columns waits in the same way.
     """
 
     def __init__(self, run: RunDir, escape_formulas: bool) -> None:
@@ -50,6 +51,7 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
         self._columns: list[str] = []
         self._end = b"\n"
         self._late: dict[str, None] = {}  # the names inside LATE_COLUMN, in order
+        self._first_columns: list[str] = []  # the latest ordered layout's
         self._rewritten = 0
         self._durable = False
         super().__init__(run, PROGRESS_FILE)
@@ -70,8 +72,10 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
         """Make room for a new layout, and return the row's cells in the file's order."""
         known = set(self._columns)
         new = [name for name in layout.positions if name not in known]
-        if layout.ordered and self._columns[: len(layout.positions)] != list(layout.positions):
-            self._rewrite([*layout.positions, *self._all_columns()])
+        if layout.ordered:
+            self._first_columns = list(layout.positions)
+        if not self._is_in_order() and self._can_afford(2):
+            self._rewrite([*self._first_columns, *self._all_columns(), *new])
         elif new and self._can_afford(1):
             # Keep the next rewrite in hand: the late column must be there before it is needed.
             self._rewrite([*self._all_columns(), *new], late_column=not self._can_afford(2))
@@ -85,6 +89,9 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
         layout.pick = picker([layout.positions.get(name, len(cells) - 1) for name in self._columns])
         layout.fitted_header = self._header
         return layout.pick(cells)
+
+    def _is_in_order(self) -> bool:
+        return self._columns[: len(self._first_columns)] == self._first_columns
 
     def _all_columns(self) -> list[str]:
         return [*(name for name in self._columns if name != LATE_COLUMN), *self._late]
@@ -183,8 +190,11 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
 
     def close(self) -> None:
         super().close()
-        if LATE_COLUMN in self._columns:
+        if self._is_untidy():
             with files.folder_lock(self._run.path):
                 self._adopt()
-                if LATE_COLUMN in self._columns:
-                    self._rewrite(self._all_columns())
+                if self._is_untidy():
+                    self._rewrite([*self._first_columns, *self._all_columns()])
+
+    def _is_untidy(self) -> bool:
+        return LATE_COLUMN in self._columns or (bool(self._columns) and not self._is_in_order())

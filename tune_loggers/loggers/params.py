@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
@@ -69,15 +70,14 @@ class ParamsFiles:
             return value
         if id(value) not in ancestors and len(ancestors) < MAX_DEPTH:
             ancestors = (*ancestors, id(value))
-            parts = _settings(value)
-            if isinstance(parts, Mapping):
+            parts = _parts(value)
+            if isinstance(parts, dict):
                 return {
                     self._picklable(key, path, ancestors): self._picklable(part, f"{path}/{describe(key)}", ancestors)
                     for key, part in parts.items()
                 }
-            if isinstance(value, (list, tuple)):
-                items = [self._picklable(item, path, ancestors) for item in value]
-                return items if isinstance(value, list) else tuple(items)
+            if parts is not None:
+                return type(parts)(self._picklable(item, path, ancestors) for item in parts)
         self._run.problems.report(f"{path!r} cannot be pickled; {PARAMS_PICKLE} has its description instead.")
         return describe(value)
 
@@ -89,8 +89,13 @@ def _pickled(value: Any) -> bytes:
         return b""
 
 
-def _settings(value: Any) -> Any:
-    try:
-        return value.to_dict()
-    except Exception:
-        return value
+def _parts(value: Any) -> Any:
+    """A plain dict, list or tuple of what a container holds, or None."""
+    with suppress(Exception):
+        value = value.to_dict()
+    with suppress(Exception):  # Even isinstance can raise, as it does for a dead weak proxy.
+        if isinstance(value, Mapping):
+            return dict(value.items())
+        if isinstance(value, (list, tuple)):
+            return list(value) if isinstance(value, list) else tuple(value)
+    return None
