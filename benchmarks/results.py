@@ -93,7 +93,7 @@ def measure(name, results, with_floor=False):
 
     if with_floor:
         contenders["floor"] = partial(floor, results, sizes)
-    medians = compare(contenders, check, rounds=3)
+    medians = compare(contenders, check)
     report(f"Per result, {name}", "Ray's callbacks", medians["ray"][0], medians["ours"][0])
     notes = f"    bytes on disk per result: {medians['ours'][1]:,.0f}; Ray's: {medians['ray'][1]:,.0f}"
     print(notes + (f"; floor: {duration(medians['floor'][0])}" if with_floor else ""))

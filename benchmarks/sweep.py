@@ -70,7 +70,7 @@ def results_per_second(loggers, pairs, iterations):
 
 def run():
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
-    for name, loggers, pairs in [("ours", logger_callbacks(), 60), ("Ray's", rays_callbacks(), 6)]:
+    for name, loggers, pairs in [("ours", logger_callbacks(), 150), ("Ray's", rays_callbacks(), 6)]:
         logged, without, ratio = results_per_second(loggers, scaled(pairs), scaled(100))
         print(f"Sweep with {name}, results a second: {logged:.0f}; no loggers: {without:.0f}; {ratio:.0%}", flush=True)
     del os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"]

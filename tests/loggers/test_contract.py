@@ -161,6 +161,22 @@ def test_a_tag_keeps_its_kind_also_after_reopening(log, warned):
     assert list(files.values(logdir, "text")) == ["x (text)"]
 
 
+def test_runs_with_the_same_keys_keep_their_own_options_and_tags(tmp_path, backend):
+    result = {"x": 1, "y": 2}
+    runs = {
+        "plain": ([result], {}, ["x", "y"]),
+        "clash": ([{"x": "text"}, result], {}, ["x (scalars)", "y"]),
+        "prefix": ([result], {"prefix": "p"}, ["p/x", "p/y"]),
+        "include": ([result], {"include": "x"}, ["x"]),
+        "exclude": ([result], {"exclude": "x"}, ["y"]),
+        "plain again": ([result], {}, ["x", "y"]),
+    }
+    for name, (results, options, tags) in runs.items():
+        logdir = log_with(tmp_path / name, results, backend=backend, **options)
+        assert list(files.scalars(logdir)) == tags
+        assert list(files.csv_rows(logdir)[0]) == [tag.removeprefix("p/")[0] for tag in tags]
+
+
 def test_prefix_filters_and_step_key(log):
     result = {"a": {"keep": 1, "drop": 2}, "b": 3, "n": {"epoch": 40}, "timesteps_total": 7}
     logdir = log(result, prefix="ray/tune", include=["a/*"], exclude="*drop", step_key="n/epoch")

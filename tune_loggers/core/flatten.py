@@ -6,7 +6,7 @@ around each float) is done once per `Shape`. Values are read afresh from every r
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -44,6 +44,17 @@ class Shape:
         self.tree = self._read_dict(())
         self._rename_clashes()
         self.by_tag = {leaf.tag: leaf for leaf in self.leaves}
+        self._shared: dict[tuple[Any, ...], Any] = {}
+
+    def shared(self, prepare: Callable[..., _Plan], *settings: Hashable) -> _Plan:
+        """``prepare(self, *settings)``, made once for all loggers: a sweep's trials have the same keys."""
+        key = prepare, settings
+        plan: _Plan | None = self._shared.get(key)
+        if plan is None:
+            if len(self._shared) >= _MAX_PLANS:
+                self._shared.clear()
+            plan = self._shared[key] = prepare(self, *settings)
+        return plan
 
     def position(self, leaf: Leaf) -> int:
         """Where a leaf is in a list of the numbers followed by the other values."""
@@ -167,7 +178,7 @@ def _walk(
     number_types = _NUMBER_TYPES
     for value in mapping.values():
         kind = type(value)
-        if kind in number_types:
+        if kind is float or kind in number_types:
             numbers.append(value)
             continue
         if not (kind is dict or kind is bool or value is None or (kind is str and value.isascii()) or is_plain):

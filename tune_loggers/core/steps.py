@@ -10,6 +10,8 @@ from tune_loggers.core.names import STEP_KEYS
 
 def as_step(value: Any) -> int | None:
     """The 64-bit step that a value stands for, if any."""
+    if type(value) is int and 0 <= value < 2**63:
+        return value
     if value is None or value is True or value is False or isinstance(value, str):
         return None
     try:

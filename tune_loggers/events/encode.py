@@ -30,6 +30,8 @@ _pack_time = struct.Struct("<cdc").pack
 @lru_cache(maxsize=1024)
 def varint(number: int) -> bytes:
     """A 64-bit integer as protobuf spells it."""
+    if 0x80 <= number < 0x4000:  # most iterations, without the loop
+        return bytes((number & 0x7F | 0x80, number >> 7))
     number &= 2**64 - 1
     digits = bytearray()
     while number > 0x7F:
@@ -102,7 +104,7 @@ class ScalarTemplate:
         self._fields[::2] = gaps
 
     def fill(self, numbers: Sequence[Any]) -> bytes:
-        fields = self._fields
+        fields = self._fields.copy()  # Loggers in several threads may share this template.
         fields[1::2] = numbers
         try:
             return self._pack(*fields)

@@ -8,6 +8,7 @@ from tune_loggers.core.csv_text import text_cell
 from tune_loggers.core.flatten import Leaf, Plans, Row, Shape
 from tune_loggers.core.json_text import TooManyElementsError, to_json
 from tune_loggers.core.names import CONFIG, CSV_FIELDNAMES, LATE_COLUMN, PROGRESS_FILE
+from tune_loggers.core.options import Globs, TagFilter
 from tune_loggers.core.values import unused_name
 from tune_loggers.loggers.base import RowLogger
 from tune_loggers.loggers.config_history import ConfigHistory
@@ -30,7 +31,7 @@ class CSVLogger(RowLogger):
         self._file = CsvFile(self._run, self._options.escape_formulas)
         self._configs = ConfigHistory(self._run, PROGRESS_FILE)
         self._configs.note(self.config, self._file.next_row)
-        self._fieldnames: list[str] | None = None
+        self._fieldnames: tuple[str, ...] = ()
         self._plans = Plans(self._plan)
 
     def _write(self, row: Row) -> None:
@@ -64,8 +65,8 @@ class CSVLogger(RowLogger):
 
     def _fix_columns(self, fieldnames: Any) -> bool:
         """Take on a result's ``csv_fieldnames``, and tell whether the columns changed."""
-        names = list(map(str, fieldnames)) if isinstance(fieldnames, list) else []
-        if fieldnames is None or names == self._fieldnames:
+        names = tuple(map(str, fieldnames)) if isinstance(fieldnames, list) else ()
+        if fieldnames is None or (names and names == self._fieldnames):
             return False
         if not (names and all(names)):
             self._run.problems.report(f"{CSV_FIELDNAMES!r} is ignored: it must be a list of flat keys.")
@@ -75,18 +76,7 @@ class CSVLogger(RowLogger):
         return True
 
     def _plan(self, shape: Shape) -> _Plan:
-        if self._fieldnames:
-            chosen = {name: shape.by_tag.get(name) for name in self._fieldnames if name != CSV_FIELDNAMES}
-        else:
-            metrics = (leaf for leaf in shape.leaves if leaf.path[0] not in (CONFIG, CSV_FIELDNAMES))
-            chosen = {leaf.tag: leaf for leaf in metrics if self._options.wants(leaf.tag)}
-        others = [leaf for leaf in chosen.values() if leaf and not leaf.is_number]
-        after_numbers = {leaf: position for position, leaf in enumerate(others, shape.number_count)}
-        blank = shape.number_count + len(others)
-        positions = {
-            _column_name(name, shape): after_numbers.get(leaf, leaf.slot) if leaf else blank
-            for name, leaf in chosen.items()
-        }
+        positions, others = shape.shared(_columns, self._fieldnames, self._options.include, self._options.exclude)
         return _Plan(Layout(positions, bool(self._fieldnames)), others, CSV_FIELDNAMES in shape.by_tag)
 
     def update_config(self, config: Any) -> None:
@@ -98,6 +88,26 @@ class CSVLogger(RowLogger):
 
     def close(self) -> None:
         self._run.problems.attempt(self._file.close, self._configs.close)
+
+
+def _columns(
+    shape: Shape, fieldnames: tuple[str, ...], include: Globs, exclude: Globs
+) -> tuple[dict[str, int], list[Leaf]]:
+    """The position of each column's cell, and the leaves of the cells that follow the numbers."""
+    if fieldnames:
+        chosen = {name: shape.by_tag.get(name) for name in fieldnames if name != CSV_FIELDNAMES}
+    else:
+        wants = TagFilter(include, exclude)
+        metrics = (leaf for leaf in shape.leaves if leaf.path[0] not in (CONFIG, CSV_FIELDNAMES))
+        chosen = {leaf.tag: leaf for leaf in metrics if wants(leaf.tag)}
+    others = [leaf for leaf in chosen.values() if leaf and not leaf.is_number]
+    after_numbers = {leaf: position for position, leaf in enumerate(others, shape.number_count)}
+    blank = shape.number_count + len(others)
+    positions = {
+        _column_name(name, shape): after_numbers.get(leaf, leaf.slot) if leaf else blank
+        for name, leaf in chosen.items()
+    }
+    return positions, others
 
 
 def _column_name(tag: str, shape: Shape) -> str:

@@ -71,7 +71,7 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
     def _fit(self, layout: Layout, cells: list[bytes]) -> Sequence[bytes]:
         """Make room for a new layout, and return the row's cells in the file's order."""
         known = set(self._columns)
-        new = [name for name in layout.positions if name not in known]
+        new = list(itertools.filterfalse(known.__contains__, layout.positions))
         if layout.ordered:
             self._first_columns = list(layout.positions)
         if not self._is_in_order() and self._can_afford(2):
@@ -86,7 +86,7 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
             late = {name: cells[layout.positions[name]].decode() for name in new}
             packed = text_cell(json.dumps(late, ensure_ascii=False, separators=(",", ":")))
             return [packed if c == LATE_COLUMN else cells[layout.positions.get(c, -1)] for c in self._columns]
-        layout.pick = picker([layout.positions.get(name, len(cells) - 1) for name in self._columns])
+        layout.pick = picker(list(map(layout.positions.get, self._columns, itertools.repeat(len(cells) - 1))))
         layout.fitted_header = self._header
         return layout.pick(cells)
 
@@ -105,7 +105,7 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
         if late_column:
             columns.append(LATE_COLUMN)
         bom = BOM_UTF8 if self._header.startswith(BOM_UTF8) else b""
-        header = bom + b",".join(_header_cell(name, self._escape_formulas) for name in columns) + self._end
+        header = bom + b",".join(map(_header_cell, columns, itertools.repeat(self._escape_formulas))) + self._end
         self._run.replace(self._name, itertools.chain([header], self._moved_rows(columns)), durable=self._durable)
         self._rewritten += self._size
         self._header, self._columns, self._late = header, columns, {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from orjson import dumps
 
@@ -24,9 +23,6 @@ class _Template(NamedTuple):
     pick: Callable[[Sequence[bytes]], Sequence[bytes]]
 
 
-_templates: WeakKeyDictionary[Shape, _Template] = WeakKeyDictionary()
-
-
 class JsonLogger(RowLogger):
     """Writes each whole result as a line of ``result.json``, and ``params.json`` and ``params.pkl``."""
 
@@ -38,7 +34,7 @@ class JsonLogger(RowLogger):
         self._configs.note(self.config, self._file.next_row)
 
     def _write(self, row: Row) -> None:
-        template = _templates.get(row.shape) or _templates.setdefault(row.shape, _template(row.shape))
+        template = row.shape.shared(_template)
         texts = row.texts()[0]
         if row.others:
             texts = texts + [dumps(v) if type(v) in _SIMPLE else self._encode(v, row) for v in row.others]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from tune_loggers.core.flatten import Leaf, Plans, Row, Shape, flatten, picker
 from tune_loggers.core.names import NOT_PLOTTED
-from tune_loggers.core.options import Options
+from tune_loggers.core.options import Globs, Options, TagFilter
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import describe
 from tune_loggers.events.encode import ScalarTemplate, scalar_summary, text_summary
@@ -26,9 +27,19 @@ def to_tf_values(result: Mapping[Any, Any], path: Sequence[str] = ()) -> list[tu
 
 
 class _Plan(NamedTuple):
+    tags: list[str]
     scalars: ScalarTemplate
     pick: Callable[[Sequence[Any]], Sequence[Any]]
     others: list[Leaf]
+
+
+def _usual_plan(shape: Shape, include: Globs, exclude: Globs, prefix: str, legacy: bool) -> _Plan:
+    wants = TagFilter(include, exclude)
+    leaves = [leaf for leaf in shape.leaves if leaf.path[0] not in NOT_PLOTTED and wants(leaf.tag)]
+    numbers = [leaf for leaf in leaves if leaf.is_number]
+    tags = [prefix + leaf.tag for leaf in numbers]
+    others = [leaf for leaf in leaves if not leaf.is_number]
+    return _Plan(tags, ScalarTemplate(tags, legacy), picker([leaf.slot for leaf in numbers]), others)
 
 
 class Summaries:
@@ -63,12 +74,12 @@ class Summaries:
         self._texts.clear()
 
     def _plan(self, shape: Shape) -> _Plan:
-        wants = self._options.wants
-        leaves = [leaf for leaf in shape.leaves if leaf.path[0] not in NOT_PLOTTED and wants(leaf.tag)]
-        numbers = [leaf for leaf in leaves if leaf.is_number]
-        template = ScalarTemplate([self._tag(leaf.tag, "scalars") for leaf in numbers], self._options.legacy_scalars)
-        others = [leaf for leaf in leaves if not leaf.is_number]
-        return _Plan(template, picker([leaf.slot for leaf in numbers]), others)
+        options = self._options
+        plan = shape.shared(_usual_plan, options.include, options.exclude, self._prefix, options.legacy_scalars)
+        if set(map(self._plugins.setdefault, plan.tags, repeat("scalars"))) <= {"scalars"}:
+            return plan
+        tags = [self._tag(tag.removeprefix(self._prefix), "scalars") for tag in plan.tags]
+        return plan._replace(tags=tags, scalars=ScalarTemplate(tags, options.legacy_scalars))
 
     def _other(self, key: str, value: Any) -> bytes:
         if value is None:
