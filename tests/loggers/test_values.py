@@ -1,10 +1,12 @@
 """No value ends a run or costs a neighbouring one."""
 
 import argparse
+import bisect
 import collections
 import copy
 import dataclasses
 import enum
+import functools
 import json
 import math
 import pickle
@@ -22,8 +24,9 @@ from hypothesis import strategies as st
 from support import files
 from support.logs import ALL, log
 
-from tune_loggers import UnifiedLogger, to_tf_values
+from tune_loggers import JsonLogger, UnifiedLogger, to_tf_values
 from tune_loggers.core import values
+from tune_loggers.loggers import params
 
 
 class Level(enum.IntEnum):
@@ -213,6 +216,16 @@ def test_an_unpicklable_config_value_costs_only_itself(tmp_path, warned):
     assert pickle.loads((tmp_path / "params.pkl").read_bytes())["f"](1) == 2
     (message,) = warned()
     assert "lock" in message
+
+
+def test_a_config_that_is_just_too_deep_to_pickle(tmp_path):
+    def nested(depth):
+        return functools.reduce(lambda inner, _: {"in": inner}, range(depth), 0)
+
+    too_deep = bisect.bisect(range(20_000), False, key=lambda depth: not params._pickled(nested(depth)))
+    for depth in range(too_deep - 15, too_deep + 5):
+        log(tmp_path, [], config={"lr": depth, "odd": nested(depth)}, loggers=[JsonLogger])
+        assert pickle.loads((tmp_path / "params.pkl").read_bytes())["lr"] == depth
 
 
 def test_a_config_value_that_cannot_even_be_inspected(tmp_path):

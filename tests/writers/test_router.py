@@ -1,41 +1,15 @@
 """DistributedWriter without Ray: alone, and over a message bus between real processes."""
 
-import json
 import multiprocessing
 import pickle
 import queue
 import threading
-from collections import defaultdict
 
 import pytest
 from support import files
+from support.bus import Bus, log_over_a_lossy_bus
 
 from tune_loggers import DistributedWriter
-
-
-class Bus:
-    """Broadcasts JSON to every process, and loses each process's first ``drop`` messages."""
-
-    is_active = True
-
-    def __init__(self, inboxes, index, drop=0):
-        self._inboxes, self._drop = inboxes, drop
-        self._handlers = defaultdict(list)
-        threading.Thread(target=self._listen, args=(inboxes[index],), daemon=True).start()
-
-    def _listen(self, inbox):
-        for message in iter(inbox.get, None):
-            event, args, kwargs = json.loads(message)
-            for handler in self._handlers[event]:
-                handler(*args, **kwargs)
-
-    def on(self, event, fn):
-        self._handlers[event].append(fn)
-
-    def emit(self, event, *args, **kwargs):
-        self._drop -= 1
-        for inbox in self._inboxes if self._drop < 0 else ():
-            inbox.put(json.dumps([event, args, kwargs]))
 
 
 @pytest.fixture(autouse=True)
@@ -44,19 +18,10 @@ def no_root_yet(monkeypatch):
 
 
 def test_over_a_lossy_bus(tmp_path):
-    context = multiprocessing.get_context("fork")
+    context = multiprocessing.get_context("forkserver")  # A plain fork can crash once Ray has run here.
     with context.Manager() as manager:
         inboxes = [manager.Queue() for _ in range(3)]
-
-        def work(index):
-            writer = DistributedWriter.get_instance(tmp_path / "unused").plugin(Bus(inboxes, index, drop=1))
-            for step in range(2000):
-                writer.add_scalar(f"w{index}", step, step)
-            if index == 1:  # The other just ends.
-                writer.flush()
-                assert len(files.scalars(tmp_path / "logs")["w1"]) == 2000
-
-        workers = [context.Process(target=work, args=(index,)) for index in (1, 2)]
+        workers = [context.Process(target=log_over_a_lossy_bus, args=(inboxes, index, tmp_path)) for index in (1, 2)]
         for worker in workers:
             worker.start()
         with DistributedWriter(tmp_path / "logs").plugin(Bus(inboxes, 0, drop=1), is_writer=True) as writer:

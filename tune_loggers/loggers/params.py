@@ -33,10 +33,8 @@ class ParamsFiles:
         self.unwritten: list[str] = []
 
     def write(self, config: Any) -> None:
-        self._contents = {
-            PARAMS_JSON: to_params_json(checked_config(config, self._run)),
-            PARAMS_PICKLE: self._pickle(config),
-        }
+        plain = checked_config(config, self._run)
+        self._contents = {PARAMS_JSON: to_params_json(plain), PARAMS_PICKLE: self._pickle(config, plain)}
         self.write_again()
 
     def write_again(self) -> None:
@@ -61,8 +59,12 @@ class ParamsFiles:
         if self.unwritten:
             self._run.problems.lost(f"{' and '.join(self.unwritten)} in {self._run.path} could not be written.")
 
-    def _pickle(self, config: Any) -> bytes:
-        return _pickled(config) or _pickled(self._picklable(config, "config", ())) or _pickled(None)
+    def _pickle(self, config: Any, plain: dict[str, Any]) -> bytes:
+        if pickled := _pickled(config) or _pickled(self._picklable(config, "config", ())):
+            return pickled
+        # Each part can be pickled, but together they are nested too deeply.
+        self._run.problems.report(f"The config cannot be pickled; {PARAMS_PICKLE} has what {PARAMS_JSON} has.")
+        return _pickled(plain)
 
     def _picklable(self, value: Any, path: str, ancestors: tuple[int, ...]) -> Any:
         """A copy with text in place of just the parts that cannot be pickled."""
