@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import shutil
+import time
 import weakref
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from support import files
 from support.logs import iterations
 from support.sweeps import logged_ids
 from support.trials import make_trial, report, sync
+from tensorboard.plugins.hparams import api_pb2
 
 from tune_loggers import logger_callbacks
 from tune_loggers.integrations import trial_log
@@ -180,6 +182,24 @@ def test_rows_wait_when_a_deleted_file_cannot_be_fetched(trial, outage):
         report(callbacks, trial, {"id": number, "training_iteration": number})
     end(callbacks, trial)
     assert logged_ids(trial.path) == [[1, 2, 3, 4, 5]] * 3
+
+
+@pytest.mark.parametrize("seconds_later", [0, 1, 2, 60])
+@pytest.mark.parametrize("ids", [[], [3]])
+def test_a_new_status_comes_before_stored_files_that_staging_lost(seconds_later, ids, tmp_path, monkeypatch):
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now)
+    run(callbacks := logger_callbacks(), trial := make_trial(tmp_path), [1, 2])
+    for callback in callbacks:
+        callback.on_trial_error(0, [trial], trial)
+    run(callbacks, trial, [])
+    sync(trial)
+    shutil.rmtree(trial.local_path)
+    now += seconds_later
+    run(callbacks, trial, ids)
+    end(callbacks, trial)
+    assert logged_ids(trial.path) == [[1, 2, *ids]] * 3
+    assert files.hparams_records(trial.path, "session_end_info")[0].status == api_pb2.STATUS_SUCCESS
 
 
 def test_params_that_changed_after_the_last_sync_are_stored(tmp_path):

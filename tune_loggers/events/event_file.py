@@ -48,10 +48,18 @@ def _version_record() -> bytes:
     return event_record(wall_time=time.time(), file_version="brain.Event:2")
 
 
-def write_first(directory: str, records: bytes) -> None:
-    """Put records in a new file that TensorBoard reads before all others."""
-    second = min(stamps(directory).values(), default=int(time.time())) - 1
-    files.create(os.path.join(directory, f"{_STEM}{second:010d}.00"), _version_record() + records)
+class FirstFiles:
+    """Puts records in new files that TensorBoard reads before all others."""
+
+    def __init__(self, directory: str, before: int) -> None:
+        """Their names come ``before`` that second, even once the directory has been emptied."""
+        self._directory = directory
+        self._second = before
+
+    def write(self, records: bytes) -> None:
+        self._second = min([self._second, *stamps(self._directory).values()]) - 1
+        os.makedirs(self._directory, exist_ok=True)
+        files.create(os.path.join(self._directory, f"{_STEM}{self._second:010d}.00"), _version_record() + records)
 
 
 class EventFile:
@@ -61,13 +69,19 @@ class EventFile:
     short write, a fork or a deletion, the file is left alone and a new one begins.
     """
 
-    def __init__(self, directory: str, suffix: str = "", on_deleted: Callable[[], bytes] = bytes) -> None:
-        """``on_deleted`` is called when the file has vanished, and returns records to write again."""
+    def __init__(
+        self, directory: str, suffix: str = "", on_deleted: Callable[[], bytes] = bytes, after: str = ""
+    ) -> None:
+        """``on_deleted`` is called when the file has vanished, and returns records to write again.
+
+        Its names sort ``after`` that one, even once the directory has been emptied.
+        """
         self._directory = directory
         self._suffix = suffix
         self._on_deleted = on_deleted
         self._preamble = b""
-        self._path = self._last_name = ""
+        self._path = ""
+        self._last_name = after
         self._size = 0
         self._pid = forks.pid
         self._unsynced: list[str] = []

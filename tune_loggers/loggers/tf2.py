@@ -13,7 +13,7 @@ from tune_loggers.core.outbox import Outbox
 from tune_loggers.core.steps import Axis, as_step
 from tune_loggers.events import hparams
 from tune_loggers.events.encode import CONFIG_CHANGED, markdown_list, restart_records, summary_record
-from tune_loggers.events.event_file import EventFile, write_first
+from tune_loggers.events.event_file import EventFile, FirstFiles, stamps
 from tune_loggers.events.history import History
 from tune_loggers.events.position import position_fields
 from tune_loggers.loggers.base import RowLogger
@@ -34,7 +34,9 @@ class TF2Logger(RowLogger):
     def _init(self) -> None:
         run, options = self._run, self._options
         self._params = ParamsFiles(run)
-        self._file = self._open_file()
+        existing = stamps(run.path)  # If deleted here, they live on in storage, so their names stay taken.
+        self._first_files = FirstFiles(run.path, before=min(existing.values(), default=int(time.time())))
+        self._file = self._open_file(after=max(existing, default=""))
         self._outbox: Outbox[bytes] = Outbox(f"the event file in {run.path}", self._file.write, run.problems)
         history = History(run.path)
         self._summaries = Summaries(options, run.problems, history.plugins)
@@ -63,12 +65,12 @@ class TF2Logger(RowLogger):
             self._params.write(self.config)
         self._send((self._start_record if history.hparams is None else b"") + self._tags_record())
 
-    def _open_file(self) -> EventFile | TensorFlowFile:
+    def _open_file(self, after: str) -> EventFile | TensorFlowFile:
         if self._options.backend == "tensorflow":
             from tune_loggers.events.tensorflow_file import TensorFlowFile
 
             return TensorFlowFile(self._run.path, on_deleted=self._recover)
-        return EventFile(self._run.path, on_deleted=self._recover)
+        return EventFile(self._run.path, on_deleted=self._recover, after=after)
 
     def _recover(self) -> bytes:
         self._params.write_again()
@@ -158,7 +160,7 @@ class TF2Logger(RowLogger):
         if not self._has_status:
             self._send(record)
         else:  # TensorBoard believes the first status that it reads, so the new one must come before.
-            self._run.problems.attempt(partial(write_first, self._run.path, record))
+            self._run.problems.attempt(partial(self._first_files.write, record))
         self._has_status, self._status = True, succeeded
 
     def flush(self) -> None:
