@@ -202,6 +202,15 @@ def test_a_new_status_comes_before_stored_files_that_staging_lost(seconds_later,
     assert files.hparams_records(trial.path, "session_end_info")[0].status == api_pb2.STATUS_SUCCESS
 
 
+@pytest.mark.parametrize("ending", ["on_trial_error", "on_trial_complete"])
+def test_a_trial_that_ends_before_any_starts_does_not_split_a_mixed_column(ending, tmp_path):
+    trials = [make_trial(tmp_path, {"batch": batch}) for batch in (True, 32)]
+    for callback in logger_callbacks():
+        getattr(callback, ending)(0, trials, trials[0])
+        callback.on_trial_start(0, trials, trials[1])
+    assert [files.hparams(trial.local_path) for trial in trials] == [{"batch": "True"}, {"batch": "32"}]
+
+
 def test_params_that_changed_after_the_last_sync_are_stored(tmp_path):
     run(callbacks := logger_callbacks(), trial := make_trial(tmp_path, {"lr": 0.125}), [1])
     sync(trial)

@@ -205,11 +205,23 @@ class TF2LoggerCallback(_Callback, stock.TBXLoggerCallback):
         self._columns.written.update(state.get("hparam_columns", {}))
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self._look_ahead(trials, trial)
+        super().on_trial_start(iteration, trials, trial, **info)
+
+    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self._look_ahead(trials, trial)
+        super().on_trial_complete(iteration, trials, trial, **info)
+
+    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self._look_ahead(trials, trial)
+        super().on_trial_error(iteration, trials, trial, **info)
+
+    def _look_ahead(self, trials: list[Any], trial: Any) -> None:
+        """Learn the columns' types before a trial's row is written: as it starts, or ends without starting."""
         if self._options["hparams"] and trial not in self._seen:
             unseen = list(takewhile(lambda other: other not in self._seen, reversed(trials)))  # Tune appends.
             self._seen.update(unseen)
             self._columns.expect(config_cells(plain_config(other.config)[0]) for other in unseen)
-        super().on_trial_start(iteration, trials, trial, **info)
 
     def log_trial_end(self, trial: Any, failed: bool = False) -> None:
         if trial not in self._logs:  # It ended without starting, and still needs its row and status.
