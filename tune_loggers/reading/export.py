@@ -134,7 +134,7 @@ class _Spool:
 def _numeric_metrics(table: pa.Table, selection: Selection) -> Iterable[str]:
     """Ray's bookkeeping is left out, unless it was asked for by name."""
     numeric = (field.name for field in table.schema if field.type not in (pa.string(), pa.null()))
-    return (name for name in numeric if is_metric(name) and (name not in NOT_PLOTTED or selection.names(name)))
+    return (name for name in filter(is_metric, numeric) if name not in NOT_PLOTTED or selection.includes_by_name(name))
 
 
 def _combine(group: Group, trials: _Spool, selection: Selection) -> pa.Table:

@@ -99,7 +99,7 @@ class Selection:
             self._kept[name] = self._wants(name)
         return self._kept[name]
 
-    def names(self, name: str) -> bool:
+    def includes_by_name(self, name: str) -> bool:
         return name in (self._include or ())
 
     def apply(self, trial: Trial) -> pa.Table:
