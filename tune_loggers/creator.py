@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from tune_loggers.core.files import StrPath, local_path, safe_name
+from tune_loggers.core.files import StrPath, local_path, safe_name, unique_stamp
 from tune_loggers.core.options import OptionKeywords, Options
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.rundir import RunDir, make_writable
@@ -95,7 +94,7 @@ class LoggerCreator:
     def _directory(self) -> str:
         path = os.path.join(self.local_dir, self._name)
         if self._unique:
-            path = f"{path}_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(4).hex()}"
+            path = f"{path}_{unique_stamp(random_bytes=4)}"
             os.mkdir(path)
         return path
 

@@ -6,6 +6,7 @@ import errno
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -67,6 +68,11 @@ def distinct_name(text: str) -> str:
     """
     unsafe = _NOT_IN_NAMES if text.strip(". ") else re.compile(".")
     return safe_name(unsafe.sub(lambda found: f"%{ord(found[0]):02X}", text))
+
+
+def unique_stamp(random_bytes: int = 2) -> str:
+    """The end of a new directory's name: the time, so that names sort, and a random part."""
+    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(random_bytes).hex()}"
 
 
 def append(path: str, data: bytes, size: int, head: bytes = b"") -> int:

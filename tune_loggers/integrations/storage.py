@@ -8,13 +8,13 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 from pyarrow import fs
 
+from tune_loggers.core.files import unique_stamp
 from tune_loggers.core.names import PARAMS_JSON, PARAMS_PICKLE, PROGRESS_FILE, RESULT_FILE
 from tune_loggers.core.rundir import RunDir
 from tune_loggers.events.event_file import is_event_file
@@ -73,7 +73,7 @@ def _is_another_trials(filesystem: Any, folder: str, name: str, trial_id: str) -
 
 
 def _set_aside(filesystem: Any, folder: str, names: Iterable[str]) -> str:
-    aside = f"earlier_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}"
+    aside = f"earlier_{unique_stamp()}"
     logs = [
         name
         for name in names

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from tune_loggers.core.files import unique_stamp
 from tune_loggers.core.flatten import Row
 from tune_loggers.core.rundir import RunDir
 from tune_loggers.integrations.storage import CONTINUED_PREFIX, NameFilter, fetch_history
@@ -17,7 +18,7 @@ from tune_loggers.loggers.base import RowLogger
 MAX_WAITING_RESULTS = 1000
 
 # The same for all three callbacks, and different from any earlier driver's.
-_CONTINUED = f"{CONTINUED_PREFIX}{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}"
+_CONTINUED = f"{CONTINUED_PREFIX}{unique_stamp()}"
 
 
 class TrialLog:
