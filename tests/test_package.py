@@ -21,8 +21,12 @@ LAYERS = [
     {"creator"},
     {"board"},
     {"integrations"},
-    {"loggers", "writers", "reading"},
-    {"events"},
+    {"outputs"},
+    {"analysis"},
+    {"reading"},
+    {"loggers", "writers"},
+    {"formats"},
+    {"storage"},
     {"core"},
 ]
 

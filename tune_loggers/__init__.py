@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tune_loggers.board import TensorBoardServer
     from tune_loggers.creator import tf2_logger_creator_factory
+    from tune_loggers.formats.tensors.records import Mode
     from tune_loggers.integrations.callbacks import (
         CSVLoggerCallback,
         JsonLoggerCallback,
@@ -23,13 +25,12 @@ if TYPE_CHECKING:
     from tune_loggers.loggers.summaries import to_tf_values
     from tune_loggers.loggers.tf2 import TF2Logger
     from tune_loggers.loggers.unified import LOGGERS, UnifiedLogger
-    from tune_loggers.reading.export import export_results
-    from tune_loggers.reading.plot import plot_results
+    from tune_loggers.outputs.export import export_results
+    from tune_loggers.outputs.plot import plot_results
+    from tune_loggers.outputs.summary import summarize_results
     from tune_loggers.reading.results import read_results
-    from tune_loggers.reading.summary import summarize_results
+    from tune_loggers.reading.tensors import TensorReader
     from tune_loggers.writers.summary_writer import SummaryWriter
-    from tune_loggers.writers.tensor_format import Mode
-    from tune_loggers.writers.tensor_reader import TensorReader
     from tune_loggers.writers.tensor_writer import TensorWriter
 
 __version__ = "0.1.0"
@@ -76,15 +77,20 @@ _MODULES = {
     "loggers.summaries": ["to_tf_values"],
     "loggers.tf2": ["TF2Logger"],
     "loggers.unified": ["LOGGERS", "UnifiedLogger"],
-    "reading.export": ["export_results"],
-    "reading.plot": ["plot_results"],
+    "outputs.export": ["export_results"],
+    "outputs.plot": ["plot_results"],
     "reading.results": ["read_results"],
-    "reading.summary": ["summarize_results"],
+    "outputs.summary": ["summarize_results"],
     "writers.summary_writer": ["SummaryWriter"],
-    "writers.tensor_format": ["Mode"],
-    "writers.tensor_reader": ["TensorReader"],
+    "formats.tensors.records": ["Mode"],
+    "reading.tensors": ["TensorReader"],
     "writers.tensor_writer": ["TensorWriter"],
 }
+
+# A pickle names the module that a class or function was in when it was made. These have moved, and
+# this package answers for them, since it has every public name.
+_FORMER_MODULES = "reading.export reading.plot reading.summary writers.tensor_format writers.tensor_reader"
+sys.modules.update({f"{__name__}.{module}": sys.modules[__name__] for module in _FORMER_MODULES.split()})
 
 if not TYPE_CHECKING:  # A type checker would take this as leave to import any name at all.
 

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from tune_loggers.core.files import StrPath, local_path, safe_name, unique_stamp
 from tune_loggers.core.options import OptionKeywords, Options
 from tune_loggers.core.problems import Problems
-from tune_loggers.core.rundir import RunDir, make_writable
 from tune_loggers.core.values import valid_text
-from tune_loggers.events.history import first_hparams
+from tune_loggers.formats.events.history import first_hparams
 from tune_loggers.loggers.tf2 import TF2Logger
 from tune_loggers.loggers.unified import LOGGERS, LoggerClass, UnifiedLogger, checked_loggers
+from tune_loggers.storage.directory import RunDir, make_writable
+from tune_loggers.storage.files import StrPath, local_path, safe_name, unique_stamp
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -9,7 +9,7 @@ from support import files
 from support.logs import log as log_with
 
 from tune_loggers import CSVLogger
-from tune_loggers.core.rundir import RunDir
+from tune_loggers.storage.directory import RunDir
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_late_fieldnames_reorder_but_drop_no_old_cell(log):
 
 
 def test_fieldnames_that_keep_changing_do_not_rewrite_for_every_row(log, monkeypatch):
-    monkeypatch.setattr("tune_loggers.loggers.csv_file._FREE_REWRITE_BYTES", 0)
+    monkeypatch.setattr("tune_loggers.formats.csv.writer._FREE_REWRITE_BYTES", 0)
     rewritten, replace = [], os.replace
     monkeypatch.setattr(os, "replace", lambda old, new: rewritten.append(os.path.getsize(old)) or replace(old, new))
     rows = log(*({"a": n, "b": n, "csv_fieldnames": ["ab"[n % 2]]} for n in range(1000, 2000)))

@@ -26,7 +26,7 @@ from support.logs import ALL, log
 
 from tune_loggers import JsonLogger, UnifiedLogger, to_tf_values
 from tune_loggers.core import values
-from tune_loggers.loggers import params
+from tune_loggers.formats import params
 
 
 class Level(enum.IntEnum):

@@ -14,11 +14,11 @@ from support.logs import log
 from tensorboard.compat.proto import event_pb2
 
 from tune_loggers import CSVLogger, JsonLogger, TF2Logger, read_results
-from tune_loggers.events import records
-from tune_loggers.reading.csv_results import read_csv_results
-from tune_loggers.reading.decoding import UnreadableError
-from tune_loggers.reading.event_results import EventRows
-from tune_loggers.reading.json_results import read_json_results
+from tune_loggers.core.decoding import UnreadableError
+from tune_loggers.formats.csv.reader import read_csv_results
+from tune_loggers.formats.events import records
+from tune_loggers.formats.events.reader import EventRows
+from tune_loggers.formats.json.reader import read_json_results
 
 RESULTS = [{"n": n, "note": 'é, "q"\nx', "ok": n > 11, "in": {"n": 0}, "loss": n / 8 - 1} for n in range(10, 15)]
 

@@ -13,7 +13,7 @@ from support import files
 from support.logs import log
 
 from tune_loggers import JsonLogger, SummaryWriter, export_results, plot_results, read_results, summarize_results
-from tune_loggers.reading import to_xlsx
+from tune_loggers.outputs import to_xlsx
 
 LOSSES = {(0.5, 0): [4, 2, 3], (0.5, 1): [6, 4], (0.25, 0): [3, 1, math.nan], (0.25, 1): [5, 3, 2.5]}
 

@@ -10,7 +10,7 @@ from support import files
 from support.logs import ALL, iterations, log
 
 from tune_loggers import CSVLogger, JsonLogger, SummaryWriter, TF2Logger, UnifiedLogger, read_results
-from tune_loggers.reading import json_results
+from tune_loggers.formats.json import reader as json_results
 from tune_loggers.reading.runs import Run
 
 every_format = pytest.mark.parametrize("logger", ALL)
@@ -204,7 +204,7 @@ def test_include_and_exclude(tmp_path, warned):
 
 
 def test_a_set_aside_file_and_late_columns_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("tune_loggers.loggers.csv_file._FREE_REWRITE_BYTES", 0)
+    monkeypatch.setattr("tune_loggers.formats.csv.writer._FREE_REWRITE_BYTES", 0)
     (tmp_path / "progress.csv").write_text("k0;x\n0,5;1\n")
     running = CSVLogger({}, tmp_path)
     for n in range(1, 60):

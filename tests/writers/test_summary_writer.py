@@ -15,7 +15,7 @@ from support.waiting import wait_for
 from tensorboard.compat.proto import event_pb2, graph_pb2
 
 from tune_loggers import SummaryWriter
-from tune_loggers.events import encode, records, scalar_batch
+from tune_loggers.formats.events import encode, records, scalar_batch
 
 RNG = np.random.default_rng(0)
 IMAGE, LABELS, SCORES = RNG.random((3, 8, 8)), RNG.integers(0, 2, 50), RNG.random(50)

@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as arrays
 from support import files
 
 from tune_loggers import Mode, TensorReader, TensorWriter
-from tune_loggers.events import records
+from tune_loggers.formats.events import records
 
 
 def assert_same(found, expected):

@@ -1,1 +1,1 @@
-"""What every format shares: values, flattening, steps, options and safe file operations."""
+"""Values, flattening, steps and options: what everything else builds on."""

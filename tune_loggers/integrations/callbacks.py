@@ -14,7 +14,6 @@ from tune_loggers.core.flatten import Row
 from tune_loggers.core.hparams import HParamColumns, config_cells
 from tune_loggers.core.options import OptionKeywords, Options
 from tune_loggers.core.problems import Problems
-from tune_loggers.core.rundir import RunDir
 from tune_loggers.core.values import plain_config
 from tune_loggers.integrations import ray_private
 from tune_loggers.integrations.storage import PROGRESS_FILES, store_newer
@@ -23,6 +22,7 @@ from tune_loggers.loggers.base import RowLogger, flatten_or_report
 from tune_loggers.loggers.csv import CSVLogger
 from tune_loggers.loggers.json import JsonLogger
 from tune_loggers.loggers.tf2 import TF2Logger
+from tune_loggers.storage.directory import RunDir
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

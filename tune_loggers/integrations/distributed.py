@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakSet, WeakValueDictionary
 
-from tune_loggers.core.files import StrPath
 from tune_loggers.core.problems import Problems, log
 from tune_loggers.integrations import last_calls
 from tune_loggers.integrations.owner import Address, OwnerTransport, ray_is_usable
+from tune_loggers.storage.files import StrPath
 from tune_loggers.writers.buffer import Buffer
 from tune_loggers.writers.remote import Receiver, Sender
 from tune_loggers.writers.router import Router, RouterTransport, serve

@@ -14,11 +14,11 @@ from typing import Any
 
 from pyarrow import fs
 
-from tune_loggers.core.files import unique_stamp
 from tune_loggers.core.names import PARAMS_JSON, PARAMS_PICKLE, PROGRESS_FILE, RESULT_FILE
-from tune_loggers.core.rundir import RunDir
-from tune_loggers.events.event_file import is_event_file
+from tune_loggers.formats.events.event_file import is_event_file
 from tune_loggers.integrations import ray_private
+from tune_loggers.storage.directory import RunDir
+from tune_loggers.storage.files import unique_stamp
 
 NameFilter = Callable[[str], bool]
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from ray.train.v2.api.callback import UserCallback
 
-from tune_loggers.core import files
 from tune_loggers.core.names import ITERATION, SINCE_RESTORE, STEP_KEYS
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import Simplifier
+from tune_loggers.storage import files
 
 #: In the log directory: by run name, the count of reports at its last checkpoint.
 _COUNTS_FILE = "train_checkpoints.json"

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tune_loggers.core.files import unique_stamp
 from tune_loggers.core.flatten import Row
-from tune_loggers.core.rundir import RunDir
 from tune_loggers.integrations.storage import CONTINUED_PREFIX, NameFilter, fetch_history
 from tune_loggers.loggers.base import RowLogger
+from tune_loggers.storage.directory import RunDir
+from tune_loggers.storage.files import unique_stamp
 
 MAX_WAITING_RESULTS = 1000
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from tune_loggers.core.files import StrPath
 from tune_loggers.core.flatten import Row, flatten
 from tune_loggers.core.options import OptionKeywords, Options
 from tune_loggers.core.problems import Problems
-from tune_loggers.core.rundir import RunDir
+from tune_loggers.storage.directory import RunDir
+from tune_loggers.storage.files import StrPath
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

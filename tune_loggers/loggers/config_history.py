@@ -7,9 +7,9 @@ from typing import Any
 
 from tune_loggers.core.json_text import to_json, to_params_json
 from tune_loggers.core.names import config_history_of
-from tune_loggers.core.rundir import RunDir
 from tune_loggers.core.values import plain_config
-from tune_loggers.loggers.line_file import JsonLines
+from tune_loggers.storage.directory import RunDir
+from tune_loggers.storage.line_file import JsonLines
 
 
 class ConfigHistory:

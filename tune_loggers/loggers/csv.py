@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tune_loggers.core.csv_text import text_cell
 from tune_loggers.core.flatten import Leaf, Plans, Row, Shape
 from tune_loggers.core.json_text import TooManyElementsError, to_json
 from tune_loggers.core.names import CONFIG, CSV_FIELDNAMES, LATE_COLUMN, PROGRESS_FILE
 from tune_loggers.core.options import Globs, TagFilter
 from tune_loggers.core.values import unused_name
+from tune_loggers.formats.csv.text import text_cell
+from tune_loggers.formats.csv.writer import CsvFile, Layout
 from tune_loggers.loggers.base import RowLogger
 from tune_loggers.loggers.config_history import ConfigHistory
-from tune_loggers.loggers.csv_file import CsvFile, Layout
 
 
 class _Plan(NamedTuple):

@@ -10,10 +10,10 @@ from orjson import dumps
 from tune_loggers.core.flatten import Row, Shape, picker
 from tune_loggers.core.json_text import TooManyElementsError, to_json
 from tune_loggers.core.names import CSV_FIELDNAMES, RESULT_FILE
+from tune_loggers.formats.params import ParamsFiles
 from tune_loggers.loggers.base import RowLogger
 from tune_loggers.loggers.config_history import ConfigHistory
-from tune_loggers.loggers.line_file import JsonLines
-from tune_loggers.loggers.params import ParamsFiles
+from tune_loggers.storage.line_file import JsonLines
 
 _SIMPLE = frozenset({str, bool, type(None)})
 

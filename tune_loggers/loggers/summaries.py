@@ -11,7 +11,7 @@ from tune_loggers.core.names import NOT_PLOTTED
 from tune_loggers.core.options import Globs, Options, TagFilter
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import describe
-from tune_loggers.events.encode import ScalarTemplate, scalar_summary, text_summary
+from tune_loggers.formats.events.encode import ScalarTemplate, scalar_summary, text_summary
 
 
 def to_tf_values(result: Mapping[Any, Any], path: Sequence[str] = ()) -> list[tuple[str, float]]:
@@ -90,7 +90,7 @@ class Summaries:
             changed = self._texts.get(key) != value
             self._texts[key] = value
             return self.text(key, value) if changed else b""
-        from tune_loggers.events import arrays  # It needs numpy, which plain numbers do not.
+        from tune_loggers.formats.events import arrays  # It needs numpy, which plain numbers do not.
 
         try:
             classified = arrays.classify(value)

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 from tune_loggers.core.flatten import Row
 from tune_loggers.core.hparams import config_cells
 from tune_loggers.core.names import CONFIG, ITERATION, RAY_PREFIX, SINCE_RESTORE
-from tune_loggers.core.outbox import Outbox
 from tune_loggers.core.steps import Axis, as_step
-from tune_loggers.events import hparams
-from tune_loggers.events.encode import CONFIG_CHANGED, markdown_list, restart_records, summary_record
-from tune_loggers.events.event_file import EventFile, FirstFiles, stamps
-from tune_loggers.events.history import History
-from tune_loggers.events.position import position_fields
+from tune_loggers.formats.events import hparams
+from tune_loggers.formats.events.encode import CONFIG_CHANGED, markdown_list, restart_records, summary_record
+from tune_loggers.formats.events.event_file import EventFile, FirstFiles, stamps
+from tune_loggers.formats.events.history import History
+from tune_loggers.formats.events.position import position_fields
+from tune_loggers.formats.params import ParamsFiles, checked_config
 from tune_loggers.loggers.base import RowLogger
 from tune_loggers.loggers.config_curves import ConfigCurves
-from tune_loggers.loggers.params import ParamsFiles, checked_config
 from tune_loggers.loggers.summaries import Summaries
+from tune_loggers.storage.outbox import Outbox
 
 if TYPE_CHECKING:
-    from tune_loggers.events.tensorflow_file import TensorFlowFile
+    from tune_loggers.formats.events.tensorflow_file import TensorFlowFile
 
 
 class TF2Logger(RowLogger):
@@ -67,7 +67,7 @@ class TF2Logger(RowLogger):
 
     def _open_file(self, after: str) -> EventFile | TensorFlowFile:
         if self._options.backend == "tensorflow":
-            from tune_loggers.events.tensorflow_file import TensorFlowFile
+            from tune_loggers.formats.events.tensorflow_file import TensorFlowFile
 
             return TensorFlowFile(self._run.path, on_deleted=self._recover)
         return EventFile(self._run.path, on_deleted=self._recover, after=after)

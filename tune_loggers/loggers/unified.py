@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tune_loggers.core.files import StrPath
 from tune_loggers.core.options import OptionKeywords
 from tune_loggers.loggers.base import Logger, RowLogger, flatten_or_report
 from tune_loggers.loggers.csv import CSVLogger
 from tune_loggers.loggers.tf2 import TF2Logger
+from tune_loggers.storage.files import StrPath
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -1,1 +1,1 @@
-"""Logs in, tables out."""
+"""Paths to tables: find the runs, choose a source, join the configs."""

@@ -12,15 +12,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tune_loggers.core.columns import MIXED, Rows, is_config, table_of
+from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.hparams import MAX_CELL_CHARS
 from tune_loggers.core.names import CONFIG, PARAMS_JSON, config_history_of
 from tune_loggers.core.values import ADDRESS, valid_text
-from tune_loggers.events.event_file import is_event_file
-from tune_loggers.reading.columns import MIXED, Rows, is_config, table_of
-from tune_loggers.reading.decoding import UnreadableError, Warn, as_utf8
-from tune_loggers.reading.event_results import hparams_in
-from tune_loggers.reading.json_results import parse_lines
+from tune_loggers.formats.events.event_file import is_event_file
+from tune_loggers.formats.events.reader import hparams_in
+from tune_loggers.formats.json.reader import parse_lines
 from tune_loggers.reading.runs import Run
 
 _Config = dict[str, Any]

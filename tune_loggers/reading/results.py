@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 import pyarrow as pa
 
+from tune_loggers.core.columns import STEP, TRIAL, concatenate, is_config, is_metric, to_dataframe
 from tune_loggers.core.options import Globs, TagFilter, as_globs, suggestion
 from tune_loggers.core.problems import log
-from tune_loggers.reading.columns import STEP, TRIAL, concatenate, is_config, is_metric, to_dataframe
 from tune_loggers.reading.runs import Paths, Run, find_runs
 from tune_loggers.reading.trial import Trial, read_trial
 
@@ -34,7 +34,7 @@ def read_results(path: Paths, *, all_rows: bool = False, include: Globs = None, 
     columns stay unless an ``include`` pattern starts with ``config``, or they are excluded.
     """
     selection = Selection(include, exclude)
-    trials = [trial._replace(table=selection.apply(trial)) for trial in read_trials(path, all_rows)]
+    trials = [trial._replace(table=selection.apply(trial)) for trial in each_trial(path, all_rows)]
     selection.check()
     table = concatenate([trial.table for trial in trials])
     frame: pd.DataFrame = to_dataframe(table.select(sorted(table.column_names, key=is_config)))
@@ -42,7 +42,7 @@ def read_results(path: Paths, *, all_rows: bool = False, include: Globs = None, 
     return frame
 
 
-def read_trials(path: Paths, all_rows: bool = False, progress: bool = False) -> Iterator[Trial]:
+def each_trial(path: Paths, all_rows: bool = False, progress: bool = False) -> Iterator[Trial]:
     """Each trial that has results, one at a time. A bad one costs only itself."""
     runs = find_runs(path)
     found = superseded = 0

@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 
 from pyarrow import ArrowException, fs
 
-from tune_loggers.core.files import StrPath, is_uri, local_path
+from tune_loggers.core.decoding import Warn
 from tune_loggers.core.names import PROGRESS_FILE, RESULT_FILE
 from tune_loggers.core.problems import log
 from tune_loggers.core.values import unused_name, valid_text
-from tune_loggers.events.event_file import is_event_file
-from tune_loggers.reading.decoding import Warn
+from tune_loggers.formats.events.event_file import is_event_file
+from tune_loggers.storage.files import StrPath, is_uri, local_path
 
 Paths = StrPath | Iterable[StrPath]
 

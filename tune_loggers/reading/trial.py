@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from tune_loggers.core.columns import STEP, TRIAL, Rows, concatenate, is_config, values_of
+from tune_loggers.core.decoding import Warn
 from tune_loggers.core.names import PROGRESS_FILE, RESULT_FILE, STEP_KEYS
 from tune_loggers.core.steps import Axis
 from tune_loggers.core.values import unused_name
-from tune_loggers.events.event_file import is_event_file
-from tune_loggers.reading.columns import STEP, TRIAL, Rows, concatenate, is_config, values_of
+from tune_loggers.formats.csv.reader import read_csv_results
+from tune_loggers.formats.events.event_file import is_event_file
+from tune_loggers.formats.events.reader import EventRows, first_step_key
+from tune_loggers.formats.json.reader import read_json_results
 from tune_loggers.reading.configs import part_of_trial, with_event_config, with_logged_config, without_addresses
-from tune_loggers.reading.csv_results import read_csv_results
-from tune_loggers.reading.decoding import Warn
-from tune_loggers.reading.event_results import EventRows, first_step_key
-from tune_loggers.reading.json_results import read_json_results
+from tune_loggers.reading.inference import current_rows
 from tune_loggers.reading.runs import Run
-from tune_loggers.reading.superseded import current_rows
 
 _SET_ASIDE = re.compile(r"progress\.(\d+)\.csv")
 

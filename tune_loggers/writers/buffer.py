@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakSet
 
 from tune_loggers.core.problems import Problems
-from tune_loggers.events.scalar_batch import scalar_records
+from tune_loggers.formats.events.scalar_batch import scalar_records
 from tune_loggers.writers.folder import EVENTS, Folder, Parcel
 
 MAX_BUFFERED_BYTES = 4 * 2**20

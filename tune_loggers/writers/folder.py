@@ -7,10 +7,10 @@ import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tune_loggers.core import files
-from tune_loggers.core.outbox import Outbox
 from tune_loggers.core.problems import Problems
-from tune_loggers.events.event_file import EventFile
+from tune_loggers.formats.events.event_file import EventFile
+from tune_loggers.storage import files
+from tune_loggers.storage.outbox import Outbox
 
 EVENTS, REPLACE, APPEND = "events", "replace", "append"
 

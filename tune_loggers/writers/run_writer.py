@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorboardX import FileWriter
 
-from tune_loggers.events.records import frame
+from tune_loggers.formats.events.records import frame
 from tune_loggers.writers.buffer import Buffer
 from tune_loggers.writers.folder import EVENTS, Parcel, inside
 

@@ -20,14 +20,14 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.x2num import make_np
 
-from tune_loggers.core.files import StrPath, distinct_name, local_path, safe_name
 from tune_loggers.core.hparams import HParamColumns, config_cells
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import plain_config, tensor_to_numpy, valid_text
-from tune_loggers.events import hparams
-from tune_loggers.events.arrays import encode_video
-from tune_loggers.events.encode import float32, markdown_list, restart_records
-from tune_loggers.events.scalar_batch import scalar_head
+from tune_loggers.formats.events import hparams
+from tune_loggers.formats.events.arrays import encode_video
+from tune_loggers.formats.events.encode import float32, markdown_list, restart_records
+from tune_loggers.formats.events.scalar_batch import scalar_head
+from tune_loggers.storage.files import StrPath, distinct_name, local_path, safe_name
 from tune_loggers.writers.buffer import Buffer, LocalBuffer
 from tune_loggers.writers.folder import APPEND, REPLACE, Folder, Parcel
 from tune_loggers.writers.graphs import RawGraph, tensorflow_graph

@@ -14,16 +14,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.core import files, forks
-from tune_loggers.core.outbox import Outbox
+from tune_loggers.core import forks
 from tune_loggers.core.problems import Problems
-from tune_loggers.core.rundir import make_writable
 from tune_loggers.core.values import tensor_to_numpy, valid_text
-from tune_loggers.events.arrays import histogram_summary
-from tune_loggers.events.encode import summary_record
-from tune_loggers.writers import tensor_format
+from tune_loggers.formats.events.arrays import histogram_summary
+from tune_loggers.formats.events.encode import summary_record
+from tune_loggers.formats.tensors import records as tensor_format
+from tune_loggers.formats.tensors.records import DATA, FOLDER, INDEX, Entry, Mode, as_mode
+from tune_loggers.storage import files
+from tune_loggers.storage.directory import make_writable
+from tune_loggers.storage.outbox import Outbox
 from tune_loggers.writers.folder import EVENTS, Folder, Parcel
-from tune_loggers.writers.tensor_format import DATA, FOLDER, INDEX, Entry, Mode, as_mode
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -1,0 +1,1 @@
+"""Tables to tables: what a sweep's results say."""

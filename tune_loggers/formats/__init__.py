@@ -1,0 +1,1 @@
+"""One package for each file format: what writes a file sits beside what reads it."""

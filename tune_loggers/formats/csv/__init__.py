@@ -1,0 +1,1 @@
+"""``progress.csv``, both ways."""

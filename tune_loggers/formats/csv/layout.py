@@ -1,0 +1,126 @@
+"""Find the separator, the header and the sound rows of a CSV file."""
+
+from __future__ import annotations
+
+import re
+from itertools import islice
+from typing import NamedTuple
+
+from tune_loggers.core.decoding import UnreadableError, Warn
+from tune_loggers.core.names import STEP_KEYS
+from tune_loggers.formats.csv.text import (
+    cell_text,
+    ends_in_quotes,
+    is_blank,
+    split_cells,
+    split_records,
+    without_quoted,
+)
+
+_SEPARATORS = (b",", b";", b"\t", b"|")
+_DECLARED_SEPARATOR = re.compile(rb'"?sep=([,;\t|])"?[,;\t]*\r?\n', re.IGNORECASE)
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
+_SPREADSHEET_FLAG = re.compile(rb"(?:^|,)(?:TRUE|FALSE)(?:,|\r?$)")
+_MAX_TITLE_LINES = 30
+_MAX_RESYNCS = 100
+
+
+class Layout(NamedTuple):
+    separator: bytes
+    names: list[str]
+    records: list[bytes]  # each with a cell for every name, and without its line end
+    lost: list[int]  # as in `Rows`
+
+
+def find_layout(data: bytes, warn: Warn, *, resaved: bool) -> Layout:
+    """``resaved`` says that the file's encoding shows it was written by another program."""
+    declared = _DECLARED_SEPARATOR.match(data)
+    lines = data[declared.end() if declared else 0 :].splitlines(keepends=True)
+    headers = {separator: _header(lines, separator) for separator in ([declared[1]] if declared else _SEPARATORS)}
+    for candidate, (names, _, body_start) in headers.items():
+        _check_not_in_one_column(names, lines[body_start : body_start + 1], candidate)
+    separator = max(headers, key=lambda candidate: _likeness(headers[candidate][0]))
+    names, header, body_start = headers[separator]
+    if not names:
+        return Layout(separator, [], [], [])
+    if body_start == len(lines) and not header.endswith((b"\n", b"\r")):
+        warn("ends inside its header")
+    resaved = resaved or separator != b"," or header.endswith(b"\r") or len(header.splitlines()) < body_start
+    return Layout(separator, names, *_sound_records(lines, body_start, header, separator, warn, resaved))
+
+
+def _likeness(names: list[str]) -> tuple[bool, int]:
+    """How much a row looks like a header."""
+    return any(key in names for key in STEP_KEYS), sum(map(bool, names))
+
+
+def _check_not_in_one_column(names: list[str], first_lines: list[bytes], separator: bytes) -> None:
+    """A spreadsheet that expects another separator puts each line in one cell, and saves it that way."""
+    if not (names and first_lines and "," in names[0]) or any(names[1:]):
+        return
+    cells = split_cells(first_lines[0], separator)
+    is_wrapped = len(names) > 1 or (separator == b"," and not cells[0].startswith(b'"['))
+    if is_wrapped and not any(cells[1:]) and cells[0].count(b",") >= names[0].count(","):
+        raise UnreadableError("each row is in a single cell; split that column at its commas, and save it again")
+
+
+def _header(lines: list[bytes], separator: bytes) -> tuple[list[str], bytes, int]:
+    """Its names, its text and the line after it.
+
+    It is the first row that names a step key, or else the widest of the rows before the first number.
+    """
+    best: tuple[list[str], bytes, int] = ([], b"", 0)
+    position, after_gap, after_number = 0, False, False
+    for record in islice(split_records(lines, separator), _MAX_TITLE_LINES):
+        position += len(record.splitlines())
+        names = [cell_text(cell) for cell in split_cells(record, separator)]
+        (has_step, width), (_, best_width) = _likeness(names), _likeness(best[0])
+        has_number = any(map(_NUMBER.fullmatch, names))
+        if has_step and (width > best_width or not has_number):
+            return names, record, position
+        after_number = after_number or (has_number and best_width > 0)
+        if not after_number and (width > best_width or (width == best_width == 1 and after_gap)):
+            best = names, record, position
+        after_gap = not record.strip()
+    return best
+
+
+def _sound_records(
+    lines: list[bytes], position: int, header: bytes, separator: bytes, warn: Warn, resaved: bool
+) -> tuple[list[bytes], list[int]]:
+    header = header.rstrip(b"\r\n")
+    width = without_quoted(header, separator).count(separator) + 1
+    sound: list[bytes] = []
+    lost: list[int] = []
+    damaged: list[int] = []
+    short: list[int] = []
+    records = split_records(islice(lines, position, None), separator)
+    while (record := next(records, None)) is not None:
+        line, first_line = record.rstrip(b"\r\n"), position + 1
+        spans = len(record.splitlines()) if b'"' in record else 1
+        position += spans
+        bare = without_quoted(line, separator)
+        extra = bare.count(separator) + 1 - width
+        is_open = b'"' in bare and ends_in_quotes(line, separator)
+        if line == header or is_blank(line, separator):
+            continue
+        if is_open or b"\0" in line or (extra > 0 and not bare.endswith(separator * extra)) or (extra and spans > 1):
+            damaged.append(first_line)
+            lost.append(len(sound))
+            if spans > 1 and len(damaged) < _MAX_RESYNCS:  # A stray quote has swallowed the next rows.
+                position = first_line
+                records = split_records(islice(lines, position, None), separator)
+        elif line == record and (extra < 0 or not (resaved or _SPREADSHEET_FLAG.search(bare))):
+            warn("has no line end after its last row, which may be unfinished and is left out")
+        elif extra < 0 and damaged and damaged[-1] == first_line - 1:
+            damaged.append(first_line)  # the rest of a damaged record
+        else:
+            short += [first_line] * (extra < 0)
+            sound.append(line[: len(line) - extra] if extra > 0 else line + separator * -extra)
+    if damaged and not sound:
+        raise UnreadableError(f"line {damaged[0]} does not fit the {width} column(s) of the header")
+    if damaged:
+        warn(f"has {len(damaged)} line(s) that do not fit its header and are left out; the first is line {damaged[0]}")
+    if short:
+        warn(f"has {len(short)} row(s) with too few cells, read as ending in blanks; the first is line {short[0]}")
+    return sound, lost

@@ -1,0 +1,97 @@
+"""Decide whether, and how, an existing ``progress.csv`` can be continued."""
+
+from __future__ import annotations
+
+import re
+from codecs import BOM_UTF8
+from typing import IO, NamedTuple
+
+from tune_loggers.formats.csv.text import (
+    ends_in_quotes,
+    is_blank,
+    split_cells,
+    split_records,
+    unescape,
+    unquote,
+    without_quoted,
+)
+
+_DECIMAL_COMMA = re.compile(rb'"-?\d+,\d+(?:E[-+]\d+)?"')
+_DECIMAL_POINT = re.compile(rb"(?:^|,)-?\d+(?:\.\d+|(?:\.\d+)?e[-+]?\d+)(?:,|\r?$)")
+_SPREADSHEET_FLAG = re.compile(rb"(?:^|,)(?:TRUE|FALSE)(?:,|\r?$)")
+
+
+class ForeignDialectError(Exception):
+    """Our rows would not fit this file. The message says why."""
+
+
+class Survey(NamedTuple):
+    header: bytes  # as it is in the file, with any byte-order mark and its line end
+    columns: list[str]
+    rows: int  # that are not blank
+    whole_size: int  # up to the end of the last whole record
+    #: What to add to a last record that lacks only its line end.
+    missing_end: bytes = b""
+    #: A last record that is dropped as torn, but might have been whole.
+    doubtful: bytes = b""
+
+
+def line_end(header: bytes) -> bytes:
+    return b"\r\n" if header.endswith(b"\r\n") else b"\n"
+
+
+def survey(stream: IO[bytes], escape_formulas: bool) -> Survey:
+    """Read through a file, which may be torn or re-saved by a spreadsheet."""
+    records = split_records(stream)
+    header = next(records, b"")
+    _check_text(header, is_header=True)
+    if not header.endswith(b"\n") or ends_in_quotes(header):
+        return Survey(b"", [], 0, 0, doubtful=header if b"\n" in header else b"")
+    columns = [unquote(cell).decode() for cell in split_cells(header.removeprefix(BOM_UTF8))]
+    columns = list(map(unescape, columns)) if escape_formulas else columns
+    if "" in columns or len(set(columns)) < len(columns):
+        raise ForeignDialectError("its first line is not a header of distinct names")
+    rows, size = 0, len(header)
+    resaved = header.startswith(BOM_UTF8)
+    commas = points = False
+    for record in records:
+        _check_text(record)
+        bare = without_quoted(record)
+        width = bare.count(b",") + 1
+        is_open = b'"' in bare and ends_in_quotes(record)
+        if width > len(columns) and not is_open:
+            raise ForeignDialectError("it has rows with more cells than its header")
+        if not points:
+            points, commas = bool(_DECIMAL_POINT.search(bare)), commas or bool(_DECIMAL_COMMA.search(record))
+        resaved = resaved or (rows == 0 and bool(_SPREADSHEET_FLAG.search(bare)))
+        if is_open or not record.endswith(b"\n"):
+            complete = width == len(columns) and not is_open
+            # Some spreadsheets leave out the last line end. From any other writer, that is a tear.
+            if complete and (resaved or record.endswith(b"\r")):
+                end = b"\n" if record.endswith(b"\r") else line_end(header)
+                found = Survey(header, columns, rows + (not is_blank(record)), size + len(record), missing_end=end)
+            else:
+                found = Survey(header, columns, rows, size, doubtful=record if complete or b"\n" in record else b"")
+            break
+        rows, size = rows + (not is_blank(record)), size + len(record)
+    else:
+        found = Survey(header, columns, rows, size)
+    if commas and not points:
+        raise ForeignDialectError("it has decimal commas")
+    return found
+
+
+def _check_text(record: bytes, is_header: bool = False) -> None:
+    if is_header:
+        bare = without_quoted(record.removeprefix(BOM_UTF8))
+        if b"\0" in record:
+            raise ForeignDialectError("it is not UTF-8")
+        if not ends_in_quotes(bare) and (b";" in bare or b"\t" in bare):
+            raise ForeignDialectError("it is not separated by commas")
+        if not ends_in_quotes(bare) and b"\r" in bare.rstrip(b"\r\n"):
+            raise ForeignDialectError("its lines end in carriage returns")
+    if not record.isascii() and record.endswith(b"\n"):  # A tear may fall inside a character.
+        try:
+            record.decode()
+        except UnicodeDecodeError:
+            raise ForeignDialectError("it is not UTF-8") from None

@@ -1,0 +1,134 @@
+"""Events and scalars as bytes, fast.
+
+Serialised protobuf messages merge when concatenated. So protobuf serialises each tag once, around
+a marker, and a result only fills in its floats.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
+
+from tune_loggers.formats.events.records import MAX_RECORD_BYTES, frame
+
+#: The message of a restart that came with a new config, and so replays nothing.
+CONFIG_CHANGED = "config changed"
+
+# How protobuf announces the first three fields of an Event.
+WALL_TIME_FIELD, STEP_FIELD, SUMMARY_FIELD = b"\x09", b"\x10", b"\x2a"
+
+_MARKER = b"\xfe\xff\xfe\x7e"  # a finite float32 that is not UTF-8, so no tag contains it
+_FLOAT = struct.Struct("<f")
+_pack_time = struct.Struct("<cdc").pack
+
+
+@lru_cache(maxsize=1024)
+def varint(number: int) -> bytes:
+    """A 64-bit integer as protobuf spells it."""
+    if 0x80 <= number < 0x4000:  # most iterations, without the loop
+        return bytes((number & 0x7F | 0x80, number >> 7))
+    number &= 2**64 - 1
+    digits = bytearray()
+    while number > 0x7F:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    digits.append(number)
+    return bytes(digits)
+
+
+def summary_record(wall_time: float, step: int, summary: bytes, position: bytes = b"") -> bytes:
+    """The record of ``Event(wall_time=..., step=..., summary=...)``, from a serialised summary."""
+    if len(summary) > MAX_RECORD_BYTES - 64:
+        raise ValueError("an event cannot exceed 2 GiB")
+    opening = _pack_time(WALL_TIME_FIELD, wall_time, STEP_FIELD)
+    return frame(b"".join((opening, varint(step), SUMMARY_FIELD, varint(len(summary)), summary, position)))
+
+
+def event_record(**fields: Any) -> bytes:
+    """The record of any other event."""
+    return frame(event_pb2.Event(**fields).SerializeToString())
+
+
+def restart_records(wall_time: float, step: int, message: str = "") -> bytes:
+    """Tell TensorBoard to drop the points at ``step`` and beyond."""
+    start = event_pb2.SessionLog(status=event_pb2.SessionLog.START, msg=message)
+    # Twice, because the Python loader ignores the first START of a run.
+    return 2 * event_record(wall_time=wall_time, step=step, session_log=start)
+
+
+def float32(number: Any) -> float:
+    """The number, or an infinity where it is beyond float32."""
+    try:
+        _FLOAT.pack(number)
+    except (OverflowError, struct.error):
+        return math.inf if number > 0 else -math.inf
+    return float(number)
+
+
+@lru_cache(maxsize=8192)
+def around_scalar(tag: str, legacy: bool) -> tuple[bytes, bytes]:
+    """The bytes before and after the float in a summary of one scalar."""
+    summary = summary_pb2.Summary()
+    value = summary.value.add(tag=tag)
+    if legacy:
+        (value.simple_value,) = _FLOAT.unpack(_MARKER)
+    else:  # exactly what tf.summary.scalar writes
+        value.metadata.plugin_data.plugin_name = "scalars"
+        value.tensor.dtype = types_pb2.DT_FLOAT
+        value.tensor.tensor_shape.SetInParent()
+        value.tensor.tensor_content = _MARKER
+    before, _, after = summary.SerializeToString().rpartition(_MARKER)
+    return before, after
+
+
+def scalar_summary(tag: str, number: Any, legacy: bool) -> bytes:
+    return _FLOAT.pack(float32(number)).join(around_scalar(tag, legacy))
+
+
+class ScalarTemplate:
+    """Makes the summary of a fixed list of tags with one ``struct.pack``."""
+
+    def __init__(self, tags: Sequence[str], legacy: bool) -> None:
+        gaps = [b""]
+        for tag in tags:
+            before, after = around_scalar(tag, legacy)
+            gaps[-1] += before
+            gaps.append(after)
+        self._pack = struct.Struct("<" + "f".join(f"{len(gap)}s" for gap in gaps)).pack
+        self._fields: list[Any] = [0.0] * (2 * len(gaps) - 1)
+        self._fields[::2] = gaps
+
+    def fill(self, numbers: Sequence[Any]) -> bytes:
+        fields = self._fields.copy()  # Loggers in several threads may share this template.
+        fields[1::2] = numbers
+        try:
+            return self._pack(*fields)
+        except (OverflowError, struct.error):
+            fields[1::2] = map(float32, numbers)
+            return self._pack(*fields)
+
+
+def tensor_summary(tag: str, plugin: str, content: bytes = b"", **tensor: Any) -> bytes:
+    """A summary of one tensor, given as ``TensorProto`` fields, for one of TensorBoard's plugins."""
+    metadata = {"plugin_data": {"plugin_name": plugin, "content": content}}
+    summary = summary_pb2.Summary(value=[{"tag": tag, "metadata": metadata, "tensor": tensor}])
+    return bytes(summary.SerializeToString())
+
+
+def tensor_shape(*sizes: int) -> dict[str, Any]:
+    return {"dim": [{"size": size} for size in sizes]}
+
+
+def text_summary(tag: str, text: str, plugin: str = "text", content: bytes = b"") -> bytes:
+    strings = [text.encode()]
+    return tensor_summary(tag, plugin, content, dtype="DT_STRING", tensor_shape={}, string_val=strings)
+
+
+def markdown_list(lines: Sequence[str]) -> str:
+    """Several strings as one, since a text tensor with several elements breaks other readers."""
+    return "\n".join("- " + line.replace("\n", "\n    ") for line in lines)

@@ -1,0 +1,49 @@
+"""Many events of one scalar each, encoded and checked together so that little Python code runs for each."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+from google_crc32c import value as crc32c
+
+from tune_loggers.formats.events.encode import STEP_FIELD, SUMMARY_FIELD, WALL_TIME_FIELD, around_scalar, varint
+from tune_loggers.formats.events.records import HEADER_SIZE, OVERHEAD, header, masked
+
+_OPENING = np.dtype([("wall_time_field", "S1"), ("wall_time", "<f8"), ("step_field", "S1")])
+_read_length = struct.Struct("<Q").unpack_from
+
+
+def scalar_head(tag: str) -> bytes:
+    """The bytes between the step and the float in an event of one ``simple_value``."""
+    before, _ = around_scalar(tag, True)
+    return SUMMARY_FIELD + varint(len(before) + 4) + before
+
+
+def scalar_records(scalars: Sequence[tuple[bytes, float, int, float]]) -> bytes:
+    """A record for each ``(scalar_head(tag), value, step, wall_time)``."""
+    if not scalars:
+        return b""
+    heads, values, steps, wall_times = zip(*scalars, strict=True)
+    openings = np.empty(len(scalars), _OPENING)
+    openings["wall_time_field"], openings["wall_time"], openings["step_field"] = WALL_TIME_FIELD, wall_times, STEP_FIELD
+    with np.errstate(over="ignore"):
+        floats = np.array(values, "<f8").astype("<f4")
+    fields = zip(openings.view("V10").tolist(), map(varint, steps), heads, floats.view("V4").tolist(), strict=True)
+    return _framed(list(map(b"".join, fields)))
+
+
+def sound_records(data: bytes) -> tuple[list[bytes], int]:
+    """The payloads of a file's whole records and where they end, or nothing if any of them is damaged."""
+    payloads, end, size = [], 0, len(data)
+    while end + OVERHEAD <= size and (next_end := end + OVERHEAD + _read_length(data, end)[0]) <= size:
+        payloads.append(data[end + HEADER_SIZE : next_end - 4])
+        end = next_end
+    return (payloads, end) if data.startswith(_framed(payloads)) else ([], 0)
+
+
+def _framed(payloads: list[bytes]) -> bytes:
+    checksums = masked(np.fromiter(map(crc32c, payloads), "<u4", len(payloads))).view("V4").tolist()
+    return b"".join(chain.from_iterable(zip(map(header, map(len, payloads)), payloads, checksums, strict=True)))

@@ -1,0 +1,81 @@
+"""`EventFile`'s twin that writes through ``tf.summary``."""
+
+from __future__ import annotations
+
+import io
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import tensorflow as tf
+from tensorboard.compat.proto import event_pb2, summary_pb2
+
+from tune_loggers.formats.events.event_file import event_files, stamps
+from tune_loggers.formats.events.records import RecordScanner
+from tune_loggers.storage import files
+
+_CPU = "/CPU:0"
+
+
+class TensorFlowFile:
+    """Replays records as ``tf.summary`` calls, so that both backends log the same things."""
+
+    def __init__(self, directory: str, on_deleted: Callable[[], bytes] = bytes) -> None:
+        self._directory = directory
+        self._on_deleted = on_deleted
+        self._writer: Any = None
+        self._path = ""
+
+    @property
+    def writer(self) -> Any:
+        """The ``tf.summary.SummaryWriter``, opened on first use."""
+        if self._writer is None:
+            # TensorFlow names the file, and within one second its names sort arbitrarily.
+            newest = max(stamps(self._directory).values(), default=0)
+            time.sleep(min(max(newest + 1 - time.time(), 0), 2))
+            before = set(event_files(self._directory))
+            with tf.device(_CPU):
+                self._writer = tf.summary.create_file_writer(self._directory, max_queue=10_000)
+            name = max(set(event_files(self._directory)) - before, default="")
+            self._path = os.path.join(self._directory, name)
+        return self._writer
+
+    def write(self, records: bytes) -> None:
+        if self._writer is not None and not os.path.exists(self._path):
+            self.close()
+            records = self._on_deleted() + records
+        try:
+            # The caller may be inside a device, a name scope or a recording condition of their own.
+            with tf.device(_CPU), self.writer.as_default(), tf.name_scope(""), tf.summary.record_if(True):
+                for payload in RecordScanner(io.BytesIO(records), len(records)):
+                    self._write_event(payload)
+                self.writer.flush()
+        except tf.errors.OpError as error:
+            self.close()
+            raise OSError(error.message) from error
+
+    def _write_event(self, payload: bytes) -> None:
+        event = event_pb2.Event.FromString(payload)
+        if not event.HasField("summary"):
+            # tf.summary has no public call for a restart marker.
+            tf.raw_ops.ImportEvent(writer=self.writer._resource, event=payload)
+        for value in event.summary.value:
+            if value.metadata.plugin_data.plugin_name == "scalars":
+                tf.summary.scalar(value.tag, memoryview(value.tensor.tensor_content).cast("f")[0], event.step)
+            else:
+                summary = summary_pb2.Summary(value=[value]).SerializeToString()
+                tf.summary.experimental.write_raw_pb(summary, event.step)
+
+    def sync(self) -> None:
+        if self._writer is not None:
+            with suppress(tf.errors.OpError):  # The next write meets the same error, and reports it.
+                self._writer.flush()
+            files.sync(self._path)
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            with suppress(tf.errors.OpError):
+                writer.close()

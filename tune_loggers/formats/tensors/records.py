@@ -1,0 +1,122 @@
+"""The tensor store's format, which ``docs/guarantees.md`` describes."""
+
+from __future__ import annotations
+
+import enum
+import json
+import math
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tune_loggers.formats.events.records import frame
+
+FOLDER = "tensors"
+DATA, INDEX = ".data", ".index"
+FORMAT = "tune_loggers.tensors"
+VERSION = 1
+#: The dtype of an array of ``bytes`` objects, which is what TensorFlow makes of a string tensor.
+BYTES = "bytes"
+
+
+class Mode(enum.Enum):
+    """The phase of a run that a tensor belongs to."""
+
+    GLOBAL = "global"
+    TRAIN = "train"
+    EVAL = "eval"
+    PREDICT = "predict"
+
+
+def as_mode(mode: Any) -> Mode:
+    try:
+        return Mode(mode.lower() if isinstance(mode, str) else mode)
+    except ValueError:
+        choices = ", ".join(f"Mode.{choice.name}" for choice in Mode)
+        raise ValueError(f"{mode!r} is not a mode; use one of {choices}.") from None
+
+
+class Entry(NamedTuple):
+    """What a record says about its tensor. ``dtype`` is None for a shape without values."""
+
+    name: str
+    mode: str
+    step: int
+    mode_step: int
+    shape: list[int | None]
+    dtype: Any
+    time: float
+
+
+def opening_record(worker: str) -> bytes:
+    """The first record of a data file."""
+    return frame(json.dumps({"format": FORMAT, "version": VERSION, "worker": worker}).encode())
+
+
+def data_record(entry: Entry, values: bytes) -> bytes:
+    """The entry as a line of JSON, then the values."""
+    return frame(json.dumps(entry._asdict()).encode() + b"\n" + values)
+
+
+def split_data(payload: bytes) -> tuple[Entry, memoryview]:
+    line_end = payload.index(b"\n")
+    return Entry(**json.loads(payload[:line_end])), memoryview(payload)[line_end + 1 :]
+
+
+def index_record(entry: Entry, start: int, end: int) -> bytes:
+    return frame(json.dumps({"start": start, "end": end, **entry._asdict()}).encode())
+
+
+def split_index(payload: bytes) -> tuple[Entry, int, int]:
+    fields = json.loads(payload)
+    start, end = fields.pop("start"), fields.pop("end")
+    return Entry(**fields), start, end
+
+
+def describe_dtype(dtype: np.dtype[Any]) -> Any:
+    """As in a ``.npy`` header, or by name for the types of ``ml_dtypes``, such as bfloat16."""
+    if dtype.hasobject:
+        return BYTES
+    if dtype.type.__module__.startswith("ml_dtypes"):
+        return {"ml_dtypes": dtype.name}
+    return np.lib.format.dtype_to_descr(dtype)
+
+
+def can_hold(array: NDArray[Any]) -> bool:
+    return not array.dtype.hasobject or all(type(item) is bytes for item in array.flat)
+
+
+def to_values(array: NDArray[Any]) -> bytes:
+    if not array.dtype.hasobject:
+        return array.tobytes()
+    ends = np.cumsum([len(item) for item in array.flat], dtype="<u8")
+    return b"".join([ends.tobytes(), *array.flat])
+
+
+def to_array(entry: Entry, values: memoryview) -> NDArray[Any]:
+    shape = [size or 0 for size in entry.shape]
+    if entry.dtype == BYTES:
+        ends = np.frombuffer(values, "<u8", math.prod(shape))
+        items = values[ends.nbytes :]
+        return np.array([bytes(items[a:b]) for a, b in pairwise([0, *ends.tolist()])], object).reshape(shape)
+    if isinstance(entry.dtype, dict):
+        import ml_dtypes
+
+        dtype = np.dtype(getattr(ml_dtypes, entry.dtype["ml_dtypes"]))
+    else:
+        dtype = np.lib.format.descr_to_dtype(_with_tuples(entry.dtype))
+    # frombuffer refuses object arrays, so no file can make it follow a pointer.
+    array: NDArray[Any] = np.frombuffer(bytearray(values), dtype) if len(values) else np.empty(0, dtype)
+    return array.reshape(shape)
+
+
+def _with_tuples(description: Any) -> Any:
+    """JSON has made lists of a structured dtype's fields."""
+    if isinstance(description, str):
+        return description
+    return [
+        (name if isinstance(name, str) else tuple(name), _with_tuples(kind), *map(tuple, shape))
+        for name, kind, *shape in description
+    ]

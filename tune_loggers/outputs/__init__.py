@@ -1,0 +1,1 @@
+"""Tables to people: files and pictures."""

@@ -1,0 +1,120 @@
+"""Write tables to a file that appears whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import sys
+from codecs import BOM_UTF8
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import IO, TYPE_CHECKING
+
+import pyarrow as pa
+
+from tune_loggers.core.columns import MIXED, values_of
+from tune_loggers.outputs.to_csv import write_csv
+from tune_loggers.storage import files
+
+if TYPE_CHECKING:
+    from tune_loggers.outputs.to_xlsx import Chart
+
+_ROW_GROUP_BYTES = 64 * 2**20
+
+
+class OutputFile:
+    """Checks a destination before the long work begins."""
+
+    def __init__(self, path: files.StrPath, endings: Collection[str], force: bool) -> None:
+        if files.is_uri(path):
+            raise ValueError("The output must be a local file, not a URI.")
+        self.path = os.path.realpath(os.path.expanduser(path))
+        self.ending = os.path.splitext(path)[1].lower()
+        self.folder = os.path.dirname(self.path)
+        self._force = force
+        if self.ending not in endings:
+            raise ValueError(f"Cannot tell the format of {path}: its name must end in {', '.join(endings)}.")
+        if not os.path.isdir(self.folder):
+            raise FileNotFoundError(f"The folder {self.folder} does not exist.")
+        self._check_free()
+
+    def _check_free(self) -> None:
+        if os.path.isdir(self.path):
+            raise IsADirectoryError(f"{self.path} is a folder.")
+        if os.path.exists(self.path) and not self._force:
+            raise FileExistsError(f"{self.path} exists; --force (force=True) replaces it.")
+
+    @contextmanager
+    def writing(self) -> Iterator[str]:
+        """A temporary path that becomes the file if all goes well."""
+        temporary = os.path.join(self.folder, f".{os.urandom(4).hex()}.tmp")
+        with files.replacing(self.path, temporary, durable=True):
+            yield temporary
+            self._check_free()
+
+
+class Output:
+    """A table's destination: a file in the format of its ending, or CSV on standard output."""
+
+    def __init__(self, path: files.StrPath | None, separator: str | None, decimal_comma: bool, force: bool) -> None:
+        self.file = None if path is None else OutputFile(path, (".csv", ".tsv", ".xlsx", ".parquet"), force)
+        self.ending = self.file.ending if self.file else ".csv"
+        if self.ending not in (".csv", ".tsv") and (separator or decimal_comma):
+            raise ValueError(f"A separator or decimal comma is for CSV and TSV, not for {self.ending}.")
+        if separator is None:
+            separator = "\t" if self.ending == ".tsv" else ";" if decimal_comma else ","
+        self._separator = "\t" if separator in ("tab", "\\t") else separator
+        if self._separator not in tuple(",;\t|: "):
+            raise ValueError(f"The separator must be one of , ; | : a space or 'tab', not {separator!r}.")
+        self._decimal_comma = decimal_comma
+
+    def write(
+        self,
+        schema: pa.Schema,
+        tables: Iterable[pa.Table],
+        sheet: str,
+        summary: pa.Table | None = None,
+        chart: Chart | None = None,
+    ) -> None:
+        """``sheet``, ``summary`` and ``chart`` are for a workbook."""
+        if self.file is None:
+            self._print(schema, tables)
+            return
+        with self.file.writing() as path:
+            if self.ending == ".xlsx":
+                from tune_loggers.outputs.to_xlsx import write_workbook
+
+                write_workbook(path, sheet, schema, tables, summary, chart)
+                return
+            with open(path, "wb") as stream:
+                if self.ending == ".parquet":
+                    _write_parquet(stream, schema, tables)
+                else:
+                    stream.write(BOM_UTF8)  # Without it, Excel misreads accents.
+                    write_csv(stream.write, schema, tables, self._separator, self._decimal_comma)
+
+    def _print(self, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+        sys.stdout.flush()
+        binary = getattr(sys.stdout, "buffer", None)  # A notebook has none.
+        write = binary.write if binary else lambda data: sys.stdout.write(bytes(data).decode())
+        write_csv(write, schema, tables, self._separator, self._decimal_comma)
+        sys.stdout.flush()
+
+
+def _write_parquet(stream: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    from pyarrow import parquet
+
+    def as_text(column: pa.ChunkedArray) -> pa.Array:
+        return pa.array([None if value is None else str(value) for value in values_of(column)], pa.string())
+
+    stored = pa.schema([field.with_type(pa.string()) if field.type == MIXED else field for field in schema])
+    with parquet.ParquetWriter(stream, stored) as writer:
+        group: list[pa.Table] = []
+        size = 0
+        for table in tables:
+            group.append(pa.table([as_text(c) if c.type == MIXED else c for c in table.columns], schema=stored))
+            size += table.get_total_buffer_size() + 1000 * table.num_columns
+            if size > _ROW_GROUP_BYTES:
+                writer.write_table(pa.concat_tables(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.concat_tables(group))

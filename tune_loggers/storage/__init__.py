@@ -1,0 +1,1 @@
+"""Getting bytes safely into files: appends, locks, retries and uploads."""
