@@ -14,7 +14,9 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     TF_CPP_MIN_LOG_LEVEL="2",
     MPLBACKEND="agg",
-    PYTHONPATH=str(Path(__file__).parent),  # for `support` in Ray's workers
+    PYTHONPATH=os.pathsep.join(
+        filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    ),  # for `support` in Ray's workers
 )
 
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
@@ -31,6 +33,7 @@ def home(tmp_path_factory):
     """Keep ~/ray_results out of the real home."""
     path = tmp_path_factory.mktemp("home")
     os.environ["HOME"] = str(path)
+    os.environ["TUNE_LOGGERS_STAGING"] = str(tmp_path_factory.mktemp("staging"))
     return path
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tune_loggers.board import TensorBoardServer
+    from tune_loggers.core.flatten import Row, to_tf_values
     from tune_loggers.creator import tf2_logger_creator_factory
     from tune_loggers.formats.tensors.records import Mode
     from tune_loggers.integrations.callbacks import (
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from tune_loggers.loggers.base import Logger
     from tune_loggers.loggers.csv import CSVLogger
     from tune_loggers.loggers.json import JsonLogger
-    from tune_loggers.loggers.summaries import to_tf_values
+    from tune_loggers.loggers.run import Run
     from tune_loggers.loggers.tf2 import TF2Logger
     from tune_loggers.loggers.unified import LOGGERS, UnifiedLogger
     from tune_loggers.outputs.export import export_results
@@ -44,6 +45,8 @@ __all__ = [
     "JsonLoggerCallback",
     "Logger",
     "Mode",
+    "Row",
+    "Run",
     "SummaryWriter",
     "TF2Logger",
     "TF2LoggerCallback",
@@ -74,7 +77,8 @@ _MODULES = {
     "loggers.base": ["Logger"],
     "loggers.csv": ["CSVLogger"],
     "loggers.json": ["JsonLogger"],
-    "loggers.summaries": ["to_tf_values"],
+    "core.flatten": ["Row", "to_tf_values"],
+    "loggers.run": ["Run"],
     "loggers.tf2": ["TF2Logger"],
     "loggers.unified": ["LOGGERS", "UnifiedLogger"],
     "outputs.export": ["export_results"],
@@ -89,8 +93,9 @@ _MODULES = {
 
 # A pickle names the module that a class or function was in when it was made. These have moved, and
 # this package answers for them, since it has every public name.
-_FORMER_MODULES = "reading.export reading.plot reading.summary writers.tensor_format writers.tensor_reader"
-sys.modules.update({f"{__name__}.{module}": sys.modules[__name__] for module in _FORMER_MODULES.split()})
+_FORMER_MODULES = ["loggers.summaries", "reading.export", "reading.plot", "reading.summary"]
+_FORMER_MODULES += ["writers.tensor_format", "writers.tensor_reader"]
+sys.modules.update({f"{__name__}.{module}": sys.modules[__name__] for module in _FORMER_MODULES})
 
 if not TYPE_CHECKING:  # A type checker would take this as leave to import any name at all.
 

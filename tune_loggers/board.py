@@ -15,7 +15,7 @@ import time
 from contextlib import closing, suppress
 from typing import IO, TYPE_CHECKING
 
-from tune_loggers.storage.files import StrPath, is_uri, local_path
+from tune_loggers.storage.paths import StrPath, is_uri, local_path
 
 if TYPE_CHECKING:
     from typing_extensions import Self

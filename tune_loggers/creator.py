@@ -7,14 +7,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from tune_loggers.core.options import OptionKeywords, Options
+from tune_loggers.core.hparams import HParamColumns
+from tune_loggers.core.names import is_of_this_run
+from tune_loggers.core.options import OptionKeywords, Options, checked_tags
 from tune_loggers.core.problems import Problems
-from tune_loggers.core.values import valid_text
 from tune_loggers.formats.events.history import first_hparams
-from tune_loggers.loggers.tf2 import TF2Logger
-from tune_loggers.loggers.unified import LOGGERS, LoggerClass, UnifiedLogger, checked_loggers
-from tune_loggers.storage.directory import RunDir, make_writable
-from tune_loggers.storage.files import StrPath, local_path, safe_name, unique_stamp
+from tune_loggers.loggers.run import LoggerClass, Run
+from tune_loggers.loggers.unified import LOGGERS, UnifiedLogger, checked_loggers, start_logger
+from tune_loggers.storage.destination import checked_destination, open_mirror
+from tune_loggers.storage.directory import Directory
+from tune_loggers.storage.paths import StrPath, is_uri, local_path, safe_name, unique_stamp
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,6 +24,11 @@ if TYPE_CHECKING:
     from tune_loggers.board import TensorBoardServer
 
 _RUNS_TO_MATCH = 20  # how many earlier runs a new one's HParams columns are fitted to
+
+# By directory: when it last changed, and its latest runs then.
+_latest: dict[str, tuple[int, list[str]]] = {}
+# Reading earlier runs from a bucket would be slow, so there a run is fitted to those that this process made.
+_bucket_columns: dict[str, HParamColumns] = {}
 
 
 def tf2_logger_creator_factory(
@@ -32,26 +39,36 @@ def tf2_logger_creator_factory(
     unique: bool = True,
     start_server: bool = False,
     tags: Iterable[str] = (),
+    filesystem: Any = None,
     **options: Unpack[OptionKeywords],
 ) -> LoggerCreator:
     """A picklable ``creator(config)`` that returns a `UnifiedLogger` of ``loggers``.
 
-    Each call logs to a fresh ``<local_dir>/<identifier>_<date>_<random>``, or, with
-    ``unique=False``, continues ``<local_dir>/<identifier>``. ``local_dir`` defaults to
-    ``~/ray_results``. ``tags`` are written into each run as TensorBoard text. ``start_server``
-    serves ``local_dir`` until this process ends; the server is ``creator.server``.
+    Args:
+        identifier: A name for the runs. Each call logs to a fresh ``<local_dir>/<identifier>_<date>_<random>``.
+        local_dir: A local directory, or a ``pyarrow.fs`` URI such as ``s3://bucket/runs``. The default is
+            ``~/ray_results``. With a URI, ``logger.logdir`` is a local copy whose files are uploaded.
+        loggers: The formats: `LOGGERS`, `JsonLogger`, or classes of your own.
+        unique: False continues ``<local_dir>/<identifier>`` instead, also from another machine.
+        start_server: Serve ``local_dir`` in TensorBoard until this process ends. The server is ``creator.server``.
+        tags: Labels for the runs. They go into the run record, where ``--where`` finds them, and into
+            TensorBoard as text.
+        filesystem: A ``pyarrow.fs`` or fsspec file system that ``local_dir`` is on.
+        **options: The logging options, such as ``exclude`` or ``upload_every``; see ``docs/logging.md``.
     """
     if not isinstance(identifier, str) or not identifier:
         raise ValueError(f"'identifier' must be a name such as 'cartpole', not {identifier!r}.")
+    local_dir = "~/ray_results" if local_dir is None else local_dir
     creator = LoggerCreator(
         name=safe_name(identifier),
-        local_dir=local_path("~/ray_results" if local_dir is None else local_dir),
+        local_dir=os.fspath(local_dir) if filesystem or is_uri(local_dir) else local_path(local_dir),
+        filesystem=filesystem,
         loggers=checked_loggers(loggers),
         unique=unique,
-        tags=[valid_text(str(tag)) for tag in ([tags] if isinstance(tags, str) else tags)],
+        tags=checked_tags(tags),
         options=Options(options).keywords(),
     )
-    make_writable(creator.local_dir)
+    checked_destination(creator.local_dir, filesystem)
     if start_server:
         from tune_loggers.board import shared_server
 
@@ -62,20 +79,22 @@ def tf2_logger_creator_factory(
 class LoggerCreator:
     """What `tf2_logger_creator_factory` returns. Users' pickles name this class and its attributes."""
 
+    _filesystem: Any = None  # Earlier pickles have none.
+
     def __init__(
         self,
         *,
         name: str,
         local_dir: str,
+        filesystem: Any,
         loggers: tuple[LoggerClass, ...],
         unique: bool,
         tags: list[str],
         options: Any,
     ) -> None:
-        if tags and not any(isinstance(cls, type) and issubclass(cls, TF2Logger) for cls in loggers):
-            raise ValueError("'tags' are written as TensorBoard text, so 'loggers' must include TF2Logger.")
         self.local_dir = local_dir
         self.server: TensorBoardServer | None = None
+        self._filesystem = filesystem
         self._name = name
         self._loggers = loggers
         self._unique = unique
@@ -83,29 +102,32 @@ class LoggerCreator:
         self._options = options
 
     def __call__(self, config: Any = None) -> UnifiedLogger:
-        make_writable(self.local_dir)
-        earlier_runs = self._earlier_runs()
-        run = RunDir(self._directory(), Problems(self._options["strict"]))
-        run.tags = self._tags
-        for earlier in earlier_runs:
-            run.hparam_columns.fit(first_hparams(earlier))
-        return UnifiedLogger._create(config, run, None, self._options, self._loggers)
-
-    def _directory(self) -> str:
-        path = os.path.join(self.local_dir, self._name)
-        if self._unique:
-            path = f"{path}_{unique_stamp(random_bytes=4)}"
-            os.mkdir(path)
-        return path
-
-    def _earlier_runs(self) -> list[str]:
-        """Of any identifier, since TensorBoard shows them all in one table."""
-        changed_at = {}
-        for entry in os.scandir(self.local_dir):
-            with suppress(OSError):
-                if entry.is_dir():
-                    changed_at[entry.path] = entry.stat().st_mtime_ns
-        return sorted(changed_at, key=changed_at.__getitem__)[-_RUNS_TO_MATCH:]
+        options, columns = Options(self._options), HParamColumns()
+        name = f"{self._name}_{unique_stamp(random_bytes=4)}" if self._unique else self._name
+        if location := checked_destination(self.local_dir, self._filesystem):
+            wanted = None if self._unique else is_of_this_run
+            directory = open_mirror(location / name, Problems(options.strict), options.upload_every, wanted)
+            columns = _bucket_columns.setdefault(str(location), columns)
+        else:
+            latest = _latest_runs(self.local_dir)
+            directory = Directory(os.path.join(self.local_dir, name), Problems(options.strict))
+            for earlier in latest:  # of any identifier, since TensorBoard shows them all in one table
+                columns.fit(first_hparams(earlier))
+            _latest[self.local_dir] = os.stat(self.local_dir).st_mtime_ns, [*latest, directory.path][-_RUNS_TO_MATCH:]
+        return start_logger(Run(directory, config, tags=self._tags, hparam_columns=columns), self._loggers, options)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "server": None}  # The server stays with the process that started it.
+
+
+def _latest_runs(local_dir: str) -> list[str]:
+    """Listing thousands of runs is slow, so that is done only when another process has added one."""
+    listed_at, latest = _latest.get(local_dir, (None, []))
+    if listed_at == os.stat(local_dir).st_mtime_ns:
+        return latest
+    changed_at = {}
+    for entry in os.scandir(local_dir):
+        with suppress(OSError):
+            if entry.is_dir():
+                changed_at[entry.path] = entry.stat().st_mtime_ns
+    return sorted(changed_at, key=changed_at.__getitem__)[-_RUNS_TO_MATCH:]

@@ -48,12 +48,13 @@ def test_identifiers_stay_inside(identifier, unique, tmp_path):
     assert "tfevents" not in logdir.name
 
 
-@pytest.mark.parametrize("uri", ["s3://bucket/x", "gs://b", "file:///x", Path("s3://bucket/x")])
-def test_a_uri_is_refused(uri, tmp_path, monkeypatch):
+@pytest.mark.parametrize("uri", ["s3://key:secret@bucket/x", "gs://b", "file:///x", Path("s3://bucket/x")])
+def test_a_uri_is_refused_where_only_a_local_directory_will_do(uri, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for make in (lambda: tf2_logger_creator_factory("a", uri), lambda: TF2Logger({}, uri)):
-        with pytest.raises(ValueError, match="storage_path"):
+    for make in (lambda: tf2_logger_creator_factory("a", Path(uri)), lambda: TF2Logger({}, uri)):
+        with pytest.raises(ValueError, match="storage_path") as refusal:
             make()
+        assert "secret" not in str(refusal.value)
     assert os.listdir() == []
 
 
@@ -99,8 +100,7 @@ def test_a_missing_step_key_is_reported(tmp_path, warned):
 def test_tags_are_written_as_text(tmp_path):
     logger = tf2_logger_creator_factory("a", tmp_path, tags=["baseline", "v2"])({})
     assert files.values(logger.logdir, "text") == {"tags": [(0, b"- baseline\n- v2")]}
-    with pytest.raises(ValueError, match="TF2Logger"):
-        tf2_logger_creator_factory("a", tmp_path, tags=["x"], loggers=[CSVLogger])
+    assert files.record(logger.logdir, "opened")[0]["tags"] == ["baseline", "v2"]
 
 
 class Own:

@@ -9,7 +9,7 @@ from support import files
 from support.logs import log as log_with
 
 from tune_loggers import CSVLogger
-from tune_loggers.storage.directory import RunDir
+from tune_loggers.storage.directory import Directory
 
 
 @pytest.fixture
@@ -153,13 +153,13 @@ def test_a_file_resaved_while_the_run_goes_on(tmp_path):
 
 def test_a_new_key_on_every_result_is_cheap_and_loses_nothing(tmp_path, monkeypatch):
     rewritten = []
-    replace = RunDir.replace
+    replace = Directory.replace
 
     def counting(run, name, chunks, **keywords):
         replace(run, name, chunks, **keywords)
         rewritten.append((tmp_path / name).stat().st_size)
 
-    monkeypatch.setattr(RunDir, "replace", counting)
+    monkeypatch.setattr(Directory, "replace", counting)
     results = [{"pad": "p" * 2000, f"k{n}": f'{n},"'} for n in range(1500)]
     abandoned = CSVLogger({}, tmp_path)
     for result in results[:1000]:

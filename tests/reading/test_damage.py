@@ -17,7 +17,7 @@ from tune_loggers import CSVLogger, JsonLogger, TF2Logger, read_results
 from tune_loggers.core.decoding import UnreadableError
 from tune_loggers.formats.csv.reader import read_csv_results
 from tune_loggers.formats.events import records
-from tune_loggers.formats.events.reader import EventRows
+from tune_loggers.formats.events.reader import EventReader
 from tune_loggers.formats.json.reader import read_json_results
 
 RESULTS = [{"n": n, "note": 'é, "q"\nx', "ok": n > 11, "in": {"n": 0}, "loss": n / 8 - 1} for n in range(10, 15)]
@@ -111,9 +111,9 @@ def test_a_fuzzed_event_file_gives_exactly_the_untouched_scalars(edits):
 
     steps = [-3, 0, 1, 2, 127, 128, 2**20]
     data = damage(b"".join(map(record, steps)), edits)
-    rows = EventRows()
+    rows = EventReader()
     rows.add_file(data, str)
-    found = [(row["step"], row[f"t{row['step'] % 2}"]) for row in rows.table(all_rows=True)[0].to_pylist()]
+    found = [(row["step"], row[f"t{row['step'] % 2}"]) for row in rows.table(all_rows=True).table.to_pylist()]
     assert found == [(step, step / 2) for step in steps if record(step) in data]
 
 
@@ -135,9 +135,9 @@ def test_fuzzed_text_files_never_crash(sample, edits):
 
 @given(st.lists(st.binary(max_size=30)))
 def test_fuzzed_events_never_crash(payloads):
-    rows = EventRows()
+    rows = EventReader()
     rows.add_file(b"".join(map(records.frame, payloads)), str)
-    assert rows.table(all_rows=True)[0].num_rows <= len(payloads)
+    assert rows.table(all_rows=True).table.num_rows <= len(payloads)
 
 
 def resave(rows, separator=",", decimal=".", end="\r\n", before="", gap=False, encoding="utf-8", cut=False, **style):

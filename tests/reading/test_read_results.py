@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 from pyarrow import fs
 from support import files
-from support.logs import ALL, iterations, log
+from support.logs import ALL, iterations, log, without_record
 
 from tune_loggers import CSVLogger, JsonLogger, SummaryWriter, TF2Logger, UnifiedLogger, read_results
 from tune_loggers.formats.json import reader as json_results
-from tune_loggers.reading.runs import Run
+from tune_loggers.reading.runs import StoredRun
 
 every_format = pytest.mark.parametrize("logger", ALL)
 text_formats = pytest.mark.parametrize("logger", [JsonLogger, CSVLogger])
@@ -163,6 +163,7 @@ def test_an_exploit_that_keeps_the_config_is_told_by_its_clock(clock, rows, tmp_
     (tmp_path / "pbt_global.txt").touch()
     results = zip(iterations(1, 2, 3) + iterations(3), [1.0, 2.0, 3.0, clock + 1], strict=True)
     log(tmp_path / "t", [{**result, "time_total_s": total, "time_this_iter_s": 1.0} for result, total in results])
+    without_record(tmp_path / "t")
     assert len(read_results(tmp_path)) == len(read_results(tmp_path / "t")) == rows
 
 
@@ -172,20 +173,22 @@ def test_events_know_when_a_number_changed_but_not_a_text(prefix, tmp_path, warn
         run.on_result({"loss": 1})
         run.update_config({"lr": 2, "act": "tanh"})
         run.on_result({"loss": 2})
-    assert list(read_results(tmp_path)["config/lr"]) == [1, 2]
+    assert read_results(tmp_path)[["loss", "config/act"]].to_numpy().tolist() == [[1, "relu"], [2, "tanh"]]
+    assert list(read_results(without_record(tmp_path))["config/lr"]) == [1, 2]
     (warning,) = warned()
     assert "changed 'act' from 'relu'" in warning
 
 
 def test_pbt_without_result_json_says_that_the_config_is_the_last(tmp_path, warned):
     (tmp_path / "pbt_global.txt").touch()
-    read_results(log(tmp_path / "t", iterations(1), {"lr": 1}, loggers=[CSVLogger, TF2Logger]))
+    read_results(without_record(log(tmp_path / "t", iterations(1), {"lr": 1}, loggers=[CSVLogger, TF2Logger])))
     assert "every row has the last one" in warned()[0]
 
 
 def test_a_csv_that_left_its_steps_out_says_so(tmp_path, warned):
-    read_results(log(tmp_path / "never_had", [{"loss": 1}], loggers=[CSVLogger, TF2Logger]))
-    read_results(log(tmp_path / "t", iterations(1, timesteps_total=9), loggers=[CSVLogger, TF2Logger], include="loss"))
+    log(tmp_path / "never_had", [{"loss": 1}], loggers=[CSVLogger, TF2Logger])
+    log(tmp_path / "t", iterations(1, timesteps_total=9), loggers=[CSVLogger, TF2Logger], include="loss")
+    read_results([without_record(tmp_path / name) for name in ("never_had", "t")])
     (warning,) = warned()
     assert "t/progress.csv has no step column" in warning
     assert "'timesteps_total'" in warning
@@ -321,7 +324,7 @@ def test_many_sub_runs_do_not_each_read_all_the_others(tmp_path, monkeypatch):
     with SummaryWriter(tmp_path) as writer:
         writer.add_scalar("x", 1)
         writer.add_scalars("accuracy", dict.fromkeys(map(str, range(50)), 1))
-    reads, read = [], Run.read
-    monkeypatch.setattr(Run, "read", lambda run, name: reads.append(name) or read(run, name))
+    reads, read = [], StoredRun.read
+    monkeypatch.setattr(StoredRun, "read", lambda run, name: reads.append(name) or read(run, name))
     assert len(read_results(tmp_path)) == 51
     assert len(reads) < 10 * 51

@@ -34,6 +34,12 @@ def json_rows(logdir):
     return [json.loads(line) for line in Path(logdir, "result.json").read_bytes().splitlines()]
 
 
+def record(logdir, kind):
+    """The run record's entries of one kind."""
+    entries = map(json.loads, Path(logdir, "run.jsonl").read_bytes().splitlines())
+    return [entry for entry in entries if entry.get("entry") == kind]
+
+
 def params(logdir):
     return json.loads(Path(logdir, "params.json").read_text())
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 from tune_loggers import CSVLogger, JsonLogger, TF2Logger, UnifiedLogger
 
 ALL = (CSVLogger, TF2Logger, JsonLogger)
@@ -17,3 +19,9 @@ def iterations(*numbers, **extra):
         {"training_iteration": number, "iterations_since_restore": count, "loss": float(number), **extra}
         for count, number in enumerate(numbers, 1)
     ]
+
+
+def without_record(logdir):
+    """As the first release, or another program, would have left the directory."""
+    Path(logdir, "run.jsonl").unlink()
+    return logdir

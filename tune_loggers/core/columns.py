@@ -34,6 +34,18 @@ class Rows(NamedTuple):
     lost: Sequence[int] = ()
 
 
+def row_numbers(count: int, lost: Sequence[int]) -> NDArray[np.int64]:
+    """The numbers that the logger gave to the ``count`` sound rows of a file. See `Rows.lost`."""
+    rows = np.arange(count)
+    return rows + np.searchsorted(np.array(lost, np.int64), rows, side="right")
+
+
+def in_force(changes: Sequence[tuple[int, Any]], numbers: NDArray[np.int64], default: Any) -> NDArray[Any]:
+    """For each row number, the value of the last change ``(from this row, value)`` that applies to it."""
+    first_rows = np.maximum.accumulate(np.array([row for row, _ in changes], np.int64))
+    return np.array([default, *(value for _, value in changes)])[np.searchsorted(first_rows, numbers, side="right")]
+
+
 def is_config(name: str) -> bool:
     return name.startswith(CONFIG_PREFIX)
 

@@ -10,8 +10,10 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
+from tune_loggers.core.config import Config
 from tune_loggers.core.json_text import number_texts
-from tune_loggers.core.values import MAX_DEPTH, MAX_KEYS, Simplifier, unused_name, valid_text
+from tune_loggers.core.names import CONFIG
+from tune_loggers.core.values import MAX_DEPTH, MAX_KEYS, Simplifier, describe, unused_name, valid_text
 
 _Plan = TypeVar("_Plan")
 
@@ -95,15 +97,47 @@ class Shape:
 
 
 class Row:
-    """One flattened result. ``others`` holds plain data: text, flags, None, lists and arrays."""
+    """One result, flattened: what `Logger.on_row` is given.
 
-    __slots__ = ("_texts", "notes", "numbers", "others", "shape")
+    Values are plain data: numbers, text, flags, None, lists and numpy arrays. An array is still the
+    caller's, so copy it if you keep it. The result's ``config`` is not among the values.
+
+    Attributes:
+        step: The result's place on the x axis.
+        restart: None, unless this is the first result after a restart. Then it is the cause:
+            ``"continued"``, ``"replayed"``, ``"exploited"`` or ``"reset"``.
+    """
+
+    __slots__ = (
+        "_texts",
+        "config",
+        "for_text",
+        "iteration",
+        "notes",
+        "numbers",
+        "others",
+        "restart",
+        "shape",
+        "stated",
+        "step",
+        "step_key",
+    )
+
+    # A `Run` fills these in, before any logger sees the row.
+    step: int
+    step_key: str
+    stated: bool
+    iteration: int | None
+    restart: str | None
 
     def __init__(self, shape: Shape, numbers: list[Any], others: list[Any]) -> None:
         self.shape = shape
         self.numbers = numbers
         self.others = others
+        #: What CSV and JSON hold in place of ``others``.
+        self.for_text = others
         self.notes = shape.notes
+        self.config: Config | None = None
         self._texts: tuple[list[bytes], dict[int, bytes]] | None = None
 
     def texts(self) -> tuple[list[bytes], dict[int, bytes]]:
@@ -113,7 +147,7 @@ class Row:
         return self._texts
 
     def get(self, tag: str) -> Any:
-        """The value under a flat tag, or None."""
+        """The value under a flat ``tag``, such as ``"eval/loss"``, or None."""
         leaf = self.shape.by_tag.get(tag)
         if leaf is None:
             return None
@@ -122,7 +156,8 @@ class Row:
     def items(self) -> Iterator[tuple[str, Any]]:
         """Every flat tag and its value, in the result's order."""
         for leaf in self.shape.leaves:
-            yield leaf.tag, (self.numbers if leaf.is_number else self.others)[leaf.slot]
+            if self.config is None or leaf.tag != CONFIG:
+                yield leaf.tag, (self.numbers if leaf.is_number else self.others)[leaf.slot]
 
 
 class _IrregularError(Exception):
@@ -143,12 +178,34 @@ def flatten(result: Mapping[Any, Any]) -> Row:
         except _IrregularError:
             pass
     simplifier = Simplifier()
+    row = flatten_plain(_plain_result(result, simplifier))
+    row.notes = simplifier.notes + row.notes
+    return row
+
+
+def flatten_apart_from_config(result: Mapping[Any, Any], last_config: Config | None) -> Row:
+    """Like `flatten`, but the result's config becomes ``row.config``, and leaves a None in its place.
+
+    RLlib repeats hundreds of settings in every result. While they stay the same, they are not walked.
+    """
+    if type(result) is not dict:
+        result = _plain_result(result, simplifier := Simplifier())
+        row = flatten_apart_from_config(result, last_config)
+        row.notes = simplifier.notes + row.notes
+        return row
+    given = result.get(CONFIG)
+    if not isinstance(given, dict):
+        return flatten(result)
+    row = flatten({**result, CONFIG: None})
+    row.config = last_config if last_config and last_config.matches(given) else Config(given)
+    return row
+
+
+def _plain_result(result: Any, simplifier: Simplifier) -> dict[str, Any]:
     plain = simplifier.plain(result)
     if not isinstance(plain, dict):
         raise TypeError(f"A result must be a mapping, not {type(result).__name__}.")
-    row = flatten_plain(plain)
-    row.notes = simplifier.notes + row.notes
-    return row
+    return plain
 
 
 def flatten_plain(plain: dict[str, Any]) -> Row:
@@ -204,6 +261,22 @@ def _plain(value: Any) -> Any:
     if simplifier.notes:
         raise _IrregularError
     return value
+
+
+def to_tf_values(result: Mapping[Any, Any], path: Sequence[str] = ()) -> list[tuple[str, float]]:
+    """Every number in a nested result, with its slash-separated tag under ``path``.
+
+    Args:
+        result: A nested mapping.
+        path: Names to put before each tag.
+
+    >>> to_tf_values({"loss": 0.5, "eval": {"acc": 1, "note": "x"}}, ["ray", "tune"])
+    [('ray/tune/loss', 0.5), ('ray/tune/eval/acc', 1)]
+    """
+    prefix = [path] if isinstance(path, str) and path else list(map(describe, path))
+    items = ((tag, value) for tag, value in flatten(result).items() if getattr(value, "ndim", 0) == 0)
+    values = ((tag, value.item() if hasattr(value, "item") else value) for tag, value in items)
+    return [("/".join([*prefix, tag]), value) for tag, value in values if isinstance(value, (int, float))]
 
 
 class _Shapes(dict[tuple[Any, ...], Shape]):

@@ -2,19 +2,23 @@
 
 RESULT_FILE = "result.json"
 PROGRESS_FILE = "progress.csv"
+RECORD_FILE = "run.jsonl"
+#: What the run record calls a directory's event files, taken together.
+EVENTS = "events"
 PARAMS_JSON = "params.json"
 PARAMS_PICKLE = "params.pkl"
 
 CONFIG = "config"
 CSV_FIELDNAMES = "csv_fieldnames"
 ITERATION = "training_iteration"
+TIMESTEPS = "timesteps_total"
 SINCE_RESTORE = "iterations_since_restore"
 
 #: What Ray's own logger puts before its tags.
 RAY_PREFIX = "ray/tune/"
 
 #: The x axis, best first.
-STEP_KEYS = ("timesteps_total", "num_env_steps_sampled_lifetime", ITERATION)
+STEP_KEYS = (TIMESTEPS, "num_env_steps_sampled_lifetime", ITERATION)
 
 #: What Ray adds to a result as text.
 RAY_TEXT_KEYS = frozenset(
@@ -41,8 +45,29 @@ NOT_PLOTTED = RAY_TEXT_KEYS | {
 LATE_COLUMN = "__late_columns__"
 
 
+def is_event_file(name: str) -> bool:
+    name = name.rpartition("/")[2]
+    return "tfevents" in name and not name.endswith((".profile-empty", ".tmp"))
+
+
+def is_log(name: str) -> bool:
+    """Whether a file of a run, named from the run's directory, is one of ours that is only ever appended to."""
+    is_tensors = name.startswith("tensors/") and name.endswith((".data", ".index"))
+    return name in (RESULT_FILE, PROGRESS_FILE, RECORD_FILE) or is_tensors or is_event_file(name)
+
+
+def is_ours(name: str) -> bool:
+    """Whether the built-in loggers write a file of this name."""
+    return is_log(name) or name in (PARAMS_JSON, PARAMS_PICKLE) or name.startswith("progress.")
+
+
+def is_of_this_run(name: str) -> bool:
+    """False for the files of an earlier or later run that is kept inside this one's directory."""
+    return not name.startswith(("earlier_", "continued_"))
+
+
 def config_history_of(results_file: str) -> str:
-    """The file that says which rows of a results file had which config.
+    """The file in which logs without a run record say which rows of a results file had which config.
 
     >>> config_history_of("progress.csv")
     'progress.configs.jsonl'

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import math
+import numbers
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypedDict
+
+from tune_loggers.core.values import valid_text
 
 Globs = str | Iterable[str] | None
 
@@ -23,6 +27,7 @@ class OptionKeywords(TypedDict, total=False):
     backend: Literal["native", "tensorflow"]
     escape_formulas: bool
     strict: bool
+    upload_every: float
 
 
 _DEFAULTS: dict[str, Any] = {
@@ -35,11 +40,15 @@ _DEFAULTS: dict[str, Any] = {
     "backend": "native",
     "escape_formulas": True,
     "strict": False,
+    "upload_every": 10,
 }
 
 
 class Options:
-    """Checked options. A misspelt or invalid one raises here."""
+    """Checked options, each an attribute. A misspelt or invalid one raises here.
+
+    ``wants(tag)`` tells whether a flat tag passes ``include`` and ``exclude``.
+    """
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         for name in given.keys() - _DEFAULTS.keys():
@@ -54,6 +63,7 @@ class Options:
         self.backend: str = _typed(values, "backend", str)
         self.escape_formulas: bool = _typed(values, "escape_formulas", bool)
         self.strict: bool = _typed(values, "strict", bool)
+        self.upload_every = checked_period(values["upload_every"])
         if self.step_key == "":
             raise ValueError("Option 'step_key' is empty; give a flat key, or None for the automatic axis.")
         _check_backend(self.backend)
@@ -90,6 +100,17 @@ def as_globs(name: str, value: Globs) -> tuple[str, ...] | None:
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"Option {name!r} must be a glob pattern or a list of them, not {value!r}.")
     return patterns
+
+
+def checked_period(seconds: Any) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not 0 < float(seconds) < math.inf:
+        raise ValueError(f"Option 'upload_every' must be a number of seconds above 0, not {seconds!r}.")
+    return float(seconds)
+
+
+def checked_tags(tags: Iterable[str]) -> list[str]:
+    """One tag or several, as a list."""
+    return [valid_text(str(tag)) for tag in ([tags] if isinstance(tags, str) else tags)]
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:

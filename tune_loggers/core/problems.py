@@ -3,12 +3,35 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from traceback import walk_tb
 
 # Not `warnings.warn`: a filter such as `-W error` would turn that into the end of a run.
 log = logging.getLogger("tune_loggers")
 
 MAX_WARNINGS = 1000
+
+
+def pass_on_signals(error: BaseException) -> None:
+    """Raise a caught error again if a signal handler raised it: it is the program's, not a fault of logging.
+
+    Python hands a handler the frame that it interrupts, and nothing else is called that way.
+    """
+    for (interrupted, _), (frame, _) in pairwise(walk_tb(error.__traceback__)):
+        for value in frame.f_locals.values():
+            if value is interrupted or (type(value) is tuple and value and value[-1] is interrupted):
+                raise error
+
+
+@contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """Like ``contextlib.suppress``, but what a signal handler raises gets through."""
+    try:
+        yield
+    except kinds as error:
+        pass_on_signals(error)
 
 
 class Problems:
@@ -20,6 +43,8 @@ class Problems:
 
     def report(self, message: str, error: Exception | None = None) -> None:
         """Warn, unless the same message was reported before."""
+        if error is not None:
+            pass_on_signals(error)
         if self.strict:
             raise error or ValueError(message)
         if message in self._reported or len(self._reported) >= MAX_WARNINGS:
@@ -42,6 +67,7 @@ class Problems:
             try:
                 action()
             except Exception as error:
+                pass_on_signals(error)
                 errors.append((getattr(action, "func", action), error))
         for action, failure in errors:
             self.report(f"{getattr(action, '__qualname__', 'A logger')} failed", failure)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
-from tune_loggers.core.names import STEP_KEYS
+from tune_loggers.core.names import ITERATION, STEP_KEYS, TIMESTEPS
 
 
 def as_step(value: Any) -> int | None:
@@ -21,45 +21,30 @@ def as_step(value: Any) -> int | None:
     return step if -(2**63) <= step < 2**63 else None
 
 
-class Axis:
-    """Follows the best step key seen so far, and never falls back to a worse one.
+def next_step(get: Callable[[str], Any], step_key: str | None, key: str, step: int) -> tuple[str, int, bool]:
+    """The key that the axis follows at a result, the result's step, and whether the result stated it.
 
-    >>> axis = Axis()
-    >>> results = [{"timesteps_total": 100}, {"training_iteration": 2}, {"timesteps_total": 300.0}]
-    >>> [axis.advance(result.get) for result in results]
-    [100, 100, 300]
+    ``get`` looks up the result's values by flat key, ``step_key`` is the option, and ``key`` and ``step``
+    are what the previous result gave. The axis follows the best key seen so far, and does not fall back
+    to a worse one. Until it has a key, it counts results.
+
+    >>> next_step({"timesteps_total": 300.0}.get, None, "timesteps_total", 100)
+    ('timesteps_total', 300, True)
+    >>> next_step({"training_iteration": 2}.get, None, "timesteps_total", 100)
+    ('timesteps_total', 100, False)
     """
+    for candidate in (step_key,) if step_key else STEP_KEYS:
+        value = get(candidate)
+        if value is not None and (stated := as_step(value)) is not None:
+            if stated or step_key or not _counts_nothing(candidate, as_step(get(ITERATION)), key, step):
+                return candidate, stated, True
+        elif candidate == key:
+            break
+    return key, step + (not key and not step_key), False
 
-    def __init__(self, step_key: str | None = None) -> None:
-        self._keys: tuple[str, ...] = (step_key,) if step_key else STEP_KEYS
-        self._counting = not step_key
-        self.step = 0
-        #: The key that the axis follows, once it has one.
-        self.key = ""
-        #: Whether the last result gave its step, as opposed to inheriting or counting it.
-        self.stated = False
 
-    def resume(self, step: int, earlier_keys: Container[str]) -> None:
-        """Go on from an earlier run that reached ``step`` and logged those keys."""
-        self.step = step
-        for key in self._keys:
-            if key in earlier_keys:
-                self._settle_on(key)
-                break
-
-    def advance(self, get: Callable[[str], Any]) -> int:
-        """The step of the next result, whose values ``get`` looks up by flat key."""
-        for key in self._keys:
-            value = get(key)
-            if value is not None and (step := as_step(value)) is not None:
-                if key != self.key:
-                    self._settle_on(key)
-                self.step, self.stated = step, True
-                return step
-        self.stated = False
-        self.step += self._counting
-        return self.step
-
-    def _settle_on(self, key: str) -> None:
-        self._keys = self._keys[: self._keys.index(key) + 1]
-        self.key, self._counting = key, False
+def _counts_nothing(zero_key: str, iteration: int | None, key: str, step: int) -> bool:
+    """Whether a counter at 0 is one that never moves, as in offline RL, so that the iteration is the better axis."""
+    if not iteration or (zero_key == key and step):
+        return False
+    return zero_key != TIMESTEPS or (bool(key) and iteration > 1)  # Timesteps may simply begin at 0.

@@ -17,6 +17,8 @@ from itertools import islice
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
+from tune_loggers.core.problems import pass_on_signals
+
 MAX_DEPTH = 64
 MAX_KEYS = 100_000  # in one mapping
 MAX_TEXT_ELEMENTS = 10_000_000  # in one list or array that is spelt out in CSV or JSON
@@ -49,7 +51,8 @@ def describe(value: Any) -> str:
     """
     try:
         return valid_text(value.__name__ if isinstance(value, _NAMED) else ADDRESS.sub("", str(value)))
-    except Exception:
+    except Exception as error:
+        pass_on_signals(error)
         return f"<{type(value).__name__}>"
 
 
@@ -103,6 +106,7 @@ class Simplifier:
             self._budget = budget - MAX_TEXT_ELEMENTS // 10
             return self._replace(path, f"more than {MAX_TEXT_ELEMENTS:,} elements")
         except Exception as error:
+            pass_on_signals(error)
             self.notes.append(f"{path!r} could not be read ({describe(error)}), so it is logged as text.")
             return describe(value)
 
@@ -206,6 +210,7 @@ class Simplifier:
                 try:
                     value = mapping[key]
                 except Exception as error:
+                    pass_on_signals(error)
                     value = self._replace(inner, f"reading it raised {type(error).__name__}")
                 copy[name] = self.plain(value, inner, depth + 1)
         finally:
@@ -246,11 +251,3 @@ def _real(value: Any) -> float | str:
         return float(value)
     except (TypeError, ValueError, OverflowError):  # complex, or beyond a float's range
         return describe(value)
-
-
-def plain_config(config: Any) -> tuple[dict[str, Any], list[str]]:
-    """A config as a plain dict, and the notes made on the way."""
-    simplifier = Simplifier()
-    plain = simplifier.plain({} if config is None else config)
-    notes = [f"In the config: {note}" for note in simplifier.notes]
-    return (plain if isinstance(plain, dict) else {"value": plain}), notes

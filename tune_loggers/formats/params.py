@@ -2,68 +2,61 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import cloudpickle
 
 from tune_loggers.core.json_text import to_params_json
 from tune_loggers.core.names import PARAMS_JSON, PARAMS_PICKLE
-from tune_loggers.core.values import MAX_DEPTH, describe, plain_config
+from tune_loggers.core.problems import ignoring
+from tune_loggers.core.values import MAX_DEPTH, describe
 from tune_loggers.storage import files
-from tune_loggers.storage.directory import RunDir
+from tune_loggers.storage.directory import Directory
+from tune_loggers.storage.outbox import Outbox
 
 
-def checked_config(config: Any, run: RunDir) -> dict[str, Any]:
-    """The config as plain data, with whatever had to be left out reported."""
-    plain, notes = plain_config(config)
-    for note in notes:
-        run.problems.report(note)
-    return plain
+def read_params(directory: Directory) -> Any:
+    """What ``params.json`` holds, or None."""
+    with ignoring(OSError, ValueError, RecursionError), open(directory.file(PARAMS_JSON), "rb") as stored:
+        return json.load(stored)
+    return None
 
 
 class ParamsFiles:
-    """Keeps both files at the latest config."""
+    """Keeps both files at the latest config. Whoever calls `write` holds the directory's lock."""
 
-    def __init__(self, run: RunDir) -> None:
-        self._run = run
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._problems = directory.problems
         self._contents: dict[str, bytes] = {}
-        #: The files that are out of date, until `retry` succeeds.
-        self.unwritten: list[str] = []
+        self.outbox: Outbox[None] = Outbox(f"the params in {directory.path}", self._deliver, self._problems)
 
-    def write(self, config: Any) -> None:
-        plain = checked_config(config, self._run)
+    def write(self, config: Any, plain: dict[str, Any]) -> None:
         self._contents = {PARAMS_JSON: to_params_json(plain), PARAMS_PICKLE: self._pickle(config, plain)}
         self.write_again()
 
     def write_again(self) -> None:
-        self.unwritten = list(self._contents)
-        self.retry()
+        if self.outbox:
+            self.outbox.retry()
+        elif self._contents:
+            self.outbox.send(None, 0)
 
-    def retry(self) -> None:
-        for name in list(self.unwritten):
-            try:
-                self._run.replace(name, [self._contents[name]])
-                self.unwritten.remove(name)
-            except OSError as error:
-                self._run.problems.report(f"Cannot write the params in {self._run.path}; will try again", error)
+    def _deliver(self, _: None) -> None:
+        for name, content in self._contents.items():
+            self._directory.replace(name, [content])
 
     def sync(self) -> None:
-        self.retry()
+        self._directory.lock.holding(self.outbox.retry)
         for name in self._contents:
-            files.sync(self._run.file(name))
-
-    def close(self) -> None:
-        self.retry()
-        if self.unwritten:
-            self._run.problems.lost(f"{' and '.join(self.unwritten)} in {self._run.path} could not be written.")
+            files.sync(self._directory.file(name))
 
     def _pickle(self, config: Any, plain: dict[str, Any]) -> bytes:
         if pickled := _pickled(config) or _pickled(self._picklable(config, "config", ())):
             return pickled
         # Each part can be pickled, but together they are nested too deeply.
-        self._run.problems.report(f"The config cannot be pickled; {PARAMS_PICKLE} has what {PARAMS_JSON} has.")
+        self._problems.report(f"The config cannot be pickled; {PARAMS_PICKLE} has what {PARAMS_JSON} has.")
         return _pickled(plain)
 
     def _picklable(self, value: Any, path: str, ancestors: tuple[int, ...]) -> Any:
@@ -80,22 +73,21 @@ class ParamsFiles:
                 }
             if parts is not None:
                 return type(parts)(self._picklable(item, path, ancestors) for item in parts)
-        self._run.problems.report(f"{path!r} cannot be pickled; {PARAMS_PICKLE} has its description instead.")
+        self._problems.report(f"{path!r} cannot be pickled; {PARAMS_PICKLE} has its description instead.")
         return describe(value)
 
 
 def _pickled(value: Any) -> bytes:
-    try:
+    with ignoring(Exception):
         return bytes(cloudpickle.dumps(value))
-    except Exception:
-        return b""
+    return b""
 
 
 def _parts(value: Any) -> Any:
     """A plain dict, list or tuple of what a container holds, or None."""
-    with suppress(Exception):
+    with ignoring(Exception):
         value = value.to_dict()
-    with suppress(Exception):  # Even isinstance can raise, as it does for a dead weak proxy.
+    with ignoring(Exception):  # Even isinstance can raise, as it does for a dead weak proxy.
         if isinstance(value, Mapping):
             return dict(value.items())
         if isinstance(value, (list, tuple)):

@@ -1,8 +1,10 @@
-"""Tune callbacks: a thin map from trial to logger."""
+"""Tune callbacks: a thin map from Tune's hooks to each trial's `TrialRun`."""
 
 from __future__ import annotations
 
-import re
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -10,199 +12,193 @@ from weakref import WeakSet, WeakValueDictionary
 
 from ray.tune import logger as stock
 
-from tune_loggers.core.flatten import Row
+from tune_loggers.core.config import Config
 from tune_loggers.core.hparams import HParamColumns, config_cells
-from tune_loggers.core.options import OptionKeywords, Options
+from tune_loggers.core.options import OptionKeywords, Options, checked_tags
 from tune_loggers.core.problems import Problems
-from tune_loggers.core.values import plain_config
+from tune_loggers.formats.record import FAILED, FINISHED, INTERRUPTED, PAUSED
 from tune_loggers.integrations import ray_private
-from tune_loggers.integrations.storage import PROGRESS_FILES, store_newer
-from tune_loggers.integrations.trial_log import TrialLog
-from tune_loggers.loggers.base import RowLogger, flatten_or_report
+from tune_loggers.integrations.sweep import Unsettled, lend_files_at_trial_ends
+from tune_loggers.integrations.trial_run import TrialRun
 from tune_loggers.loggers.csv import CSVLogger
 from tune_loggers.loggers.json import JsonLogger
+from tune_loggers.loggers.run import LoggerClass
 from tune_loggers.loggers.tf2 import TF2Logger
-from tune_loggers.storage.directory import RunDir
+from tune_loggers.loggers.unified import checked_loggers
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-# Ray adds the callbacks of RAY_TUNE_CALLBACKS even to the same ones given in code. Only one may write.
-_writers: WeakValueDictionary[tuple[int, type], TrialLog] = WeakValueDictionary()
+_Relay = Problems  # Earlier pickles of the callbacks name this, for what the three share.
 
-
-class _Relay:
-    """Passes one flattened result along the callbacks of `logger_callbacks`.
-
-    Each of them gets it at most once, so a dict that is filled anew and reported again is never
-    mistaken for the last one.
-    """
-
-    def __init__(self, strict: bool) -> None:
-        self.problems = Problems(strict)
-        self.clear()
-
-    def clear(self) -> None:
-        self._result: Any = None
-        self._top_level: Any = None
-        self._row: Row | None = None
-        self._takers: list[object] = []
-
-    def row(self, taker: object, result: dict[str, Any]) -> Row | None:
-        if result is self._result and taker not in self._takers and self._unchanged(result):
-            self._takers.append(taker)
-        else:
-            self._row = flatten_or_report(result, self.problems)
-            self._result, self._takers = result, [taker]
-            self._top_level = result.copy() if type(result) is dict else None
-        return self._row
-
-    def _unchanged(self, result: dict[str, Any]) -> bool:
-        try:
-            return bool(result == self._top_level)
-        except Exception:  # A replaced array has no truth value.
-            return False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Relay, (self.problems.strict,)
+# By the trial's id. Callbacks that Ray builds from RAY_TUNE_CALLBACKS know nothing of each other, and meet here.
+_runs: WeakValueDictionary[int, TrialRun] = WeakValueDictionary()
 
 
 class _Callback(stock.LoggerCallback):
-    _logger_class: ClassVar[type[RowLogger]]
-    _history_files: ClassVar[re.Pattern[str]]
+    #: The built-in logger whose files this callback writes.
+    _format: ClassVar[LoggerClass | None] = None
+    # What `logger_callbacks` sets. Earlier pickles have none of them.
+    _classes: Sequence[LoggerClass] = ()
+    _tags: Sequence[str] = ()
+    _has_extras = False
 
     def __init__(self, **options: Unpack[OptionKeywords]) -> None:
         # The stock classes' __init__ is skipped: it sets up their files, and one imports torch.
         self._options = Options(options).keywords()
-        self._relay = _Relay(self._options["strict"])
+        self._relay = Problems(self._options["strict"])
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._logs: dict[Any, TrialLog] = {}
+        self._runs: dict[Any, TrialRun] = {}
         self._left_to_twin: WeakSet[Any] = WeakSet()
-        self._ended_last = 0  # an id, so that the trial is not kept alive
+        self._watched: set[TrialRun] = set()
+        self._unsettled = Unsettled(self._relay)
+        self._columns = HParamColumns()
+        self._seen: WeakSet[Any] = WeakSet()
+        self._checked_options = Options(self._options)
 
     def __getstate__(self) -> dict[str, Any]:
-        per_experiment = ("_logs", "_left_to_twin", "_seen", "_columns")
-        return {name: value for name, value in vars(self).items() if name not in per_experiment}
+        live = ("_runs", "_left_to_twin", "_watched", "_unsettled", "_columns", "_seen", "_checked_options")
+        return {name: value for name, value in vars(self).items() if name not in live}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start_afresh()
 
-    def setup(self, *args: Any, **info: Any) -> None:
-        self._logs = {}
-
-    def log_trial_start(self, trial: Any) -> None:
-        if trial in self._logs:  # resumed after a pause or failure, perhaps with a new config
-            self._logs[trial].update_config(trial.config)
-        else:
-            self._open(trial)
-
-    def log_trial_result(self, iteration: int, trial: Any, result: dict[str, Any]) -> None:
-        log = self._logs.get(trial) or self._open(trial)
-        if log is not None and (row := self._relay.row(self, result)) is not None:
-            log.log(row)
-
-    def log_trial_end(self, trial: Any, failed: bool = False) -> None:
-        self._relay.clear()
-        if trial in self._logs:
-            if self._logs[trial].has_results:
-                self._ended_last = id(trial)
-            self._relay.problems.attempt(partial(self._close, trial, not failed))
-
-    def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
-        """Tune syncs nothing after this point, so what storage still lacks is copied here."""
-        try:
-            unfinished = [partial(self._close_and_store, trial) for trial in self._logs]
-            self._relay.problems.attempt(*unfinished, partial(self._store_if_unsynced, trials))
-        finally:
-            self._relay.clear()
-            self._start_afresh()
-
-    def _close_and_store(self, trial: Any) -> None:
-        self._close(trial, None)
-        store_newer(trial, self._is_stored)
-
-    def _store_if_unsynced(self, trials: list[Any]) -> None:
-        """Tune skips its last sync if the driver raises, or if it cannot snapshot a result's value."""
-        # If storage has all of the trial that ended last, it has all of the others.
-        last = [trial for trial in trials if id(trial) == self._ended_last]
-        if any(store_newer(trial, self._is_stored) for trial in last):
-            for trial in trials:
-                store_newer(trial, self._is_stored)
-
-    def _open(self, trial: Any) -> TrialLog | None:
-        claim = (id(trial), self._logger_class)
-        if claim in _writers or trial in self._left_to_twin:
-            self._left_to_twin.add(trial)  # for good, since the twin gives up its claim as the trial ends
-            return None
-        try:
-            trial.init_local_path()
-            log = TrialLog(trial, partial(self._make_run, trial), partial(self._make_logger, trial), self._is_history)
-        except Exception as error:
-            self._relay.problems.report(f"{type(self).__name__} cannot log {trial}", error)
-            return None
-        self._logs[trial] = _writers[claim] = log
-        return log
-
-    def _close(self, trial: Any, succeeded: bool | None) -> None:
-        _writers.pop((id(trial), self._logger_class), None)
-        self._logs.pop(trial).close(succeeded)
-
-    def _make_run(self, trial: Any, path: str) -> RunDir:
-        run = RunDir(path, self._relay.problems)
-        run.scratch = ray_private.unsynced_directory(trial) or run.path
-        run.under_tune = True
-        return run
-
-    def _make_logger(self, trial: Any, config: Any, run: RunDir) -> RowLogger:
-        return self._logger_class._create(config, run, trial, self._options)
-
-    def _is_history(self, name: str) -> bool:
-        return bool(self._history_files.fullmatch(name))
-
-    def _is_stored(self, name: str) -> bool:
-        return self._is_history(name)
-
-
-class CSVLoggerCallback(_Callback, stock.CSVLoggerCallback):
-    """Writes each trial's ``progress.csv``, in place of Ray's callback of this name."""
-
-    _logger_class = CSVLogger
-    _history_files = PROGRESS_FILES
-
-
-class JsonLoggerCallback(_Callback, stock.JsonLoggerCallback):
-    """Writes each trial's ``result.json`` and params files, in place of Ray's callback of this name."""
-
-    _logger_class = JsonLogger
-    _history_files = re.compile(r"result\.json")
-
-    def update_config(self, trial: Any, config: dict[str, Any]) -> None:
-        if log := self._logs.get(trial) or self._open(trial):
-            log.update_config(config)
-
-    def _is_stored(self, name: str) -> bool:
-        return name.startswith("params.") or self._is_history(name)
-
-
-class TF2LoggerCallback(_Callback, stock.TBXLoggerCallback):
-    """Writes each trial's TensorBoard events, in place of Ray's ``TBXLoggerCallback``."""
-
-    _logger_class = TF2Logger
-    _history_files = re.compile(r"events\.out\.tfevents\..*")
-
-    def _start_afresh(self) -> None:
-        super()._start_afresh()
-        self._columns = HParamColumns()
-        self._seen: WeakSet[Any] = WeakSet()
-
     def get_state(self) -> dict[str, Any]:
-        return {"hparam_columns": dict(self._columns.written)}
+        return {"hparam_columns": dict(self._columns.written), **self._unsettled.state()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._columns.written.update(state.get("hparam_columns", {}))
+        self._unsettled.restore(state)
+
+    def setup(self, *args: Any, **info: Any) -> None:
+        self._runs = {}
+        lend_files_at_trial_ends(lambda trial: _runs.get(id(trial)))
+
+    def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        self._unsettled.settle_earlier_trials(trials, self._checked_options)
+
+    def log_trial_start(self, trial: Any) -> None:
+        if run := self._runs.get(trial):  # resumed after a pause or failure, perhaps with a new config
+            run.configure(self, trial.config)
+        if run := run or self._open(trial):
+            run.started()
+            self._watched.add(run)
+
+    def log_trial_result(self, iteration: int, trial: Any, result: dict[str, Any]) -> None:
+        if run := self._runs.get(trial) or self._open(trial):
+            run.log(self, result)
+            self._watched.add(run)
+
+    def log_trial_save(self, trial: Any) -> None:
+        if run := self._runs.get(trial):
+            run.saved()
+            self._watched.add(run)
+
+    def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        if run := self._runs.get(trial):
+            run.failed_and_retries()
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        """Tune has no hook for a pause, so the trials that something happened to in this step are looked at."""
+        if self._watched:
+            for run in self._watched:
+                run.catch_up_with_storage()
+                if run.trial.status == "PAUSED":
+                    run.paused()
+            self._watched = {run for run in self._watched if run.waits_for_storage}
+        for trial in self._unsettled.failed_unannounced(trials):
+            self.on_trial_error(iteration, trials, trial)
+
+    def log_trial_end(self, trial: Any, failed: bool = False) -> None:
+        self._end(trial, FAILED if failed else FINISHED)
+
+    def _end(self, trial: Any, status: str, error: BaseException | None = None) -> None:
+        run = self._runs.get(trial) or self._open(trial)  # One that never started still needs its status.
+        self._unsettled.ended(trial, status)
+        if run is not None:
+            del self._runs[trial]
+            self._watched.discard(run)
+            reason = error or (ray_private.trial_error(trial) if status == FAILED else None)
+            self._relay.attempt(partial(run.leave, self, status, reason))
+
+    def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
+        """Close the trials that have not ended, and wait until storage has everything."""
+        raised = sys.exc_info()[1]  # Tune calls this while it handles the error that ends the experiment.
+        culprit = ray_private.trial_that_raised(raised)
+        try:
+            ends = [partial(self._end, culprit, FAILED, raised)] if culprit else []
+            for trial in {*self._runs, *self._unsettled.failed_unannounced(trials, now=True)} - {culprit}:
+                status = {"ERROR": FAILED, "PAUSED": PAUSED}.get(getattr(trial, "status", ""), INTERRUPTED)
+                ends.append(partial(self._end, trial, status))
+            self._relay.attempt(*ends, self._unsettled.wait_for_storage)
+        finally:
+            self._start_afresh()
+
+    def _open(self, trial: Any) -> TrialRun | None:
+        run = _runs.get(id(trial))
+        # Ray adds the callbacks of RAY_TUNE_CALLBACKS even to the same ones given in code. Only one may write.
+        if trial in self._left_to_twin or (run and not run.is_closed and self._format and self._format in run.formats):
+            self._left_to_twin.add(trial)
+            return None
+        try:
+            if run is None or run.is_closed:
+                trial.init_local_path()
+                run = _runs[id(trial)] = TrialRun(
+                    trial, self._relay, self._checked_options, self._tags, self._has_extras
+                )
+            self._unsettled.opened(run)
+            classes = self._classes or ([self._format] if self._format else [])
+            run.join(self, self._format, classes, self._checked_options, self._columns)
+        except Exception as error:
+            self._relay.report(f"{type(self).__name__} cannot log {trial}", error)
+            return None
+        self._runs[trial] = run
+        return run
+
+
+class CSVLoggerCallback(_Callback, stock.CSVLoggerCallback):
+    """Writes each trial's ``progress.csv``, in place of Ray's callback of this name.
+
+    Args:
+        **options: The logging options; see ``docs/logging.md``.
+    """
+
+    _format = CSVLogger
+
+
+class JsonLoggerCallback(_Callback, stock.JsonLoggerCallback):
+    """Writes each trial's ``result.json`` and params files, in place of Ray's callback of this name.
+
+    Args:
+        **options: The logging options; see ``docs/logging.md``.
+    """
+
+    _format = JsonLogger
+
+    def update_config(self, trial: Any, config: dict[str, Any]) -> None:
+        if run := self._runs.get(trial) or self._open(trial):
+            run.configure(self, config)
+
+
+class TF2LoggerCallback(_Callback, stock.TBXLoggerCallback):
+    """Writes each trial's TensorBoard events, in place of Ray's ``TBXLoggerCallback``.
+
+    Args:
+        **options: The logging options; see ``docs/logging.md``.
+    """
+
+    _format = TF2Logger
+
+    def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        super().on_step_begin(iteration, trials, **info)
+        if trials and not self._seen:
+            self._look_ahead(trials, trials[0])
+            if location := ray_private.stored_location(trials[0]):
+                command = shlex.join(["tensorboard", "--logdir", str(location.parent)])
+                print(f"tune_loggers writes to storage, not to the directory that Tune names. Run: `{command}`")
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self._look_ahead(trials, trial)
@@ -218,28 +214,47 @@ class TF2LoggerCallback(_Callback, stock.TBXLoggerCallback):
 
     def _look_ahead(self, trials: list[Any], trial: Any) -> None:
         """Learn the columns' types before a trial's row is written: as it starts, or ends without starting."""
-        if self._options["hparams"] and trial not in self._seen:
+        if trial not in self._seen:
             unseen = list(takewhile(lambda other: other not in self._seen, reversed(trials)))  # Tune appends.
             self._seen.update(unseen)
-            self._columns.expect(config_cells(plain_config(other.config)[0]) for other in unseen)
-
-    def log_trial_end(self, trial: Any, failed: bool = False) -> None:
-        if trial not in self._logs:  # It ended without starting, and still needs its row and status.
-            self._open(trial)
-        super().log_trial_end(trial, failed)
-
-    def _make_run(self, trial: Any, path: str) -> RunDir:
-        run = super()._make_run(trial, path)
-        run.hparam_columns = self._columns
-        return run
+            if self._options["hparams"]:
+                self._columns.expect(config_cells(Config(other.config).plain) for other in unseen)
 
 
-def logger_callbacks(**options: Unpack[OptionKeywords]) -> list[stock.LoggerCallback]:
-    """The three callbacks that replace Ray's default loggers: ``RunConfig(callbacks=logger_callbacks())``.
+class UsersLoggersCallback(_Callback):
+    """Runs the further classes that `logger_callbacks` was given."""
 
-    They flatten each result once between them, so put a callback that edits results before all three.
+
+def logger_callbacks(
+    *, loggers: Iterable[LoggerClass] = (), tags: Iterable[str] = (), **options: Unpack[OptionKeywords]
+) -> list[stock.LoggerCallback]:
+    """The callbacks that replace Ray's default loggers: ``RunConfig(callbacks=logger_callbacks())``.
+
+    They flatten each result once between them, so put a callback that edits results before them all.
+
+    Args:
+        loggers: Further classes, as a creator takes them. One is constructed for each trial, and its files
+            are stored with the trial's. A subclass of a built-in logger takes that one's place.
+        tags: Labels for every trial. They go into the run record, where ``--where`` finds them, and into
+            TensorBoard as text.
+        **options: The logging options, such as ``exclude`` or ``upload_every``; see ``docs/logging.md``.
     """
-    callbacks = [CSVLoggerCallback(**options), JsonLoggerCallback(**options), TF2LoggerCallback(**options)]
+    callbacks: list[_Callback] = [
+        CSVLoggerCallback(**options),
+        JsonLoggerCallback(**options),
+        TF2LoggerCallback(**options),
+    ]
+    further, checked = list(checked_loggers(loggers)), checked_tags(tags)
+    has_extras = any(cls not in (CSVLogger, JsonLogger, TF2Logger) for cls in further)
     for callback in callbacks:
-        callback._relay = callbacks[0]._relay
+        callback._classes = [
+            cls for cls in further if callback._format in getattr(getattr(cls, "func", cls), "__mro__", ())
+        ]
+        further = [cls for cls in further if cls not in callback._classes]
+    if further:
+        callbacks.append(UsersLoggersCallback(**options))
+        callbacks[-1]._classes = further
+    for callback in callbacks:
+        callback._relay, callback._tags, callback._has_extras = callbacks[0]._relay, checked, has_extras
+        callback._start_afresh()
     return list(callbacks)

@@ -12,8 +12,11 @@ from weakref import WeakSet, WeakValueDictionary
 from tune_loggers.core.problems import Problems, log
 from tune_loggers.integrations import last_calls
 from tune_loggers.integrations.owner import Address, OwnerTransport, ray_is_usable
-from tune_loggers.storage.files import StrPath
+from tune_loggers.storage.destination import checked_destination
+from tune_loggers.storage.location import printable
+from tune_loggers.storage.paths import StrPath, is_uri
 from tune_loggers.writers.buffer import Buffer
+from tune_loggers.writers.folder import Folder
 from tune_loggers.writers.remote import Receiver, Sender
 from tune_loggers.writers.router import Router, RouterTransport, serve
 from tune_loggers.writers.summary_writer import SummaryWriter
@@ -40,7 +43,12 @@ class DistributedWriter(SummaryWriter):
         self._init_unconnected(os.urandom(16).hex(), timeout, "", logdir, *args, **kwargs)
         _roots[self._address.name] = self
         self._may_own = self._settings["write_to_disk"]
+        if self._may_own and (self._address.filesystem or is_uri(self._path)):
+            checked_destination(self._path, self._address.filesystem)
         self._start_owner()
+
+    def _connect_to_storage(self, folder: Folder) -> None:
+        """Left to the first write, since mostly the owner has the files, and not this copy."""
 
     def _init_unconnected(self, name: str, timeout: float, prefix: str, *args: Any, **kwargs: Any) -> None:
         #: A view shares the buffer of the writer that it was made from, which keeps their calls in order.
@@ -50,7 +58,10 @@ class DistributedWriter(SummaryWriter):
         self._may_own = False
         self._at_exit: Any = None
         SummaryWriter.__init__(self, *args, **kwargs)
-        self._address: Address = Address(name, self._path, self._settings["filename_suffix"], timeout)
+        suffix, filesystem, upload_every = (
+            self._settings[key] for key in ("filename_suffix", "filesystem", "upload_every")
+        )
+        self._address: Address = Address(name, self._path, suffix, timeout, filesystem, upload_every)
         self._prefix = prefix
 
     @classmethod
@@ -95,7 +106,7 @@ class DistributedWriter(SummaryWriter):
             self.close()
             self._may_own = False
             if is_writer:
-                receiver = Receiver(self._path, self._address.suffix)
+                receiver = Receiver(*self._address.folder)
                 self._transport = None
                 self._use(self._local_buffer(receiver))
                 serve(router, receiver)
@@ -162,6 +173,9 @@ def _copy(
         writer._connect(is_root=False)
         return writer
     if settings["write_to_disk"] and ray_is_usable():
-        log.warning("A DistributedWriter was pickled before Ray started; it writes to this node's %s.", address.logdir)
+        log.warning(
+            "A DistributedWriter was pickled before Ray started; it writes to this node's %s.",
+            printable(address.logdir),
+        )
     writer._use(writer._buffer)  # for the prefix
     return writer

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from typing import Any, NamedTuple
 
+from tune_loggers.core import forks
+from tune_loggers.storage.location import printable
 from tune_loggers.writers.remote import Receiver
 
-_inherited_ray = False
+
+class _Connection:
+    is_inherited = False
+
+    def after_fork(self) -> None:
+        self.is_inherited = self.is_inherited or ray_is_usable()
+
+
+_connection = _Connection()
+forks.watchers.add(_connection)
 
 
 def ray_is_usable() -> bool:
     """Whether this process is connected to Ray. A connection inherited through a fork would hang."""
     ray = sys.modules.get("ray")
-    return ray is not None and bool(ray.is_initialized()) and not _inherited_ray
-
-
-def _after_fork() -> None:
-    global _inherited_ray  # noqa: PLW0603
-    _inherited_ray = _inherited_ray or ray_is_usable()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    return ray is not None and bool(ray.is_initialized()) and not _connection.is_inherited
 
 
 class Address(NamedTuple):
@@ -33,6 +34,13 @@ class Address(NamedTuple):
     logdir: str
     suffix: str
     timeout: float
+    filesystem: Any = None
+    upload_every: float = 10
+
+    @property
+    def folder(self) -> tuple[str, str, Any, float]:
+        """The arguments of its `Receiver`."""
+        return self.logdir, self.suffix, self.filesystem, self.upload_every
 
 
 class OwnerTransport:
@@ -55,12 +63,12 @@ class OwnerTransport:
         # Several threads, so that batches keep arriving while the root waits for them.
         options = {"num_cpus": 0, "max_concurrency": 4, "scheduling_strategy": here}
         self._actor = owner.options(name=self.address.name, namespace=self._NAMESPACE, **options).remote(
-            self.address.logdir, self.address.suffix
+            *self.address.folder
         )
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         if not ray_is_usable():
-            self._local = self._local or Receiver(self.address.logdir, self.address.suffix)
+            self._local = self._local or Receiver(*self.address.folder)
             return getattr(self._local, method)(*arguments)
         import ray
 
@@ -74,4 +82,4 @@ class OwnerTransport:
 
     @property
     def _who(self) -> str:
-        return f"The Ray actor that owns the event file in {self.address.logdir}"
+        return f"The Ray actor that owns the event file in {printable(self.address.logdir)}"

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import os
+import traceback
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray import tune
+from ray.tune.callback import CallbackList
+
+from tune_loggers.core.errors import error_in_traceback
+from tune_loggers.storage.location import Location
 
 #: Up to Ray 2.54, a Trainable takes a logger creator and drives the logger itself.
 RAY_DRIVES_LOGGERS = "logger_creator" in inspect.signature(tune.Trainable.__init__).parameters
@@ -46,13 +52,37 @@ def running_trainable() -> Any:
     return next((actor for actor in actors.values() if isinstance(actor, tune.Trainable)), None)
 
 
-def stored_location(trial: Any) -> tuple[Any, str] | None:
-    """The ``pyarrow.fs`` file system and the path that a trial's files are copied to."""
+def stored_location(trial: Any) -> Location | None:
+    """Where a trial's files are stored."""
     storage = getattr(trial, "storage", None)
-    return (storage.storage_filesystem, storage.trial_fs_path) if storage and storage.trial_dir_name else None
+    return Location(storage.trial_fs_path, storage.storage_filesystem) if storage and storage.trial_dir_name else None
 
 
-def unsynced_directory(trial: Any) -> str | None:
-    """A directory beside the experiment's staging area, which Tune never copies to storage."""
-    staging = getattr(getattr(trial, "storage", None), "experiment_driver_staging_path", None)
-    return os.path.dirname(staging) if staging else None
+def stored_sweep(owner: Any) -> Location | None:
+    """Where the experiment of a trial, or of Ray Train's ``RunConfig``, is stored."""
+    storage = getattr(owner, "storage", None) or getattr(owner, "storage_context", None)
+    return Location(storage.experiment_fs_path, storage.storage_filesystem) if storage else None
+
+
+def trial_error(trial: Any) -> dict[str, str] | None:
+    """The type and message of a trial's latest error, from the text that Tune has just written."""
+    try:
+        text = Path(trial.error_file).read_text(errors="replace").rpartition("Failure # ")[2].partition("\n")[2]
+    except (AttributeError, TypeError, OSError):
+        return None
+    return error_in_traceback(text)
+
+
+def trial_that_raised(error: BaseException | None) -> Any:
+    """With ``fail_fast="raise"``, Tune raises a trial's error without telling any callback whose it is."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
+    return next((frame.f_locals["trial"] for frame in frames if frame.f_code.co_name == "_trial_task_failure"), None)
+
+
+def wrap_trial_ends(around: Callable[..., None]) -> None:
+    """From a callback's ``setup``: have ``around(hook, **info)`` stand in for the hooks of all callbacks together."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "setup")
+    callbacks = next((owner for owner in owners if isinstance(owner, CallbackList)), None)
+    for name in ("on_trial_complete", "on_trial_error"):
+        if callbacks is not None and name not in vars(callbacks):
+            setattr(callbacks, name, partial(around, getattr(callbacks, name)))

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 from ray import tune
 
-from tune_loggers.core.names import SINCE_RESTORE
+from tune_loggers.core.names import ITERATION, SINCE_RESTORE, TIMESTEPS
+from tune_loggers.formats.record import REPLAYED, RESET
 from tune_loggers.integrations import ray_private
 from tune_loggers.integrations.ray_private import RAY_DRIVES_LOGGERS
+from tune_loggers.loggers.base import run_of
+from tune_loggers.loggers.run import Run
+from tune_loggers.loggers.timeline import Restart
+from tune_loggers.storage.location import printable
+from tune_loggers.storage.paths import is_uri
 
 _Logger = TypeVar("_Logger")
 _Creator = Callable[[Any], Any]
@@ -34,9 +41,17 @@ class _Link:
         setattr(trainable, _LINK, self)
         trainable.reset_config = self._reset_and_update
         trainable.cleanup = self._clean_up_and_close
-        self._before_restore: int | None = 0  # results counted before the last restore; None until the next
-        if hasattr(trainable, "restore_from_path"):
-            trainable.restore_from_path = partial(self._restore_from_path, trainable.restore_from_path)
+        self._error: BaseException | None = None
+        self._last_result: dict[str, Any] = {}
+        #: What to add to Ray's counters, where a restore has not set them as it should.
+        self._offsets: dict[str, int] = {}
+        self._is_just_restored = False
+        self._is_inside = False
+        trainable.train = partial(self._train, trainable.train)
+        for name in ("save", "save_to_path"):  # The second of each pair is RLlib's.
+            self._shadow(name, self._saved)
+        for name in ("restore", "restore_from_path"):
+            self._shadow(name, self._restored)
         ray_private.replace_logdir_setup(trainable, self.open)
         if not (RAY_DRIVES_LOGGERS or _reaches_our_log_result(type(trainable))):
             trainable.log_result = self._log_result_too
@@ -60,17 +75,61 @@ class _Link:
 
     def on_result(self, result: dict[str, Any]) -> None:
         count = result.get(SINCE_RESTORE)
-        if self._before_restore != 0 and isinstance(count, int):
-            if self._before_restore is None or count <= self._before_restore:
-                self._before_restore = count - 1
-            result = {**result, SINCE_RESTORE: count - self._before_restore}
+        if isinstance(count, int) and (self._is_just_restored or count + self._offsets.get(SINCE_RESTORE, 0) < 1):
+            self._offsets[SINCE_RESTORE] = 1 - count  # RLlib rewinds without restarting this count.
+        self._is_just_restored = False
+        if any(self._offsets.values()):
+            result = {**result, **self._counters(result)}
+        self._last_result = result
         self.logger.on_result(result)
 
-    def _restore_from_path(self, restore: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """RLlib rewinds without restarting the count by which the loggers know a restore."""
-        restored = restore(*args, **kwargs)
-        self._before_restore = None
-        return restored
+    def _counters(self, result: dict[str, Any]) -> dict[str, Any]:
+        keys = [ITERATION, SINCE_RESTORE, *_summed_by_ray(result)]
+        if result.get(ITERATION) != self._trainable.iteration:  # The Trainable counts for itself.
+            keys.remove(ITERATION)
+        return {key: result[key] + self._offsets[key] for key in keys if key in result and key in self._offsets}
+
+    def _train(self, train: Callable[[], Any]) -> Any:
+        self._error = None
+        try:
+            return train()
+        except BaseException as error:
+            self._error = error
+            raise
+
+    def _shadow(self, name: str, afterwards: Callable[[Run, str], None]) -> None:
+        """Have ``afterwards`` learn the path of the checkpoint that this method saves or restores."""
+        method = getattr(self._trainable, name, None)
+
+        def shadow(*args: Any, **kwargs: Any) -> Any:
+            was_inside, self._is_inside = self._is_inside, True  # RLlib's save calls its save_to_path.
+            try:
+                returned = method(*args, **kwargs)  # type: ignore[misc]
+            finally:
+                self._is_inside = was_inside
+            self._is_just_restored = self._is_just_restored or afterwards == self._restored
+            if not was_inside and (run := run_of(self.logger)):
+                given = returned if afterwards == self._saved else next(iter([*args, *kwargs.values()]))
+                run.problems.attempt(partial(afterwards, run, _checkpoint_path(given)))
+            return returned
+
+        if method is not None:
+            setattr(self._trainable, name, shadow)
+
+    def _saved(self, run: Run, path: str) -> None:
+        counted = {key: self._last_result[key] for key in _summed_by_ray(self._last_result)}
+        run.saved(path, **({"counters": counted} if counted else {}))
+
+    def _restored(self, run: Run, path: str) -> None:
+        """``restore(path)`` sets Ray's counters back to 0, although the model goes on. The logs follow the model."""
+        self._offsets = {}
+        if self._trainable.iteration == 0:
+            # A checkpoint that the record does not know is taken to be the latest, which hides no result.
+            saved = run.journal.checkpoint(path, run.past) or {"iteration": run.position.iteration}
+            self._offsets = {ITERATION: saved.get("iteration") or 0, **saved.get("counters", {})}
+            if "path" not in saved and run.position.key == TIMESTEPS:
+                self._offsets[TIMESTEPS] = run.position.step
+        run.restarting(Restart(REPLAYED, path))
 
     def flush(self) -> None:
         """Left to ``cleanup``."""
@@ -82,6 +141,10 @@ class _Link:
         succeeded = self._reset_config(new_config)
         if succeeded and hasattr(self.logger, "update_config"):
             self.logger.update_config(new_config)
+        if succeeded:
+            self._offsets = {}
+            if (run := run_of(self.logger)) and run.position.has_results:
+                run.restarting(Restart(RESET))
         return succeeded
 
     def _log_result_too(self, result: dict[str, Any]) -> None:
@@ -95,6 +158,9 @@ class _Link:
             self._close_logger()
 
     def _close_logger(self) -> None:
+        error, self._error = self._error, None
+        if error is not None and (run := run_of(self.logger)):
+            run.end_with(error)
         for method in ("flush", "close"):
             if hasattr(self.logger, method):
                 getattr(self.logger, method)()
@@ -105,6 +171,11 @@ class Trainable(tune.Trainable):
 
     It is also a mixin: ``class LoggedPPO(tune_loggers.Trainable, PPO)``. ``logdir`` is the logger's,
     already in ``setup``; ``reset`` updates the params; ``stop`` closes the logger.
+
+    Args:
+        config: The hyperparameters, as for Ray's class.
+        logger_creator: A function of the config that returns a logger, as from `tf2_logger_creator_factory`.
+        **kwargs: Passed on to Ray's class.
     """
 
     def __init__(self, config: Any = None, logger_creator: _Creator | None = None, **kwargs: Any) -> None:
@@ -139,6 +210,10 @@ def attach(trainable: tune.Trainable, logger_creator: Callable[[Any], _Logger]) 
     """Log a Trainable that is already built, such as an RLlib algorithm, and return its logger.
 
     From here on it behaves like a `Trainable` built with the creator. An earlier logger is closed.
+
+    Args:
+        trainable: A built ``ray.tune.Trainable``, such as ``config.build_algo()``.
+        logger_creator: A function of the config that returns a logger, as from `tf2_logger_creator_factory`.
     """
     if not isinstance(trainable, tune.Trainable):
         raise TypeError(
@@ -151,6 +226,22 @@ def attach(trainable: tune.Trainable, logger_creator: Callable[[Any], _Logger]) 
     link.next_creator = lambda _: logger
     link.open()
     return logger
+
+
+def _summed_by_ray(result: dict[str, Any]) -> list[str]:
+    """The totals of a result that Ray adds up from each iteration's own count."""
+    totals = {TIMESTEPS: "timesteps_this_iter", "episodes_total": "episodes_this_iter"}
+    return [total for total, own in totals.items() if total in result and result.get(own) is not None]
+
+
+def _checkpoint_path(given: Any) -> str:
+    """Of a path, a ``Checkpoint``, or what ``save`` returns."""
+    checkpoint = getattr(given, "checkpoint", given)
+    path: str = os.fspath(getattr(checkpoint, "path", checkpoint))
+    if is_uri(path):
+        return printable(path)
+    is_local = getattr(getattr(checkpoint, "filesystem", None), "type_name", "local") == "local"
+    return os.path.abspath(path) if is_local else path
 
 
 def _check_creator(creator: Any) -> None:

@@ -2,67 +2,96 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from tune_loggers.core.flatten import Row, flatten
+from tune_loggers.core.flatten import Row
 from tune_loggers.core.options import OptionKeywords, Options
 from tune_loggers.core.problems import Problems
-from tune_loggers.storage.directory import RunDir
-from tune_loggers.storage.files import StrPath
+from tune_loggers.loggers.run import Run, starting
+from tune_loggers.storage.directory import Directory
+from tune_loggers.storage.paths import StrPath, local_path
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+# Subclasses are users' code, so the run is kept under a name that none of them will take.
+_RUN = "_tune_loggers_run"
 
 
 class Logger:
     """Writes one run's results into ``logdir``, which is created if need be.
 
-    A subclass sets itself up in `_init` and implements `on_result`. The built-in loggers keep this
-    contract: after construction nothing raises, unless ``strict=True``; when `on_result` returns,
-    the result is with the operating system; the result and the config are never changed; and a
-    closed logger that is given another result goes on where it stopped.
+    To add a format, subclass it and define `on_row`, which gets each result flattened, or `on_result`, which
+    gets it as it was given. The other methods are optional. They are called in this order: `on_open`; then
+    `on_row`, `update_config` and `flush` as the run goes on; then `on_status` and `close`.
+
+    The built-in loggers keep this contract: after construction nothing raises, unless ``strict=True``; when
+    `on_result` returns, the result is with the operating system; the result and the config are never
+    changed; and a closed logger that is given another result goes on where it stopped.
+
+    Args:
+        config: The run's hyperparameters. It becomes the attribute ``config``.
+        logdir: A local directory. Its absolute path becomes the attribute ``logdir``.
+        trial: Tune's trial, or None. It becomes the attribute ``trial``.
+        **options: The logging options, such as ``exclude`` or ``step_key``; see ``docs/logging.md``.
     """
 
     def __init__(self, config: Any, logdir: StrPath, trial: Any = None, **options: Unpack[OptionKeywords]) -> None:
-        run, inherited = vars(self).pop("_inherited", (None, {}))
-        self._options = Options({**inherited, **options})
-        if run is None or run.path != logdir:  # A subclass may choose another directory.
-            run = RunDir(logdir, Problems(self._options.strict))
-        self._run: RunDir = run
+        run, inherited = starting.get() or (None, Options({}))
+        checked = Options({**inherited.keywords(), **options}) if options else inherited
+        if run is None or run.directory.path != local_path(logdir):  # A subclass may choose another directory.
+            run = Run(Directory(logdir, Problems(checked.strict)), config, trial=trial)
+            run.owner = self
+        vars(self)[_RUN] = run
+        run.seat(self, checked, takes_rows=type(self).on_result is Logger.on_result)
         self.config = config
-        self.logdir: str = self._run.path
+        self.logdir: str = os.fspath(run.directory.path)
         self.trial = trial
         self._init()
-
-    @classmethod
-    def _create(cls, config: Any, run: RunDir, trial: Any, options: dict[str, Any], *extra: Any) -> Self:
-        """Construct in a prepared directory, with options even if a subclass's ``__init__`` takes none."""
-        logger = cls.__new__(cls)
-        vars(logger)["_inherited"] = run, options
-        cls.__init__(logger, config, run.path, trial, *extra)
-        return logger
+        if run.owner is self and run.journal.has_files:
+            run.open()
 
     def _init(self) -> None:
-        """Prepare to log. ``config``, ``logdir`` and ``trial`` are set."""
+        """Where loggers written for Ray set themselves up. New ones define `on_open`."""
+        self.on_open(vars(self)[_RUN])
+
+    def on_open(self, run: Run) -> None:
+        """Prepare to log ``run``. The attributes ``config``, ``logdir`` and ``trial`` are set."""
 
     def on_result(self, result: Mapping[Any, Any]) -> None:
-        """Log one result."""
-        raise NotImplementedError
+        """Log one ``result``, a nested mapping. Unless it is overridden, this flattens it for `on_row`."""
+        if type(self).on_row is Logger.on_row:
+            raise NotImplementedError(f"{type(self).__name__} must define on_row or on_result.")
+        vars(self)[_RUN].log_row(result, self)
+
+    def on_row(self, row: Row) -> None:
+        """Write one flattened result, ``row``. Threads and processes on this directory take turns in here."""
+        raise NotImplementedError(f"{type(self).__name__} must define on_row or on_result.")
 
     def update_config(self, config: Any) -> None:
-        """Note that the results from here on come from another config."""
+        """Note that the results from here on come from another ``config``."""
         self.config = config
+        if run := run_owned_by(self):
+            run.configure(config)
+
+    def on_status(self, status: str) -> None:
+        """Learn the run's ``status``: ``"paused"`` or, just before `close`, how it ended.
+
+        That is ``"finished"``, ``"failed"``, ``"interrupted"`` or ``"unknown"``.
+        """
 
     def flush(self) -> None:
         """Retry failed writes, and bring everything to the disk so that it survives a power loss."""
+        if run := run_owned_by(self):
+            run.flush()
 
     def close(self) -> None:
         """Finish the files, and report anything that could not be written."""
-
-    def _finish(self, succeeded: bool) -> None:
-        """Learn, just before `close`, how the run ended."""
+        if run := run_owned_by(self):
+            run.close()
 
     def __enter__(self) -> Self:
         return self
@@ -71,36 +100,19 @@ class Logger:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            if isinstance(error, Exception):  # Ctrl-C is an interruption, not a failure.
-                self._finish(succeeded=False)
+            if error is not None and (run := run_owned_by(self)):
+                run.end_with(error)
         finally:
             self.close()
 
 
-class RowLogger(Logger):
-    """A logger of flattened results, so that several can share one flattening."""
-
-    def on_result(self, result: Mapping[Any, Any]) -> None:
-        row = flatten_or_report(result, self._run.problems)
-        if row is not None:
-            self._take(row)
-
-    def _take(self, row: Row) -> None:
-        try:
-            self._write(row)
-        except Exception as error:
-            self._run.problems.report(f"{type(self).__name__} could not log a result", error)
-
-    def _write(self, row: Row) -> None:
-        raise NotImplementedError
+def run_of(logger: Any) -> Run | None:
+    """The run that a `Logger` is part of. Any other object has none."""
+    run: Run | None = getattr(logger, "__dict__", {}).get(_RUN)
+    return run
 
 
-def flatten_or_report(result: Mapping[Any, Any], problems: Problems) -> Row | None:
-    try:
-        row = flatten(result)
-    except Exception as error:
-        problems.report("A result could not be read, and is not logged", error)
-        return None
-    for note in row.notes:
-        problems.report(note)
-    return row
+def run_owned_by(logger: Any) -> Run | None:
+    """The run of a logger that stands alone, or that a creator returned."""
+    run = run_of(logger)
+    return run if run is not None and run.owner is logger else None

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tune_loggers.core.options import OptionKeywords
-from tune_loggers.loggers.base import Logger, RowLogger, flatten_or_report
+from tune_loggers.core.options import OptionKeywords, Options
+from tune_loggers.loggers.base import Logger
 from tune_loggers.loggers.csv import CSVLogger
+from tune_loggers.loggers.run import LoggerClass, Run
 from tune_loggers.loggers.tf2 import TF2Logger
-from tune_loggers.storage.files import StrPath
+from tune_loggers.storage.paths import StrPath
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-LoggerClass = Callable[..., Any]
 
 #: The default set.
 LOGGERS: tuple[type[Logger], ...] = (CSVLogger, TF2Logger)
@@ -30,8 +28,13 @@ def checked_loggers(loggers: Iterable[LoggerClass]) -> tuple[LoggerClass, ...]:
 class UnifiedLogger(Logger):
     """Hands each call to several loggers. One's failure does not stop the others.
 
-    ``loggers`` may hold any class that takes ``(config, logdir, trial)`` and has ``on_result``.
-    The attribute ``loggers`` holds the instances.
+    Args:
+        config: The run's hyperparameters.
+        logdir: A local directory, which all of the loggers write into.
+        trial: Tune's trial, or None.
+        loggers: Any classes that take ``(config, logdir, trial)`` and have ``on_result``. The default is
+            `LOGGERS`. The attribute ``loggers`` holds the instances.
+        **options: The logging options, which reach every subclass of `Logger` among them.
     """
 
     def __init__(
@@ -42,25 +45,14 @@ class UnifiedLogger(Logger):
         loggers: Iterable[LoggerClass] | None = None,
         **options: Unpack[OptionKeywords],
     ) -> None:
-        self._classes = checked_loggers(LOGGERS if loggers is None else loggers)
+        self.__classes = checked_loggers(LOGGERS if loggers is None else loggers)
         super().__init__(config, logdir, trial, **options)
 
-    def _init(self) -> None:
-        self.loggers: list[Any] = []
-        for logger_class in self._classes:
-            try:
-                self.loggers.append(self._start(logger_class))
-            except Exception as error:
-                name = getattr(logger_class, "__name__", logger_class)
-                self._run.problems.report(f"{name} could not start, and logs nothing", error)
-
-    def _start(self, logger_class: Any) -> Any:
-        if Logger in getattr(logger_class, "__mro__", ()):
-            return logger_class._create(self.config, self._run, self.trial, self._options.keywords())
-        logger = logger_class(self.config, self.logdir, self.trial)
-        if not hasattr(logger, "on_result"):
-            raise TypeError("it has no on_result method")
-        return logger
+    def on_open(self, run: Run) -> None:
+        self.__run = run
+        if self.config is not run.given_config:  # A subclass has replaced it.
+            run.configure(self.config)
+        self.loggers: list[Any] = run.start(self.__classes, run.options_for(self))
 
     @property
     def writer(self) -> Any:
@@ -71,29 +63,28 @@ class UnifiedLogger(Logger):
         raise AttributeError("There is no TF2Logger among these loggers.")
 
     def on_result(self, result: Mapping[Any, Any]) -> None:
-        row = flatten_or_report(result, self._run.problems)
-        actions = []
-        for logger in self.loggers:
-            if getattr(logger.on_result, "__func__", None) is not RowLogger.on_result:
-                actions.append(partial(logger.on_result, result))
-            elif row is not None:
-                actions.insert(0, partial(logger._take, row))  # before any other can change the result
-        self._run.problems.attempt(*actions)
+        self.__run.log(result, self.loggers)
 
     def update_config(self, config: Any) -> None:
         super().update_config(config)
-        self._call_all("update_config", config)
+        self.__run.call(self.loggers, "update_config", config)
 
     def flush(self) -> None:
-        self._call_all("flush")
+        if self.__run.owner is self:
+            self.__run.flush(self.loggers)
+        else:
+            self.__run.call(self.loggers, "flush")
 
     def close(self) -> None:
-        self._call_all("close")
+        if self.__run.owner is self:
+            self.__run.close(self.loggers)
+        else:
+            self.__run.call(self.loggers, "close")
 
-    def _finish(self, succeeded: bool) -> None:
-        ours = [logger for logger in self.loggers if isinstance(logger, Logger)]
-        self._run.problems.attempt(*(partial(logger._finish, succeeded) for logger in ours))
 
-    def _call_all(self, name: str, *arguments: Any) -> None:
-        methods = [getattr(logger, name) for logger in self.loggers if hasattr(logger, name)]
-        self._run.problems.attempt(*(partial(method, *arguments) for method in methods))
+def start_logger(run: Run, loggers: Iterable[LoggerClass], options: Options) -> UnifiedLogger:
+    """Open a prepared run, with a logger that owns it."""
+    with run.admitting(options):
+        logger = run.owner = UnifiedLogger(run.given_config, run.directory.path, run.trial, loggers)
+    run.open()
+    return logger

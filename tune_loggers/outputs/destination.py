@@ -14,6 +14,7 @@ import pyarrow as pa
 from tune_loggers.core.columns import MIXED, values_of
 from tune_loggers.outputs.to_csv import write_csv
 from tune_loggers.storage import files
+from tune_loggers.storage.paths import StrPath, is_uri
 
 if TYPE_CHECKING:
     from tune_loggers.outputs.to_xlsx import Chart
@@ -24,8 +25,8 @@ _ROW_GROUP_BYTES = 64 * 2**20
 class OutputFile:
     """Checks a destination before the long work begins."""
 
-    def __init__(self, path: files.StrPath, endings: Collection[str], force: bool) -> None:
-        if files.is_uri(path):
+    def __init__(self, path: StrPath, endings: Collection[str], force: bool) -> None:
+        if is_uri(path):
             raise ValueError("The output must be a local file, not a URI.")
         self.path = os.path.realpath(os.path.expanduser(path))
         self.ending = os.path.splitext(path)[1].lower()
@@ -55,7 +56,7 @@ class OutputFile:
 class Output:
     """A table's destination: a file in the format of its ending, or CSV on standard output."""
 
-    def __init__(self, path: files.StrPath | None, separator: str | None, decimal_comma: bool, force: bool) -> None:
+    def __init__(self, path: StrPath | None, separator: str | None, decimal_comma: bool, force: bool) -> None:
         self.file = None if path is None else OutputFile(path, (".csv", ".tsv", ".xlsx", ".parquet"), force)
         self.ending = self.file.ending if self.file else ".csv"
         if self.ending not in (".csv", ".tsv") and (separator or decimal_comma):

@@ -40,7 +40,7 @@ from tune_loggers.core.problems import log
 from tune_loggers.outputs.destination import Output
 from tune_loggers.reading.results import Selection, each_trial, with_progress
 from tune_loggers.reading.runs import Paths
-from tune_loggers.storage.files import StrPath
+from tune_loggers.storage.paths import StrPath
 
 
 def export_results(

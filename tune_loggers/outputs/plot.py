@@ -12,7 +12,7 @@ from tune_loggers.core.columns import STEP
 from tune_loggers.outputs.destination import OutputFile
 from tune_loggers.reading.results import each_trial
 from tune_loggers.reading.runs import Paths
-from tune_loggers.storage.files import StrPath
+from tune_loggers.storage.paths import StrPath
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

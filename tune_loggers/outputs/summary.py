@@ -10,7 +10,7 @@ from tune_loggers.core.columns import to_dataframe
 from tune_loggers.outputs.destination import Output
 from tune_loggers.reading.results import each_trial
 from tune_loggers.reading.runs import Paths
-from tune_loggers.storage.files import StrPath
+from tune_loggers.storage.paths import StrPath
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,36 +11,53 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from tune_loggers.core.columns import MIXED, Rows, is_config, table_of
+from tune_loggers.core.columns import MIXED, in_force, is_config, table_of
 from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.hparams import MAX_CELL_CHARS
-from tune_loggers.core.names import CONFIG, PARAMS_JSON, config_history_of
+from tune_loggers.core.names import CONFIG, PARAMS_JSON, RESULT_FILE, config_history_of, is_event_file
 from tune_loggers.core.values import ADDRESS, valid_text
-from tune_loggers.formats.events.event_file import is_event_file
 from tune_loggers.formats.events.reader import hparams_in
 from tune_loggers.formats.json.reader import parse_lines
-from tune_loggers.reading.runs import Run
+from tune_loggers.formats.record import CONFIGURED, OPENED, PARTIAL
+from tune_loggers.reading.runs import StoredRun
 
 _Config = dict[str, Any]
 
 
-def with_logged_config(rows: Rows, run: Run, results_file: str) -> pa.Table:
-    """For the rows of a results file, which do not have their config."""
-    history = config_history_of(results_file)
-    changes = run.parse(history, _read_history) if history in run.files else None
-    if changes:
-        lost = np.add(rows.lost, np.arange(len(rows.lost)))  # as the logger counted them
-        return _with_configs(rows.table, [(row - int((lost < row).sum()), config) for row, config in changes])
+def with_recorded_config(table: pa.Table, numbers: NDArray[np.int64], run: StoredRun, file: str) -> pa.Table:
+    """For rows of ``file`` that the record covers, whose ``numbers`` are as the logger counted them."""
+    entries = run.record.about(file, OPENED, CONFIGURED)
+    changes = [(row, entry[CONFIG]) for row, entry in entries if isinstance(entry.get(CONFIG), dict)]
+    if any(entry.get(CONFIG) for _, entry in run.record.about(file, PARTIAL)):
+        run.warn(file, f"has results whose config kept changing, and only {RESULT_FILE} has every change")
+    if all(config == changes[0][1] for _, config in changes) and (params := _params(run)) is not None:
+        changes = [(0, params)]  # The user may have added to it.
+    return _with_configs(table, numbers, changes) if changes else table
+
+
+def with_logged_config(table: pa.Table, numbers: NDArray[np.int64], run: StoredRun, file: str) -> pa.Table:
+    """For other rows of a results file. Their ``numbers`` count from the start of that very file."""
+    history = config_history_of(file)
+    if history in run.files and (changes := run.parse(history, _read_history)):
+        return _with_configs(table, numbers, changes)
     if run.under_pbt:
-        run.warn(results_file, "does not say when PBT changed the config, so every row has the last one")
-    return _with_configs(rows.table, [(0, _params(run) or {})])
+        run.warn(file, "does not say when PBT changed the config, so every row has the last one")
+    return _with_configs(table, numbers, [(0, _unrecorded_params(run) or {})])
 
 
-def with_event_config(table: pa.Table, run: Run, hparams: _Config | None) -> pa.Table:
+def _unrecorded_params(run: StoredRun) -> _Config | None:
+    """What ``params.json`` held before the record began."""
+    first = next(run.record.of_kind(OPENED), {})
+    config = first.get("earlier_config", first.get(CONFIG))
+    return config if isinstance(config, dict) else _params(run)
+
+
+def with_event_config(table: pa.Table, run: StoredRun, hparams: _Config | None) -> pa.Table:
     """For the rows of event files, which have a ``config/`` curve for each number that changed."""
-    config = _params(run) or hparams or _config_of_relatives(run)
+    config = _unrecorded_params(run) or hparams or _config_of_relatives(run)
     for key, last in flatten(config).items():
         first = (hparams or {}).get(key)
         if isinstance(first, str) and isinstance(last, str) and first != last and len(last) <= MAX_CELL_CHARS:
@@ -52,10 +69,10 @@ def with_event_config(table: pa.Table, run: Run, hparams: _Config | None) -> pa.
         if is_config(name) or (has_config and key in (hparams or ()) and f"{CONFIG}/{key}" not in table.column_names):
             filled = pc.fill_null_backward(pc.fill_null_forward(table.column(index)))
             table = table.set_column(index, f"{CONFIG}/{key}", filled)
-    return _with_configs(table, [(0, config)])
+    return _with_configs(table, np.zeros(table.num_rows, np.int64), [(0, config)])
 
 
-def part_of_trial(run: Run, hparams: _Config | None) -> str:
+def part_of_trial(run: StoredRun, hparams: _Config | None) -> str:
     """For a run of events that belongs to the run around it, a name that is the same in every trial."""
     if run.parent is None or PARAMS_JSON in run.files:
         return ""
@@ -79,11 +96,12 @@ def _may_have_address(column: Any) -> bool:
     return column.type in (pa.string(), MIXED) and bool(pc.any(pc.match_substring(column, " at 0x")).as_py())
 
 
-def _with_configs(table: pa.Table, changes: list[tuple[int, _Config]]) -> pa.Table:
+def _with_configs(table: pa.Table, numbers: NDArray[np.int64], changes: list[tuple[int, _Config]]) -> pa.Table:
     """Each config holds from its row on. A column that the table already has is kept."""
-    first_rows, configs = zip(*changes, strict=True)
-    in_force = np.searchsorted(np.maximum.accumulate(first_rows), np.arange(table.num_rows), side="right") - 1
-    config_table = table_of(flatten({CONFIG: config}).items() for config in configs).take(np.maximum(in_force, 0))
+    used, chosen = np.unique(
+        in_force([(row, at) for at, (row, _) in enumerate(changes)], numbers, 0), return_inverse=True
+    )
+    config_table = table_of(flatten({CONFIG: changes[at][1]}).items() for at in used).take(chosen)
     columns = dict(zip(table.column_names, table.columns, strict=True))
     for key, column in zip(config_table.column_names, config_table.columns, strict=True):
         columns.setdefault(key, column)
@@ -95,7 +113,7 @@ def _read_history(data: bytes, warn: Warn) -> list[tuple[int, _Config]]:
     return [(e["row"], e[CONFIG]) for e in entries if type(e.get("row")) is int and type(e.get(CONFIG)) is dict]
 
 
-def _params(run: Run) -> _Config | None:
+def _params(run: StoredRun) -> _Config | None:
     return run.parse(PARAMS_JSON, _read_params) if PARAMS_JSON in run.files else None
 
 
@@ -109,7 +127,7 @@ def _read_params(data: bytes, warn: Warn) -> _Config:
     return config
 
 
-def _hparams(run: Run) -> _Config | None:
+def _hparams(run: StoredRun) -> _Config | None:
     for name in filter(is_event_file, run.files):
         with suppress(OSError):  # That is reported when the run itself is read.
             if row := hparams_in(run.read(name)):
@@ -117,7 +135,7 @@ def _hparams(run: Run) -> _Config | None:
     return None
 
 
-def _config_of_relatives(run: Run) -> _Config:
+def _config_of_relatives(run: StoredRun) -> _Config:
     """A writer inside a run has that run's config; and ``add_hparams`` puts a run's own into a sub-run."""
     if run.parent is not None:
         return _config_for_children(run.parent)
@@ -126,7 +144,7 @@ def _config_of_relatives(run: Run) -> _Config:
     return rows[0] if len(rows) == 1 else {}
 
 
-def _config_for_children(parent: Run) -> _Config:
+def _config_for_children(parent: StoredRun) -> _Config:
     if parent.config_for_children is None:
         parent.config_for_children = _params(parent) or _hparams(parent) or _config_of_relatives(parent)
     return parent.config_for_children

@@ -1,20 +1,38 @@
-"""Find the rows that a restore replayed."""
+"""Guess the steps and restarts of rows that no run record covers, such as those of Ray's own loggers."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import STEP, floats_of, is_config
+from tune_loggers.core.columns import STEP, floats_of, is_config, values_of
 from tune_loggers.core.decoding import Warn
-from tune_loggers.core.names import ITERATION, SINCE_RESTORE
+from tune_loggers.core.names import ITERATION, SINCE_RESTORE, STEP_KEYS
+from tune_loggers.core.steps import next_step
 
 
-def current_rows(table: pa.Table, under_pbt: bool, warn: Warn) -> NDArray[np.bool_] | None:
-    """A mask of the rows to keep, or None for all.
+def guess_steps(table: pa.Table) -> pa.Array:
+    """The x axis, as the loggers choose it by default."""
+    keys = [key for key in STEP_KEYS if key in table.column_names]
+    best = table[keys[0]] if keys else None
+    if best and best.type == pa.int64() and not best.null_count and best.to_numpy().all():
+        return best
+    columns = {key: values_of(table[key]) for key in keys}
+    key, step, steps = "", 0, []
+    for row in range(table.num_rows):
+        key, step, _ = next_step({name: column[row] for name, column in columns.items()}.get, None, key, step)
+        steps.append(step)
+    return pa.array(steps, pa.int64())
+
+
+def guess_current_rows(
+    table: pa.Table, unrecorded: NDArray[np.bool_], under_pbt: bool, exploits: Container[int], warn: Warn
+) -> NDArray[np.bool_] | None:
+    """A mask of the rows that no restart among the ``unrecorded`` rows has superseded, or None for all.
 
     A restart at iteration n supersedes the rows from n on that lead up to it under the same config.
     """
@@ -34,6 +52,7 @@ def current_rows(table: pa.Table, under_pbt: bool, warn: Warn) -> NDArray[np.boo
         progress[after] < progress[before],
         (progress[after] <= progress[before]) & (since_restore[after] <= np.fmax(since_restore[before], 1)),
     )
+    restarted &= unrecorded[after]
     restarts = set(after[restarted].tolist())
     if not restarts:
         return None
@@ -42,12 +61,15 @@ def current_rows(table: pa.Table, under_pbt: bool, warn: Warn) -> NDArray[np.boo
         return None
 
     keep = np.ones(table.num_rows, bool)
-    new_config = _config_changes(table)
+    new_config = config_changes(table)
     clock = numbers("time_total_s")
     started_at = clock - numbers("time_this_iter_s")
     line: list[int] = []  # the kept rows since the last change of config
     for row in range(table.num_rows):
-        if new_config[row] or (under_pbt and row in restarts and not _own_checkpoint(started_at, clock, row)):
+        is_exploit = row in restarts and (
+            progress[row] in exploits or (under_pbt and not _own_checkpoint(started_at, clock, row))
+        )
+        if new_config[row] or is_exploit:
             line.clear()
         elif row in restarts:
             while line and progress[line[-1]] >= progress[row]:
@@ -68,7 +90,7 @@ def _is_shuffled(
     return bool((at_restarts > 2 * np.fmax(np.fmin.reduce(since_restore), 1)).any())
 
 
-def _config_changes(table: pa.Table) -> NDArray[np.bool_]:
+def config_changes(table: pa.Table) -> NDArray[np.bool_]:
     changes = np.zeros(table.num_rows, bool)
     for name in filter(is_config, table.column_names):
         if table[name].type != pa.null():

@@ -14,7 +14,7 @@ import pyarrow as pa
 from tune_loggers.core.columns import STEP, TRIAL, concatenate, is_config, is_metric, to_dataframe
 from tune_loggers.core.options import Globs, TagFilter, as_globs, suggestion
 from tune_loggers.core.problems import log
-from tune_loggers.reading.runs import Paths, Run, find_runs
+from tune_loggers.reading.runs import Paths, StoredRun, find_runs
 from tune_loggers.reading.trial import Trial, read_trial
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def each_trial(path: Paths, all_rows: bool = False, progress: bool = False) -> I
         log.info("Left out %d row(s) that a restore superseded; --all-rows keeps them.", superseded)
 
 
-def _read_or_warn(run: Run, all_rows: bool) -> Trial | None:
+def _read_or_warn(run: StoredRun, all_rows: bool) -> Trial | None:
     try:
         return read_trial(run, all_rows)
     except Exception as error:

@@ -8,38 +8,51 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from pyarrow import ArrowException, fs
 
 from tune_loggers.core.decoding import Warn
-from tune_loggers.core.names import PROGRESS_FILE, RESULT_FILE
+from tune_loggers.core.names import PROGRESS_FILE, RECORD_FILE, RESULT_FILE, is_event_file
 from tune_loggers.core.problems import log
 from tune_loggers.core.values import unused_name, valid_text
-from tune_loggers.formats.events.event_file import is_event_file
-from tune_loggers.storage.files import StrPath, is_uri, local_path
+from tune_loggers.formats.record import Record
+from tune_loggers.storage.paths import StrPath, is_uri, local_path
+from tune_loggers.storage.pieces import joined, whole_files
 
 Paths = StrPath | Iterable[StrPath]
 
 _Parsed = TypeVar("_Parsed")
 
+_MAX_LISTINGS = 5
+
 
 @dataclass(eq=False)
-class Run:
+class StoredRun:
     """A directory with logs."""
 
     name: str
     filesystem: Any  # None for local files, since pyarrow cannot name all of those
     directory: str
-    files: list[str]
+    #: The name of each file, with those of its further pieces; see `storage.pieces`.
+    pieces: dict[str, list[str]]
     under_pbt: bool
     #: The nearest run whose directory holds this one's, and the runs that this one is that to.
-    parent: Run | None = field(default=None, repr=False)
-    children: list[Run] = field(default_factory=list, repr=False)
+    parent: StoredRun | None = field(default=None, repr=False)
+    children: list[StoredRun] = field(default_factory=list, repr=False)
     #: Kept once it is found, since a run may have thousands of children.
     config_for_children: dict[str, Any] | None = field(default=None, repr=False)
+
+    @property
+    def files(self) -> list[str]:
+        return list(self.pieces)
+
+    @cached_property
+    def record(self) -> Record:
+        """An empty one, if the run has none."""
+        return (RECORD_FILE in self.files and self.parse(RECORD_FILE, lambda data, _: Record(data))) or Record()
 
     def path(self, name: str) -> str:
         return posixpath.join(self.directory, name)
@@ -49,11 +62,22 @@ class Run:
         return bool(info.is_file and info.size < 2**16)
 
     def read(self, name: str) -> bytes:
+        """A whole file, also one that a live or killed run has stored in pieces."""
+        for _ in range(_MAX_LISTINGS):
+            with suppress(FileNotFoundError):
+                return b"".join(joined(name, self.pieces.get(name, ()), self._open))
+            self.pieces = whole_files(self._names_now())  # Some have been merged since they were listed.
+        return b"".join(joined(name, self.pieces.get(name, ()), self._open))
+
+    def _open(self, name: str) -> Any:
         if self.filesystem is None:
-            with open(self.path(name), "rb") as stream:
-                return stream.read()
-        with self.filesystem.open_input_stream(self.path(name), compression=None) as stream:
-            return bytes(stream.read())
+            return open(self.path(name), "rb")
+        return self.filesystem.open_input_stream(self.path(name), compression=None)
+
+    def _names_now(self) -> list[str]:
+        if self.filesystem is None:
+            return os.listdir(self.directory)
+        return [info.base_name for info in self.filesystem.get_file_info(fs.FileSelector(self.directory))]
 
     def parse(self, name: str, reader: Callable[[bytes, Warn], _Parsed]) -> _Parsed | None:
         """What the reader makes of a file, or None, with a warning, if it cannot be read."""
@@ -67,12 +91,12 @@ class Run:
         log.warning("%s %s.", self.path(name), problem)
 
 
-def find_runs(paths: Paths) -> list[Run]:
+def find_runs(paths: Paths) -> list[StoredRun]:
     """Each run once, named by its path below the one given, or below what all given paths share."""
     given = [os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
     if not given:
         raise ValueError("No path was given.")
-    found: dict[tuple[str, str], Run] = {}
+    found: dict[tuple[str, str], StoredRun] = {}
     roots = []
     for path in given:
         filesystem, root, listing = _list(path)
@@ -85,7 +109,7 @@ def find_runs(paths: Paths) -> list[Run]:
         roots.append(posixpath.dirname(root) if root in directories else root)
         for directory in directories:
             under_pbt = _has_file(filesystem, listing, posixpath.dirname(directory), "pbt_global.txt")
-            run = Run("", filesystem, directory, sorted(listing[directory]), under_pbt)
+            run = StoredRun("", filesystem, directory, whole_files(listing[directory]), under_pbt)
             found.setdefault((_kind(filesystem), directory), run)
     shared = posixpath.commonpath(["/" + root.lstrip("/") for root in roots])
     names: set[str] = set()
@@ -112,7 +136,7 @@ def _has_file(filesystem: Any, listing: dict[str, list[str]], directory: str, na
 
 
 def _has_logs(names: Iterable[str]) -> bool:
-    return any(name in (RESULT_FILE, PROGRESS_FILE) or is_event_file(name) for name in names)
+    return any(name in (RESULT_FILE, PROGRESS_FILE, RECORD_FILE) or is_event_file(name) for name in names)
 
 
 def _in_checkpoint(directory: str, listing: dict[str, list[str]]) -> bool:

@@ -16,6 +16,7 @@ from tune_loggers.formats.events.records import DamagedRecordError, RecordScanne
 from tune_loggers.formats.tensors import records as tensor_format
 from tune_loggers.formats.tensors.records import DATA, FOLDER, FORMAT, INDEX, VERSION, Entry, Mode, as_mode
 from tune_loggers.storage import files
+from tune_loggers.storage.paths import StrPath, local_path
 
 
 class _Place(NamedTuple):
@@ -95,8 +96,8 @@ class TensorReader:
     with the same name, mode, step and worker, the later counts.
     """
 
-    def __init__(self, logdir: files.StrPath) -> None:
-        self.logdir = files.local_path(logdir)
+    def __init__(self, logdir: StrPath) -> None:
+        self.logdir = local_path(logdir)
         if not os.path.isdir(self.logdir):
             raise FileNotFoundError(f"{self.logdir} is not a directory.")
         self._problems = Problems()

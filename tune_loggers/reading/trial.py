@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from tune_loggers.core.columns import STEP, TRIAL, Rows, concatenate, is_config, values_of
-from tune_loggers.core.decoding import Warn
-from tune_loggers.core.names import PROGRESS_FILE, RESULT_FILE, STEP_KEYS
-from tune_loggers.core.steps import Axis
-from tune_loggers.core.values import unused_name
-from tune_loggers.formats.csv.reader import read_csv_results
-from tune_loggers.formats.events.event_file import is_event_file
-from tune_loggers.formats.events.reader import EventRows, first_step_key
-from tune_loggers.formats.json.reader import read_json_results
-from tune_loggers.reading.configs import part_of_trial, with_event_config, with_logged_config, without_addresses
-from tune_loggers.reading.inference import current_rows
-from tune_loggers.reading.runs import Run
+from tune_loggers.core.columns import STEP, TRIAL, concatenate
+from tune_loggers.core.names import EVENTS, PROGRESS_FILE, RECORD_FILE, RESULT_FILE
+from tune_loggers.formats.record import AXIS, CHECKPOINT, EXPLOITED, OPENED, REPLAYED, RESET, RESTARTED, Entry, Stretch
+from tune_loggers.reading.configs import part_of_trial, without_addresses
+from tune_loggers.reading.inference import config_changes, guess_current_rows
+from tune_loggers.reading.runs import StoredRun
+from tune_loggers.reading.sources import Part, Sources, with_first
 
-_SET_ASIDE = re.compile(r"progress\.(\d+)\.csv")
+
+class Mark(NamedTuple):
+    """A restart or checkpoint of the run record, and how many of the table's rows come before it."""
+
+    row: int
+    entry: Entry
 
 
 class Trial(NamedTuple):
@@ -30,69 +31,86 @@ class Trial(NamedTuple):
     table: pa.Table
     superseded: int
     #: See `part_of_trial`.
-    part: str = ""
+    part: str
+    marks: list[Mark]
+    run: StoredRun
 
 
-def read_trial(run: Run, all_rows: bool) -> Trial | None:
-    """From the best source that has any rows, if there is one."""
-    set_aside = sorted(filter(_SET_ASIDE.fullmatch, run.files), key=lambda name: int(name.split(".")[1]))
-    for names, reader in [([RESULT_FILE], read_json_results), ([*set_aside, PROGRESS_FILE], read_csv_results)]:
-        parts = [_read_part(run, name, reader) for name in names if name in run.files]
-        if parts := [part for part in parts if part is not None]:
-            table = without_addresses(concatenate(parts))
-            _check_has_steps(table, run, names[-1])
-            table = _with_first(table, STEP, _steps(table))
-            keep = None if all_rows else current_rows(table, run.under_pbt, partial(run.warn, names[-1]))
-            return _trial(run, table if keep is None else table.filter(keep), 0 if keep is None else int((~keep).sum()))
-    return _read_events(run, all_rows)
-
-
-def _trial(run: Run, table: pa.Table, superseded: int) -> Trial:
-    return Trial(run.name, _with_first(table, TRIAL, pa.repeat(run.name, table.num_rows)), superseded)
-
-
-def _read_part(run: Run, name: str, reader: Callable[[bytes, Warn], Rows]) -> pa.Table | None:
-    rows = run.parse(name, reader)
-    if rows is None or not (rows.table.num_rows and rows.table.num_columns):
+def read_trial(run: StoredRun, all_rows: bool) -> Trial | None:
+    """Each stretch of the run comes from the best file that has it. None if there are no results."""
+    sources = Sources(run, all_rows)
+    parts = [part for stretch in _stretches(run) for part in sources.parts(stretch)]
+    if not parts:
         return None
-    has_config = name == RESULT_FILE and any(map(is_config, rows.table.column_names))
-    return rows.table if has_config else with_logged_config(rows, run, name)
+    table = without_addresses(concatenate([part.table for part in parts]))
+    marks, superseded = _marks(run, parts), sources.superseded
+    if not all_rows and not (keep := _current_rows(run, table, parts)).all():
+        table, superseded = table.filter(keep), superseded + int((~keep).sum())
+        kept_before = np.concatenate([[0], np.cumsum(keep)])
+        marks = [mark._replace(row=int(kept_before[mark.row])) for mark in marks if _is_current(mark, keep)]
+    is_events_only = not run.record and parts[0].file == EVENTS
+    part = part_of_trial(run, sources.hparams) if is_events_only else ""
+    table = with_first(table, TRIAL, pa.repeat(run.name, table.num_rows))
+    return Trial(run.name, table, superseded, part, marks, run)
 
 
-def _check_has_steps(table: pa.Table, run: Run, name: str) -> None:
-    """``include``, ``exclude`` or ``csv_fieldnames`` may have left them out of the CSV; the events tell."""
-    events = list(filter(is_event_file, run.files))
-    if name != PROGRESS_FILE or not events or set(STEP_KEYS) & set(table.column_names):
-        return
-    if key := run.parse(events[-1], lambda data, _: first_step_key(data)):
-        advice = f"log {key!r} there too, or add JsonLogger"
-        run.warn(name, f"has no step column, so its rows are counted and replayed ones are kept; {advice}")
+def _stretches(run: StoredRun) -> list[Stretch]:
+    """Where one of our callbacks ran beside Ray's, the best file may be Ray's, which the record has not counted."""
+    best = next((file for file in (RESULT_FILE, PROGRESS_FILE) if file in run.files), EVENTS)
+    if next(run.record.of_kind(OPENED), {}).get("trial_id") and best not in run.record.written_files():
+        return [Stretch({}, {}, is_recorded=False)]
+    return run.record.stretches()
 
 
-def _read_events(run: Run, all_rows: bool) -> Trial | None:
-    events = EventRows()
-    for name in filter(is_event_file, run.files):
-        run.parse(name, events.add_file)
-    table, superseded = events.table(all_rows)
-    if not table.num_rows:
-        return None
-    trial = _trial(run, without_addresses(with_event_config(table, run, events.hparams)), superseded)
-    return trial._replace(part=part_of_trial(run, events.hparams))
+def _is_current(mark: Mark, keep: NDArray[np.bool_]) -> bool:
+    """A checkpoint goes with the row that it belongs to."""
+    return mark.entry["entry"] != CHECKPOINT or bool(keep[mark.row - 1])
 
 
-def _steps(table: pa.Table) -> Any:
-    """The x axis, as the loggers choose it by default."""
-    keys = [key for key in STEP_KEYS if key in table.column_names]
-    if keys and table[keys[0]].type == pa.int64() and not table[keys[0]].null_count:
-        return table[keys[0]]
-    axis, columns = Axis(), {key: values_of(table[key]) for key in keys}
-    rows = ({key: column[row] for key, column in columns.items()} for row in range(table.num_rows))
-    return pa.array([axis.advance(row.get) for row in rows], pa.int64())
+def _marks(run: StoredRun, parts: Sequence[Part], kinds: Sequence[str] = (RESTARTED, CHECKPOINT)) -> list[Mark]:
+    marks, rows_before = [], 0
+    for part in parts:
+        for number, entry in run.record.about(part.file, *kinds):
+            # A checkpoint stands after its row, and any other entry before its own.
+            own_row = number - (entry["entry"] == CHECKPOINT)
+            if part.numbers[0] <= own_row <= part.numbers[-1]:
+                marks.append(Mark(rows_before + int(np.searchsorted(part.numbers, number)), entry))
+        rows_before += len(part.numbers)
+    return marks
 
 
-def _with_first(table: pa.Table, name: str, column: Any) -> pa.Table:
-    """Put a column in front. A metric of the same name becomes ``name (2)``."""
-    names = table.column_names
-    if name in names:
-        table = table.rename_columns([unused_name(name, names) if old == name else old for old in names])
-    return table.add_column(0, name, column)
+def _current_rows(run: StoredRun, table: pa.Table, parts: Sequence[Part]) -> NDArray[np.bool_]:
+    """A replay from iteration n supersedes the rows from n on, back to where the run last took another course."""
+    steps, iterations = table[STEP].to_numpy(), np.concatenate([part.iterations for part in parts])
+    unrecorded = np.concatenate([np.full(len(part.numbers), not part.is_recorded) for part in parts])
+    restarts = _marks(run, parts, [RESTARTED])
+    if not all(_fits(mark, steps, iterations, parts) for mark in restarts + _marks(run, parts, [AXIS])):
+        if restarts:
+            run.warn(RECORD_FILE, "does not match the rows, which may have been edited, so restarts are inferred")
+        restarts, unrecorded = [], np.ones(len(steps), bool)
+    keep = None
+    if unrecorded.any():
+        keep = guess_current_rows(table, unrecorded, run.under_pbt, _exploits(run), partial(run.warn, parts[-1].file))
+    keep = np.ones(len(steps), bool) if keep is None else keep
+    turns = np.flatnonzero(config_changes(table) & unrecorded).tolist() if restarts and unrecorded.any() else []
+    turns += [row for row, entry in restarts if entry.get("cause") in (EXPLOITED, RESET)]
+    for row, entry in restarts:
+        if entry.get("cause") == REPLAYED:
+            since = slice(max([0, *(turn for turn in turns if turn <= row)]), row)
+            by_iteration = iterations[since] - iterations[row]
+            keep[since] &= np.where(np.isnan(by_iteration), steps[since] < steps[row], by_iteration < 0)
+    return keep
+
+
+def _exploits(run: StoredRun) -> set[int]:
+    """The iterations that the record knows only as the first after an exploit."""
+    restarts = [(entry.get("cause"), entry.get("iteration", 0)) for entry in run.record.of_kind(RESTARTED)]
+    return {at for cause, at in restarts if cause == EXPLOITED and (REPLAYED, at) not in restarts}
+
+
+def _fits(mark: Mark, steps: NDArray[np.int64], iterations: NDArray[np.float64], parts: Sequence[Part]) -> bool:
+    """Whether the row after an entry is the one that it was written for. Rows may have been sorted or deleted."""
+    row, entry = mark
+    if not any(entry["rows"].get(part.file) in part.numbers for part in parts):  # That very row is damaged.
+        return True
+    return bool(steps[row] == entry.get("step")) and entry.get("iteration") in (None, iterations[row])

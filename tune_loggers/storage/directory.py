@@ -1,66 +1,65 @@
-"""A run's directory, and what the loggers that write into it share."""
+"""The local directory that a run's loggers write into."""
 
 from __future__ import annotations
 
-import errno
-import json
 import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterable
 
-from tune_loggers.core.hparams import HParamColumns
-from tune_loggers.core.names import PARAMS_JSON
+from tune_loggers.core.names import RECORD_FILE
 from tune_loggers.core.problems import Problems
 from tune_loggers.storage import files
+from tune_loggers.storage.lock import Lock, lock_on
+from tune_loggers.storage.paths import StrPath, local_path
 
 
-def make_writable(path: str) -> None:
-    """Create a directory, and raise at once if it cannot be written to."""
-    try:
-        os.makedirs(path, exist_ok=True)
-        if not os.access(path, os.W_OK | os.X_OK):
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-    except OSError as error:
-        raise type(error)(error.errno, f"Cannot write logs to this directory ({error.strerror})", path) from error
+class Directory:
+    """Creates the directory, and has what its files share: a lock, and a way to report trouble."""
 
-
-class RunDir:
-    """Creates the directory."""
-
-    def __init__(self, path: files.StrPath, problems: Problems) -> None:
-        self.path = files.local_path(path)
+    def __init__(self, path: StrPath, problems: Problems, is_private: bool = False) -> None:
+        self.path = local_path(path)
         self.problems = problems
-        #: Where temporary files go. It must be on the same file system.
-        self.scratch = self.path
-        #: Under Tune every row of result.json has its config, and that file's writer keeps the params.
-        self.under_tune = False
-        self.hparam_columns = HParamColumns()
-        self.tags: Sequence[str] = ()
-        #: Brings back what storage has of a deleted file, lest a fresh one replace it there. May raise OSError.
-        self.fetch_stored: Callable[[], object] = tuple
-        make_writable(self.path)
-        #: The config of the run that wrote here before, read before any logger replaces it.
-        self.earlier_config: Any = None
-        with suppress(OSError, ValueError, RecursionError), open(self.file(PARAMS_JSON), "rb") as stored:
-            self.earlier_config = json.load(stored)
-
-    def create(self) -> None:
-        for directory in (self.path, self.scratch):
-            os.makedirs(directory, exist_ok=True)
+        files.make_writable(self.path)
+        # The record is never replaced, so all processes lock the same file. In a private directory there is only one.
+        self.lock = Lock(None) if is_private else lock_on(self.file(RECORD_FILE))
+        #: How often a writer has found its file gone.
+        self.deletions = 0
+        #: How often the run has been opened here. After each time, writers tell the record anew how they write.
+        self.openings = 0
+        #: Writes what its writer has buffered, so that one thread serves for that and for uploading.
+        self.before_publishing: Callable[[], None] | None = None
+        #: Where the files end up.
+        self.stored_at = self.path
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)
 
+    def recover(self) -> None:
+        """Make the directory again, after a file was found missing. May raise ``OSError``."""
+        os.makedirs(self.path, exist_ok=True)
+        self.deletions += 1
+
+    def written(self) -> None:
+        """Note that the files have changed. This and the next three matter to a `Mirror`."""
+
+    def reopen(self) -> None:
+        """Get ready for more results, after `close`."""
+
+    def flush(self) -> None:
+        """Return once the files are in their final place, as they always are here."""
+
+    def close(self, wait: bool = True) -> None:
+        """Nothing more will be written."""
+
     def temporary(self, name: str) -> str:
         """A fixed name, so that what a killed run left behind is found again."""
-        return os.path.join(self.scratch, f".{name}.tmp")
+        return self.file(f".{name}.tmp")
 
-    def replace(self, name: str, chunks: Iterable[bytes], *, durable: bool = False) -> None:
-        """Give a file new contents, atomically."""
-        self.create()
+    def replace(
+        self, name: str, chunks: Iterable[bytes], *, durable: bool = False, permit: files.Permit = files.ALWAYS
+    ) -> None:
+        """Give a file new contents, atomically. The caller holds the lock."""
         with (
-            files.replacing(self.file(name), self.temporary(name), durable=durable) as temporary,
+            files.replacing(self.file(name), self.temporary(name), durable=durable, permit=permit) as temporary,
             open(temporary, "wb") as stream,
         ):
             stream.writelines(chunks)

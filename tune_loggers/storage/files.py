@@ -4,166 +4,158 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress, starmap
+from typing import Any, TypeVar
 
-StrPath = str | os.PathLike[str]
+from tune_loggers.core.problems import ignoring, pass_on_signals
 
-_BINARY: int = getattr(os, "O_BINARY", 0)
-_APPEND = os.O_RDWR | os.O_APPEND | _BINARY
-_URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_CLOUD_PATH = re.compile(r"(s3a?|gc?s|hdfs|abfss?|az|https?|file):[/\\]")  # Path() folds the "//"
-_NOT_IN_NAMES = re.compile(r'[\x00-\x1f<>:"/\\|?*\ud800-\udfff]')
-_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
+_Result = TypeVar("_Result")
+
+_APPEND: int = os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
+
+#: How mounts of buckets refuse what they cannot do.
+REFUSALS = {errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.EEXIST}
+
+#: Leave to change a file: ``[True]``, until a signal handler that writes to the same file empties it.
+Permit = Sequence[bool]
+ALWAYS = (True,)
 
 
 class FileChangedError(OSError):
     """The file is not as its writer left it."""
 
 
+class OvertakenError(OSError):
+    """A signal handler wrote to the file while this write was being prepared."""
+
+
 class ShortWriteError(OSError):
-    """Part of the data was written, and then taken back if that was possible."""
+    """Part of the data was written, and then taken back."""
 
 
-def is_uri(path: StrPath) -> bool:
-    return bool(_URI.match(os.fspath(path)))
+def commit(permit: Permit, change: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Call ``change``, a function of ``os``, unless the permit has been withdrawn.
 
-
-def local_path(path: StrPath) -> str:
-    """An absolute path with ``~`` expanded, which a later ``chdir`` cannot move."""
-    text = os.fspath(path)
-    if is_uri(text) or _CLOUD_PATH.match(text):
-        raise ValueError(
-            f"{text!r} is a URI, but a local folder is needed here. Write to a local folder and copy it, "
-            "or let Tune upload a sweep: RunConfig(storage_path=<URI>, callbacks=logger_callbacks())."
-        )
-    return os.path.abspath(os.path.expanduser(text))
-
-
-def safe_name(text: str) -> str:
-    """Text as one path component that is valid everywhere and leads nowhere else.
-
-    >>> safe_name("ALE/Pong-v5"), safe_name(".."), safe_name("../x")
-    ('ALE_Pong-v5', '__', '.._x')
+    Python runs signal handlers between the steps of Python code, so one could come between an ``if`` and
+    the call. These iterators look at the permit and make the call within one step.
     """
-    # TensorBoard takes anything with "tfevents" in its name for an event file.
-    name = _NOT_IN_NAMES.sub("_", text).replace("tfevents", "tf_events")
-    if not name.strip(". "):
-        return "_" * max(len(name), 1)
-    if len(name.encode()) > 180:
-        import zlib
-
-        name = f"{name.encode()[:170].decode(errors='ignore')}_{zlib.crc32(name.encode()):08x}"
-    return f"_{name}" if _WINDOWS_DEVICE.match(name) else name
+    for result in starmap(change, compress((arguments,), permit)):
+        return result
+    raise OvertakenError("a signal handler wrote first")
 
 
-def distinct_name(text: str) -> str:
-    """Like `safe_name`, but different texts stay different.
+class Appender:
+    """Adds records to one file, each exactly once.
 
-    >>> distinct_name("p<0.5"), distinct_name("p>0.5"), distinct_name("..")
-    ('p%3C0.5', 'p%3E0.5', '%2E%2E')
+    The file is opened for each write, so that a live trial holds no descriptor, and a deleted or
+    replaced file is noticed.
     """
-    unsafe = _NOT_IN_NAMES if text.strip(". ") else re.compile(".")
-    return safe_name(unsafe.sub(lambda found: f"%{ord(found[0]):02X}", text))
 
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._unfinished = b""  # data of which a part may be in the file, because it could not be taken back
 
-def unique_stamp(random_bytes: int = 2) -> str:
-    """The end of a new directory's name: the time, so that names sort, and a random part."""
-    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(random_bytes).hex()}"
+    def append(self, data: bytes, size: int, head: bytes = b"", permit: Permit = ALWAYS) -> int:
+        """Add all of ``data``, or raise, to a file of ``size`` bytes that starts with ``head``. Returns its size."""
+        descriptor = os.open(self.path, _APPEND)
+        try:
+            if head and os.read(descriptor, len(head)) != head:
+                raise FileChangedError(f"{self.path} was changed by another program")
+            is_as_left = os.lseek(descriptor, 0, os.SEEK_END) == size
+            written = commit(permit, os.write, descriptor, data) if is_as_left else self._found(descriptor, data, size)
+            if written != len(data):
+                self._finish(descriptor, data, written, size)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        try:
+            os.close(descriptor)
+        except OSError as error:  # A network file system reports here, whether or not the data arrived.
+            pass_on_signals(error)
+            self._unfinished = data
+            raise
+        self._unfinished = b""
+        return size + len(data)
 
+    def _found(self, descriptor: int, data: bytes, size: int) -> int:
+        """How much of the data an earlier try has left in the file."""
+        if data == self._unfinished:
+            os.lseek(descriptor, size, os.SEEK_SET)
+            if (found := os.read(descriptor, len(data))) and data.startswith(found):
+                return len(found)
+        raise FileChangedError(f"{self.path} was changed by another program")
 
-def append(path: str, data: bytes, size: int, head: bytes = b"") -> int:
-    """Add all of ``data``, or none, to a file of ``size`` bytes that starts with ``head``.
-
-    Returns the new size. The file is opened for each write, so that a live trial holds no
-    descriptor, and a deleted or replaced file is noticed.
-    """
-    descriptor = os.open(path, _APPEND)
-    try:
-        if (head and os.read(descriptor, len(head)) != head) or os.lseek(descriptor, 0, os.SEEK_END) != size:
-            raise FileChangedError(f"{path} was changed by another program")
-        written = os.write(descriptor, data)
-        if written != len(data):
-            _finish_write(descriptor, memoryview(data)[written:], size)
-    finally:
-        os.close(descriptor)
-    return size + len(data)
-
-
-def _finish_write(descriptor: int, rest: memoryview, size_before: int) -> None:
-    try:
-        while rest:
-            written = os.write(descriptor, rest)
-            if not written:
-                raise OSError(errno.EIO, "nothing was written")
-            rest = rest[written:]
-    except OSError as error:
-        with suppress(OSError):  # If this fails too, the next append sees the wrong size.
+    def _finish(self, descriptor: int, data: bytes, written: int, size_before: int) -> None:
+        self._unfinished = data
+        try:
+            while written < len(data):
+                if not (more := os.write(descriptor, memoryview(data)[written:])):
+                    raise OSError(errno.EIO, "nothing was written")
+                written += more
+        except OSError as error:
+            pass_on_signals(error)
             os.ftruncate(descriptor, size_before)
-        raise ShortWriteError(*error.args) from error
+            raise ShortWriteError(*error.args) from error
 
 
 def create(path: str, data: bytes) -> int:
     """Make a new file with all of ``data``, or no file. Returns its size."""
     os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
     try:
-        return append(path, data, 0)
+        return Appender(path).append(data, 0)
     except OSError:
-        with suppress(OSError):
+        with ignoring(OSError):
             os.remove(path)
         raise
 
 
 @contextmanager
-def replacing(path: str, temporary: str, *, durable: bool = False) -> Iterator[str]:
+def replacing(path: str, temporary: str, *, durable: bool = False, permit: Permit = ALWAYS) -> Iterator[str]:
     """Yield ``temporary`` to be written, then move it to ``path`` in one step."""
     try:
+        with ignoring(OSError):  # A call that a signal handler interrupted may still have it open.
+            os.remove(temporary)
         yield temporary
         if durable:
             sync(temporary)
-        with suppress(OSError):
+        with ignoring(OSError):
             os.chmod(temporary, os.stat(path).st_mode & 0o777)
-        os.replace(temporary, path)
+        commit(permit, os.replace, temporary, path)
     except BaseException:
-        with suppress(OSError):
+        with ignoring(OSError):
             os.remove(temporary)
         raise
 
 
 def sync(path: str) -> None:
     """Bring a file, and its entry in its folder, to the disk. A missing file has nothing to bring."""
-    with suppress(FileNotFoundError), _opened(path, os.O_RDWR) as descriptor:
-        os.fsync(descriptor)
-    with suppress(OSError), _opened(os.path.dirname(path), os.O_RDONLY) as descriptor:  # not on Windows
-        os.fsync(descriptor)
+    with ignoring(FileNotFoundError):
+        _sync(path, os.O_RDWR)
+    with ignoring(OSError):  # Windows cannot open a folder.
+        _sync(os.path.dirname(path), os.O_RDONLY)
 
 
-@contextmanager
-def folder_lock(path: str) -> Iterator[None]:
-    """Take turns with forked relatives. Where a folder cannot be locked, go on without."""
-    descriptor = None
-    if sys.platform != "win32":
-        import fcntl
-
-        with suppress(OSError):
-            descriptor = os.open(path, os.O_RDONLY)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-    try:
-        yield
-    finally:
-        if sys.platform != "win32" and descriptor is not None:
-            with suppress(OSError):  # Closing alone would leave it locked if another thread has forked.
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
-
-
-@contextmanager
-def _opened(path: str, flags: int) -> Iterator[int]:
+def _sync(path: str, flags: int) -> None:
     descriptor = os.open(path, flags)
     try:
-        yield descriptor
+        os.fsync(descriptor)
+        if sys.platform == "darwin":  # There, fsync stops at the drive's own cache.
+            import fcntl
+
+            with ignoring(OSError):  # Network file systems do not have it.
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     finally:
         os.close(descriptor)
+
+
+def make_writable(path: str) -> None:
+    """Create a directory, and raise at once if it cannot be written to."""
+    try:
+        os.makedirs(path, exist_ok=True)
+        if not os.access(path, os.W_OK | os.X_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    except OSError as error:
+        raise type(error)(error.errno, f"Cannot write logs to this directory ({error.strerror})", path) from error

@@ -1,105 +1,108 @@
-"""A text file of one record per result, which survives crashes, restarts and other programs."""
+"""A text file of one record per result, which survives crashes, other writers and other programs."""
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import IO, Any, Generic, TypeVar
 
-from tune_loggers.core import forks
+from tune_loggers.core.problems import Problems, ignoring, pass_on_signals
 from tune_loggers.storage import files
-from tune_loggers.storage.directory import RunDir
+from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.outbox import Outbox
 
 _Record = TypeVar("_Record")
 
+_UNKNOWN = -1  # the size of no file, so that the next write looks at the file first
+_MAX_TRIES = 20
+
 
 class LineFile(Generic[_Record]):
-    """Appends to the file while it is as we left it, and otherwise adopts what is there first."""
+    """Appends to the file while it is as we left it, and otherwise catches up with what is there first.
 
-    def __init__(self, run: RunDir, name: str, on_deleted: Callable[[], object] = tuple) -> None:
-        self._run = run
-        self._name = name
-        self._path = run.file(name)
-        self._on_deleted = on_deleted
-        self._size = -1  # matches no file, so the first write adopts it
-        self._forks = forks.count
-        self._outbox: Outbox[_Record] = Outbox(self._path, self._deliver, run.problems)
+    Whoever calls `send` or `count` holds the directory's lock. A signal handler that logs can still come in
+    the middle. It then withdraws the permit of the call that it interrupted, which starts again.
+    """
+
+    def __init__(self, directory: Directory, name: str, problems: Problems | None = None) -> None:
+        self.name = name
+        self._directory = directory
+        self._path = directory.file(name)
+        self._appender = files.Appender(self._path)
+        self._size = _UNKNOWN
+        self._inode = 0
+        self._rows = 0
+        self._permit: list[bool] = []
+        self._outbox: Outbox[_Record] = Outbox(self._path, self._deliver, problems or directory.problems)
         self.send = self._outbox.send
-        #: How many results the file holds.
-        self.rows = 0
-        with suppress(OSError):  # left by a kill in mid-rewrite
-            os.remove(run.temporary(name))
-        with suppress(OSError):  # The first write tries again, and reports.
-            self._adopt()
+        directory.lock.holding(self._open)
 
-    @property
-    def next_row(self) -> int:
-        return self.rows + len(self._outbox)
-
-    def _adopt(self) -> None:
-        """Set ``_size`` and ``rows`` from the file, after repairing it if it is torn."""
-        raise NotImplementedError
+    def _open(self) -> None:
+        with ignoring(OSError):  # left by a kill in mid-rewrite
+            os.remove(self._directory.temporary(self.name))
+        self.count()
 
     def _append(self, record: _Record) -> None:
-        """Add a record through `files.append`, which raises if the file has changed, and count it."""
+        """Add a record through ``_appender``, which raises if the file has changed, and count it."""
         raise NotImplementedError
 
-    def _deliver(self, record: _Record) -> None:
-        if self._forks == forks.count:
-            self._append_or_adopt(record)
-        else:
-            with files.folder_lock(self._run.path):
-                self._append_or_adopt(record)
+    def _read_on(self, stream: IO[bytes], start: int) -> None:
+        """Count the rows from the offset ``start`` on, repair a torn end, and set ``_size``."""
+        raise NotImplementedError
 
-    def _append_or_adopt(self, record: _Record) -> None:
+    def count(self) -> int:
+        """How many results the file holds, with those that wait to be written."""
+        with ignoring(OSError):  # The next write meets the same error, and reports it.
+            self._change(self._catch_up)
+        return self._rows + len(self._outbox)
+
+    def _deliver(self, record: _Record) -> None:
+        self._change(self._append_or_catch_up, record)
+
+    def _append_or_catch_up(self, record: _Record) -> None:
         try:
             self._append(record)
-        except (files.FileChangedError, FileNotFoundError) as error:
-            self._run.create()
-            if isinstance(error, FileNotFoundError):
-                self._run.fetch_stored()
-            self._adopt()
+        except (files.FileChangedError, FileNotFoundError):
+            self._catch_up()
             self._append(record)
-            if isinstance(error, FileNotFoundError):
-                self._on_deleted()
+
+    def _change(self, action: Callable[..., None], *arguments: Any) -> None:
+        """Call ``action`` under a permit of its own, again if a signal handler overtakes it."""
+        for tries_left in reversed(range(_MAX_TRIES)):
+            if self._permit:  # This is such a handler, and the interrupted call may have half changed our state.
+                self._permit.clear()
+                self._size = _UNKNOWN
+            permit = self._permit = [True]
+            try:
+                action(*arguments)
+                return
+            except BaseException as error:
+                if not isinstance(error, OSError) or error.errno is None:  # Not the system's: it may come at any point.
+                    self._size = _UNKNOWN
+                pass_on_signals(error)
+                if permit or not tries_left or not isinstance(error, Exception):
+                    raise
+            finally:
+                if not permit:
+                    self._size = _UNKNOWN
+                permit.clear()
+
+    def _catch_up(self) -> None:
+        """Take in what others have done to the file. If they only added to it, only that is read."""
+        if not os.path.exists(self._path) and (self._size > 0 or not os.path.isdir(self._directory.path)):
+            self._directory.recover()
+        with open(self._path, "a+b") as stream:
+            start, self._size = self._size, _UNKNOWN
+            inode = os.fstat(stream.fileno()).st_ino
+            stream.seek(max(start - 1, 0))
+            if start <= 0 or inode != self._inode or stream.read(1) != b"\n":
+                start = self._rows = 0
+            self._inode = inode
+            self._read_on(stream, start)
 
     def sync(self) -> None:
-        self._outbox.retry()
+        self._directory.lock.holding(self._outbox.retry)
         files.sync(self._path)
 
     def close(self) -> None:
-        self._outbox.close()
-
-
-class JsonLines(LineFile[bytes]):
-    """One JSON object per line."""
-
-    def _append(self, record: bytes) -> None:
-        self._size = files.append(self._path, record, self._size)
-        self.rows += 1
-
-    def _adopt(self) -> None:
-        self._size, self.rows, last = -1, 0, b"\n"
-        with open(self._path, "a+b") as stream:
-            stream.seek(0)
-            for last in stream:  # noqa: B007
-                self.rows += 1
-            if not last.endswith(b"\n"):
-                if _is_json_object(last):
-                    stream.write(b"\n")
-                else:
-                    stream.truncate(stream.tell() - len(last))
-                    self.rows -= 1
-            size = stream.seek(0, os.SEEK_END)
-        self._size = size
-
-
-def _is_json_object(line: bytes) -> bool:
-    try:
-        parsed = json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(parsed, dict)
+        self._directory.lock.holding(self._outbox.close)

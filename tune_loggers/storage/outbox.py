@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from tune_loggers.core import forks
-from tune_loggers.core.problems import Problems
+from tune_loggers.core.problems import Problems, pass_on_signals
 
 _Item = TypeVar("_Item")
 
@@ -52,7 +52,9 @@ class Outbox(Generic[_Item]):
         try:
             self._deliver(item)
         except OSError as error:
-            self._pid, self._held_bytes = forks.pid, size
+            pass_on_signals(error)
+            self._forget_inherited()
+            self._held_bytes += size
             self._held.append((item, size, records))
             self._failed(error)
 
@@ -61,15 +63,18 @@ class Outbox(Generic[_Item]):
         self._forget_inherited()
         while self._held:
             started = time.monotonic()
+            held = self._held.popleft()  # first, so that a signal handler that logs does not deliver it too
             try:
-                self._deliver(self._held[0][0])
+                self._deliver(held[0])
             except OSError as error:
+                pass_on_signals(error)
+                self._held.appendleft(held)
                 took = time.monotonic() - started
                 if took > _SLOW_ATTEMPT_SECONDS:  # Slow failures get a tenth of the run's time at most.
                     self._next_attempt = started + 10 * took
                 self._failed(error)
                 return
-            self._held_bytes -= self._held.popleft()[1]
+            self._held_bytes -= held[1]
         _waiting.discard(self)
         self._report_loss()
 

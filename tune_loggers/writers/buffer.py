@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any
-from weakref import WeakSet
 
+from tune_loggers.core import forks
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.scalar_batch import scalar_records
 from tune_loggers.writers.folder import EVENTS, Folder, Parcel
 
 MAX_BUFFERED_BYTES = 4 * 2**20
-
-_buffers: WeakSet[Buffer] = WeakSet()
 
 
 class Buffer:
@@ -30,7 +27,7 @@ class Buffer:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.after_fork()
-        _buffers.add(self)
+        forks.watchers.add(self)
 
     def after_fork(self) -> None:
         """Start empty: what was pending is the parent's to write."""
@@ -115,7 +112,12 @@ class LocalBuffer(Buffer):
             self._folder.after_fork()
 
     def _drain_soon(self) -> None:
-        _timer.schedule(self, self._flush_secs)
+        mirror = self._folder and self._folder.mirror
+        if mirror and self._flush_secs:  # Its next upload takes these calls along.
+            mirror.before_publishing = self.drain
+            mirror.written()
+        else:
+            _timer.schedule(self, self._flush_secs)
 
     def _hand_on(self, parcels: list[Parcel]) -> None:
         if self._folder:
@@ -194,13 +196,4 @@ def start_thread(target: Callable[[], None]) -> bool:
 
 
 _timer = _Timer()
-
-
-def _after_fork() -> None:
-    _timer.after_fork()
-    for buffer in _buffers:
-        buffer.after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+forks.watchers.add(_timer)

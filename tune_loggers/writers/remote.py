@@ -26,8 +26,8 @@ _BATCH_GAP_SECONDS = 0.002
 class Receiver(Folder):
     """Its methods may be called from several threads."""
 
-    def __init__(self, logdir: str, suffix: str) -> None:
-        super().__init__(logdir, suffix)
+    def __init__(self, logdir: str, suffix: str, filesystem: Any = None, upload_every: float = 10) -> None:
+        super().__init__(logdir, suffix, filesystem, upload_every)
         self._active: dict[str, tuple[int, float]] = {}  # by sender: its batches, and the time of the last
 
     def receive(self, sender: str, parcels: list[Parcel], then: str) -> bool:

@@ -20,21 +20,22 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.x2num import make_np
 
+from tune_loggers.core.config import Config
 from tune_loggers.core.hparams import HParamColumns, config_cells
+from tune_loggers.core.options import checked_period
 from tune_loggers.core.problems import Problems
-from tune_loggers.core.values import plain_config, tensor_to_numpy, valid_text
+from tune_loggers.core.values import tensor_to_numpy, valid_text
 from tune_loggers.formats.events import hparams
 from tune_loggers.formats.events.arrays import encode_video
 from tune_loggers.formats.events.encode import float32, markdown_list, restart_records
 from tune_loggers.formats.events.scalar_batch import scalar_head
-from tune_loggers.storage.files import StrPath, distinct_name, local_path, safe_name
+from tune_loggers.storage.paths import StrPath, distinct_name, is_uri, local_path, safe_name
 from tune_loggers.writers.buffer import Buffer, LocalBuffer
-from tune_loggers.writers.folder import APPEND, REPLACE, Folder, Parcel
+from tune_loggers.writers.folder import APPEND, PROJECTOR_CONFIG, REPLACE, Folder, Parcel
 from tune_loggers.writers.graphs import RawGraph, tensorflow_graph
 from tune_loggers.writers.run_writer import RunWriter
 
 _MAX_CACHED_TAGS = 100_000
-_PROJECTOR_CONFIG = "projector_config.pbtxt"
 
 
 class SummaryWriter(tensorboardX.SummaryWriter):
@@ -55,26 +56,38 @@ class SummaryWriter(tensorboardX.SummaryWriter):
         write_to_disk: bool = True,
         log_dir: StrPath | None = None,
         comet_config: dict[str, Any] | None = None,
+        *,
+        filesystem: Any = None,
+        upload_every: float = 10,
     ) -> None:
         self._main = cast("RunWriter", None)  # tensorboardX asks for it in its __init__, and ignores it.
         comet = comet_config or {"disabled": True}
         super().__init__(logdir, comment, purge_step, comet_config=comet, log_dir=log_dir)
-        self.log_dir = self.logdir  # torch's name for it
-        self._path = local_path(self.logdir)
+        self._path = os.fspath(self.logdir) if filesystem or is_uri(self.logdir) else local_path(self.logdir)
         self._settings: dict[str, Any] = {
             "max_queue": max_queue,
             "flush_secs": flush_secs,
             "filename_suffix": filename_suffix and safe_name(f"x{filename_suffix}")[1:],
             "write_to_disk": write_to_disk,
+            "filesystem": filesystem,
+            "upload_every": checked_period(upload_every),
         }
         self._uses_comet = not comet.get("disabled")
         self._prefix = ""
         self._nodes = RawGraph()
         self._graphs = 0
         self._hparam_columns = HParamColumns()
-        self._use(self._local_buffer(Folder(self._path, self._settings["filename_suffix"])))
+        folder = Folder(self._path, self._settings["filename_suffix"], filesystem, upload_every)
+        if folder.is_uploaded and write_to_disk:
+            self._connect_to_storage(folder)
+        self.log_dir = self.logdir  # torch's name for it
+        self._use(self._local_buffer(folder))
         self._purge = self._main.opening = b"" if purge_step is None else restart_records(time(), int(purge_step))
         self._purged_runs: set[str] = set()
+
+    def _connect_to_storage(self, folder: Folder) -> None:
+        folder.connect()
+        self.logdir: str = folder.logdir
 
     def _local_buffer(self, folder: Folder) -> Buffer:
         settings = self._settings
@@ -176,7 +189,7 @@ class SummaryWriter(tensorboardX.SummaryWriter):
         if Path(name).is_relative_to(self._path):  # the usual way to name the run itself, besides "."
             name = Path(name).relative_to(self._path).as_posix()
         run = self._run_writer(self._prefix + name)
-        row = self._hparam_columns.fit(config_cells(plain_config(hparam_dict)[0]))
+        row = self._hparam_columns.fit(config_cells(Config(hparam_dict).plain))
         run.add_records(hparams.start_record(row) + hparams.end_record(succeeded=True))
         for metric in metrics:
             run.add_summary(metric, global_step)
@@ -226,10 +239,10 @@ class SummaryWriter(tensorboardX.SummaryWriter):
             maker = tensorboardX.SummaryWriter(scratch, write_to_disk=False, comet_config=self._comet_config)
             maker._encode = lambda _: folder
             maker.add_embedding(mat, metadata, label_img, global_step, name, metadata_header)
-            paths = [path for path in Path(scratch).rglob("*") if path.is_file() and path.name != _PROJECTOR_CONFIG]
+            paths = [path for path in Path(scratch).rglob("*") if path.is_file() and path.name != PROJECTOR_CONFIG]
             for path in paths:
                 self._buffer.add(Parcel(REPLACE, path.relative_to(scratch).as_posix(), path.read_bytes()))
-            self._buffer.add(Parcel(APPEND, _PROJECTOR_CONFIG, Path(scratch, _PROJECTOR_CONFIG).read_bytes()))
+            self._buffer.add(Parcel(APPEND, PROJECTOR_CONFIG, Path(scratch, PROJECTOR_CONFIG).read_bytes()))
         self._main.add_records(b"")  # TensorBoard looks for embeddings only where there is an event file.
 
     def add_graph(

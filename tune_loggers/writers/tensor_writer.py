@@ -22,8 +22,9 @@ from tune_loggers.formats.events.encode import summary_record
 from tune_loggers.formats.tensors import records as tensor_format
 from tune_loggers.formats.tensors.records import DATA, FOLDER, INDEX, Entry, Mode, as_mode
 from tune_loggers.storage import files
-from tune_loggers.storage.directory import make_writable
 from tune_loggers.storage.outbox import Outbox
+from tune_loggers.storage.paths import StrPath, distinct_name, local_path
+from tune_loggers.storage.rolling_file import RollingFile
 from tune_loggers.writers.folder import EVENTS, Folder, Parcel
 
 if TYPE_CHECKING:
@@ -39,11 +40,11 @@ class TensorWriter:
     becomes a histogram in the TensorBoard run ``<logdir>/<worker>/<mode>``.
     """
 
-    def __init__(self, logdir: files.StrPath, worker: str | int = "worker_0", *, histograms: bool = False) -> None:
-        self.logdir = files.local_path(logdir)
+    def __init__(self, logdir: StrPath, worker: str | int = "worker_0", *, histograms: bool = False) -> None:
+        self.logdir = local_path(logdir)
         self.worker = str(worker)
         self._folder = os.path.join(self.logdir, FOLDER)
-        make_writable(self._folder)
+        files.make_writable(self._folder)
         self._histograms = histograms
         self._start_afresh()
 
@@ -52,9 +53,10 @@ class TensorWriter:
         self._lock = threading.Lock()
         self._outbox: Outbox[tuple[Entry, bytes]] = Outbox(self._folder, self._deliver, Problems())
         self._events = Folder(self.logdir, "")
-        self._part = ""
-        self._data_size = 0
-        self._unsynced: set[str] = set()
+        self._data = RollingFile(self._next_path, partial(tensor_format.opening_record, self.worker))
+
+    def _next_path(self) -> str:
+        return os.path.join(self._folder, f"{time.time_ns():020d}-{os.urandom(4).hex()}{DATA}")
 
     def write_tensor(
         self, name: str, value: Any, step: int, mode: Mode = Mode.GLOBAL, mode_step: int | None = None
@@ -70,7 +72,7 @@ class TensorWriter:
         self._write(entry, values)
         if self._histograms and array.size and (array.dtype.kind in "biuf" or isinstance(entry.dtype, dict)):
             record = summary_record(entry.time, entry.mode_step, histogram_summary(valid_text(name), array))
-            self._events.write([Parcel(EVENTS, f"{files.distinct_name(self.worker)}/{entry.mode}", record)])
+            self._events.write([Parcel(EVENTS, f"{distinct_name(self.worker)}/{entry.mode}", record)])
 
     def write_shape(
         self, name: str, shape: Iterable[int | None], step: int, mode: Mode = Mode.GLOBAL, mode_step: int | None = None
@@ -90,33 +92,22 @@ class TensorWriter:
 
     def _deliver(self, item: tuple[Entry, bytes]) -> None:
         entry, record = item
-        if self._part:
-            try:
-                self._data_size = files.append(self._part + DATA, record, self._data_size)
-            except (FileNotFoundError, files.FileChangedError, files.ShortWriteError):
-                self._part = ""
-        if not self._part:
-            os.makedirs(self._folder, exist_ok=True)
-            part = os.path.join(self._folder, f"{time.time_ns():020d}-{os.urandom(4).hex()}")
-            self._data_size = files.create(part + DATA, tensor_format.opening_record(self.worker) + record)
-            self._part = part
-        self._unsynced.add(self._part + DATA)
+        self._data.write(record)
         # The data is what counts: readers fill any gap in the index from it.
-        with suppress(OSError), open(self._part + INDEX, "ab") as index:
-            index.write(tensor_format.index_record(entry, self._data_size - len(record), self._data_size))
+        with suppress(OSError), open(self._data.path.removesuffix(DATA) + INDEX, "ab") as index:
+            index.write(tensor_format.index_record(entry, self._data.size - len(record), self._data.size))
 
     def flush(self) -> None:
         """Bring everything to the disk, so that it survives a power loss."""
         with self._own_lock():
             self._outbox.retry()
-            Problems().attempt(*(partial(files.sync, path) for path in self._unsynced), self._events.sync)
-            self._unsynced.clear()
+            Problems().attempt(self._data.sync, self._events.sync)
 
     def close(self) -> None:
         with self._own_lock():
             self._outbox.close()
             self._events.close()
-            self._part = ""
+            self._data.close()
 
     def __enter__(self) -> Self:
         return self

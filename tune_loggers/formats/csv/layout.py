@@ -6,21 +6,21 @@ import re
 from itertools import islice
 from typing import NamedTuple
 
-from tune_loggers.core.decoding import UnreadableError, Warn
+from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8
 from tune_loggers.core.names import STEP_KEYS
 from tune_loggers.formats.csv.text import (
-    cell_text,
+    SPREADSHEET_FLAG,
     ends_in_quotes,
     is_blank,
     split_cells,
     split_records,
+    unquote,
     without_quoted,
 )
 
 _SEPARATORS = (b",", b";", b"\t", b"|")
 _DECLARED_SEPARATOR = re.compile(rb'"?sep=([,;\t|])"?[,;\t]*\r?\n', re.IGNORECASE)
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
-_SPREADSHEET_FLAG = re.compile(rb"(?:^|,)(?:TRUE|FALSE)(?:,|\r?$)")
 _MAX_TITLE_LINES = 30
 _MAX_RESYNCS = 100
 
@@ -39,6 +39,8 @@ def find_layout(data: bytes, warn: Warn, *, resaved: bool) -> Layout:
     headers = {separator: _header(lines, separator) for separator in ([declared[1]] if declared else _SEPARATORS)}
     for candidate, (names, _, body_start) in headers.items():
         _check_not_in_one_column(names, lines[body_start : body_start + 1], candidate)
+    if not declared and not any(b"|" in line for line in lines[headers[b"|"][2] :][:_MAX_TITLE_LINES]):
+        del headers[b"|"]  # The bar is part of a name, as in "H(y|x)".
     separator = max(headers, key=lambda candidate: _likeness(headers[candidate][0]))
     names, header, body_start = headers[separator]
     if not names:
@@ -47,6 +49,19 @@ def find_layout(data: bytes, warn: Warn, *, resaved: bool) -> Layout:
         warn("ends inside its header")
     resaved = resaved or separator != b"," or header.endswith(b"\r") or len(header.splitlines()) < body_start
     return Layout(separator, names, *_sound_records(lines, body_start, header, separator, warn, resaved))
+
+
+def count_rows(data: bytes) -> int:
+    """How many rows a file in any dialect has, damaged ones included."""
+    try:
+        layout = find_layout(as_utf8(data, _ignore), _ignore, resaved=True)
+    except UnreadableError:
+        return 0
+    return len(layout.records) + len(layout.lost)
+
+
+def _ignore(problem: str) -> None:
+    """Problems are reported when the file is read."""
 
 
 def _likeness(names: list[str]) -> tuple[bool, int]:
@@ -73,7 +88,7 @@ def _header(lines: list[bytes], separator: bytes) -> tuple[list[str], bytes, int
     position, after_gap, after_number = 0, False, False
     for record in islice(split_records(lines, separator), _MAX_TITLE_LINES):
         position += len(record.splitlines())
-        names = [cell_text(cell) for cell in split_cells(record, separator)]
+        names = [unquote(cell).decode(errors="replace") for cell in split_cells(record, separator)]
         (has_step, width), (_, best_width) = _likeness(names), _likeness(best[0])
         has_number = any(map(_NUMBER.fullmatch, names))
         if has_step and (width > best_width or not has_number):
@@ -110,7 +125,7 @@ def _sound_records(
             if spans > 1 and len(damaged) < _MAX_RESYNCS:  # A stray quote has swallowed the next rows.
                 position = first_line
                 records = split_records(islice(lines, position, None), separator)
-        elif line == record and (extra < 0 or not (resaved or _SPREADSHEET_FLAG.search(bare))):
+        elif line == record and (extra < 0 or not (resaved or SPREADSHEET_FLAG.search(bare))):
             warn("has no line end after its last row, which may be unfinished and is left out")
         elif extra < 0 and damaged and damaged[-1] == first_line - 1:
             damaged.append(first_line)  # the rest of a damaged record

@@ -7,16 +7,20 @@ import re
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pyarrow import csv as arrow_csv
 
-from tune_loggers.core.columns import Rows, column_of, table_with
+from tune_loggers.core.columns import Rows, column_of, in_force, row_numbers, table_with
 from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8
 from tune_loggers.core.names import LATE_COLUMN, RAY_TEXT_KEYS
 from tune_loggers.core.values import unused_name, valid_text
+from tune_loggers.formats.csv.dialect import MIXED, TEXT, Dialect
 from tune_loggers.formats.csv.layout import Layout, find_layout
 from tune_loggers.formats.csv.text import unescape, unquote
+from tune_loggers.formats.record import Record
 
 # No leading zeros, and no exponent beyond a float's range: such cells are names, like "007" or "1234e567".
 _INTEGER = r"-?(?:0|[1-9][0-9]*)"
@@ -35,22 +39,26 @@ _FORMATTED = re.compile(
 _FLAGS = {"True": True, "False": False, "TRUE": True, "FALSE": False}
 
 
-def read_csv_results(data: bytes, warn: Warn) -> Rows:
-    """One row per record, with each cell's type restored."""
+def read_csv_results(data: bytes, warn: Warn, dialect: Dialect | None = None, first_number: int = 0) -> Rows:
+    """One row per record, with each cell's type restored. The dialect numbers the first row ``first_number``."""
+    dialect = dialect or Dialect(Record())
     text = as_utf8(data, warn)
     layout = find_layout(text, warn, resaved=text is not data and b"\xef\xbf\xbd" not in text[-3:])
     if not layout.records:
         return Rows(pa.table({}))
-    cells = _spread_late_columns(_text_columns(layout), warn)
-    numeric = {name: column for name, column in cells.items() if name not in RAY_TEXT_KEYS}
+    cells = _spread_late_columns(_text_columns(layout, not dialect.escapes or dialect.escapes[-1][1]), warn)
+    numeric = {
+        name: column for name, column in cells.items() if name not in RAY_TEXT_KEYS and name not in dialect.kinds
+    }
     if (layout.separator != b"," or b'"' in text) and _has_decimal_commas(numeric, layout.separator, warn):
         pattern = r"^([-+]?[0-9]+),([0-9]+(?:[eE][-+]?[0-9]+)?)$"
         cells |= {name: pc.replace_substring_regex(column, pattern, r"\1.\2") for name, column in numeric.items()}
-    columns = {name: _typed(name, column, warn) for name, column in cells.items()}
+    numbers = first_number + row_numbers(len(layout.records), layout.lost)
+    columns = {name: _typed(name, column, dialect, numbers, warn) for name, column in cells.items()}
     return Rows(table_with(columns, len(layout.records)), layout.lost)
 
 
-def _text_columns(layout: Layout) -> dict[str, Any]:
+def _text_columns(layout: Layout, is_escaped: bool) -> dict[str, Any]:
     data = b"\n".join([*layout.records, b""])
     numbers = [str(index) for index in range(len(layout.names))]
     table = arrow_csv.read_csv(
@@ -61,10 +69,11 @@ def _text_columns(layout: Layout) -> dict[str, Any]:
             column_types=dict.fromkeys(numbers, pa.string()), null_values=[""], strings_can_be_null=True
         ),
     )
-    padded = all(name.startswith(" ") for name in layout.names[1:]) and len(layout.names) > 1
-    padded = padded or all(name.endswith(" ") for name in layout.names[:-1] or [""])
+    names = list(map(unescape, layout.names)) if is_escaped else layout.names
+    padded = all(name.startswith(" ") for name in names[1:]) and len(names) > 1
+    padded = padded or all(name.endswith(" ") for name in names[:-1] or [""])
     columns: dict[str, Any] = {}
-    for name, column in zip(layout.names, table.columns, strict=True):
+    for name, column in zip(names, table.columns, strict=True):
         if name or column.null_count < len(column):
             cells = pc.utf8_trim(column, " ") if padded else column
             columns[unused_name((name.strip(" ") if padded else name) or "(empty)", columns)] = cells
@@ -116,29 +125,34 @@ def _has_decimal_commas(columns: dict[str, Any], separator: bytes, warn: Warn) -
     return bool(len(commas))
 
 
-def _typed(name: str, column: Any, warn: Warn) -> Any:
+def _typed(name: str, column: Any, dialect: Dialect, numbers: NDArray[np.int64], warn: Warn) -> Any:
     if column.null_count == len(column):
         return pa.nulls(len(column))
+    # In rows without a record, only a column's name can tell that "12e3" is an id.
     is_id = name in RAY_TEXT_KEYS or name.endswith("_id")
+    recorded_from = [(row, MIXED) for row, _ in dialect.escapes[:1]]
+    is_text = in_force([*recorded_from, *dialect.kinds.get(name, ())], numbers, TEXT if is_id else MIXED) == TEXT
     with suppress(pa.ArrowInvalid):
-        if name not in RAY_TEXT_KEYS and pc.all(_matches(column, _INTEGER)).as_py():
+        may_count = not is_text.any() or not (name in RAY_TEXT_KEYS or name in dialect.kinds)
+        if may_count and pc.all(_matches(column, _INTEGER)).as_py():
             return column.cast(pa.int64())
-        if not is_id and pc.all(_matches(column, _SAFE_FLOAT)).as_py():
+        if not is_text.any() and pc.all(_matches(column, _SAFE_FLOAT)).as_py():
             return column.cast(pa.float64())
-    texts = column.to_pylist()
-    values = {text: unescape(text) if is_id else _value(text) for text in set(texts) - {None}}
-    words = sorted(v for v in values.values() if not is_id and isinstance(v, str) and not v.startswith("["))
-    has_numbers = any(type(value) in (int, float) for value in values.values())
-    formatted = [word for word in words if has_numbers or _FORMATTED.fullmatch(word)]
-    if formatted:
-        warn(f"has cells such as {formatted[0]!r} under {name!r}, which are kept as text, not as numbers")
-    return column_of([values.get(text) for text in texts])
+    is_escaped = in_force(dialect.escapes, numbers, True)
+    cells = list(zip(column.to_pylist(), is_text.tolist(), is_escaped.tolist(), strict=True))
+    values = {cell: _value(*cell) for cell in set(cells) if cell[0] is not None}
+    if not (is_id or name in dialect.kinds):
+        words = sorted(value for value in values.values() if isinstance(value, str) and not value.startswith("["))
+        has_numbers = any(type(value) in (int, float) for value in values.values())
+        if formatted := [word for word in words if has_numbers or _FORMATTED.fullmatch(word)]:
+            warn(f"has cells such as {formatted[0]!r} under {name!r}, which are kept as text, not as numbers")
+    return column_of([values.get(cell) for cell in cells])
 
 
-def _value(text: str) -> Any:
-    bare = text.strip()
+def _value(cell: str, is_text: bool, is_escaped: bool) -> Any:
+    bare = "" if is_text else cell.strip()
     if re.fullmatch(_INTEGER, bare) and len(bare) < 4000:
         return int(bare)
     if re.fullmatch(_FLOAT, bare):
         return float(bare)
-    return _FLAGS.get(bare, unescape(text))
+    return _FLAGS.get(bare, unescape(cell) if is_escaped else cell)

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import re
 from codecs import BOM_UTF8
-from typing import IO, NamedTuple
+from collections.abc import Container, Iterable
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
+from tune_loggers.core.names import PROGRESS_FILE
+from tune_loggers.formats.csv.layout import count_rows
 from tune_loggers.formats.csv.text import (
+    SPREADSHEET_FLAG,
     ends_in_quotes,
     is_blank,
     split_cells,
@@ -15,10 +21,11 @@ from tune_loggers.formats.csv.text import (
     unquote,
     without_quoted,
 )
+from tune_loggers.formats.json.writer import as_object
 
 _DECIMAL_COMMA = re.compile(rb'"-?\d+,\d+(?:E[-+]\d+)?"')
 _DECIMAL_POINT = re.compile(rb"(?:^|,)-?\d+(?:\.\d+|(?:\.\d+)?e[-+]?\d+)(?:,|\r?$)")
-_SPREADSHEET_FLAG = re.compile(rb"(?:^|,)(?:TRUE|FALSE)(?:,|\r?$)")
+_SET_ASIDE = re.compile(r"progress\.(\d+)\.csv")
 
 
 class ForeignDialectError(Exception):
@@ -34,16 +41,40 @@ class Survey(NamedTuple):
     missing_end: bytes = b""
     #: A last record that is dropped as torn, but might have been whole.
     doubtful: bytes = b""
+    #: The last whole record.
+    last: bytes = b""
 
 
 def line_end(header: bytes) -> bytes:
     return b"\r\n" if header.endswith(b"\r\n") else b"\n"
 
 
-def survey(stream: IO[bytes], escape_formulas: bool) -> Survey:
-    """Read through a file, which may be torn or re-saved by a spreadsheet."""
-    records = split_records(stream)
-    header = next(records, b"")
+def set_aside_files(names: Iterable[str]) -> list[str]:
+    """The earlier parts of the table, which could not be continued, oldest first."""
+    return sorted(filter(_SET_ASIDE.fullmatch, names), key=lambda name: int(name.split(".")[1]))
+
+
+def rows_set_aside(directory: str) -> int:
+    """Rows are numbered through all parts, so these come before the first of ``progress.csv``."""
+    return sum(count_rows(Path(directory, name).read_bytes()) for name in set_aside_files(os.listdir(directory)))
+
+
+def extent(directory: str, text_columns: Container[str]) -> tuple[int, dict[str, Any]]:
+    """How many results the table holds, and the numbers in the last of them. No file is changed."""
+    earlier, path = rows_set_aside(directory), Path(directory, PROGRESS_FILE)
+    try:
+        with path.open("rb") as stream:
+            found = survey(stream, True, text_columns)
+    except ForeignDialectError:
+        return earlier + count_rows(path.read_bytes()), {}
+    cells = zip(found.columns, split_cells(found.last), strict=False)
+    return earlier + found.rows, {name: (as_object(b'{"":%b}' % cell) or {}).get("") for name, cell in cells}
+
+
+def survey(stream: IO[bytes], escape_formulas: bool, text_columns: Container[str], start: int = 0) -> Survey:
+    """Read through a file, which may be torn or re-saved by a spreadsheet. Rows before ``start`` are skipped."""
+    stream.seek(0)
+    header = next(split_records(stream), b"")
     _check_text(header, is_header=True)
     if not header.endswith(b"\n") or ends_in_quotes(header):
         return Survey(b"", [], 0, 0, doubtful=header if b"\n" in header else b"")
@@ -51,10 +82,10 @@ def survey(stream: IO[bytes], escape_formulas: bool) -> Survey:
     columns = list(map(unescape, columns)) if escape_formulas else columns
     if "" in columns or len(set(columns)) < len(columns):
         raise ForeignDialectError("its first line is not a header of distinct names")
-    rows, size = 0, len(header)
+    rows, size, last = 0, stream.seek(start or len(header)), b""
     resaved = header.startswith(BOM_UTF8)
     commas = points = False
-    for record in records:
+    for record in split_records(stream):
         _check_text(record)
         bare = without_quoted(record)
         width = bare.count(b",") + 1
@@ -62,8 +93,11 @@ def survey(stream: IO[bytes], escape_formulas: bool) -> Survey:
         if width > len(columns) and not is_open:
             raise ForeignDialectError("it has rows with more cells than its header")
         if not points:
-            points, commas = bool(_DECIMAL_POINT.search(bare)), commas or bool(_DECIMAL_COMMA.search(record))
-        resaved = resaved or (rows == 0 and bool(_SPREADSHEET_FLAG.search(bare)))
+            points, commas = (
+                bool(_DECIMAL_POINT.search(bare)),
+                commas or _has_decimal_comma(record, columns, text_columns),
+            )
+        resaved = resaved or (rows == 0 and bool(SPREADSHEET_FLAG.search(bare)))
         if is_open or not record.endswith(b"\n"):
             complete = width == len(columns) and not is_open
             # Some spreadsheets leave out the last line end. From any other writer, that is a tear.
@@ -73,12 +107,17 @@ def survey(stream: IO[bytes], escape_formulas: bool) -> Survey:
             else:
                 found = Survey(header, columns, rows, size, doubtful=record if complete or b"\n" in record else b"")
             break
-        rows, size = rows + (not is_blank(record)), size + len(record)
+        rows, size, last = rows + (not is_blank(record)), size + len(record), record
     else:
         found = Survey(header, columns, rows, size)
     if commas and not points:
         raise ForeignDialectError("it has decimal commas")
-    return found
+    return found._replace(last=last)
+
+
+def _has_decimal_comma(record: bytes, columns: list[str], text_columns: Container[str]) -> bool:
+    cells = zip(columns, split_cells(record), strict=False) if _DECIMAL_COMMA.search(record) else ()
+    return any(name not in text_columns and _DECIMAL_COMMA.fullmatch(cell) for name, cell in cells)
 
 
 def _check_text(record: bytes, is_header: bool = False) -> None:

@@ -13,9 +13,11 @@ from functools import cache
 # Text that a spreadsheet would run. Quotes already in front count, so that escaping can be undone.
 FORMULA_START = r"'*(?:[\t\r]|\s*[=+\-@])"
 _FORMULA = re.compile(FORMULA_START)
-# Semicolons and tabs too: spreadsheets set up for them would split the cell there.
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s|^\ufeff')
-_SPECIAL = re.compile(r"""[",;\t\r\n\0]|^['\s=+\-@\ufeff]""")
+#: A flag as a spreadsheet saves it.
+SPREADSHEET_FLAG = re.compile(rb"(?:^|,)(?:TRUE|FALSE)(?:,|\r?$)")
+# Semicolons, bars and tabs too: spreadsheets set up for them would split the cell there.
+_NEEDS_QUOTES = re.compile(r'[",;|\t\r\n]|^\s|^\ufeff')
+_SPECIAL = re.compile(r"""[",;|\t\r\n\0]|^['\s=+\-@\ufeff]""")
 
 
 def text_cell(text: str, escape_formulas: bool = True) -> bytes:
@@ -40,11 +42,6 @@ def unquote(cell: bytes) -> bytes:
 def unescape(text: str) -> str:
     """Undo the escaping of a formula."""
     return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
-
-
-def cell_text(cell: bytes) -> str:
-    """The inverse of `text_cell`."""
-    return unescape(unquote(cell).decode(errors="replace"))
 
 
 @cache

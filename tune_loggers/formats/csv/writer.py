@@ -6,17 +6,17 @@ import itertools
 import json
 import os
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import IO
 
 from tune_loggers.core.flatten import picker
 from tune_loggers.core.names import LATE_COLUMN, PROGRESS_FILE, config_history_of
-from tune_loggers.formats.csv.survey import ForeignDialectError, Survey, line_end, survey
+from tune_loggers.formats.csv.survey import ForeignDialectError, Survey, line_end, rows_set_aside, survey
 from tune_loggers.formats.csv.text import is_blank, split_cells, split_records, text_cell, unquote, without_quoted
 from tune_loggers.storage import files
-from tune_loggers.storage.directory import RunDir
+from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.line_file import LineFile
 
 # Widening rewrites the file. All rewrites together may cost this much, plus a multiple of its size.
@@ -26,7 +26,7 @@ _REWRITES_PER_BYTE = 8
 _header_cell = lru_cache(maxsize=4096)(text_cell)  # Every rewrite, in every trial, spells the same names.
 
 
-class Layout:
+class CellOrder:
     """Where the cell of each column is in a result's list of cells, whose last item is empty."""
 
     def __init__(self, positions: dict[str, int], ordered: bool = False) -> None:
@@ -37,7 +37,7 @@ class Layout:
         self.pick: Callable[[Sequence[bytes]], Sequence[bytes]] = tuple
 
 
-class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
+class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
     """Always a valid, rectangular table.
 
     When new keys come faster than the file can be rewritten cheaply, their cells go as JSON into
@@ -45,35 +45,36 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
     the columns waits in the same way.
     """
 
-    def __init__(self, run: RunDir, escape_formulas: bool) -> None:
+    def __init__(self, directory: Directory, escape_formulas: bool, text_columns: Container[str]) -> None:
+        self._text_columns = text_columns
         self._escape_formulas = escape_formulas
         self._header = b""
         self._columns: list[str] = []
         self._end = b"\n"
         self._late: dict[str, None] = {}  # the names inside LATE_COLUMN, in order
-        self._first_columns: list[str] = []  # the latest ordered layout's
+        self._first_columns: list[str] = []  # the latest ordered `CellOrder`'s
         self._rewritten = 0
         self._durable = False
-        super().__init__(run, PROGRESS_FILE)
+        super().__init__(directory, PROGRESS_FILE)
 
-    def _append(self, record: tuple[Layout, list[bytes]]) -> None:
-        layout, cells = record
-        if layout.fitted_header is self._header:
-            line = b",".join(layout.pick(cells))
-        elif layout.positions or self._columns:
-            line = b",".join(self._fit(layout, cells))
+    def _append(self, record: tuple[CellOrder, list[bytes]]) -> None:
+        order, cells = record
+        if order.fitted_header is self._header:
+            line = b",".join(order.pick(cells))
+        elif order.positions or self._columns:
+            line = b",".join(self._fit(order, cells))
         else:
             return  # Nothing to write, and no table yet to write a blank row into.
         # A lone empty cell is quoted, since readers skip blank lines.
-        self._size = files.append(self._path, (line or b'""') + self._end, self._size, self._header)
-        self.rows += not is_blank(line)
+        self._size = self._appender.append((line or b'""') + self._end, self._size, self._header, self._permit)
+        self._rows += not is_blank(line)
 
-    def _fit(self, layout: Layout, cells: list[bytes]) -> Sequence[bytes]:
-        """Make room for a new layout, and return the row's cells in the file's order."""
+    def _fit(self, order: CellOrder, cells: list[bytes]) -> Sequence[bytes]:
+        """Make room for a new set of cells, and return the row's cells in the file's order."""
         known = set(self._columns)
-        new = list(itertools.filterfalse(known.__contains__, layout.positions))
-        if layout.ordered:
-            self._first_columns = list(layout.positions)
+        new = list(itertools.filterfalse(known.__contains__, order.positions))
+        if order.ordered:
+            self._first_columns = list(order.positions)
         if not self._is_in_order() and self._can_afford(2):
             self._rewrite([*self._first_columns, *self._all_columns(), *new])
         elif new and self._can_afford(1):
@@ -83,12 +84,12 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
             self._rewrite([*self._all_columns(), *new], late_column=True)
         elif new:
             self._late.update(dict.fromkeys(new))
-            late = {name: cells[layout.positions[name]].decode() for name in new}
+            late = {name: cells[order.positions[name]].decode() for name in new}
             packed = text_cell(json.dumps(late, ensure_ascii=False, separators=(",", ":")))
-            return [packed if c == LATE_COLUMN else cells[layout.positions.get(c, -1)] for c in self._columns]
-        layout.pick = picker(list(map(layout.positions.get, self._columns, itertools.repeat(len(cells) - 1))))
-        layout.fitted_header = self._header
-        return layout.pick(cells)
+            return [packed if c == LATE_COLUMN else cells[order.positions.get(c, -1)] for c in self._columns]
+        order.pick = picker(list(map(order.positions.get, self._columns, itertools.repeat(len(cells) - 1))))
+        order.fitted_header = self._header
+        return order.pick(cells)
 
     def _is_in_order(self) -> bool:
         return self._columns[: len(self._first_columns)] == self._first_columns
@@ -106,14 +107,14 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
             columns.append(LATE_COLUMN)
         bom = BOM_UTF8 if self._header.startswith(BOM_UTF8) else b""
         header = bom + b",".join(map(_header_cell, columns, itertools.repeat(self._escape_formulas))) + self._end
-        self._run.replace(self._name, itertools.chain([header], self._moved_rows(columns)), durable=self._durable)
+        lines = itertools.chain([header], self._moved_rows(columns))
+        self._directory.replace(self.name, lines, durable=self._durable, permit=self._permit)
         self._rewritten += self._size
         self._header, self._columns, self._late = header, columns, {}
-        self._size = os.path.getsize(self._path)
+        stored = os.stat(self._path)
+        self._size, self._inode = stored.st_size, stored.st_ino
 
     def _moved_rows(self, columns: list[str]) -> Iterator[bytes]:
-        if self._size == 0 and not os.path.exists(self._path):  # the first row
-            return
         with open(self._path, "rb") as stream:
             if stream.read(len(self._header)) != self._header or os.path.getsize(self._path) != self._size:
                 raise files.FileChangedError(f"{self._path} was changed by another program")
@@ -138,51 +139,56 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
             cells.update({name: cell.encode() for name, cell in late.items()})
         return cells
 
-    def _adopt(self) -> None:
-        self._size = -1
+    def _read_on(self, stream: IO[bytes], start: int) -> None:
+        stream.seek(0)
+        if stream.read(len(self._header)) != self._header:
+            start = 0
         try:
-            with open(self._path, "rb") as stream:
-                found = survey(stream, self._escape_formulas)
-                size = stream.seek(0, os.SEEK_END)
-                self._columns = found.columns
-                self._late = self._find_late(stream, found)
-        except FileNotFoundError:
-            found, size, self._late = Survey(b"", [], 0, 0), 0, {}
+            found = survey(stream, self._escape_formulas, self._text_columns, start)
+            self._columns = found.columns
+            self._late = (self._late if start else {}) | self._find_late(stream, found, start)
         except ForeignDialectError as reason:
+            stream.close()
             self._set_aside(str(reason))
-            return self._adopt()
+            self._catch_up()
+            return
         if found.doubtful:
             self._keep_fragment(found.doubtful)
-        if size != found.whole_size:
-            os.truncate(self._path, found.whole_size)
-        size = files.append(self._path, found.missing_end, size) if found.missing_end else found.whole_size
-        self._header, self._columns, self._end = found.header, found.columns, line_end(found.header)
-        self._size, self.rows = size, found.rows
-        self._durable = self._durable or bool(found.rows)  # An earlier run may have flushed them.
+        if stream.seek(0, os.SEEK_END) != found.whole_size:
+            files.commit(self._permit, os.ftruncate, stream.fileno(), found.whole_size)
+        if found.missing_end:
+            files.commit(self._permit, os.write, stream.fileno(), found.missing_end)
+        if not start:
+            self._header, self._end = found.header, line_end(found.header)
+            self._rows = rows_set_aside(self._directory.path)
+            self._durable = self._durable or bool(found.rows)  # An earlier run may have flushed them.
+        self._size, self._rows = found.whole_size + len(found.missing_end), self._rows + found.rows
 
-    def _find_late(self, stream: IO[bytes], found: Survey) -> dict[str, None]:
+    def _find_late(self, stream: IO[bytes], found: Survey, start: int) -> dict[str, None]:
         names: dict[str, None] = {}
         if LATE_COLUMN in found.columns:
-            stream.seek(len(found.header))
+            stream.seek(start or len(found.header))
             whole = (record for record in split_records(stream) if not is_blank(record))
             try:
                 for record in itertools.islice(whole, found.rows):
                     names.update(dict.fromkeys(self._cells_by_name(record)))
             except (ValueError, AttributeError):
                 raise ForeignDialectError(f"its {LATE_COLUMN} column was edited") from None
-        return {name: None for name in names if name not in found.columns}
+        known = set(found.columns) if names else ()
+        return {name: None for name in names if name not in known}
 
     def _set_aside(self, reason: str) -> None:
-        aside = next(n for i in itertools.count(1) if not os.path.exists(self._run.file(n := f"progress.{i}.csv")))
-        os.replace(self._path, self._run.file(aside))
+        file = self._directory.file
+        aside = next(name for i in itertools.count(1) if not os.path.exists(file(name := f"progress.{i}.csv")))
+        files.commit(self._permit, os.replace, self._path, file(aside))
         with suppress(FileNotFoundError):
-            os.replace(self._run.file(config_history_of(self._name)), self._run.file(config_history_of(aside)))
-        self._run.problems.report(f"{self._path} cannot be continued, because {reason}. It is kept as {aside}.")
+            os.replace(file(config_history_of(self.name)), file(config_history_of(aside)))
+        self._directory.problems.report(f"{self._path} cannot be continued, because {reason}. It is kept as {aside}.")
 
     def _keep_fragment(self, fragment: bytes) -> None:
-        with open(self._run.file("progress.torn.txt"), "ab") as stream:
+        with open(self._directory.file("progress.torn.txt"), "ab") as stream:
             stream.write(fragment + b"\n")
-        self._run.problems.report(f"The unfinished last record of {self._path} was moved to progress.torn.txt.")
+        self._directory.problems.report(f"The unfinished last record of {self._path} was moved to progress.torn.txt.")
 
     def sync(self) -> None:
         self._durable = True
@@ -191,10 +197,12 @@ class CsvFile(LineFile[tuple[Layout, list[bytes]]]):
     def close(self) -> None:
         super().close()
         if self._is_untidy():
-            with files.folder_lock(self._run.path):
-                self._adopt()
-                if self._is_untidy():
-                    self._rewrite([*self._first_columns, *self._all_columns()])
+            self._directory.lock.holding(self._change, self._tidy)
+
+    def _tidy(self) -> None:
+        self._catch_up()
+        if self._is_untidy():
+            self._rewrite([*self._first_columns, *self._all_columns()])
 
     def _is_untidy(self) -> bool:
         return LATE_COLUMN in self._columns or (bool(self._columns) and not self._is_in_order())

@@ -7,16 +7,13 @@ import re
 import time
 from collections.abc import Callable
 
-from tune_loggers.core import forks
+from tune_loggers.core.names import is_event_file
 from tune_loggers.formats.events.encode import event_record
 from tune_loggers.storage import files
+from tune_loggers.storage.rolling_file import RollingFile
 
 _STEM = "events.out.tfevents."
 _STAMPED = re.compile(r"events\.out\.tfevents\.(\d{10})(?!\d)")
-
-
-def is_event_file(name: str) -> bool:
-    return "tfevents" in name and not name.endswith((".profile-empty", ".tmp"))
 
 
 def event_files(directory: str) -> list[str]:
@@ -63,61 +60,15 @@ class FirstFiles:
         files.create(os.path.join(self._directory, f"{_STEM}{self._second:010d}.00"), _version_record() + records)
 
 
-class EventFile:
-    """Appends records to a file that it creates on the first write.
-
-    Readers stop for good at a torn record, and lose their place in a file that shrinks. So after a
-    short write, a fork or a deletion, the file is left alone and a new one begins.
-    """
+class EventFile(RollingFile):
+    """The event files that one writer adds to a directory."""
 
     def __init__(
-        self, directory: str, suffix: str = "", on_deleted: Callable[[], bytes] = bytes, after: str = ""
+        self, directory: str, suffix: str = "", on_deleted: Callable[[], bytes] | None = None, after: str = ""
     ) -> None:
-        """``on_deleted`` is called when the file has vanished, and returns records to write again.
+        """Their names sort ``after`` that one, even once the directory has been emptied."""
 
-        Its names sort ``after`` that one, even once the directory has been emptied.
-        """
-        self._directory = directory
-        self._suffix = suffix
-        self._on_deleted = on_deleted
-        self._preamble = b""
-        self._path = ""
-        self._last_name = after
-        self._size = 0
-        self._pid = forks.pid
-        self._unsynced: list[str] = []
+        def next_path() -> str:
+            return os.path.join(directory, _next_name(directory, suffix, os.path.basename(self.path) or after))
 
-    def write(self, records: bytes) -> None:
-        """Write all of the records, or raise ``OSError``."""
-        if self._path and self._pid == forks.pid:
-            try:
-                self._size = files.append(self._path, records, self._size)
-            except FileNotFoundError:
-                self._preamble = self._on_deleted()
-            except (files.FileChangedError, files.ShortWriteError):
-                pass
-            else:
-                return
-        self._path = ""
-        os.makedirs(self._directory, exist_ok=True)
-        while not self._path:
-            name = _next_name(self._directory, self._suffix, self._last_name)
-            path = os.path.join(self._directory, name)
-            try:
-                self._size = files.create(path, _version_record() + self._preamble + records)
-            except FileExistsError:  # Another process was quicker, unless that is no file at all.
-                if os.path.isfile(path):
-                    continue
-                raise
-            self._path, self._pid, self._preamble = path, forks.pid, b""
-            self._last_name = name
-            self._unsynced.append(path)
-
-    def sync(self) -> None:
-        for path in self._unsynced:
-            files.sync(path)
-        del self._unsynced[:-1]
-
-    def close(self) -> None:
-        """Leave the file for good; a later write begins another."""
-        self._path = ""
+        super().__init__(next_path, _version_record, on_deleted)

@@ -14,7 +14,7 @@ from tensorboard.compat.proto import event_pb2
 from tune_loggers.core.hparams import HParam
 from tune_loggers.formats.events import hparams
 from tune_loggers.formats.events.event_file import event_files
-from tune_loggers.formats.events.position import read_position
+from tune_loggers.formats.events.position import Position, read_position
 from tune_loggers.formats.events.records import RecordScanner
 
 _OLD_STYLE_PLUGINS = {"simple_value": "scalars", "histo": "histograms", "image": "images", "audio": "audio"}
@@ -36,14 +36,18 @@ class History:
         self.succeeded: bool | None = None
         #: The step of the last value, or None if nothing was logged.
         self.step: int | None = None
-        self._last_event = event_pb2.Event()
+        self.position = Position(None, None, None)
+        #: How many results the files hold, by the numbers that they carry.
+        self.rows = 0
         for name in event_files(directory):
             for payload in _telling(_payloads(os.path.join(directory, name))):
                 with suppress(DecodeError):
                     self._learn(event_pb2.Event.FromString(payload))
-        self.step_key, self.iteration = read_position(self._last_event)
 
     def _learn(self, event: Any) -> None:
+        position = read_position(event)
+        if position.row is not None and position.row + 1 >= self.rows:
+            self.step, self.position, self.rows = event.step, position, position.row + 1
         for value in event.summary.value:
             if value.tag == hparams.START_TAG and self.hparams is None:
                 self.hparams = hparams.read_hparams(value)
@@ -51,8 +55,8 @@ class History:
                 self.has_status, self.succeeded = True, hparams.read_succeeded(value)
             elif not value.tag.startswith("_hparams_/"):
                 plugin = self.plugins.setdefault(value.tag, plugin_of(value))
-                if event.step or plugin != "text":  # A run's tags are text at step 0, not progress.
-                    self.step, self._last_event = event.step, event
+                if not self.rows and (event.step or plugin != "text"):  # Tags are text at step 0, not progress.
+                    self.step, self.position = event.step, position
 
 
 def first_hparams(directory: str) -> dict[str, HParam]:

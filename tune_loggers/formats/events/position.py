@@ -1,30 +1,40 @@
-"""Where a run stood at each result, so that a logger that reopens it can tell a replay from a continuation.
+"""Where a run stood at each result: its step key, its iteration, and the result's number in the event files.
 
-It travels in two fields that ``Event`` does not define, and that other readers therefore skip.
+These travel in three fields that ``Event`` does not define, and that other readers therefore skip.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from tune_loggers.core.names import STEP_KEYS
 from tune_loggers.formats.events.encode import varint
 
-_AXIS_FIELD, _ITERATION_FIELD = 2000, 2001
+_AXIS_FIELD, _ITERATION_FIELD, _ROW_FIELD = 2000, 2001, 2002
 
 _AXES = {key: varint(_AXIS_FIELD << 3) + varint(index) for index, key in enumerate(STEP_KEYS)}
-_BEFORE_ITERATION = varint(_ITERATION_FIELD << 3)
+_BEFORE_ITERATION, _BEFORE_ROW = varint(_ITERATION_FIELD << 3), varint(_ROW_FIELD << 3)
 
 
-def position_fields(step_key: str, iteration: int | None) -> bytes:
-    axis = _AXES.get(step_key, b"")
-    return axis if iteration is None else axis + _BEFORE_ITERATION + varint(iteration)
+class Position(NamedTuple):
+    """Each is None where the event does not say."""
+
+    step_key: str | None
+    iteration: int | None
+    row: int | None
 
 
-def read_position(event: Any) -> tuple[str | None, int | None]:
-    """The step key and the iteration, where the event has them."""
+def position_fields(step_key: str, iteration: int | None, row: int) -> bytes:
+    fields = _AXES.get(step_key, b"") + _BEFORE_ROW + varint(row)
+    return fields if iteration is None else fields + _BEFORE_ITERATION + varint(iteration)
+
+
+def read_position(event: Any) -> Position:
     from google.protobuf.unknown_fields import UnknownFieldSet
 
     unknown: Any = UnknownFieldSet(event)
     fields = {field.field_number: field.data for field in unknown if type(field.data) is int}
-    return dict(enumerate(STEP_KEYS)).get(fields.get(_AXIS_FIELD, -1)), fields.get(_ITERATION_FIELD)
+    iteration = fields.get(_ITERATION_FIELD)
+    if iteration is not None and iteration >= 2**63:  # how protobuf spells a negative number
+        iteration -= 2**64
+    return Position(dict(enumerate(STEP_KEYS)).get(fields.get(_AXIS_FIELD, -1)), iteration, fields.get(_ROW_FIELD))

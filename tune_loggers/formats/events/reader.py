@@ -7,12 +7,15 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 from tensorboard.compat.proto import event_pb2, types_pb2
 
 from tune_loggers.core.columns import STEP, table_of
@@ -39,6 +42,28 @@ _ONE_SCALAR = re.compile(rb"\x09.{8}(\x10[\x80-\xff]{0,9}[\0-\x7f]|)(\x2a.{0,500
 _Cells = dict[str, Any]
 
 
+@dataclass(eq=False, slots=True)
+class _Row:
+    step: int
+    #: A tag that repeats at this step begins a new layer.
+    layers: list[_Cells]
+    #: Our loggers number each result. Any other row has the number of the last result before it, or -1.
+    number: int
+    is_result: bool = False
+    iteration: int | None = None
+    is_purged: bool = False
+
+
+class EventTable(NamedTuple):
+    """The arrays have an item for each row of the table, and `_Row` says what they mean."""
+
+    table: pa.Table
+    superseded: int
+    numbers: NDArray[np.int64]
+    is_result: NDArray[np.bool_]
+    iterations: NDArray[np.float64]
+
+
 @lru_cache(maxsize=256)
 def _step(field: bytes) -> int:
     return int(event_pb2.Event.FromString(field).step)
@@ -48,7 +73,7 @@ def hparams_in(data: bytes) -> dict[str, Any] | None:
     """The HParams row in an event file. Damage is passed over in silence."""
     if hparams.START_TAG.encode() not in data:
         return None
-    events = EventRows()
+    events = EventReader()
     events.add_file(data, lambda problem: None)
     return events.hparams
 
@@ -57,23 +82,24 @@ def first_step_key(data: bytes) -> str | None:
     """The key that the x axis followed as one of our event files began."""
     with suppress(DecodeError):
         events = map(event_pb2.Event.FromString, islice(RecordScanner(io.BytesIO(data), len(data)), 100))
-        return next(filter(None, (read_position(event)[0] for event in events)), None)
+        return next(filter(None, (read_position(event).step_key for event in events)), None)
     return None
 
 
-class EventRows:
+class EventReader:
     """Collects the scalars of a run's files, given in order.
 
     A value is superseded by a later one of its tag and step, and by a restart marker at or below its
     step, unless the restart came with a new config. Unlike in TensorBoard, a dip drops nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, has_record: bool = False) -> None:
+        """With a run record, each of our results is a row, and it is left to the record to supersede those."""
         self.hparams: dict[str, Any] | None = None
-        # Each row has its step and one or more layers of cells; a tag that repeats begins a new layer.
-        self._rows: list[tuple[int, list[_Cells]]] = []
-        self._open: dict[int, list[_Cells]] = {}
-        self._purged: set[int] = set()
+        self._has_record = has_record
+        self._rows: list[_Row] = []
+        self._open: dict[int, _Row] = {}
+        self._last_number = -1
         self._is_scalar: dict[str, bool] = {}
         self._tags: dict[bytes, str] = {}  # by their `scalar_head`
 
@@ -100,6 +126,10 @@ class EventRows:
         values, step = event.summary.value, event.step
         if not values and event.session_log.status == event_pb2.SessionLog.START:
             self._restart(step, replays=event.session_log.msg != CONFIG_CHANGED)
+        if self._has_record and (position := read_position(event)).row is not None:
+            self._last_number = position.row
+            self._open[step] = _Row(step, [{}], position.row, True, position.iteration)
+            self._rows.append(self._open[step])
         for value in values:
             if (number := self._number(value)) is not None:
                 self._put(step, value.tag, number)
@@ -107,19 +137,18 @@ class EventRows:
             self._tags[scalar_head(values[0].tag)] = values[0].tag
 
     def _put(self, step: int, tag: str, number: float) -> None:
-        layers = self._open.get(step)
-        if layers is None:
-            layers = self._open[step] = [{}]
-            self._rows.append((step, layers))
-        elif tag in layers[-1]:
-            layers.append({})
-        layers[-1][tag] = number
+        row = self._open.get(step)
+        if row is None:
+            row = self._open[step] = _Row(step, [{}], self._last_number)
+            self._rows.append(row)
+        elif tag in row.layers[-1]:
+            row.layers.append({})
+        row.layers[-1][tag] = number
 
     def _restart(self, first_step: int, replays: bool) -> None:
         for step in [step for step in self._open if step >= first_step]:
-            layers = self._open.pop(step)
-            if replays:
-                self._purged.add(id(layers))
+            row = self._open.pop(step)
+            row.is_purged = replays and not row.is_result
 
     def _number(self, value: Any) -> float | None:
         if value.HasField("simple_value"):
@@ -139,23 +168,31 @@ class EventRows:
         listed = tensor.float_val or tensor.double_val or tensor.int64_val or tensor.int_val
         return listed[0] if listed else None
 
-    def table(self, all_rows: bool) -> tuple[pa.Table, int]:
-        """The rows, and how many superseded ones were left out."""
-        rows = list(self._select(all_rows))
-        superseded = sum(len(layers) for _, layers in self._rows) - len(rows)
-        table = table_of(cells.items() for _, cells in rows)
+    def table(self, all_rows: bool) -> EventTable:
+        selected = list(self._select(all_rows))
+        superseded = sum(len(row.layers) for row in self._rows if not row.is_result)
+        superseded -= sum(not row.is_result for row, _ in selected)
+        table = table_of(cells.items() for _, cells in selected)
         names = {STEP: None}
         for tag in table.column_names:  # Ray's prefix is dropped, so that all sources give the same names.
             names[unused_name(tag.removeprefix(RAY_PREFIX) or "(empty)", names)] = None
-        steps = pa.array([step for step, _ in rows], pa.int64())
-        return pa.table([steps, *table.columns], names=list(names)), superseded
+        rows = [row for row, _ in selected]
+        return EventTable(
+            pa.table([pa.array([row.step for row in rows], pa.int64()), *table.columns], names=list(names)),
+            superseded,
+            np.array([row.number for row in rows], np.int64),
+            np.array([row.is_result for row in rows], bool),
+            np.array([row.iteration for row in rows], float),
+        )
 
-    def _select(self, all_rows: bool) -> Iterator[tuple[int, _Cells]]:
+    def _select(self, all_rows: bool) -> Iterator[tuple[_Row, _Cells]]:
         rows = self._rows
-        if not self._purged and len(self._open) == len(rows):  # No restart, so several writers may interleave.
-            rows = sorted(rows, key=lambda row: row[0])
-        for step, layers in rows:
-            if all_rows or (len(layers) == 1 and id(layers) not in self._purged):
-                yield from ((step, cells) for cells in layers)
-            elif id(layers) not in self._purged:
-                yield step, {tag: value for cells in layers for tag, value in cells.items()}
+        if self._last_number >= 0:  # Forked children each have a file of their own.
+            rows = sorted(rows, key=lambda row: row.number)
+        elif len(self._open) == len(rows):  # No restart, so several writers may interleave.
+            rows = sorted(rows, key=lambda row: row.step)
+        for row in rows:
+            if (all_rows and not row.is_result) or (len(row.layers) == 1 and not row.is_purged):
+                yield from ((row, cells) for cells in row.layers)
+            elif not row.is_purged:
+                yield row, {tag: value for cells in row.layers for tag, value in cells.items()}

@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
-from tensorboard.compat.proto import event_pb2, summary_pb2
 
 from tune_loggers.formats.events.event_file import event_files, stamps
 from tune_loggers.formats.events.records import RecordScanner
@@ -20,7 +19,7 @@ _CPU = "/CPU:0"
 
 
 class TensorFlowFile:
-    """Replays records as ``tf.summary`` calls, so that both backends log the same things."""
+    """Hands each event to a ``tf.summary`` writer as it is, so that both backends log the same things."""
 
     def __init__(self, directory: str, on_deleted: Callable[[], bytes] = bytes) -> None:
         self._directory = directory
@@ -47,26 +46,14 @@ class TensorFlowFile:
             self.close()
             records = self._on_deleted() + records
         try:
-            # The caller may be inside a device, a name scope or a recording condition of their own.
-            with tf.device(_CPU), self.writer.as_default(), tf.name_scope(""), tf.summary.record_if(True):
+            with tf.device(_CPU):  # The caller may be inside a device of their own.
                 for payload in RecordScanner(io.BytesIO(records), len(records)):
-                    self._write_event(payload)
+                    # tf.summary has no public call for a restart marker, or for our fields of an event.
+                    tf.raw_ops.ImportEvent(writer=self.writer._resource, event=payload)
                 self.writer.flush()
         except tf.errors.OpError as error:
             self.close()
             raise OSError(error.message) from error
-
-    def _write_event(self, payload: bytes) -> None:
-        event = event_pb2.Event.FromString(payload)
-        if not event.HasField("summary"):
-            # tf.summary has no public call for a restart marker.
-            tf.raw_ops.ImportEvent(writer=self.writer._resource, event=payload)
-        for value in event.summary.value:
-            if value.metadata.plugin_data.plugin_name == "scalars":
-                tf.summary.scalar(value.tag, memoryview(value.tensor.tensor_content).cast("f")[0], event.step)
-            else:
-                summary = summary_pb2.Summary(value=[value]).SerializeToString()
-                tf.summary.experimental.write_raw_pb(summary, event.step)
 
     def sync(self) -> None:
         if self._writer is not None:

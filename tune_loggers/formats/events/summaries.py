@@ -2,28 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from tune_loggers.core.flatten import Leaf, Plans, Row, Shape, flatten, picker
+from tune_loggers.core.flatten import Leaf, Plans, Row, Shape, picker
 from tune_loggers.core.names import NOT_PLOTTED
 from tune_loggers.core.options import Globs, Options, TagFilter
 from tune_loggers.core.problems import Problems
-from tune_loggers.core.values import describe
 from tune_loggers.formats.events.encode import ScalarTemplate, scalar_summary, text_summary
-
-
-def to_tf_values(result: Mapping[Any, Any], path: Sequence[str] = ()) -> list[tuple[str, float]]:
-    """Every number in a nested result, with its slash-separated tag under ``path``.
-
-    >>> to_tf_values({"loss": 0.5, "eval": {"acc": 1, "note": "x"}}, ["ray", "tune"])
-    [('ray/tune/loss', 0.5), ('ray/tune/eval/acc', 1)]
-    """
-    prefix = [path] if isinstance(path, str) and path else list(map(describe, path))
-    items = ((tag, value) for tag, value in flatten(result).items() if getattr(value, "ndim", 0) == 0)
-    values = ((tag, value.item() if hasattr(value, "item") else value) for tag, value in items)
-    return [("/".join([*prefix, tag]), value) for tag, value in values if isinstance(value, (int, float))]
 
 
 class _Plan(NamedTuple):

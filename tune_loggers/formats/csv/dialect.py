@@ -1,0 +1,53 @@
+"""What the run record knows about a CSV file's cells, which the cells themselves cannot say."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from tune_loggers.core.names import PROGRESS_FILE
+from tune_loggers.formats.record import COLUMNS, OPENED, Record
+
+#: In a column of text, every cell is text. In a mixed one, those that spell a number or a flag are not.
+TEXT, MIXED = "text", "mixed"
+
+_COULD_BE_A_VALUE = re.compile(r"\s*([-+]?([\d.,]+(e[-+]?\d+)?|nan|inf|infinity)|true|false)\s*", re.IGNORECASE)
+
+
+class Dialect:
+    """Each list has the changes of one thing, as the row that a change applies from and the new value."""
+
+    def __init__(self, record: Record) -> None:
+        #: Whether formulas are escaped. Rows before the first change were written without a record.
+        self.escapes: list[tuple[int, bool]] = []
+        for row, entry in record.about(PROGRESS_FILE, OPENED):
+            if how := entry.get("files", {}).get(PROGRESS_FILE):
+                self.escapes.append((row, how.get("escape_formulas", True)))
+        #: For each column that has held text, whether it is `TEXT` or `MIXED`.
+        self.kinds: dict[str, list[tuple[int, str]]] = {}
+        for row, entry in record.about(PROGRESS_FILE, COLUMNS):
+            for name, kind in entry.get("columns", {}).items():
+                self.kinds.setdefault(name, []).append((row, kind))
+
+
+class ColumnKinds:
+    """The writer's side: tells the record when a column's cells would otherwise be read as the wrong type."""
+
+    def __init__(self, dialect: Dialect, note: Callable[..., None]) -> None:
+        self.current = {name: changes[-1][1] for name, changes in dialect.kinds.items()}
+        self._note = note
+        self.unrecorded: dict[str, str] = {}
+
+    def see(self, name: str, value: Any) -> None:
+        kind = self.current.get(name)
+        if type(value) is not str:
+            if kind == TEXT:
+                self.current[name] = self.unrecorded[name] = MIXED
+        elif kind is None or (kind == MIXED and _COULD_BE_A_VALUE.fullmatch(value)):
+            self.current[name] = self.unrecorded[name] = TEXT
+
+    def record(self) -> None:
+        """Call this before the row that was seen is written."""
+        changes, self.unrecorded = self.unrecorded, {}
+        self._note(COLUMNS, columns=changes)

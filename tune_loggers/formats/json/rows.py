@@ -1,0 +1,61 @@
+"""A flattened result as one line of JSON, nested as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from orjson import dumps
+
+from tune_loggers.core.flatten import Row, Shape, picker
+from tune_loggers.core.json_text import TooManyElementsError, to_json
+from tune_loggers.core.names import CONFIG, CSV_FIELDNAMES
+from tune_loggers.core.problems import Problems
+
+_SIMPLE = frozenset({str, bool, type(None)})
+
+
+class _Template(NamedTuple):
+    parts: list[bytes]  # keys and punctuation, with a gap for each value
+    pick: Callable[[Sequence[bytes]], Sequence[bytes]]
+
+
+def json_line(row: Row, problems: Problems) -> bytes:
+    template = row.shape.shared(_template)
+    texts = row.texts()[0]
+    if row.others:
+        texts = texts + [dumps(v) if type(v) in _SIMPLE else _encode(v, row, problems) for v in row.for_text]
+    if row.config is not None:
+        texts[row.shape.position(row.shape.leaves[row.shape.tree[CONFIG]])] = row.config.json
+    parts = template.parts.copy()
+    parts[1::2] = template.pick(texts)
+    return b"".join(parts)
+
+
+def _encode(value: Any, row: Row, problems: Problems) -> bytes:
+    try:
+        return to_json(value)
+    except TooManyElementsError as error:
+        tag = next(leaf.tag for leaf in row.shape.leaves if not leaf.is_number and row.for_text[leaf.slot] is value)
+        problems.report(f"{tag!r} is left out of CSV and JSON: {error}.")
+        return b"null"
+
+
+def _template(shape: Shape) -> _Template:
+    parts = [b""]
+    positions = []
+
+    def add(tree: dict[str, Any]) -> None:
+        parts[-1] += b"{"
+        for count, (key, child) in enumerate(tree.items()):
+            parts[-1] += (b"," if count else b"") + dumps(key) + b":"
+            if isinstance(child, dict):
+                add(child)
+            else:
+                positions.append(shape.position(shape.leaves[child]))
+                parts.extend((b"", b""))
+        parts[-1] += b"}"
+
+    add({key: child for key, child in shape.tree.items() if key != CSV_FIELDNAMES})
+    parts[-1] += b"\n"
+    return _Template(parts, picker(positions))

@@ -1,0 +1,142 @@
+"""``run.jsonl``: what a run's writers knew about its life. ``docs/formats.md`` describes each entry.
+
+Every entry says where it stands by its ``rows``: how many results each file held when it was written.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tune_loggers.core.decoding import UnreadableError
+from tune_loggers.core.json_text import to_json
+from tune_loggers.core.names import RECORD_FILE
+from tune_loggers.core.problems import Problems
+from tune_loggers.formats.json.writer import JsonLines, as_object
+from tune_loggers.storage.directory import Directory
+
+FORMAT, VERSION = "tune_loggers.run", 1
+
+# The kinds of entry
+OPENED, RESTARTED, CHECKPOINT, ENDED = "opened", "restarted", "checkpoint", "ended"
+AXIS, CONFIGURED, COLUMNS, PARTIAL = "axis", "config", "columns", "partial"
+
+# The causes of a restart
+CONTINUED, REPLAYED, EXPLOITED, RESET = "continued", "replayed", "exploited", "reset"
+
+# The statuses
+RUNNING, PAUSED, FINISHED, FAILED = "running", "paused", "finished", "failed"
+INTERRUPTED, REPLACED, UNKNOWN = "interrupted", "replaced", "unknown"
+
+Entry = dict[str, Any]
+
+_FIRST_LINE = to_json({"format": FORMAT, "version": VERSION}) + b"\n"
+
+
+class RecordFile(JsonLines):
+    """Adds entries to a directory's record. Whoever calls `add` holds the directory's lock."""
+
+    def __init__(self, directory: Directory) -> None:
+        # Never strict: trouble with an entry must not keep a result from its files.
+        super().__init__(directory, RECORD_FILE, Problems() if directory.problems.strict else None)
+
+    def add(self, kind: str, rows: Mapping[str, int], **fields: Any) -> None:
+        line = to_json({"entry": kind, "time": time.time(), "rows": dict(rows), **fields}) + b"\n"
+        self.send(line, len(line))
+        self._directory.written()
+
+    def _append(self, record: bytes) -> None:
+        super()._append(record if self._size else _FIRST_LINE + record)
+
+
+class Stretch(NamedTuple):
+    """The rows between one opening or closing of a run and the next, as row numbers by file."""
+
+    start: Mapping[str, float]
+    end: Mapping[str, float]
+    #: False where no recording writer was open, so that any rows there are another program's.
+    is_recorded: bool
+
+    def of(self, file: str) -> tuple[float, float]:
+        return self.start.get(file, -math.inf), self.end.get(file, math.inf)
+
+
+class Record:
+    """The entries of a ``run.jsonl``. Damaged lines are passed over."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        lines = [line for line in map(as_object, data.splitlines()) if line is not None]
+        version = lines[0].get("version", VERSION) if lines else VERSION
+        if version != VERSION:
+            raise UnreadableError(f"it has version {version!r} of the format; upgrade tune_loggers")
+        self.entries = [line for line in lines if _is_entry(line)]
+        self._forget_lost_rows()
+
+    def __bool__(self) -> bool:
+        return any(self.of_kind(OPENED))
+
+    def _forget_lost_rows(self) -> None:
+        """A file may have lost its end before the run was opened again. Entries about those rows are void."""
+        limits: dict[str, int] = {}
+        for entry in reversed(self.entries):
+            rows = entry["rows"]
+            for file in rows.keys() & limits.keys():
+                if entry["entry"] in (RESTARTED, AXIS) and rows[file] >= limits[file]:
+                    del rows[file]
+                else:
+                    rows[file] = min(rows[file], limits[file])
+            if entry["entry"] == OPENED:
+                limits.update(rows)
+
+    def of_kind(self, *kinds: str) -> Iterator[Entry]:
+        return (entry for entry in self.entries if entry["entry"] in kinds)
+
+    def about(self, file: str, *kinds: str) -> list[tuple[int, Entry]]:
+        """The entries of these kinds that have a place in ``file``, each with the row that it applies from."""
+        return [(entry["rows"][file], entry) for entry in self.of_kind(*kinds) if file in entry["rows"]]
+
+    def last(self, *kinds: str) -> Entry:
+        """The last entry of these kinds, or an empty one."""
+        return next((entry for entry in reversed(self.entries) if entry["entry"] in kinds), {})
+
+    def written_files(self) -> set[str]:
+        return {file for entry in self.of_kind(OPENED) for file in entry.get("files", ())}
+
+    @property
+    def status(self) -> str:
+        """A killed run has no last entry, and so is still running."""
+        entry = self.last(OPENED, RESTARTED, ENDED)
+        return str(entry.get("status", RUNNING)) if entry else UNKNOWN
+
+    def open_writers(self) -> list[Any]:
+        """Those that have opened the run, and not closed it."""
+        *_, (_, writers) = [({}, []), *self._writers()]
+        return writers
+
+    def _writers(self) -> Iterator[tuple[Entry, list[Any]]]:
+        writers: list[Any] = []
+        for entry in self.of_kind(OPENED, ENDED):
+            if entry.get("closed", True):  # A paused run stays open.
+                writers = [writer for writer in writers if writer != entry.get("writer")]
+                writers += [entry.get("writer")] * (entry["entry"] == OPENED)
+                yield entry, writers
+
+    def stretches(self) -> list[Stretch]:
+        """All rows of the run, in order. Within a stretch, each file that grew holds the same results."""
+        stretches = []
+        start: dict[str, int] = {}
+        counts: dict[str, int] = {}
+        is_recorded = False
+        for entry, writers in self._writers():
+            counts = counts | {file: max(row, counts.get(file, 0)) for file, row in entry["rows"].items()}
+            if entry["entry"] == OPENED or not writers:
+                stretches.append(Stretch(start, counts, is_recorded))
+                start, is_recorded = counts, bool(writers)
+        return [*stretches, Stretch(start, {}, is_recorded)]
+
+
+def _is_entry(line: dict[str, Any]) -> bool:
+    rows = line.get("rows")
+    return isinstance(line.get("entry"), str) and isinstance(rows, dict) and all(type(n) is int for n in rows.values())

@@ -1,0 +1,223 @@
+"""One Tune trial as a `Run`, which all of our callbacks share."""
+
+from __future__ import annotations
+
+import copy
+import os
+import posixpath
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tune_loggers.core.hparams import HParamColumns
+from tune_loggers.core.names import ITERATION, PROGRESS_FILE, RECORD_FILE, RESULT_FILE, is_of_this_run, is_ours
+from tune_loggers.core.options import Options
+from tune_loggers.core.problems import Problems
+from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, OPENED, REPLAYED, RESTARTED, Record
+from tune_loggers.integrations import ray_private
+from tune_loggers.loggers.run import LoggerClass, Run
+from tune_loggers.loggers.timeline import Restart
+from tune_loggers.storage.directory import Directory
+from tune_loggers.storage.location import Location
+from tune_loggers.storage.mirror import Mirror
+
+MAX_BACKLOG = 10_000
+
+# The start of a file with at least one whole record, where the records say which trial made them.
+_NAMES_ITS_TRIAL = {
+    PROGRESS_FILE: re.compile(rb"(?:[^\n]*,)?trial_id(?:,[^\n]*|\r)?\n[^\n]+\n"),
+    RESULT_FILE: re.compile(rb'[^\n]*"trial_id":[^\n]*\n'),
+}
+
+
+class TrialRun:
+    """Each callback `join`s with its loggers, and the run closes when the last of them has left.
+
+    If storage cannot be reached as the trial starts, logging goes ahead locally, and each call is also kept
+    in a backlog. Should storage then turn out to hold earlier results, the backlog is logged again after them.
+    """
+
+    def __init__(self, trial: Any, problems: Problems, options: Options, tags: Sequence[str], has_extras: bool) -> None:
+        self.trial = trial
+        self.mirror: Mirror | None = None
+        self._backlog: list[Callable[[], object]] | None = None
+        if location := ray_private.stored_location(trial):
+            self.mirror = open_trial_mirror(location, trial.trial_id, problems, options, has_extras)
+            try:
+                self.mirror.connect()
+            except OSError as error:
+                self._backlog = []
+                problems.report(f"Cannot store logs in {location.parent}; they wait on this machine", error)
+        directory = self.mirror or Directory(trial.local_path, problems, is_private=True)
+        self._new_run = partial(Run, directory, trial.config, trial=trial, tags=tags)
+        self.run = self._new_run()
+        #: Which built-in formats the callbacks that have joined write.
+        self.formats: set[object] = set()
+        self._loggers: dict[int, list[Any]] = {}
+        #: The checkpoint that the trial last saved or started from. PBT puts another object in its place.
+        self._checkpoint: Any = None
+        self._restart: Restart | None = None
+        self._error: dict[str, str] | None = None
+        self._state = "new"
+        self._first_iteration: Any = None
+
+    def _do(self, action: Callable[..., object], *arguments: Any) -> None:
+        if self._backlog is not None:
+            self._backlog.append(partial(action, *arguments))
+        action(*arguments)
+
+    def join(
+        self, callback: object, kind: object, classes: Sequence[LoggerClass], options: Options, columns: HParamColumns
+    ) -> None:
+        self.formats.add(kind)
+        self._do(self._join, id(callback), classes, options, columns)
+
+    def _join(self, key: int, classes: Sequence[LoggerClass], options: Options, columns: HParamColumns) -> None:
+        self.run.hparam_columns = columns
+        self._loggers[key] = self.run.start(classes, options)
+        self.run.open()
+
+    def log(self, callback: object, result: dict[str, Any]) -> None:
+        self._state = "running"
+        if self._backlog is not None:
+            with suppress(Exception):  # Its arrays are the caller's. What cannot be copied is kept as it is.
+                result = copy.deepcopy(result)
+            self._first_iteration = self._first_iteration or result.get(ITERATION, 1)
+            self._backlog.append(partial(self._log, id(callback), result))
+        self.run.log(result, self._loggers[id(callback)], True)
+
+    def _log(self, key: int, result: dict[str, Any]) -> None:
+        self.run.log(result, self._loggers[key])
+
+    def configure(self, callback: object, config: Any) -> None:
+        self._do(self._configure, id(callback), config)
+
+    def _configure(self, key: int, config: Any) -> None:
+        if key == next(iter(self._loggers)) or config is not self.run.given_config:
+            self.run.configure(config)
+        self.run.call(self._loggers[key], "update_config", config)
+
+    # Each callback passes on the events below, and only the first to do so counts.
+
+    def started(self) -> None:
+        """Tune is about to restore ``trial.checkpoint``, which says why the trial starts."""
+        checkpoint = self.trial.checkpoint
+        if self._state == "starting" and checkpoint is self._checkpoint:
+            return
+        path = checkpoint and checkpoint.path.rstrip("/")
+        if path and self._is_exploit(checkpoint, path):
+            self._restart = Restart(EXPLOITED, path, posixpath.basename(posixpath.dirname(path)))
+        elif self._restart is None or self.run.position.restart is self._restart:  # An unrecorded exploit stays one.
+            self._restart = Restart(REPLAYED, path, error=self._error) if path or self._has_results else Restart()
+        self._checkpoint, self._error, self._state = checkpoint, None, "starting"
+        self._do(lambda restart: self.run.restarting(restart), self._restart)  # noqa: PLW0108
+
+    @property
+    def _has_results(self) -> bool:
+        return self.run.position.has_results or self._backlog is not None
+
+    def _is_exploit(self, checkpoint: Any, path: str) -> bool:
+        if self._state != "new":
+            return checkpoint is not self._checkpoint
+        # A new driver has only paths to go by. Another trial's is an exploit, unless the trial has been there before.
+        own, sweep = self.run.directory.stored_at, posixpath.dirname(self.run.directory.stored_at)
+        last = self.run.past.record.last(CHECKPOINT, RESTARTED)
+        is_anothers = posixpath.dirname(posixpath.dirname(path)) == sweep and posixpath.dirname(path) != own
+        return is_anothers and last.get("checkpoint") != self.run.journal.relative(path)
+
+    def saved(self) -> None:
+        checkpoint = self.trial.checkpoint
+        if checkpoint is not None and checkpoint is not self._checkpoint:
+            self._checkpoint = checkpoint
+            self._do(lambda path: self.run.saved(path), checkpoint.path)  # noqa: PLW0108
+
+    def failed_and_retries(self) -> None:
+        self._error, self._state = ray_private.trial_error(self.trial), "retrying"
+
+    def paused(self) -> None:
+        if self._state == "running":
+            self._state = "paused"
+            self._do(lambda: self.run.pause())  # noqa: PLW0108
+
+    def leave(self, callback: object, status: str, error: BaseException | dict[str, str] | None) -> None:
+        if self._state != "ended":
+            self._state = "ended"
+            if self.mirror and self._backlog is not None and self._may_have_history():
+                with suppress(OSError):
+                    self.mirror.connect(is_writing=True)
+            self.catch_up_with_storage()
+            self._backlog = None
+            self.run.problems.attempt(partial(self.run.set_status, status, error))
+        loggers = self._loggers.pop(id(callback))
+        self.run.call(loggers, "close") if self._loggers else self.run.close(loggers, wait=False)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._state == "ended" and not self._loggers
+
+    def _may_have_history(self) -> bool:
+        """Only then is it worth having the driver wait for storage once more."""
+        return self._checkpoint is not None or self._first_iteration not in (None, 1)
+
+    @property
+    def waits_for_storage(self) -> bool:
+        return self._backlog is not None
+
+    def catch_up_with_storage(self) -> None:
+        """Act on what the publisher has learnt, if storage could not be reached at the start."""
+        if self.mirror is None or self._backlog is None:
+            return
+        if self.mirror.unmerged is not None:
+            backlog, self._backlog = self._backlog, None
+            self.run.call([logger for loggers in self._loggers.values() for logger in loggers], "close")
+            self.mirror.start_over()
+            self.run = self._new_run()
+            self.run.problems.attempt(*backlog)
+        elif self.mirror.is_connected or len(self._backlog) > MAX_BACKLOG:
+            self._backlog = None
+            self.mirror.may_divert = True
+
+    def lend_files(self) -> list[str]:
+        """Put the files into Tune's staging directory, for callbacks that look there. Returns the paths made."""
+        lent = []
+        for path in Path(self.mirror.path).rglob("*") if self.mirror else ():
+            target = Path(self.trial.local_path, path.relative_to(self.run.directory.path))
+            with suppress(OSError):
+                if path.is_file() and not target.exists():
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    lent.append(str(target))
+                    try:
+                        os.link(path, target)
+                    except OSError:  # It is on another disk.
+                        shutil.copyfile(path, target)
+        return lent
+
+
+def open_trial_mirror(
+    location: Location, trial_id: str | None, problems: Problems, options: Options, has_extras: bool = False
+) -> Mirror:
+    """Users' loggers may have written any file, so for them all but Tune's own are fetched."""
+    wanted = _is_not_tunes if has_extras else is_ours
+    is_foreign = partial(_is_another_trials, trial_id) if trial_id else None
+    return Mirror(location, problems, options.upload_every, wanted, is_foreign, is_private=True)
+
+
+def _is_not_tunes(name: str) -> bool:
+    return is_of_this_run(name) and not name.startswith(("checkpoint_", "error."))
+
+
+def _is_another_trials(trial_id: str, directory: Path) -> bool:
+    """A ``trial_dirname_creator`` gives the same directories again when an experiment is run anew."""
+    with suppress(OSError, ValueError):
+        opened = Record((directory / RECORD_FILE).read_bytes()).of_kind(OPENED)
+        if ids := {entry.get("trial_id") for entry in opened} - {None}:
+            return trial_id not in ids
+    for name, pattern in _NAMES_ITS_TRIAL.items():
+        with suppress(OSError), (directory / name).open("rb") as stream:
+            if pattern.match(start := stream.read(2**20)):
+                return trial_id.encode() not in start
+    return False

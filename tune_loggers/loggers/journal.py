@@ -1,0 +1,111 @@
+"""Write a run's life into its record."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Callable, Collection
+from functools import cached_property
+from typing import Any
+
+from tune_loggers.core.config import Config
+from tune_loggers.core.flatten import Row
+from tune_loggers.core.names import EVENTS, PROGRESS_FILE
+from tune_loggers.formats.record import CHECKPOINT, CONFIGURED, ENDED, OPENED, PARTIAL, RESTARTED, RecordFile
+from tune_loggers.loggers.past import HOST, Past
+from tune_loggers.loggers.timeline import Position, Restart
+from tune_loggers.storage.directory import Directory
+from tune_loggers.storage.paths import is_uri
+
+# A config that changes with every result would make a line of each. Then only result.json has it.
+_MAX_CONFIGS_FROM_RESULTS = 20
+
+
+class Journal:
+    """Knows the run's results files, so that each entry can say at which of their rows it stands.
+
+    Whoever calls a method holds the directory's lock.
+    """
+
+    def __init__(self, directory: Directory, stored_at: str, identity: dict[str, Any]) -> None:
+        self._directory = directory
+        self._stored_at = stored_at.replace(os.sep, "/")
+        self._identity = {**identity, "sweep": posixpath.basename(posixpath.dirname(self._stored_at))}
+        self._counters: dict[str, Callable[[], int]] = {}
+        self._how: dict[str, dict[str, Any]] = {}
+        self._writer = {"host": HOST, "pid": os.getpid(), "id": os.urandom(4).hex()}
+        self._config: Config | None = None
+        self._configs_from_results = 0
+        #: The checkpoints that this writer saw saved, by path.
+        self._checkpoints: dict[str, dict[str, Any]] = {}
+
+    @cached_property
+    def file(self) -> RecordFile:
+        return RecordFile(self._directory)
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self._counters)
+
+    def track(self, name: str, count: Callable[[], int], how: dict[str, Any]) -> None:
+        self._counters[name], self._how[name] = count, how
+
+    def add(self, kind: str, files: Collection[str] | None = None, **fields: Any) -> None:
+        """Add an entry that stands before the next row of these files, or of all."""
+        rows = {name: count() for name, count in self._counters.items() if files is None or name in files}
+        self.file.add(kind, rows, **fields)
+
+    def opened(self, past: Past, config: Config, is_joining: bool) -> None:
+        """Each callback that joins the run adds one of these, and only the first has the config."""
+        fields: dict[str, Any] = {"writer": self._writer, "files": self._how}
+        if not is_joining:
+            self._config, self._configs_from_results = config, 0
+            fields |= {**self._identity, "config": config.plain}
+        if not (is_joining or past.record or past.params is None) and not config.is_like(Config(past.params)):
+            fields["earlier_config"] = past.params  # The rows so far have it only in the file that is now replaced.
+        self.file.add(OPENED, past.rows | {name: count() for name, count in self._counters.items()}, **fields)
+
+    def configured(self, config: Config, by_result: bool = False) -> None:
+        if config is self._config:
+            return
+        previous, self._config = self._config, config
+        if previous is None or previous.json != config.json:
+            self._configs_from_results += by_result
+            if not by_result or self._configs_from_results <= _MAX_CONFIGS_FROM_RESULTS:
+                self.add(CONFIGURED, config=config.plain)
+            elif self._configs_from_results == _MAX_CONFIGS_FROM_RESULTS + 1:
+                self.add(PARTIAL, [PROGRESS_FILE, EVENTS], config=True)
+
+    def restarted(self, files: Collection[str], row: Row, restart: Restart) -> None:
+        self._configs_from_results = 0
+        known = {"checkpoint": restart.checkpoint and self.relative(restart.checkpoint)}
+        details = {**known, "donor": restart.donor, "error": restart.error}
+        fields = {name: value for name, value in details.items() if value}
+        self.add(RESTARTED, files, cause=row.restart, step=row.step, iteration=row.iteration, **fields)
+
+    def saved(self, path: str, position: Position, counters: dict[str, Any]) -> None:
+        fields = {"path": self.relative(path), "step": position.step, "iteration": position.iteration, **counters}
+        self._checkpoints[self.relative(path)] = fields
+        self.add(CHECKPOINT, **fields)
+
+    def checkpoint(self, path: str, past: Past) -> dict[str, Any] | None:
+        """What was recorded when this checkpoint was last saved, if it is one of this run's."""
+        earlier = {entry.get("path"): entry for entry in past.record.of_kind(CHECKPOINT)}
+        return (earlier | self._checkpoints).get(self.relative(path))
+
+    def ended(self, status: str, error: dict[str, str] | None, position: Position, closed: bool) -> None:
+        fields: dict[str, Any] = {"writer": self._writer, "status": status, "closed": closed}
+        if position.has_results:
+            fields |= {"step_key": position.key or None, "step": position.step, "iteration": position.iteration}
+        self.add(ENDED, **fields, **({"error": error} if error else {}))
+
+    def relative(self, path: str) -> str:
+        """A path inside the sweep as seen from the run, so that the sweep can be moved. Any other stays whole."""
+        if is_uri(path):
+            return path
+        path = posixpath.normpath(path.replace(os.sep, "/"))
+        if path.startswith(self._directory.path + "/"):  # It is in the local copy, and will be uploaded.
+            return path[len(self._directory.path) + 1 :]
+        if not path.startswith(posixpath.dirname(self._stored_at).rstrip("/") + "/"):
+            return path
+        return posixpath.relpath("/" + path.lstrip("/"), "/" + self._stored_at.lstrip("/"))

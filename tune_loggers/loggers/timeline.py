@@ -1,0 +1,73 @@
+"""Where each result stands in its run: its step, and whether and why the run has restarted.
+
+This is the only place that decides. The loggers read the decision from the row, and readers from the record.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tune_loggers.core.config import Config
+from tune_loggers.core.flatten import Row
+from tune_loggers.core.names import ITERATION, SINCE_RESTORE
+from tune_loggers.core.steps import as_step, next_step
+from tune_loggers.formats.record import CONTINUED, REPLAYED, RESET
+
+
+@dataclass(frozen=True, eq=False)
+class Restart:
+    """What is known of a restart before its first result comes."""
+
+    #: None leaves the cause to that result. `REPLAYED` becomes `CONTINUED` if no result is repeated.
+    cause: str | None = None
+    checkpoint: str | None = None
+    #: The directory name of the trial whose checkpoint was taken over.
+    donor: str | None = None
+    #: The type and message of the error that led to it.
+    error: dict[str, str] | None = None
+
+
+class Position(NamedTuple):
+    """The last result that a logger was given."""
+
+    has_results: bool = False
+    key: str = ""
+    step: int = 0
+    iteration: int | None = None
+    since_restore: int = 0
+    is_done: bool = False
+    config: Config | None = None
+    #: The latest restart that had been announced by then.
+    restart: Restart | None = None
+
+
+def advance(before: Position, row: Row, step_key: str | None, config: Config, restart: Restart) -> Position:
+    """Fill in the row's step and restart, and return the position after it."""
+    get = row.get
+    row.step_key, row.step, row.stated = key, step, _ = next_step(get, step_key, before.key, before.step)
+    row.iteration = iteration = as_step(get(ITERATION))
+    count = as_step(get(SINCE_RESTORE)) or 0
+    row.restart = None
+    if restart is not before.restart:
+        row.restart = _cause(before, row, config, restart.cause, count) if before.has_results else restart.cause
+        if row.restart == REPLAYED and not before.has_results:
+            row.restart = CONTINUED
+    elif count == 1 or 0 < count < before.since_restore:  # Ray's own sign of a restore
+        row.restart = _cause(before, row, config, None, count)
+    iteration = before.iteration if iteration is None else iteration
+    return Position(True, key, step, iteration, count, get("done") is True, config, restart)
+
+
+def _cause(before: Position, row: Row, config: Config, told: str | None, since_restore: int) -> str:
+    if told not in (None, REPLAYED):
+        return told
+    if row.iteration is not None and before.iteration is not None:
+        ahead = row.iteration - before.iteration
+    else:
+        ahead = row.step - before.step if row.stated and row.step_key == before.key else 1
+    # Several results may share an iteration, so an equal one is a repeat only after a known restore.
+    repeats = ahead < 0 or (ahead == 0 and (told is not None or since_restore == 1))
+    if told is None and before.config and before.config is not config and not config.is_like(before.config):
+        return RESET if repeats or ahead > 1 else CONTINUED
+    return REPLAYED if repeats else CONTINUED

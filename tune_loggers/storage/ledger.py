@@ -1,0 +1,178 @@
+"""What storage has of each local file, and the uploads that bring it up to date."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import IO
+
+from tune_loggers.core.names import is_event_file, is_log
+from tune_loggers.storage.pieces import Piece, edition_of, merged, piece_name, start_of
+from tune_loggers.storage.store import Store
+
+_CHUNK = 2**24
+_TAIL = 64
+# Users' files with these endings mostly grow at the end too.
+_GROWING = (".csv", ".tsv", ".jsonl", ".log", ".txt")
+# TensorBoard stops for good if the file that it is following is deleted. So this many of an event
+# file's newest pieces are left alone while the run goes on, and as it closes, unless they have been there for long.
+_SPARED_WHILE_LIVE, _SPARED_AT_CLOSE, _FOLLOWED_SECONDS = 12, 3, 120
+
+
+@dataclass
+class Stored:
+    """One file in storage."""
+
+    #: The local file's size and time of change when it was last uploaded.
+    signature: list[int] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
+    #: By these two, a file that has only grown is told from one that was changed.
+    edition: str = ""
+    tail: str = ""
+    uploads: int = 0
+    #: When each of the latest pieces was stored.
+    times: list[float] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return self.pieces[-1].end if self.pieces else 0
+
+
+def grows(name: str) -> bool:
+    return is_log(name) or name.endswith(_GROWING)
+
+
+def signature_of(stat: os.stat_result) -> list[int]:
+    return [stat.st_size, stat.st_mtime_ns]
+
+
+class Ledger:
+    """Kept in a local file, so that the processes that share a directory can take turns at publishing it."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.files: dict[str, Stored] = {}
+        #: Pieces that have been merged, and are still to be deleted.
+        self.garbage: list[str] = []
+        #: Where the files go, below the run's stored directory.
+        self.folder = ""
+        #: False until storage has been asked what it holds.
+        self.is_known = False
+
+    def loaded(self) -> Ledger:
+        with suppress(OSError, ValueError), open(self._path, "rb") as stream:
+            saved = json.load(stream)
+            for name, fields in saved["files"].items():
+                self.files[name] = Stored(**{**fields, "pieces": [Piece(*piece) for piece in fields["pieces"]]})
+            self.garbage, self.folder, self.is_known = saved["garbage"], saved["folder"], True
+        return self
+
+    def save(self) -> None:
+        files = {name: vars(stored) for name, stored in self.files.items()}
+        with open(f"{self._path}.tmp", "w") as stream:
+            stream.write(json.dumps({"files": files, "garbage": self.garbage, "folder": self.folder}))
+        os.replace(stream.name, self._path)
+        self.is_known = True
+
+    def note_download(self, name: str, path: str, sizes: dict[str, int]) -> None:
+        """Learn what storage has from a downloaded copy, and from the sizes of its pieces there, in order."""
+        with open(path, "rb") as stream:
+            stat = os.fstat(stream.fileno())
+            stored = Stored(signature_of(stat), [], edition_of(name, stream), _tail(stream, stat.st_size))
+        for piece, size in sizes.items():
+            start = 0 if piece == name else start_of(piece)
+            if piece == piece_name(name, start, stored.edition) and (not start or start + size > stored.size):
+                stored.pieces.append(Piece(start, start + size))
+            else:  # A kill came between a merge and its deletions.
+                self.garbage.append(piece)
+        self.files[name] = stored
+
+    def upload(self, store: Store, name: str, stream: IO[bytes], signature: list[int], is_last: bool) -> None:
+        """Bring one file up to date. After the last upload, it is an ordinary file."""
+        old, edition = self.files.get(name, Stored()), edition_of(name, stream)
+        has_only_grown = grows(name) and 0 < old.size <= signature[0]
+        has_only_grown = has_only_grown and (edition, _tail(stream, old.size)) == (old.edition, old.tail)
+        if not is_log(name) and signature != old.signature and (is_last or signature[0] == old.size):
+            has_only_grown = False  # It may have been changed in the middle.
+        start = old.size if has_only_grown else 0
+        end = _end_of_records(name, stream, start, signature[0]) if is_log(name) else signature[0]
+        if end == 0 and is_log(name):  # It has no whole record yet, and must not replace one that has.
+            self.files[name] = Stored(**{**vars(old), "signature": signature})
+            return
+        new = Stored(signature, [Piece(0, end, 0)], edition, _tail(stream, end), old.uploads + 1, old.times)
+        there = old.pieces if has_only_grown else []
+        if len(there) == 1 and end > start:
+            try:
+                if store.append(self._stored_name(name), start, partial(_chunks, stream, start, end)):
+                    there = new.pieces
+            except FileNotFoundError:  # Somebody has deleted it, so it is stored anew.
+                there = []
+        if there:
+            new.pieces = there
+            if there[-1].end < end:
+                new.pieces, new.times = [*there, Piece(start, end, 0)], [*old.times, time.time()][-_SPARED_WHILE_LIVE:]
+            new.pieces = _tidied(name, new, is_last)
+        for piece in reversed(new.pieces):  # The newest data first, and then any merge.
+            if piece[:2] not in [(stored.start, stored.end) for stored in there]:
+                store.put(self._stored_name(name, piece.start, edition), partial(_chunks, stream, *piece[:2]))
+        self.files[name] = new
+        kept = {self._stored_name(name, piece.start, edition) for piece in new.pieces}
+        earlier = [self._stored_name(name, piece.start, old.edition) for piece in old.pieces]
+        self.garbage = [piece for piece in [*self.garbage, *earlier] if piece not in kept]
+
+    def _stored_name(self, name: str, start: int = 0, edition: str = "") -> str:
+        return posixpath.join(self.folder, piece_name(name, start, edition))
+
+    def collect_garbage(self, store: Store) -> None:
+        while self.garbage:
+            store.delete(self.garbage[0])
+            del self.garbage[0]
+
+
+def _tidied(name: str, stored: Stored, is_last: bool) -> list[Piece]:
+    spared = 0
+    if is_event_file(name):  # TensorBoard may still be on the piece before each recent one.
+        recent = sum(time.time() - stored_at < _FOLLOWED_SECONDS for stored_at in stored.times)
+        spared = min(recent + 1, _SPARED_AT_CLOSE if is_last else _SPARED_WHILE_LIVE)
+    if not is_last:
+        return merged(stored.pieces, stored.uploads, spared)
+    split = max(len(stored.pieces) - spared, 1)
+    return [Piece(0, stored.pieces[split - 1].end), *stored.pieces[split:]]
+
+
+def _tail(stream: IO[bytes], end: int) -> str:
+    return stream.read(end - stream.seek(max(end - _TAIL, 0))).hex()
+
+
+def _chunks(stream: IO[bytes], start: int, end: int) -> Iterator[bytes]:
+    while start < end:
+        stream.seek(start)
+        if not (chunk := stream.read(min(end - start, _CHUNK))):
+            raise OSError("the local file has been cut short")
+        start += len(chunk)
+        yield chunk
+
+
+def _end_of_records(name: str, stream: IO[bytes], start: int, size: int) -> int:
+    """Where the last whole record ends. The next may be only partly written, or torn."""
+    if is_event_file(name):
+        while stream.seek(start) + 16 <= size:
+            length = 16 + int.from_bytes(stream.read(8), "little")
+            if start + length > size:
+                break
+            start += length
+        return start
+    if not name.endswith((".csv", ".json", ".jsonl")):
+        return size
+    while size > start:
+        at = stream.seek(max(size - 2**16, start))
+        if (line_end := stream.read(size - at).rfind(b"\n")) >= 0:
+            return at + line_end + 1
+        size = at
+    return start

@@ -1,0 +1,109 @@
+"""A directory on a ``pyarrow.fs`` file system, and a name for it that is safe to print."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+from urllib.parse import unquote
+
+from tune_loggers.core import forks
+from tune_loggers.storage.paths import StrPath, is_uri, local_path
+
+_SECRET_IN_QUERY = re.compile(r"[?&][^=&]*(?:secret|key|token|sig|password)[^=&]*=([^&]+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Location:
+    """Make one with `locate`."""
+
+    path: str
+    #: The file system that was given, or else the URI that names one. Either may hold a secret.
+    source: Any = field(repr=False)
+
+    @property
+    def filesystem(self) -> Any:
+        return _from_uri(self.source, forks.pid)[0] if isinstance(self.source, str) else self.source
+
+    def __str__(self) -> str:
+        scheme = self.source.partition(":")[0] if isinstance(self.source, str) else self.source.type_name
+        return self.path if scheme in ("local", "file") else f"{'gs' if scheme == 'gcs' else scheme}://{self.path}"
+
+    @property
+    def parent(self) -> Location:
+        return replace(self, path=posixpath.dirname(self.path) or self.path)
+
+    def __truediv__(self, name: str) -> Location:
+        return replace(self, path=posixpath.join(self.path, name))
+
+    @contextmanager
+    def reaching(self) -> Iterator[Any]:
+        """Yield the file system. Whatever it raises becomes an ``OSError`` without secrets."""
+        try:
+            yield self.filesystem
+        except Exception as error:
+            if not isinstance(error, FileNotFoundError):
+                _from_uri.cache_clear()  # A new connection picks up renewed credentials.
+            text = _without_secrets(str(error), self.source) if isinstance(self.source, str) else str(error)
+            if isinstance(error, OSError) and text == str(error):
+                raise
+            raise OSError(f"{type(error).__name__}: {text}") from None
+
+
+def locate(path: StrPath, filesystem: Any = None) -> Location | None:
+    """Where a URI points, or a path on a ``pyarrow.fs`` or fsspec file system. None for a plain local path."""
+    text = os.fspath(path)
+    if filesystem is None and not is_uri(text):
+        return None
+    if filesystem is None:
+        return Location(_from_uri(text, forks.pid)[1].rstrip("/"), text)
+    from pyarrow import fs
+
+    if not isinstance(filesystem, fs.FileSystem):
+        if not hasattr(filesystem, "_strip_protocol"):
+            raise TypeError(f"'filesystem' must be one of pyarrow.fs or fsspec, not a {type(filesystem).__name__}.")
+        text, filesystem = filesystem._strip_protocol(text), fs.PyFileSystem(fs.FSSpecHandler(filesystem))
+    elif is_uri(text):
+        text = text.partition("://")[2].rpartition("@")[2].partition("?")[0]
+    return Location(local_path(text) if filesystem.type_name == "local" else text.rstrip("/"), filesystem)
+
+
+@lru_cache(maxsize=64)
+def _from_uri(uri: str, pid: int) -> tuple[Any, str]:
+    """By process, since a connection cannot be shared with a forked child."""
+    from pyarrow import fs
+
+    try:
+        filesystem, path = fs.FileSystem.from_uri(uri.replace(" ", "%20"))
+    except (OSError, ValueError) as error:
+        kind = OSError if isinstance(error, OSError) else ValueError
+        reason = "it is not a valid URI" if "parse" in str(error) else _without_secrets(str(error), uri)
+        raise kind(f"Cannot open {printable(uri)}: {reason}") from None
+    return filesystem, path
+
+
+def printable(uri: str) -> str:
+    """A path as it is, and a URI without its user, password and query.
+
+    >>> printable("s3://key:se/cr?et@bucket/runs"), printable("s3://key:secret@bucket/runs?region=x")
+    ('s3://...', 's3://bucket/runs')
+    """
+    if not is_uri(uri):
+        return uri
+    scheme, _, rest = uri.partition("://")
+    before, _, after = rest.rpartition("@")
+    return f"{scheme}://{'...' if '?' in before else after.partition('?')[0]}"
+
+
+def _without_secrets(text: str, uri: str) -> str:
+    for spelling in (uri, uri.replace(" ", "%20")):
+        text = text.replace(spelling, printable(uri))
+    password = uri.partition("://")[2].rpartition("@")[0].partition(":")[2]
+    for secret in filter(None, [password, *_SECRET_IN_QUERY.findall(uri)]):
+        text = text.replace(secret, "***").replace(unquote(secret), "***")
+    return text

@@ -1,0 +1,78 @@
+"""Let the threads and processes that write to one directory take turns."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from tune_loggers.core import forks
+from tune_loggers.core.problems import pass_on_signals
+
+if sys.platform != "win32":
+    from fcntl import LOCK_EX, LOCK_UN, flock
+
+_Result = TypeVar("_Result")
+
+
+class Lock:
+    """Threads take turns by a lock in memory, and processes by locking ``file``, if one is given.
+
+    The thread whose turn it is may come in again, so a signal handler that logs never waits for the call
+    that it interrupted. Where a file cannot be locked, logging goes on without.
+    """
+
+    def __init__(self, file: str | None) -> None:
+        self._file = None if sys.platform == "win32" else file
+        self.after_fork()
+        forks.watchers.add(self)
+
+    def after_fork(self) -> None:
+        self._threads = threading.RLock()
+        self._descriptor: int | None = None
+
+    def holding(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Call ``action`` in this thread's turn."""
+        with self._threads:
+            if self._file is None:
+                return action(*arguments)
+            opened = None
+            try:
+                try:
+                    if self._descriptor is None:
+                        self._descriptor = opened = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
+                    flock(self._descriptor, LOCK_EX)  # Also in a handler: the call it interrupted may be waiting.
+                except OSError as error:
+                    pass_on_signals(error)
+                return action(*arguments)
+            finally:
+                if opened is not None:
+                    self._descriptor = None
+                    try:
+                        flock(opened, LOCK_UN)  # Closing alone would leave it locked if another thread has forked.
+                    except OSError as error:
+                        pass_on_signals(error)
+                    finally:
+                        os.close(opened)
+
+
+_locks: WeakValueDictionary[str, Lock] = WeakValueDictionary()
+
+
+def lock_on(file: str) -> Lock:
+    """This process's one lock on a file. With two, a thread could wait for itself."""
+    return _locks.setdefault(os.path.realpath(file), Lock(file))
+
+
+def is_alive(pid: int) -> bool:
+    """Whether a process of this machine still runs."""
+    if sys.platform == "win32":  # There, os.kill would end the process.
+        return pid == forks.pid
+    try:
+        os.kill(pid, 0)
+    except (OSError, OverflowError) as error:
+        return isinstance(error, PermissionError)
+    return True

@@ -1,0 +1,103 @@
+"""A growing file where nothing can be appended: the file itself holds its start, and pieces beside it the rest.
+
+A piece is named ``<file>.at<offset>``. Pieces are merged by rewriting the first of them, and then deleting
+the others, so they may overlap for a while but never leave a gap.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, NamedTuple
+
+from tune_loggers.core.names import is_event_file
+
+_PIECE = re.compile(r"(.+)\.at(\d{13})(?:-([0-9a-f]{8}))?", re.DOTALL)
+_CHUNK = 2**24
+_TOP_LEVEL = 3
+
+
+class Piece(NamedTuple):
+    start: int
+    end: int
+    #: How often its bytes have been merged.
+    level: int = _TOP_LEVEL
+
+
+def piece_name(name: str, start: int, edition: str) -> str:
+    """The piece at 0 is the file itself. The others sort after it, in order, which is how TensorBoard reads."""
+    return f"{name}.at{start:013d}{edition and '-'}{edition}" if start else name
+
+
+def edition_of(name: str, stream: IO[bytes]) -> str:
+    """A CSV file is replaced when its header grows. This checksum tells its pieces from those of the old one."""
+    stream.seek(0)
+    return _edition(name, stream.readline() if name.endswith(".csv") else b"")
+
+
+def _edition(name: str, start: bytes) -> str:
+    header = start.partition(b"\n")[0]
+    return f"{zlib.crc32(header):08x}" if name.endswith(".csv") and not is_event_file(name) else ""
+
+
+def whole_files(names: Iterable[str]) -> dict[str, list[str]]:
+    """Each file's name, with the names of its further pieces in order."""
+    files: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if (piece := _PIECE.fullmatch(name)) and piece[1] in files:
+            files[piece[1]].append(name)
+        else:
+            files[name] = []
+    return files
+
+
+def start_of(piece: str) -> int:
+    return int(piece.rpartition(".at")[2][:13])
+
+
+def joined(name: str, pieces: Sequence[str], open_file: Callable[[str], IO[bytes]]) -> Iterator[bytes]:
+    """A file's bytes, in chunks. Raises ``FileNotFoundError`` if a merge has outdated the list of its pieces."""
+    size, edition = 0, None
+    for piece in [name, *pieces]:
+        start = 0 if piece == name else start_of(piece)
+        if edition is not None and piece != piece_name(name, start, edition):
+            continue
+        if start > size:
+            raise FileNotFoundError(f"{name} lacks its bytes from {size} to {start}")
+        with open_file(piece) as stream:
+            while chunk := stream.read(_CHUNK):
+                edition = _edition(name, chunk) if edition is None else edition
+                if start + len(chunk) > size:
+                    yield chunk[size - start :]
+                    size = start + len(chunk)
+                start += len(chunk)
+
+
+def join_in_place(directory: str) -> None:
+    """Make whole files of the pieces in a local directory, such as a copy of a killed run's bucket."""
+    for name, pieces in whole_files(os.listdir(directory)).items():
+        if pieces and not is_event_file(name):  # Each piece of an event file is a valid one.
+            temporary = os.path.join(directory, ".joined.tmp")
+            with open(temporary, "wb") as stream:
+                stream.writelines(joined(name, pieces, lambda piece: open(os.path.join(directory, piece), "rb")))  # noqa: SIM115
+            os.replace(temporary, os.path.join(directory, name))
+            for piece in pieces:
+                os.remove(os.path.join(directory, piece))
+
+
+def merged(pieces: Sequence[Piece], uploads: int, spared: int) -> list[Piece]:
+    """The pieces after any merges that are due at this count of ``uploads``. The last ``spared`` stay as they are.
+
+    Each byte is merged once on each level, so uploads stay a fixed multiple of the size. What grows with
+    the run is how many pieces are merged at a time, and that keeps their number small.
+    """
+    at_a_time = max(2, round(1.2 * uploads ** (1 / (_TOP_LEVEL + 1))))
+    split = max(len(pieces) - spared, 0)
+    older = list(pieces[:split])
+    for level in range(_TOP_LEVEL):
+        group = [piece for piece in older if piece.level == level]
+        if len(group) >= at_a_time and older[-1].level == level:
+            older[-len(group) :] = [Piece(group[0].start, group[-1].end, level + 1)]
+    return [*older, *pieces[split:]]
