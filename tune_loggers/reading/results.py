@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
 
@@ -25,51 +25,116 @@ _Item = TypeVar("_Item")
 _READ_AHEAD = 3
 
 
-def read_results(path: Paths, *, all_rows: bool = False, include: Globs = None, exclude: Globs = None) -> pd.DataFrame:
+def read_results(
+    path: Paths,
+    *,
+    all_rows: bool = False,
+    include: Globs = None,
+    exclude: Globs = None,
+    step_key: str | None = None,
+    wall_time: bool = False,
+    filesystem: Any = None,
+    strict: bool = False,
+) -> pd.DataFrame:
     """One row per result: ``trial``, ``step``, the metrics, and ``config/...`` columns.
 
-    ``path`` is a trial, an experiment or any tree of them, local or a ``pyarrow.fs`` URI, or a list
-    of those. Rows that a restore replayed are left out unless ``all_rows`` is set; their number is
-    in ``attrs["superseded_rows"]``. ``include`` and ``exclude`` are globs on column names. The config
-    columns stay unless an ``include`` pattern starts with ``config``, or they are excluded.
+    Args:
+        path: A log file, a trial, an experiment or any tree of them, local or a URI, or a list of those.
+        all_rows: Keep the rows that a restore replayed. Otherwise ``attrs["superseded_rows"]`` counts them.
+        include: Globs on the names of the columns to read. The config columns stay unless a pattern
+            starts with ``config``.
+        exclude: Globs on the names of columns to leave out.
+        step_key: The column to use as ``step``, such as ``"time_total_s"``, instead of the automatic axis.
+        wall_time: Add a ``wall_time`` column: when each row was logged, in seconds since 1970.
+        filesystem: The ``pyarrow.fs`` or fsspec file system that ``path`` is on.
+        strict: Raise ``ValueError`` if a trial cannot be read. Otherwise it is left out with a warning, and
+            ``attrs["unreadable"]`` maps its name to the cause.
     """
     selection = Selection(include, exclude)
-    trials = [trial._replace(table=selection.apply(trial)) for trial in each_trial(path, all_rows)]
-    selection.check()
-    table = concatenate([trial.table for trial in trials])
+    reader = Reader(
+        path, all_rows=all_rows, columns=selection.keeps, step_key=step_key, wall_time=wall_time, filesystem=filesystem
+    )
+    tables, superseded = [], 0
+    for trial in reader.trials():
+        tables.append(selection.apply(trial))
+        superseded += trial.superseded
+    selection.check(reader.column_names)
+    reader.finish(strict)
+    table = concatenate(tables)
     frame: pd.DataFrame = to_dataframe(table.select(sorted(table.column_names, key=is_config)))
-    frame.attrs["superseded_rows"] = sum(trial.superseded for trial in trials)
+    frame.attrs.update(superseded_rows=superseded, unreadable=reader.unreadable)
     return frame
 
 
 def each_trial(path: Paths, all_rows: bool = False, progress: bool = False) -> Iterator[Trial]:
     """Each trial that has results, one at a time. A bad one costs only itself."""
-    runs = find_runs(path)
-    found = superseded = 0
-    # A few threads read ahead: both waiting for storage and Arrow's parsers release the interpreter.
-    with ThreadPoolExecutor(_READ_AHEAD) as pool:
-        futures = (pool.submit(_read_or_warn, run, all_rows) for run in runs)
-        reading = deque(islice(futures, _READ_AHEAD))
-        for _ in with_progress(runs, "Reading", progress):
-            trial = reading.popleft().result()
-            reading.extend(islice(futures, 1))
-            if trial is not None:
-                found, superseded = found + 1, superseded + trial.superseded
-                yield trial
-    if not found:
-        raise ValueError(f"No results could be read from the {len(runs)} run(s) found, such as {runs[0].directory}.")
-    if found < len(runs):
-        log.info("%d of %d runs have no results.", len(runs) - found, len(runs))
-    if superseded:
-        log.info("Left out %d row(s) that a restore superseded; --all-rows keeps them.", superseded)
+    reader = Reader(path, all_rows=all_rows)
+    yield from reader.trials(progress)
+    reader.finish()
 
 
-def _read_or_warn(run: StoredRun, all_rows: bool) -> Trial | None:
-    try:
-        return read_trial(run, all_rows)
-    except Exception as error:
-        log.warning("%s cannot be read: %s: %s", run.directory, type(error).__name__, error)
-        return None
+class Reader:
+    """The trials under a path."""
+
+    def __init__(
+        self,
+        path: Paths,
+        *,
+        all_rows: bool = False,
+        columns: Callable[[str], bool] | None = None,
+        step_key: str | None = None,
+        wall_time: bool = False,
+        filesystem: Any = None,
+    ) -> None:
+        self._path, self._all_rows, self._columns = path, all_rows, columns
+        self.runs = find_runs(path)
+        self.unreadable: dict[str, str] = {}
+        self.column_names: set[str] = set()
+
+    def trials(self, progress: bool = False) -> Iterator[Trial]:
+        runs = self.runs
+        found = superseded = 0
+        with ThreadPoolExecutor(_READ_AHEAD) as pool:
+            futures = (pool.submit(self._read, run) for run in runs)
+            reading = deque(islice(futures, _READ_AHEAD))
+            for _ in with_progress(runs, "Reading", progress):
+                trial = reading.popleft().result()
+                reading.extend(islice(futures, 1))
+                if trial is not None:
+                    found, superseded = found + 1, superseded + trial.superseded
+                    yield trial
+        if not found:
+            raise ValueError(
+                f"No results could be read from the {len(runs)} run(s) found, such as {runs[0].directory}."
+            )
+        if empty := len(runs) - found - len(self.unreadable):
+            log.info("%d of %d runs have no results.", empty, len(runs))
+        if superseded:
+            log.info("Left out %d row(s) that a restore superseded; --all-rows keeps them.", superseded)
+
+    def refresh(self) -> list[Trial]:
+        self.runs, self.unreadable = find_runs(self._path), {}
+        return list(filter(None, map(self._read, self.runs)))
+
+    def finish(self, strict: bool = False) -> None:
+        if self.unreadable:
+            causes = "; ".join(f"{name} ({cause})" for name, cause in self.unreadable.items())
+            message = f"Left out {len(self.unreadable)} of {len(self.runs)} runs as unreadable: {causes}."
+            if strict:
+                raise ValueError(message)
+            log.warning("%s", message)
+
+    def _read(self, run: StoredRun) -> Trial | None:
+        try:
+            trial = read_trial(run, self._all_rows)
+        except Exception as error:
+            self.unreadable[run.name] = f"{type(error).__name__}: {error}"
+            return None
+        if trial is None:
+            return None
+        names, wants = trial.table.column_names, self._columns
+        self.column_names.update(names)
+        return trial._replace(table=trial.table.select([n for n in names if not (wants and is_metric(n)) or wants(n)]))
 
 
 def with_progress(items: Sequence[_Item], description: str, show: bool) -> Iterable[_Item]:
@@ -105,8 +170,9 @@ class Selection:
     def apply(self, trial: Trial) -> pa.Table:
         return trial.table.select([index for index, name in enumerate(trial.table.column_names) if self.keeps(name)])
 
-    def check(self) -> None:
-        """Warn of each ``include`` pattern that matched nothing in all that was applied."""
+    def check(self, names: Iterable[str] = ()) -> None:
+        """Warn of each ``include`` pattern that matches none of these names, and nothing that was applied."""
+        known = {*self._kept, *names}
         for pattern in self._include or ():
-            if not any(map(TagFilter(pattern, None), self._kept)):
-                log.warning("No column matches %r.%s", pattern, suggestion(pattern, filter(is_metric, self._kept)))
+            if not any(map(TagFilter(pattern, None), known)):
+                log.warning("No column matches %r.%s", pattern, suggestion(pattern, filter(is_metric, known)))

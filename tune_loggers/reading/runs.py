@@ -57,6 +57,10 @@ class StoredRun:
     def path(self, name: str) -> str:
         return posixpath.join(self.directory, name)
 
+    def modified(self, name: str) -> float:
+        """When a file last changed, in seconds since 1970."""
+        return float((self.filesystem or fs.LocalFileSystem()).get_file_info(self.path(name)).mtime_ns / 1e9)
+
     def is_small(self, name: str) -> bool:
         info = (self.filesystem or fs.LocalFileSystem()).get_file_info(self.path(name))
         return bool(info.is_file and info.size < 2**16)

@@ -34,6 +34,8 @@ class Trial(NamedTuple):
     part: str
     marks: list[Mark]
     run: StoredRun
+    #: The key that the x axis follows, or None for row numbers.
+    step_key: str | None = STEP
 
 
 def read_trial(run: StoredRun, all_rows: bool) -> Trial | None:
