@@ -31,7 +31,7 @@ def fetch(port, route, body=None, **query):
 
 class Board:
     def __init__(self, logdir, load_fast):
-        self._logdir = Path(logdir)
+        self._logdir = logdir
         self._load_fast = load_fast
 
     def __enter__(self):
@@ -42,7 +42,8 @@ class Board:
         )
         try:
             self.port = int(wait_for(self._announced)[1])
-            self._wait_for_a_whole_load()
+            if isinstance(self._logdir, Path):
+                self._wait_for_a_whole_load()
         except BaseException:
             self.__exit__()
             raise

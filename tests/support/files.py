@@ -105,3 +105,11 @@ def run(command, **keywords):
 
 def run_python(code, *arguments, **keywords):
     return run(python_command(code, *arguments), **keywords)
+
+
+def release(directory):
+    """The first release's source, from the repository's history, as a directory to put on the path."""
+    directory.mkdir()
+    run(["git", "-C", ROOT, "archive", "-o", directory / "source.tar", "24d1932", "tune_loggers"])
+    run(["tar", "-xf", "source.tar"], cwd=directory)
+    return directory

@@ -1,7 +1,7 @@
-import pickle
 from collections import defaultdict
 from pathlib import Path
 
+import cloudpickle
 from ray import tune
 
 from support import files
@@ -20,7 +20,7 @@ class Witness(tune.Callback):
     def on_trial_result(self, iteration, trials, trial, result, **info):
         self.ids[Path(trial.path).name].append(result["id"])
         self.configs[Path(trial.path).name] = result["config"]
-        pickle.loads(pickle.dumps(self.neighbours))
+        cloudpickle.loads(cloudpickle.dumps(self.neighbours))
 
     def assert_all_is_in(self, experiment):
         assert self.ids

@@ -1,10 +1,12 @@
 """Real Tune trials outside a Tuner. They need a running Ray, which holds their staging area."""
 
-import shutil
 from pathlib import Path
 
 from ray.train._internal.storage import StorageContext
 from ray.tune.experiment import Trial
+
+from tune_loggers.integrations import ray_private
+from tune_loggers.storage.staging import Staging
 
 
 def make_trial(storage_path, config=None):
@@ -19,6 +21,12 @@ def report(callbacks, trial, result):
         callback.on_trial_result(0, [trial], trial, result)
 
 
-def sync(trial):
-    """Copy staging over storage, as Tune does."""
-    shutil.copytree(trial.local_path, trial.path, dirs_exist_ok=True)
+def local_copy(trial):
+    """Where the callbacks write a trial's files, before they are published."""
+    return Staging(ray_private.stored_location(trial)).files
+
+
+def end_experiment(callbacks, trials=()):
+    """This returns once storage has everything."""
+    for callback in callbacks:
+        callback.on_experiment_end(list(trials))

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import time
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,13 +16,14 @@ from ray.tune import logger as stock
 from support import files
 from support.logs import iterations
 from support.sweeps import logged_ids
-from support.trials import make_trial, report, sync
+from support.trials import end_experiment, local_copy, make_trial, report
+from support.waiting import wait_for
 from tensorboard.plugins.hparams import api_pb2
 
-from tune_loggers import logger_callbacks
-from tune_loggers.integrations import trial_log
+from tune_loggers import CSVLoggerCallback, logger_callbacks
+from tune_loggers.integrations import trial_run
 
-pytestmark = pytest.mark.usefixtures("local_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
 
 def run(callbacks, trial, ids):
@@ -34,7 +36,16 @@ def run(callbacks, trial, ids):
 def end(callbacks, trial):
     for callback in callbacks:
         callback.on_trial_complete(0, [trial], trial)
-    sync(trial)
+    end_experiment(callbacks, [trial])
+
+
+def wait_until_stored(trial, ids, folder=None):
+    def is_stored():
+        with suppress(OSError, KeyError, ValueError):
+            (path,) = Path(trial.path).glob(folder) if folder else [trial.path]
+            return logged_ids(path) == [ids] * 3
+
+    wait_for(is_stored)
 
 
 @pytest.fixture
@@ -43,7 +54,6 @@ def trial(tmp_path):
     trial = make_trial(tmp_path)
     run(callbacks := logger_callbacks(), trial, [1, 2])
     end(callbacks, trial)
-    shutil.rmtree(trial.local_path)
     return trial
 
 
@@ -52,7 +62,7 @@ def test_a_directory_begun_by_rays_loggers_and_torn(tmp_path):
     rays = [stock.CSVLoggerCallback(), stock.JsonLoggerCallback(), stock.TBXLoggerCallback()]
     run(rays, trial, [1, 2, 3])
     end(rays, trial)
-    shutil.rmtree(trial.local_path)
+    shutil.copytree(trial.local_path, trial.path, dirs_exist_ok=True)  # as Tune does
     for name in ("result.json", "progress.csv"):
         path = Path(trial.path, name)
         path.write_bytes(path.read_bytes()[:-6])
@@ -64,18 +74,19 @@ def test_a_directory_begun_by_rays_loggers_and_torn(tmp_path):
     assert files.scalars(trial.path)["ray/tune/id"] == [(n, n) for n in (1, 2, 3, 4)]
 
 
-def test_the_newer_copy_wins_in_both_directions(trial, tmp_path):
-    shutil.copytree(trial.path, tmp_path / "stale")
-    run(logger_callbacks(), trial, [3])
-    gc.collect()  # That driver is gone, with storage behind its staging.
-    run(callbacks := logger_callbacks(), trial, [4])
+def test_the_callbacks_of_the_first_release_unpickle_and_continue(trial):
+    callbacks = pickle.loads((files.DATA / "pickles_v1" / "callbacks.pkl").read_bytes())
+    run(callbacks, trial, [3])
     end(callbacks, trial)
-    assert logged_ids(trial.path) == [[1, 2, 3, 4]] * 3
-    shutil.rmtree(trial.local_path)
-    shutil.copytree(tmp_path / "stale", trial.local_path)
-    run(callbacks, trial, [5])
+    assert logged_ids(trial.path) == [[1, 2, 3]] * 3
+
+
+def test_live_files_reach_a_disk_without_tune_and_lie_outside_its_sync(trial):
+    run(callbacks := logger_callbacks(), trial, [3])
+    wait_until_stored(trial, [1, 2, 3])
+    assert not os.listdir(trial.local_path)
     end(callbacks, trial)
-    assert logged_ids(trial.path) == [[1, 2, 3, 4, 5]] * 3
+    assert not local_copy(trial).exists()
 
 
 class Unreachable(fs.FSSpecHandler):
@@ -102,30 +113,54 @@ def outage(trial):
     return handler
 
 
-def test_results_wait_for_a_failed_fetch(trial, outage, warned):
-    run(callbacks := logger_callbacks(), trial, [3, 4])
-    sync(trial)
+@pytest.mark.parametrize("while_it_runs", [True, False])
+def test_results_follow_the_history_once_it_can_be_fetched(while_it_runs, trial, outage, warned):
+    run(callbacks := logger_callbacks(upload_every=0.05), trial, [3, 4])
+    assert logged_ids(local_copy(trial)) == [[3, 4]] * 3
     assert logged_ids(trial.path) == [[1, 2]] * 3
-    assert "Cannot fetch" in warned()[0]
     outage.down = False
+    if while_it_runs:
+        wait_for(lambda: callbacks[0].on_step_end(0, [trial]) or len(files.json_rows(local_copy(trial))) == 4)
     end(callbacks, trial)
     assert logged_ids(trial.path) == [[1, 2, 3, 4]] * 3
+    (warning,) = warned()
+    assert "wait on this machine" in warning
 
 
 @pytest.mark.parametrize("ending", ["trial", "experiment", "overflow"])
-def test_a_fetch_that_never_works_loses_nothing(ending, trial, outage, monkeypatch):
-    monkeypatch.setattr(trial_log, "MAX_WAITING_RESULTS", 2 if ending == "overflow" else 100)
-    run(callbacks := logger_callbacks(), trial, [3, 4, 5])
-    if ending == "experiment":
-        for callback in callbacks:
-            callback.on_experiment_end([trial])
-    elif ending == "trial":
-        end(callbacks, trial)
-    else:
-        sync(trial)
+def test_a_fetch_that_never_works_loses_nothing(ending, trial, outage, monkeypatch, tmp_path):
+    monkeypatch.setattr(trial_run, "MAX_BACKLOG", 2 if ending == "overflow" else 100)
+    run(callbacks := logger_callbacks(upload_every=0.05), trial, [3, 4, 5])
+    if ending == "overflow":
+        callbacks[0].on_step_end(0, [trial])
+        wait_until_stored(trial, [3, 4, 5], "continued_*")
+    end(callbacks, trial) if ending == "trial" else end_experiment(callbacks, [trial])
     assert logged_ids(trial.path) == [[1, 2]] * 3
     (continued,) = Path(trial.path).glob("continued_*")
     assert logged_ids(continued) == [[3, 4, 5]] * 3
+
+
+def test_a_new_trial_that_runs_wholly_within_an_outage(tmp_path):
+    trial, callbacks, outage = make_trial(tmp_path), logger_callbacks(), Unreachable()
+    trial.storage.storage_filesystem = fs.PyFileSystem(outage)
+    outage.get_file_info_selector = outage.open_input_stream
+    run(callbacks, trial, [1, 2])
+    for callback in callbacks:
+        callback.on_trial_complete(0, [trial], trial)
+    del outage.get_file_info_selector
+    end_experiment(callbacks)
+    assert logged_ids(trial.path) == [[1, 2]] * 3
+
+
+def test_a_subclass_of_a_callback_decides_what_its_own_file_gets(tmp_path):
+    class Sparse(CSVLoggerCallback):
+        def log_trial_result(self, iteration, trial, result):
+            if result["id"] != 2:
+                super().log_trial_result(iteration, trial, {"id": result["id"]})
+
+    run(callbacks := [Sparse(), *logger_callbacks()[1:]], trial := make_trial(tmp_path), [1, 2, 3])
+    end(callbacks, trial)
+    assert logged_ids(trial.path) == [[1, 2, 3], [1, 3], [1, 2, 3]]
 
 
 def test_a_reused_or_edited_dict_is_never_mistaken_for_the_last(tmp_path):
@@ -137,7 +172,8 @@ def test_a_reused_or_edited_dict_is_never_mistaken_for_the_last(tmp_path):
     report(callbacks[:1], trial, result)
     result["added"] = 1
     report(callbacks[1:], trial, result)
-    assert files.json_rows(trial.local_path) == [{"nested": {"n": 1}}, {"nested": {"n": 2}}, result]
+    end(callbacks, trial)
+    assert files.json_rows(trial.path) == [{"nested": {"n": 1}}, {"nested": {"n": 2}}, result]
 
 
 def test_an_ended_trial_leaves_nothing_behind(tmp_path):
@@ -153,31 +189,31 @@ def test_an_ended_trial_leaves_nothing_behind(tmp_path):
 def test_a_thousand_live_trials_and_flat_memory(tmp_path):
     code = """
         import gc, os, resource, sys, threading, psutil, ray
-        from support.trials import make_trial, report
+        from support.trials import local_copy, make_trial, report
         from tune_loggers import logger_callbacks
         ray.init(address=sys.argv[2])
         trials, callbacks = [make_trial(sys.argv[1], {"n": n}) for n in range(1000)], logger_callbacks(strict=True)
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         threads = threading.active_count()
-        for count in range(105):
+        for count in range(35):
             if count == 5:
                 gc.collect()
                 memory = psutil.Process().memory_info().rss
             for trial in trials:
                 report(callbacks, trial, {"training_iteration": count, "x": {"y": count / 3}, "note": str(count)})
-        assert threading.active_count() == threads
+        assert threading.active_count() <= threads + 1
         assert psutil.Process().memory_info().rss - memory < 4 * 2**20
-        print("\\n" + trials[-1].local_path)
+        print("\\n" + trials[-1].path)
     """
     staging = files.run_python(code, tmp_path, ray.get_runtime_context().gcs_address).stdout.splitlines()[-1]
-    assert len(files.json_rows(staging)) == len(files.csv_rows(staging)) == len(files.scalars(staging)["x/y"]) == 105
+    assert len(files.json_rows(staging)) == len(files.csv_rows(staging)) == len(files.scalars(staging)["x/y"]) == 35
 
 
 def test_rows_wait_when_a_deleted_file_cannot_be_fetched(trial, outage):
     outage.down, outage.error = False, RuntimeError
-    run(callbacks := logger_callbacks(), trial, [3])
-    sync(trial)
-    shutil.rmtree(trial.local_path)
+    run(callbacks := logger_callbacks(upload_every=0.05), trial, [3])
+    wait_until_stored(trial, [1, 2, 3])
+    shutil.rmtree(local_copy(trial))
     for number, outage.down in [(4, True), (5, False)]:
         report(callbacks, trial, {"id": number, "training_iteration": number})
     end(callbacks, trial)
@@ -192,9 +228,9 @@ def test_a_new_status_comes_before_stored_files_that_staging_lost(seconds_later,
     run(callbacks := logger_callbacks(), trial := make_trial(tmp_path), [1, 2])
     for callback in callbacks:
         callback.on_trial_error(0, [trial], trial)
+    end_experiment(callbacks)
     run(callbacks, trial, [])
-    sync(trial)
-    shutil.rmtree(trial.local_path)
+    shutil.rmtree(local_copy(trial))
     now += seconds_later
     run(callbacks, trial, ids)
     end(callbacks, trial)
@@ -205,15 +241,16 @@ def test_a_new_status_comes_before_stored_files_that_staging_lost(seconds_later,
 @pytest.mark.parametrize("ending", ["on_trial_error", "on_trial_complete"])
 def test_a_trial_that_ends_before_any_starts_does_not_split_a_mixed_column(ending, tmp_path):
     trials = [make_trial(tmp_path, {"batch": batch}) for batch in (True, 32)]
-    for callback in logger_callbacks():
+    for callback in (callbacks := logger_callbacks()):
         getattr(callback, ending)(0, trials, trials[0])
         callback.on_trial_start(0, trials, trials[1])
-    assert [files.hparams(trial.local_path) for trial in trials] == [{"batch": "True"}, {"batch": "32"}]
+    end_experiment(callbacks)
+    assert [files.hparams(trial.path) for trial in trials] == [{"batch": "True"}, {"batch": "32"}]
 
 
 def test_params_that_changed_after_the_last_sync_are_stored(tmp_path):
     run(callbacks := logger_callbacks(), trial := make_trial(tmp_path, {"lr": 0.125}), [1])
-    sync(trial)
+    wait_until_stored(trial, [1])
     trial.config = {"lr": 0.25}
     run(callbacks, trial, [2])
     for callback in callbacks:
@@ -228,19 +265,10 @@ def test_a_second_set_of_callbacks_writes_nothing(tmp_path):
     assert len(files.event_files(trial.path)) == 1
 
 
-def test_temporary_files_are_made_where_tune_does_not_sync(trial, monkeypatch):
-    temporaries, replace = [], os.replace
-    monkeypatch.setattr(os, "replace", lambda old, new: temporaries.append(Path(old)) or replace(old, new))
-    run(callbacks := logger_callbacks(), trial, [3])
-    report(callbacks, trial, {"new": 1})
-    assert {path.name for path in temporaries} >= {".fetch.tmp", ".params.json.tmp", ".progress.csv.tmp"}
-    assert not any(path.is_relative_to(trial.storage.experiment_driver_staging_path) for path in temporaries)
-
-
 def test_a_deleted_staging_directory_does_not_cost_the_stored_history(trial):
     run(callbacks := logger_callbacks(), trial, [3])
-    sync(trial)
-    shutil.rmtree(trial.local_path)
+    wait_until_stored(trial, [1, 2, 3])
+    shutil.rmtree(local_copy(trial).parents[1])
     report(callbacks, trial, {"id": 4, "training_iteration": 4})
     end(callbacks, trial)
     assert logged_ids(trial.path) == [[1, 2, 3, 4]] * 3

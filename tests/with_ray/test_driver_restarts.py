@@ -1,10 +1,12 @@
-"""The driver is killed or interrupted, and ``Tuner.restore`` goes on with an empty staging area."""
+"""The driver is killed or interrupted, and ``Tuner.restore`` goes on, on this machine or as if on another."""
 
+import json
 import os
-import shutil
+import re
 import signal
 import subprocess
 from pathlib import Path
+from tempfile import gettempdir
 
 import pytest
 import ray
@@ -13,26 +15,28 @@ from support import files
 from support.sweeps import logged_ids
 from support.trainables import Counting
 
-pytestmark = pytest.mark.usefixtures("local_ray")
+from tune_loggers import read_results
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
 DRIVER = """
-    import os, sys, time, ray
+    import json, os, sys, time, ray
     from ray import tune
     from support.trainables import Counting
     from tune_loggers import logger_callbacks
 
     class Reporter(tune.Callback):
         def on_trial_result(self, iteration, trials, trial, result, **info):
-            print("seen", result["id"], trial.local_path, flush=True)
+            print("seen", result["id"], trial.path, flush=True)
             if result["training_iteration"] == 25 and "SIGNAL" in os.environ:
-                time.sleep(1)  # Ray's own sync is not atomic, so let it finish.
+                time.sleep(2)  # Ray's own sync of its snapshot is not atomic, so let it finish.
                 os.kill(os.getpid(), int(os.environ["SIGNAL"]))
 
     ray.init(address=sys.argv[1])
     run_config = tune.RunConfig(
         name="exp",
         storage_path=sys.argv[2],
-        callbacks=[*logger_callbacks(), Reporter()],
+        callbacks=[*logger_callbacks(**json.loads(sys.argv[3])), Reporter()],
         stop={"training_iteration": 40},
         checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=4),
         verbose=0,
@@ -41,37 +45,57 @@ DRIVER = """
 """
 
 
-def interrupted_sweep(storage, signal_number):
-    """The ids that the callbacks saw."""
-    command = files.python_command(DRIVER, ray.get_runtime_context().gcs_address, storage)
-    environment = {**os.environ, "TUNE_GLOBAL_CHECKPOINT_S": "0.5", "SIGNAL": str(int(signal_number))}
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment, check=False).stdout
-    lines = [line.split() for line in output.splitlines() if line.startswith("seen")]
-    seen, staging = [int(line[1]) for line in lines], lines[0][2]
-    assert 25 <= len(seen) < 40
-    shutil.rmtree(staging)
-    return seen, Path(staging).name
+def interrupted_sweep(storage, signal_number, options="{}", **environment):
+    """The ids that the callbacks saw, and the trial's directory name."""
+    command = files.python_command(DRIVER, ray.get_runtime_context().gcs_address, storage, options)
+    environment = {**os.environ, "TUNE_GLOBAL_CHECKPOINT_S": "0.5", "SIGNAL": str(int(signal_number)), **environment}
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment, check=False, cwd=gettempdir())
+    lines = [line.split() for line in done.stdout.splitlines() if line.startswith("seen")]
+    assert 25 <= len(lines) < 40
+    return [int(line[1]) for line in lines], Path(lines[0][2]).name
 
 
-@pytest.mark.parametrize("on_s3", [False, True])
-@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGINT])
-def test_restore(signal_number, on_s3, tmp_path, request):
+@pytest.mark.parametrize(
+    ("signal_number", "on_s3", "elsewhere"),
+    [
+        (signal.SIGKILL, False, True),
+        (signal.SIGKILL, True, True),
+        (signal.SIGKILL, True, False),
+        (signal.SIGINT, True, True),
+    ],
+)
+def test_restore(signal_number, on_s3, elsewhere, tmp_path, request):
     s3 = request.getfixturevalue("s3") if on_s3 else None
-    root = s3.new_bucket() if s3 else str(tmp_path)
-    seen, name = interrupted_sweep(s3.uri(root) if s3 else root, signal_number)
+    root = s3.new_bucket() if s3 else str(tmp_path / "storage")
+    experiment = s3.uri(f"{root}/exp") if s3 else f"{root}/exp"
+    staging = {"TUNE_LOGGERS_STAGING": str(tmp_path / "gone")} if elsewhere else {}
+    options = json.dumps({"upload_every": 0.5 if elsewhere else 1000})
+    seen, name = interrupted_sweep(s3.uri(root) if s3 else root, signal_number, options, **staging)
+    before = list(read_results(experiment, all_rows=True)["id"]) if elsewhere else seen
+    assert before == seen[: len(before)] != []
+    assert before == seen or signal_number == signal.SIGKILL
 
-    def stored(copy):
-        return logged_ids((s3.download(root, tmp_path / copy) if s3 else tmp_path) / "exp" / name)
-
-    before = stored("before")
-    assert all(ids and ids == seen[: len(ids)] for ids in before)
-    if signal_number == signal.SIGINT:
-        assert before == [seen] * 3
-
-    grid = tune.Tuner.restore(s3.uri(f"{root}/exp") if s3 else f"{root}/exp", Counting).fit()
+    grid = tune.Tuner.restore(experiment, Counting).fit()
     assert grid[0].metrics["training_iteration"] == 40
-    after = stored("after")
-    added = after[0][len(before[0]) :]
+    logdir = (s3.download(root, tmp_path / "copy") if s3 else Path(root)) / "exp" / name
+    in_json, *others = logged_ids(logdir)
+    added = in_json[len(before) :]
     assert len(added) == grid[0].metrics["iterations_since_restore"]
-    assert after == [ids + added for ids in before]
-    assert not list(tmp_path.rglob("*.tmp"))
+    assert in_json == before + added == list(grid[0].metrics_dataframe["id"])
+    for ids in others:  # A kill may fall between the uploads of two files.
+        assert ids == seen[: len(ids) - len(added)] + added
+    assert not [
+        path for path in logdir.iterdir() if "tfevents" not in path.name and re.search(r"\.(tmp|at\d)", path.name)
+    ]
+    if signal_number == signal.SIGINT:
+        assert [entry["status"] for entry in files.record(logdir, "ended")] == ["interrupted", "finished"]
+
+
+def test_a_sweep_that_the_first_release_began_is_restored(tmp_path):
+    release = files.release(tmp_path / "release")
+    path = os.pathsep.join([str(release), os.environ["PYTHONPATH"]])
+    seen, name = interrupted_sweep(tmp_path, signal.SIGINT, PYTHONPATH=path)
+    assert not (tmp_path / "exp" / name / "run.jsonl").exists()
+    tune.Tuner.restore(str(tmp_path / "exp"), Counting).fit()
+    assert [ids[: len(seen)] for ids in logged_ids(tmp_path / "exp" / name)] == [seen] * 3
+    assert list(read_results(tmp_path / "exp")["step"]) == list(range(1, 41))

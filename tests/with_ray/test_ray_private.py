@@ -10,7 +10,7 @@ from support.trainables import Counting
 
 from tune_loggers.integrations import ray_private
 
-pytestmark = pytest.mark.usefixtures("local_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
 
 def test_the_trainables_attributes():
@@ -25,15 +25,21 @@ def test_the_trainables_attributes():
             assert "self._setup_logdir()" in inspect.getsource(method)
 
 
-def test_a_trials_directories(tmp_path):
-    class Probe(tune.Callback):
-        def on_trial_start(self, iteration, trials, trial, **info):
-            assert ray_private.stored_location(trial)[1] == trial.path
-            Path(ray_private.unsynced_directory(trial), "unsynced").touch()
-            Path(trial.local_path, "synced").touch()
+def test_a_trials_storage_error_and_hooks(tmp_path):
+    seen = []
 
-    tune.run(Counting, stop={"training_iteration": 1}, storage_path=str(tmp_path), callbacks=[Probe()], verbose=0)
-    assert [path.name for path in tmp_path.rglob("*synced")] == ["synced"]
+    class Probe(tune.Callback):
+        def setup(self, **info):
+            ray_private.wrap_trial_ends(lambda hook, **info: seen.append("around") or hook(**info))
+
+        def on_trial_error(self, iteration, trials, trial, **info):
+            assert ray_private.stored_location(trial).path == trial.path
+            assert ray_private.stored_sweep(trial).path == str(Path(trial.path).parent)
+            seen.append(ray_private.trial_error(trial))
+
+    options = {"storage_path": str(tmp_path), "callbacks": [Probe()], "verbose": 0, "raise_on_failed_trial": False}
+    tune.run(Counting, config={"fail_in_setup": True}, **options)
+    assert seen == ["around", {"type": "RuntimeError", "message": "planned failure"}]
 
 
 def test_the_running_trainable():

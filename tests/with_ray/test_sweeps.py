@@ -1,19 +1,28 @@
 """The callbacks in real Tuner runs."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
-from support import files
+from support import examples, files
 from support.board import LOADERS, Board
 from support.sweeps import Witness, logged_ids, sweep
 from support.trainables import Counting, Logged
 
-from tune_loggers import CSVLoggerCallback, JsonLoggerCallback, TF2LoggerCallback, logger_callbacks, read_results
+from tune_loggers import (
+    LOGGERS,
+    CSVLoggerCallback,
+    JsonLoggerCallback,
+    Logger,
+    TF2LoggerCallback,
+    logger_callbacks,
+    read_results,
+)
 
-pytestmark = pytest.mark.usefixtures("local_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
 
 class Storage:
@@ -44,7 +53,7 @@ def test_a_sweep_and_a_second_one_with_the_same_callbacks(tmp_path):
     assert [row["late/acc"] for row in files.csv_rows(best.path)] == ["", "", "0.5", "0.5", "0.5"]
     assert files.params(best.path) == files.hparams(best.path) == best.config == {"lr": 2, "twice": 4}
     assert len(files.event_files(best.path)) == 1
-    assert len(list(Path(best.path).iterdir())) == 5
+    assert len(list(Path(best.path).iterdir())) == 6
 
 
 def test_an_experiment_run_anew_in_the_same_directories(storage):
@@ -79,6 +88,8 @@ def run_alone(tmp_path, callbacks):
     logdir = analysis.trials[0].path
     assert len(files.json_rows(logdir)) == len(files.csv_rows(logdir)) == 3
     assert len(files.event_files(logdir)) == 1
+    assert list(read_results(logdir)["step"]) == [1, 2, 3]
+    assert files.record(logdir, "ended")[-1]["status"] == "finished"
     assert files.params(logdir) == {}
     compact = b'": ' not in Path(logdir, "result.json").read_bytes()
     return {
@@ -107,6 +118,9 @@ def test_a_retry(every, expected, storage, tmp_path):
     witness.assert_all_is_in(experiment := storage.experiment())
     assert list(grid[0].metrics_dataframe["training_iteration"]) == expected
     assert list(read_results(experiment)["training_iteration"]) == [1, 2, 3, 4, 5, 6]
+    (restart,) = files.record(experiment / next(iter(witness.ids)), "restarted")
+    assert (restart["cause"], restart.get("checkpoint")) == ("replayed", "checkpoint_000000" if every else None)
+    assert restart["error"] == {"type": "RuntimeError", "message": "planned failure"}
     assert [end.status for end in files.hparams_records(experiment / next(iter(witness.ids)), "session_end_info")] == [
         1
     ]
@@ -120,9 +134,12 @@ def test_asha(storage):
     assert min(map(len, witness.ids.values())) < 8
 
 
-@pytest.mark.parametrize(("synch", "reuse"), [(True, True), (False, True), (True, False)])
-def test_pbt(synch, reuse, storage, monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "0.7")  # so that storage holds stale copies
+@pytest.mark.parametrize(
+    ("synch", "reuse", "storage"),
+    [(True, True, "s3"), (False, True, "local"), (True, False, "local")],
+    indirect=["storage"],
+)
+def test_pbt(synch, reuse, storage, tmp_path_factory):
     scheduler = PopulationBasedTraining(
         time_attr="training_iteration",
         metric="score",
@@ -143,6 +160,7 @@ def test_pbt(synch, reuse, storage, monkeypatch, tmp_path_factory):
         assert files.params(experiment / name) == witness.configs[name]
         assert files.hparams(experiment / name)["lr"] in (1, 100)
         assert files.scalars(experiment / name)["config/lr"][-1][1] == np.float32(witness.configs[name]["lr"])
+        assert {"paused", "finished"} == {entry["status"] for entry in files.record(experiment / name, "ended")}
     assert sorted(read_results(experiment)["id"]) == sorted(n for ids in witness.ids.values() for n in ids)
 
 
@@ -191,3 +209,100 @@ def test_logs_reach_storage_when_another_callback_ends_the_experiment(tmp_path):
             verbose=0,
         )
     witness.assert_all_is_in(tmp_path / "exp")
+
+
+@pytest.mark.parametrize("callbacks", [logger_callbacks, lambda: [CSVLoggerCallback()]], ids=["all", "alone"])
+def test_exploits_that_keep_the_config_hide_no_row(callbacks, tmp_path):
+    class Uneven(Counting):
+        """The first trial is quick and bad, and the other slow and good."""
+
+        def step(self):
+            is_good = self.trial_id.endswith("1")
+            self.config = {**self.config, "sleep": 0.3 if is_good else 0.1}
+            result = super().step()
+            return {**result, "score": 100 if is_good else 0}
+
+    scheduler = PopulationBasedTraining(
+        time_attr="training_iteration",
+        metric="score",
+        mode="max",
+        perturbation_interval=2,
+        hyperparam_mutations={"lr": [1]},
+        quantile_fraction=0.5,
+        log_config=False,
+    )
+    (tmp_path / "meet").mkdir()
+    space = {"lr": 1, "meeting_place": str(tmp_path / "meet")}
+    tuning = {"scheduler": scheduler, "num_samples": 2, "reuse_actors": True}
+    _, witness = sweep(tmp_path, space, stop=16, every=2, trainable=Uneven, callbacks=callbacks(), **tuning)
+    quick, slow = (tmp_path / "exp" / name for name in sorted(witness.ids))
+    exploits = [entry for entry in files.record(quick, "restarted") if entry["cause"] == "exploited"]
+    assert exploits
+    assert all(entry["donor"] == slow.name and (quick / entry["checkpoint"]).is_dir() for entry in exploits)
+    stored = [row["id"] for row in files.json_rows(quick)]  # Ray's own logger may have lost some.
+    assert list(read_results(quick)["id"]) == stored
+    (quick / "result.json").unlink()
+    assert list(read_results(quick)["id"]) == witness.ids[quick.name]
+
+
+def statuses(experiment):
+    return [files.record(path.parent, "ended")[-1]["status"] for path in sorted(experiment.glob("*/run.jsonl"))]
+
+
+def test_a_failed_reset_is_a_failure(tmp_path):
+    class Unresettable(Counting):
+        def reset_config(self, new_config):
+            return False
+
+    sweep(tmp_path, {}, stop=1, trainable=Unresettable, num_samples=2, reuse_actors=True, max_concurrent_trials=1)
+    assert statuses(tmp_path / "exp") == ["finished", "failed"]
+
+
+@pytest.mark.filterwarnings("ignore:fail_fast")
+def test_an_error_that_tune_raises_is_a_failure(tmp_path):
+    config = {"fail_at": 2, "marker": str(tmp_path / "m")}
+    with pytest.raises(RuntimeError):
+        tune.run(
+            Counting,
+            "exp",
+            config=config,
+            storage_path=str(tmp_path),
+            callbacks=logger_callbacks(),
+            fail_fast="raise",
+            verbose=0,
+        )
+    (logdir,) = (path.parent for path in tmp_path.glob("exp/*/run.jsonl"))
+    (ended,) = files.record(logdir, "ended")
+    assert (ended["status"], ended["error"]) == ("failed", {"type": "RuntimeError", "message": "planned failure"})
+
+
+def test_a_discarded_trial_is_replaced(tmp_path):
+    sweep(tmp_path, {"fail_at": 2, "marker": str(tmp_path / "m")}, stop=3)
+    assert statuses(tmp_path / "exp") == ["failed"]
+    tune.Tuner.restore(str(tmp_path / "exp"), Counting, restart_errored=True).fit()
+    assert sorted(statuses(tmp_path / "exp")) == ["finished", "replaced"]
+
+
+def test_users_loggers_and_callbacks_that_read_the_trials_files(storage, tmp_path, capfd):
+    class Broken(Logger):
+        def on_result(self, result=None):
+            raise RuntimeError("broken")
+
+        close = on_result
+
+    class SavesArtifacts(tune.Callback):
+        def on_trial_complete(self, iteration, trials, trial, **info):
+            shutil.copytree(trial.local_path, tmp_path / "artifacts")
+
+    callbacks = [SavesArtifacts(), *logger_callbacks(loggers=[*LOGGERS, Broken, examples.SqliteLogger], tags=["mine"])]
+    config = {"fail_at": 4, "marker": str(tmp_path / "m")}
+    grid, _ = sweep(storage.where, config, every=2, callbacks=callbacks)
+    path, filesystem = storage.where if isinstance(storage.where, tuple) else (storage.where, None)
+    assert f"tensorboard --logdir {'s3://' * bool(filesystem)}{path}/exp`" in capfd.readouterr().out
+    tune.Tuner.restore(f"{path}/exp", Counting, resume_errored=True, storage_filesystem=filesystem).fit()
+    logdir = storage.experiment() / Path(grid[0].path).name
+    assert examples.curve(logdir, "score") == [(n, n) for n in range(1, 6)]
+    assert examples.notes(logdir, "status") == ['"failed"', '"finished"']
+    assert [row["score"] for row in files.json_rows(tmp_path / "artifacts")] == [1, 2, 3, 3, 4, 5]
+    assert len(files.csv_rows(logdir)) == 6
+    assert files.record(logdir, "opened")[0]["tags"] == ["mine"]

@@ -1,60 +1,144 @@
-"""Ray Train v2, in real two-worker runs."""
+"""Ray Train v2, in real runs. They also watch everything that ``integrations/train_private.py`` relies on."""
 
+import json
 import os
 import tempfile
 from pathlib import Path
 
 import pytest
-from support import files
+from support import examples, files
+from support.logs import iterations, log, without_record
 
-from tune_loggers import read_results, tf2_logger_creator_factory
+from tune_loggers import LOGGERS, Logger, read_results, tf2_logger_creator_factory
 
-pytestmark = [pytest.mark.full, pytest.mark.usefixtures("local_ray")]
+pytestmark = [pytest.mark.slow, pytest.mark.full, pytest.mark.usefixtures("local_ray")]
 
 
-def fit(tmp_path, epochs, **options):
+def fit(storage, callback, epochs, workers=1, validates=False, retries=1, **config):
+    """Checkpoints come at even epochs. With a ``marker``, epoch 4 fails once."""
     from ray import train
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-
-    from tune_loggers import TrainLoggerCallback
 
     def loop(config):
         rank, start = train.get_context().get_world_rank(), 0
         if checkpoint := train.get_checkpoint():
-            start = int(Path(checkpoint.path, "epoch").read_text())
+            with checkpoint.as_directory() as folder:
+                start = int(Path(folder, "epoch").read_text())
         for epoch in range(start + 1, config["epochs"] + 1):
-            if epoch == 4 and rank == 1 and not os.path.exists(config["marker"]):
+            if epoch == 4 and rank == workers - 1 and not os.path.exists(config.get("marker", ".")):
                 Path(config["marker"]).touch()
                 raise RuntimeError("planned failure")
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "epoch").write_text(str(epoch))
                 saved = train.Checkpoint.from_directory(folder) if epoch % 2 == 0 and rank == 0 else None
-                train.report({"epoch": epoch, "by": {"rank": rank}, "who": f"r{rank}"}, checkpoint=saved)
+                metrics = {"epoch": epoch, "by": {"rank": rank}, "who": f"r{rank}"}
+                train.report(metrics, checkpoint=saved, validation=validates and saved is not None)
 
-    creator = tf2_logger_creator_factory("logs", tmp_path, unique=False, exclude="checkpoint_dir_name")
-    DataParallelTrainer(
+    path, filesystem = storage if isinstance(storage, tuple) else (str(storage), None)
+    return DataParallelTrainer(
         loop,
-        train_loop_config={"epochs": epochs, "marker": str(tmp_path / "marker")},
-        scaling_config=train.ScalingConfig(num_workers=2),
+        train_loop_config={"epochs": epochs, **config},
+        scaling_config=train.ScalingConfig(num_workers=workers),
+        validation_config=train.ValidationConfig(fn=lambda checkpoint: {"val_acc": 0.75}) if validates else None,
         run_config=train.RunConfig(
             name="run",
-            storage_path=str(tmp_path),
-            callbacks=[TrainLoggerCallback(creator, **options)],
-            failure_config=train.FailureConfig(max_failures=1),
+            storage_path=path,
+            storage_filesystem=filesystem,
+            callbacks=[callback],
+            failure_config=train.FailureConfig(max_failures=retries),
         ),
     ).fit()
-    return tmp_path / "logs"
 
 
-def test_steps_stay_right_across_a_failure_and_a_second_fit(tmp_path):
-    logdir = fit(tmp_path, 5)
+@pytest.fixture
+def callback(tmp_path):
+    from tune_loggers import TrainLoggerCallback
+
+    class WritesWhenClosed(Logger):
+        def on_result(self, result):
+            pass
+
+        def close(self):
+            Path(self.logdir, "closed").touch()
+
+    loggers = [*LOGGERS, examples.SqliteLogger, WritesWhenClosed]
+    creator = tf2_logger_creator_factory("logs", tmp_path, unique=False, loggers=loggers)
+    return lambda **options: TrainLoggerCallback(creator, **options)
+
+
+def test_steps_stay_right_across_a_failure_a_second_fit_and_fresh_storage(callback, tmp_path):
+    logdir = tmp_path / "logs"
+    fit(tmp_path, callback(), 5, workers=2, marker=str(tmp_path / "marker"))
     frame = read_results(logdir)
     assert list(frame["step"]) == list(frame["epoch"]) == [1, 2, 3, 4, 5]
     assert set(frame["by/rank"]) == {0}
     assert files.params(logdir)["epochs"] == 5
+    (restart,) = files.record(logdir, "restarted")
+    assert restart["error"] == {"type": "RuntimeError", "message": "planned failure"}
+    assert (logdir / restart["checkpoint"] / "epoch").read_text() == "2"
+    assert (logdir / "closed").exists()
+    assert files.record(logdir, "ended")[-1]["status"] == "finished"
+    assert examples.curve(logdir, "epoch") == [(n, n) for n in range(1, 6)]
+    assert examples.notes(logdir, "status") == ['"finished"']
 
-    fit(tmp_path, 6, average=True)
+    fit(tmp_path, callback(average=True), 6, workers=2)
     rows = files.csv_rows(logdir)
-    assert all(row["training_iteration"] == row["epoch"] for row in rows)
-    assert all(step == epoch for step, epoch in files.scalars(logdir)["epoch"])
     assert [(row["epoch"], row["by/rank"], row["who"]) for row in rows[-2:]] == [("5", "0.5", "r0"), ("6", "0.5", "r0")]
+    assert list(read_results(logdir)["step"]) == [1, 2, 3, 4, 5, 6]
+
+    fit(tmp_path / "fresh", callback(), 3)
+    assert [row["training_iteration"] for row in files.csv_rows(logdir)[-3:]] == ["1", "2", "3"]
+    assert all(step == epoch for step, epoch in files.scalars(logdir)["epoch"])
+
+
+def test_validation_metrics_beside_the_run_in_a_bucket(s3, tmp_path):
+    from tune_loggers import TrainLoggerCallback
+
+    bucket = s3.new_bucket()
+    fit((bucket, s3.filesystem), TrainLoggerCallback(), 5, validates=True)
+    logdir = s3.download(bucket, tmp_path) / "run"
+    assert sorted(files.scalars(logdir)["val_acc"]) == [(2, 0.75), (4, 0.75)]
+    frame = read_results(logdir)
+    assert sorted(frame.dropna(subset="val_acc")["step"]) == [2, 4]
+    assert list(frame.dropna(subset="epoch")["step"]) == [1, 2, 3, 4, 5]
+    assert [(logdir / entry["path"] / "epoch").read_text() for entry in files.record(logdir, "checkpoint")] == [
+        "2",
+        "4",
+    ]
+
+
+def test_a_failed_run_and_the_count_that_the_first_release_left(callback, tmp_path):
+    from ray.train import TrainingFailedError
+
+    logdir = tmp_path / "logs"
+    with pytest.raises(TrainingFailedError):
+        fit(tmp_path, callback(), 5, retries=0, marker=str(tmp_path / "marker"))
+    ended = files.record(logdir, "ended")[-1]
+    assert (ended["status"], ended["error"]["message"]) == ("failed", "planned failure")
+
+    without_record(log(logdir, iterations(11, 12)))
+    (logdir / "train_checkpoints.json").write_text(json.dumps({"run": 12}))
+    fit(tmp_path, callback(), 3)
+    assert files.csv_rows(logdir)[-1]["training_iteration"] == "13"
+
+
+def test_a_restart_without_an_exception_rewinds(callback, tmp_path):
+    """The controller is made to restart its workers as it does for a resize or a health check."""
+
+    class Resizing(type(callback())):
+        def after_report(self, run_context, metrics, checkpoint):
+            super().after_report(run_context, metrics, checkpoint)
+            if metrics[0]["epoch"] == 3 and not (tmp_path / "resized").exists():
+                from ray.train.v2._internal.execution.scaling_policy import ResizeDecision
+
+                (tmp_path / "resized").touch()
+                policy = self._fit._controller._controller._scaling_policy
+                decisions = [ResizeDecision(num_workers=1, resources_per_worker={"CPU": 1})]
+                usual = policy.make_decision_for_running_worker_group
+                policy.make_decision_for_running_worker_group = lambda *args, **kwargs: (
+                    decisions.pop() if decisions else usual(*args, **kwargs)
+                )
+
+    fit(tmp_path, Resizing(callback()._creator), 5)
+    assert [row["epoch"] for row in files.csv_rows(tmp_path / "logs")] == list("123345")
+    assert list(read_results(tmp_path / "logs")["step"]) == [1, 2, 3, 4, 5]

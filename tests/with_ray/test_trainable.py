@@ -11,7 +11,7 @@ from support.trainables import Counting, Logged, LoggedLast
 import tune_loggers
 from tune_loggers import Logger, attach, tf2_logger_creator_factory
 
-pytestmark = pytest.mark.usefixtures("local_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
 
 @pytest.fixture
@@ -141,3 +141,46 @@ def test_rllib(creator, tmp_path):
     restored = Algorithm.from_checkpoint(checkpoint)
     attach(restored, creator)
     assert steps(restored) == [128]
+
+
+class Timed(Logged):
+    def step(self):
+        return {**super().step(), "timesteps_this_iter": 10}
+
+
+@pytest.mark.parametrize(("build", "stride"), [(Logged, 1), (attached, 1), (Timed, 10)])
+@pytest.mark.parametrize("given", ["path", "result"])
+def test_a_restore_goes_on_from_its_checkpoint(build, stride, given, tmp_path):
+    creator = tf2_logger_creator_factory("run", tmp_path, unique=False)
+
+    def train(iterations, restore=None, save=None):
+        trainable = build({}, logger_creator=creator)
+        if restore:
+            trainable.restore(restore.checkpoint.path if given == "path" else restore)
+        for _ in range(iterations):
+            trainable.train()
+        saved = trainable.save(str(tmp_path / "run" / "fifth")) if save else None
+        trainable.stop()
+        frame = tune_loggers.read_results(tmp_path / "run")
+        assert list(frame["step"]) == [stride * score for score in frame["score"]]
+        return saved, list(frame["score"])
+
+    saved, _ = train(5, save=True)
+    assert train(2, saved)[1] == [1, 2, 3, 4, 5, 6, 7]
+    assert [event.step for event in files.events(tmp_path / "run") if event.HasField("session_log")] == []
+    assert train(1, saved)[1] == [1, 2, 3, 4, 5, 6]
+    restarts = files.record(tmp_path / "run", "restarted")
+    assert [(entry["cause"], entry["checkpoint"]) for entry in restarts] == [
+        ("continued", "fifth"),
+        ("replayed", "fifth"),
+    ]
+
+
+def test_a_step_that_raises_is_a_failure_and_a_reset_hides_nothing(creator, tmp_path):
+    trainable = Logged({"fail_at": 3, "marker": str(tmp_path / "marker")}, creator)
+    trainable.train(), trainable.reset(trainable.config), trainable.train(), trainable.train()
+    with pytest.raises(RuntimeError):
+        trainable.train()
+    trainable.stop()
+    assert list(tune_loggers.read_results(trainable.logdir)["step"]) == [1, 1, 2]
+    assert files.record(trainable.logdir, "ended")[0]["error"] == {"type": "RuntimeError", "message": "planned failure"}

@@ -196,8 +196,8 @@ class TF2LoggerCallback(_Callback, stock.TBXLoggerCallback):
         super().on_step_begin(iteration, trials, **info)
         if trials and not self._seen:
             self._look_ahead(trials, trials[0])
-            if location := ray_private.stored_location(trials[0]):
-                command = shlex.join(["tensorboard", "--logdir", str(location.parent)])
+            if location := ray_private.stored_sweep(trials[0]):
+                command = shlex.join(["tensorboard", "--logdir", str(location)])
                 print(f"tune_loggers writes to storage, not to the directory that Tune names. Run: `{command}`")
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:

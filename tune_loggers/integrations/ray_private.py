@@ -1,4 +1,4 @@
-"""Every use of Ray's private or developer attributes. ``tests/with_ray/test_ray_private.py`` watches them."""
+"""Every use of Ray Tune's private or developer attributes. ``tests/with_ray/test_ray_private.py`` watches them."""
 
 from __future__ import annotations
 
@@ -58,9 +58,9 @@ def stored_location(trial: Any) -> Location | None:
     return Location(storage.trial_fs_path, storage.storage_filesystem) if storage and storage.trial_dir_name else None
 
 
-def stored_sweep(owner: Any) -> Location | None:
-    """Where the experiment of a trial, or of Ray Train's ``RunConfig``, is stored."""
-    storage = getattr(owner, "storage", None) or getattr(owner, "storage_context", None)
+def stored_sweep(trial: Any) -> Location | None:
+    """Where a trial's experiment is stored. The trial need not have a directory yet."""
+    storage = getattr(trial, "storage", None)
     return Location(storage.experiment_fs_path, storage.storage_filesystem) if storage else None
 
 

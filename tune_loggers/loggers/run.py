@@ -88,8 +88,7 @@ class Run:
         self.params = ParamsFiles(directory)
         #: The logger that was handed to the user, whose ``flush`` and ``close`` are the run's.
         self.owner: Any = None
-        #: Set while a result is logged that belongs to this earlier step, and so does not move the run.
-        self.late_step: int | None = None
+        self._late_step: int | None = None
         self._large_values = LargeValues(directory)
         self._seats: dict[int, _Seat] = {}
         self._loggers: list[Any] = []
@@ -191,6 +190,15 @@ class Run:
             self._reopen()
         self.directory.lock.holding(self._log_rows, result, [self._seats[id(logger)]], False)
 
+    @contextmanager
+    def at_earlier_step(self, step: int) -> Iterator[None]:
+        """A result that is logged in here comes late: it belongs to ``step``, and does not move the run."""
+        self._late_step = step
+        try:
+            yield
+        finally:
+            self._late_step = None
+
     def _reopen(self) -> None:
         """A closed run that is given another result goes on where it stopped."""
         self.directory.reopen()
@@ -220,7 +228,7 @@ class Run:
             self._mend()
         for name, failure in errors:
             self.problems.report(f"{name} could not log a result", failure)
-        if placed and not placed.row.stated and self.late_step is None and (key := seats[0].options.step_key):
+        if placed and not placed.row.stated and self._late_step is None and (key := seats[0].options.step_key):
             self.warn(f"A result has no number under step_key {key!r}; it keeps the last step.")
 
     def _place(self, result: Mapping[Any, Any], seat: _Seat, is_shared: bool) -> _Placed | None:
@@ -237,8 +245,8 @@ class Run:
             self.journal.configured(row.config, by_result=True)
         before = seat.position
         after = advance(before, row, seat.options.step_key, row.config or self.config, self._restart)
-        if self.late_step is not None:
-            row.step, row.stated, row.restart, after = self.late_step, False, None, before._replace()
+        if self._late_step is not None:
+            row.step, row.stated, row.restart, after = self._late_step, False, None, before._replace()
         elif row.restart:
             files = [other.file for other in self._seats.values() if other.position is before]
             self.journal.restarted(files, row, _NOTHING_KNOWN if before.restart is self._restart else self._restart)

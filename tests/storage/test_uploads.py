@@ -1,0 +1,200 @@
+"""What publishing costs, and what a fault at any request leaves behind. Storage is in memory here."""
+
+import errno
+import os
+import threading
+from pathlib import Path
+
+import pytest
+from support import examples, files
+from support.faults import Bucket
+from support.logs import ALL
+from support.waiting import wait_for
+
+from tune_loggers import JsonLogger, read_results, tf2_logger_creator_factory
+from tune_loggers.storage import pieces, publisher
+
+
+@pytest.fixture(autouse=True)
+def staging(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNE_LOGGERS_STAGING", str(tmp_path / "staging"))
+    return tmp_path / "staging"
+
+
+@pytest.fixture
+def bucket():
+    return Bucket()
+
+
+def open_run(bucket, loggers=ALL, upload_every=1e6, **options):
+    options |= {"filesystem": bucket.filesystem, "upload_every": upload_every}
+    return tf2_logger_creator_factory("run", "b", loggers=loggers, unique=False, **options)({"lr": 1})
+
+
+def stored(bucket):
+    return list(read_results("b/run", filesystem=bucket.filesystem)["n"])
+
+
+def simulate(uploads, spared):
+    """The bytes uploaded for each stored, and the most objects at a time, when each upload adds one byte."""
+    current, cost, most = [], 0, 0
+    for count in range(1, uploads + 1):
+        merged = pieces.merged([*current, pieces.Piece(count - 1, count, 0)], count, spared)
+        kept = len(os.path.commonprefix([current, merged]))
+        cost += sum(piece.end - piece.start for piece in merged[kept:] if piece not in current[kept:])
+        current, most = merged, max(most, len(merged))
+    return (cost + uploads) / uploads, most  # Closing uploads it all once more.
+
+
+@pytest.mark.parametrize("spared", [0, 12])
+def test_the_plan_of_a_week_with_an_upload_every_ten_seconds(spared):
+    (tenth, _), (whole, objects) = simulate(6048, spared), simulate(60_480, spared)
+    assert whole <= 5
+    assert 10 * whole <= 12 * tenth
+    assert objects <= 100
+
+
+@pytest.mark.slow
+def test_real_uploads_grow_linearly_and_end_as_ordinary_files(tmp_path, staging):
+    cost = {}
+    for uploads in (60, 600):
+        with open_run(bucket := Bucket()) as logger:
+            for n in range(uploads):
+                logger.on_result({"n": 1000 + n, "pad": f"{n:300}"})
+                logger.flush()
+            assert stored(bucket) == list(range(1000, 1000 + uploads))
+            assert len(bucket.objects) < 80
+        cost[uploads] = bucket.uploaded
+        assert bucket.uploaded <= 8 * sum(map(len, bucket.objects.values()))
+    assert cost[600] <= 12 * cost[60]
+    logdir = bucket.copy_to(tmp_path) / "b/run"
+    names = {"params.json", "params.pkl", "progress.csv", "result.json", "run.jsonl"}
+    assert {path.name for path in logdir.iterdir() if "tfevents" not in path.name} == names
+    assert len(files.event_files(logdir)) <= 4
+    assert len(files.csv_rows(logdir)) == len(files.json_rows(logdir)) == len(files.scalars(logdir)["n"]) == 600
+    assert not list(staging.iterdir())
+
+
+@pytest.mark.slow
+def test_storage_is_whole_after_every_request(bucket, tmp_path):
+    """So it is after a kill at any moment. Each state is also continued, from a local copy."""
+    states, flushed = [], []
+    bucket.before = lambda request, path: states.append((dict(bucket.objects), len(flushed)))
+    with open_run(bucket) as logger:
+        for n in range(18):
+            logger.on_result({"n": n, f"key{n // 7}": "two\nlines"})
+            logger.flush()
+            flushed.append(n)
+    for index, (objects, count) in enumerate(states):
+        for kept in ("result.json", "progress.csv", "tfevents") if count else ():
+            then = Bucket()
+            then.objects = {path: data for path, data in objects.items() if kept in path or "run.jsonl" in path}
+            assert stored(then) in (flushed[:count], flushed[: count + 1]), (index, kept)
+        if count and index % 10 == 0:
+            (then := Bucket()).objects = dict(objects)
+            with JsonLogger({}, then.copy_to(tmp_path / str(index)) / "b/run") as local, open_run(then) as again:
+                for continued in (local, again):
+                    continued.on_result({"n": 99})
+            for logdir in (local.logdir, then.copy_to(tmp_path / f"{index}_") / "b/run"):
+                assert [row["n"] for row in files.json_rows(logdir)][:-1] in (flushed[:count], flushed[: count + 1])
+            assert not [path for path in then.objects if ".at0" in path and "tfevents" not in path]
+
+
+def test_an_outage_costs_one_warning_and_no_result(bucket, warned):
+    logger, callers = open_run(bucket, upload_every=0.02), set()
+
+    def refuse(request, path):
+        callers.add(threading.current_thread())
+        raise RuntimeError("SlowDown")
+
+    bucket.before, before = refuse, bucket.requests.total()
+    for n in range(20):
+        logger.on_result({"n": n})
+    wait_for(lambda: bucket.requests.total() > before + 3)
+    bucket.before = lambda request, path: None
+    wait_for(lambda: bucket.objects.get("b/run/result.json", b"").count(b"\n") == 20)
+    logger.close()
+    assert threading.current_thread() not in callers
+    (warning,) = warned()
+    assert "SlowDown" in warning
+
+
+def test_close_gives_up_on_storage_that_hangs_and_says_where_the_copy_is(bucket, warned, monkeypatch):
+    monkeypatch.setattr(publisher, "PATIENCE_SECONDS", 0.3)
+    logger, answers = open_run(bucket), threading.Event()
+    bucket.before = lambda request, path: answers.wait()
+    try:
+        logger.on_result({"n": 1})
+        logger.close()
+        assert "result.json" in warned()[-1]
+        assert logger.logdir in warned()[-1]
+        assert files.json_rows(logger.logdir) == [{"n": 1}]
+    finally:
+        answers.set()
+    wait_for(lambda: not os.path.exists(logger.logdir))
+    assert stored(bucket) == [1]
+
+
+@pytest.mark.slow
+def test_idle_runs_cost_no_request_and_all_share_one_thread(bucket):
+    threads = threading.active_count()
+    creator = tf2_logger_creator_factory("run", "b", loggers=[JsonLogger], filesystem=bucket.filesystem, upload_every=1)
+    *idle, busy = [creator({}) for _ in range(200)]
+    for logger in idle:
+        logger.on_result({"n": 1})
+    wait_for(lambda: sum(path.endswith("result.json") for path in list(bucket.objects)) == 199)
+    busy.flush()
+    paths = []
+    bucket.before = lambda request, path: paths.append(path)
+    for n in range(2):
+        busy.on_result({"n": n})
+        wait_for(lambda n=n: sum("result.json" in path for path in paths) > n)
+    assert {path.split("/")[1] for path in paths} == {Path(busy.logdir).name}
+    assert threading.active_count() <= threads + 1
+    for logger in [*idle, busy]:
+        logger.close()
+
+
+def test_users_files_are_uploaded_and_come_back(bucket, tmp_path):
+    for n in (1, 2):
+        with open_run(bucket, [examples.SqliteLogger]) as logger:
+            Path(logger.logdir, "model").mkdir(exist_ok=True)
+            for name in ("notes.txt", "model/weights.bin"):
+                with open(Path(logger.logdir, name), "a") as stream:
+                    stream.write(str(n))
+            logger.on_result({"training_iteration": n, "n": n})
+    logdir = bucket.copy_to(tmp_path) / "b/run"
+    assert (logdir / "notes.txt").read_text() == (logdir / "model/weights.bin").read_text() == "12"
+    assert examples.curve(logdir, "n") == [(1, 1), (2, 2)]
+
+
+def test_a_closed_logger_goes_on(bucket):
+    with open_run(bucket) as logger:
+        logger.on_result({"n": 1})
+    with logger:
+        logger.on_result({"n": 2})
+    assert stored(bucket) == [1, 2]
+
+
+def test_a_mount_that_can_neither_append_nor_rename(tmp_path, monkeypatch):
+    mount, real_open, real_os_open, real_replace = str(tmp_path / "mount"), open, os.open, os.replace
+
+    def check(path, is_refused):
+        if is_refused and str(path).startswith(mount) and os.path.exists(path):
+            raise OSError(errno.EPERM, "Operation not permitted")
+
+    def checked_open(path, mode="r", *args, **kwargs):
+        return check(path, mode not in ("r", "rb")) or real_open(path, mode, *args, **kwargs)
+
+    monkeypatch.setattr("builtins.open", checked_open)
+    monkeypatch.setattr(
+        os, "open", lambda path, flags, *a, **k: check(path, flags & 3) or real_os_open(path, flags, *a, **k)
+    )
+    monkeypatch.setattr(os, "replace", lambda old, new: check(old, True) or real_replace(old, new))
+    with tf2_logger_creator_factory("run", mount, unique=False, loggers=ALL)({}) as logger:
+        for n in range(50):
+            logger.on_result({"n": n})
+            if n % 10 == 0:
+                logger.flush()
+                assert list(read_results(mount)["n"]) == list(range(n + 1))
+    assert [int(row["n"]) for row in files.csv_rows(f"{mount}/run")] == list(range(50))
