@@ -12,6 +12,9 @@ os.environ.update(
     RAY_ADDRESS="local",  # A bare ray.init() would otherwise join another test's cluster.
     RAY_USAGE_STATS_ENABLED="0",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="test",  # for the S3 server on loopback
+    AWS_SECRET_ACCESS_KEY="test",
+    AWS_DEFAULT_REGION="us-east-1",
     TF_CPP_MIN_LOG_LEVEL="2",
     MPLBACKEND="agg",
     PYTHONPATH=os.pathsep.join(

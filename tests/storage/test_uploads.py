@@ -40,8 +40,7 @@ def simulate(uploads, spared):
     current, cost, most = [], 0, 0
     for count in range(1, uploads + 1):
         merged = pieces.merged([*current, pieces.Piece(count - 1, count, 0)], count, spared)
-        kept = len(os.path.commonprefix([current, merged]))
-        cost += sum(piece.end - piece.start for piece in merged[kept:] if piece not in current[kept:])
+        cost += sum(piece.end - piece.start for piece in set(merged) - set(current))
         current, most = merged, max(most, len(merged))
     return (cost + uploads) / uploads, most  # Closing uploads it all once more.
 

@@ -18,7 +18,6 @@ class S3Server:
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", "0"]
         self._process = subprocess.Popen(command, stdout=self._output, stderr=self._output)
         self.endpoint = wait_for(self._announced)[1]
-        os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_DEFAULT_REGION="us-east-1")
         self.filesystem = fs.S3FileSystem(
             endpoint_override=self.endpoint, scheme="http", region="us-east-1", allow_bucket_creation=True
         )
