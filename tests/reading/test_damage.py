@@ -14,13 +14,25 @@ from support.logs import log
 from tensorboard.compat.proto import event_pb2
 
 from tune_loggers import CSVLogger, JsonLogger, TF2Logger, read_results
+from tune_loggers.core.columns import everything
 from tune_loggers.core.decoding import UnreadableError
-from tune_loggers.formats.csv.reader import read_csv_results
+from tune_loggers.formats.csv.dialect import Dialect
+from tune_loggers.formats.csv.reader import CsvParser, typed_rows
 from tune_loggers.formats.events import records
-from tune_loggers.formats.events.reader import EventReader
-from tune_loggers.formats.json.reader import read_json_results
+from tune_loggers.formats.events.reader import EventParser
+from tune_loggers.formats.events.table import event_table
+from tune_loggers.formats.json.reader import JsonParser
+from tune_loggers.formats.record import Record
 
 RESULTS = [{"n": n, "note": 'é, "q"\nx', "ok": n > 11, "in": {"n": 0}, "loss": n / 8 - 1} for n in range(10, 15)]
+
+
+def parse(parser, data):
+    return parser.result(data[parser.add(data) :], str)
+
+
+def all_events(data):
+    return event_table([parse(EventParser(), data)], all_rows=True, has_record=False).table
 
 
 @pytest.mark.parametrize(("logger", "pattern"), [(JsonLogger, "result.json"), (CSVLogger, "*.csv"), (TF2Logger, "ev*")])
@@ -59,7 +71,8 @@ def test_one_bad_trial_does_not_fail_the_rest(tmp_path, warned):
     (tmp_path / "bad").mkdir()
     (tmp_path / "bad" / "result.json").write_bytes(b"[" * 100_000 + b"\n" + b'{"a":' * 100_000 + b"\n")
     assert set(read_results(tmp_path)["trial"]) == {"good", "no_config"}
-    first, second = sorted(warned())
+    first, second = sorted(warned()[:-1])
+    assert warned()[-1] == "Left out 1 of 3 runs as unreadable: bad (result.json: it has no sound record)."
     assert "bad/result.json" in first
     assert "no_config/params.json" in second
 
@@ -111,9 +124,7 @@ def test_a_fuzzed_event_file_gives_exactly_the_untouched_scalars(edits):
 
     steps = [-3, 0, 1, 2, 127, 128, 2**20]
     data = damage(b"".join(map(record, steps)), edits)
-    rows = EventReader()
-    rows.add_file(data, str)
-    found = [(row["step"], row[f"t{row['step'] % 2}"]) for row in rows.table(all_rows=True).table.to_pylist()]
+    found = [(row["step"], row[f"t{row['step'] % 2}"]) for row in all_events(data).to_pylist()]
     assert found == [(step, step / 2) for step in steps if record(step) in data]
 
 
@@ -125,19 +136,18 @@ def sample(tmp_path_factory):
 @settings(max_examples=400)
 @given(edits=EDITS)
 def test_fuzzed_text_files_never_crash(sample, edits):
-    table = read_json_results(damage((sample / "result.json").read_bytes(), edits), str).table
+    table = parse(JsonParser(), damage((sample / "result.json").read_bytes(), edits)).table
     assert table.num_rows >= 20 - 2 * len(edits)
     try:
-        read_csv_results(damage((sample / "progress.csv").read_bytes(), edits), str).table.validate(full=True)
+        cells = parse(CsvParser(), damage((sample / "progress.csv").read_bytes(), edits))
+        typed_rows(cells, everything, Dialect(Record()), 0, str).table.validate(full=True)
     except UnreadableError as refusal:
         assert "header" in str(refusal) or "thousands" in str(refusal)  # noqa: PT017
 
 
 @given(st.lists(st.binary(max_size=30)))
 def test_fuzzed_events_never_crash(payloads):
-    rows = EventReader()
-    rows.add_file(b"".join(map(records.frame, payloads)), str)
-    assert rows.table(all_rows=True).table.num_rows <= len(payloads)
+    assert all_events(b"".join(map(records.frame, payloads * 3))).num_rows <= 3 * len(payloads)
 
 
 def resave(rows, separator=",", decimal=".", end="\r\n", before="", gap=False, encoding="utf-8", cut=False, **style):

@@ -10,7 +10,9 @@ from support import files
 from support.logs import ALL, iterations, log, without_record
 
 from tune_loggers import CSVLogger, JsonLogger, SummaryWriter, TF2Logger, UnifiedLogger, read_results
+from tune_loggers.core.columns import everything
 from tune_loggers.formats.json import reader as json_results
+from tune_loggers.formats.json.with_arrow import Names, read_with_arrow
 from tune_loggers.reading.runs import StoredRun
 
 every_format = pytest.mark.parametrize("logger", ALL)
@@ -94,20 +96,30 @@ def test_values_stay_exact(logger, tmp_path, warned):
         [{"a/b": 1, "a": {"b": 2}}],
         [{"a": {"b": 1}}, {"a": 2}],
         [{"a": "\udc80", "": 1}],
+        [{"a": None}, {"a": {"b": 1}}],
+        [{"a": {"x": 1}, "z": 1}, {"late": None}, {"b": 1, "a": {"y": "2020-01-02"}, "late": 1}],
+        [{"a": ["NaN"], "b": [math.nan], "c": [0.5]}],
         [{"a": [[1], []], "b": {"c": None, "d": math.nan}}, {"b": {"d": 0.1}, "e": ["x"]}],
     ],
 )
 def test_arrow_and_python_read_json_alike(rows, monkeypatch):
-    data = "".join(json.dumps(row) + "\n" for row in rows).encode()
-    either = json_results.read_json_results(data, pytest.fail).table
-    monkeypatch.setattr(json_results, "_read_with_arrow", lambda *arguments: int("not a number"))
-    assert repr(either.to_pydict()) == repr(json_results.read_json_results(data, pytest.fail).table.to_pydict())
+    data = "".join(json.dumps(row) + "\n" for row in rows for _ in range(10)).encode()
+    either = parse_json(data)
+    monkeypatch.setattr(json_results, "read_with_arrow", lambda *arguments: int("not a number"))
+    assert repr(either.to_pydict()) == repr(parse_json(data).to_pydict())
 
 
-def test_results_with_nan_take_the_fast_path():
-    data = (files.DATA / "ppo_cartpole_results.jsonl").read_bytes() + b'{"x": -Infinity}\n'
-    table = json_results._read_with_arrow(data, data.splitlines())
-    assert table["x"].to_pylist() == [None] * 5 + [-math.inf]
+def parse_json(data):
+    parser = json_results.JsonParser()
+    return parser.result(data[parser.add(data) :], pytest.fail).table
+
+
+def test_results_with_nan_dates_and_lists_take_the_fast_path():
+    data = (files.DATA / "ppo_cartpole_results.jsonl").read_bytes() * 2
+    data += b'{"x": -Infinity, "in": {"day": "2020-01-02"}, "list": [0.5, 0.25]}\n' * 10
+    table = read_with_arrow(data, data.splitlines(), everything, Names())
+    assert (table["in/day"][-1].as_py(), table["list"][-1].as_py()) == ("2020-01-02", "[0.5,0.25]")
+    assert table["x"].to_pylist() == [None] * 10 + [-math.inf] * 10
     assert math.isnan(table["learners/default_policy/num_trainable_parameters"][1].as_py())
 
 
@@ -324,7 +336,7 @@ def test_many_sub_runs_do_not_each_read_all_the_others(tmp_path, monkeypatch):
     with SummaryWriter(tmp_path) as writer:
         writer.add_scalar("x", 1)
         writer.add_scalars("accuracy", dict.fromkeys(map(str, range(50)), 1))
-    reads, read = [], StoredRun.read
-    monkeypatch.setattr(StoredRun, "read", lambda run, name: reads.append(name) or read(run, name))
+    reads, follow = [], StoredRun.follow
+    monkeypatch.setattr(StoredRun, "follow", lambda *arguments: reads.append(1) or follow(*arguments))
     assert len(read_results(tmp_path)) == 51
     assert len(reads) < 10 * 51

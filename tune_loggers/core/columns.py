@@ -8,7 +8,7 @@ JSON text, as in ``progress.csv``.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +18,13 @@ from numpy.typing import NDArray
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG
 
-TRIAL, STEP = "trial", "step"
+TRIAL, STEP, WALL_TIME = "trial", "step", "wall_time"
 CONFIG_PREFIX = f"{CONFIG}/"
 MIXED = pa.binary()
 EXACT_IN_FLOAT = 2**53
+
+#: Tells by its flat name whether a column is to be read.
+Wanted = Callable[[str], bool]
 
 _TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
 
@@ -32,6 +35,18 @@ class Rows(NamedTuple):
     table: pa.Table
     #: For each damaged row that was left out, how many sound ones came before it.
     lost: Sequence[int] = ()
+    #: Those of all of the file's columns, also the ones that were not wanted.
+    names: Collection[str] = ()
+    #: The columns that come from the results' own ``config``.
+    own_config: Collection[str] = ()
+
+
+def everything(name: str) -> bool:
+    return True
+
+
+def nothing(name: str) -> bool:
+    return False
 
 
 def row_numbers(count: int, lost: Sequence[int]) -> NDArray[np.int64]:
@@ -167,6 +182,11 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
 def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
     if len(tables) == 1:
         return tables[0]
+    if not any(table.num_columns for table in tables):
+        return table_with({}, sum(table.num_rows for table in tables))
+    first = tables[0].schema
+    if all(table.schema.equals(first) for table in tables):
+        return pa.concat_tables(tables)
     union = Union()
     for table in tables:
         union.add(table)
@@ -184,7 +204,7 @@ def to_dataframe(table: pa.Table) -> Any:
         if column.type == MIXED:
             columns[name] = pd.Series(values_of(column), dtype=object)
         elif column.type == pa.float64():
-            columns[name] = column.to_numpy()
+            columns[name] = np.require(column.to_numpy(), requirements="W")  # Arrow's own memory is read-only.
         else:
-            columns[name] = column.to_pandas(types_mapper=nullable.get if column.null_count else None)
-    return pd.DataFrame(columns)
+            columns[name] = column.to_pandas(types_mapper=nullable.get if column.null_count else None).copy()
+    return pd.DataFrame(columns, copy=False)

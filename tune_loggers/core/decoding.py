@@ -8,12 +8,24 @@ from collections.abc import Callable
 #: Tells the user about a problem with the file being read.
 Warn = Callable[[str], None]
 
+#: How much of a file is parsed at a time.
+BLOCK_BYTES = 2**23
+
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _NOT_ASCII = bytes(range(128, 256))
 
 
 class UnreadableError(ValueError):
     """The file cannot be read without guessing. The message says why."""
+
+
+def ignore(problem: str) -> None:
+    """The `Warn` for a file whose problems are reported elsewhere."""
+
+
+def refuse(problem: str) -> None:
+    """The `Warn` for a file that must be without any problem."""
+    raise UnreadableError(problem)
 
 
 def as_utf8(data: bytes, warn: Warn) -> bytes:

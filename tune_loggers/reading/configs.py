@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import posixpath
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,16 +14,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import MIXED, in_force, is_config, table_of
-from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8
+from tune_loggers.core.columns import MIXED, in_force, is_config, nothing, table_of
+from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, ignore
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.hparams import MAX_CELL_CHARS
-from tune_loggers.core.names import CONFIG, PARAMS_JSON, RESULT_FILE, config_history_of, is_event_file
+from tune_loggers.core.names import CONFIG, EVENTS, PARAMS_JSON, RESULT_FILE, config_history_of
 from tune_loggers.core.values import ADDRESS, valid_text
-from tune_loggers.formats.events.reader import hparams_in
-from tune_loggers.formats.json.reader import parse_lines
+from tune_loggers.formats.events.reader import EventParser
+from tune_loggers.formats.json.reader import Damage, parse_lines
 from tune_loggers.formats.record import CONFIGURED, OPENED, PARTIAL
-from tune_loggers.reading.runs import StoredRun
+from tune_loggers.reading.hparams_yaml import read_hparams_yaml
+from tune_loggers.reading.runs import HPARAMS_FILE, METRICS_FILE, StoredRun
 
 _Config = dict[str, Any]
 
@@ -43,6 +45,8 @@ def with_logged_config(table: pa.Table, numbers: NDArray[np.int64], run: StoredR
     history = config_history_of(file)
     if history in run.files and (changes := run.parse(history, _read_history)):
         return _with_configs(table, numbers, changes)
+    if file == METRICS_FILE:
+        return _with_configs(table, numbers, [(0, _params(run) or _lightnings(run) or _config_of_relatives(run))])
     if run.under_pbt:
         run.warn(file, "does not say when PBT changed the config, so every row has the last one")
     return _with_configs(table, numbers, [(0, _unrecorded_params(run) or {})])
@@ -57,7 +61,7 @@ def _unrecorded_params(run: StoredRun) -> _Config | None:
 
 def with_event_config(table: pa.Table, run: StoredRun, hparams: _Config | None) -> pa.Table:
     """For the rows of event files, which have a ``config/`` curve for each number that changed."""
-    config = _unrecorded_params(run) or hparams or _config_of_relatives(run)
+    config = _unrecorded_params(run) or _lightnings(run) or hparams or _config_of_relatives(run)
     for key, last in flatten(config).items():
         first = (hparams or {}).get(key)
         if isinstance(first, str) and isinstance(last, str) and first != last and len(last) <= MAX_CELL_CHARS:
@@ -73,7 +77,7 @@ def with_event_config(table: pa.Table, run: StoredRun, hparams: _Config | None) 
 
 
 def part_of_trial(run: StoredRun, hparams: _Config | None) -> str:
-    """For a run of events that belongs to the run around it, a name that is the same in every trial."""
+    """For a sub-run that belongs to the run around it, a name that is the same in every trial."""
     if run.parent is None or PARAMS_JSON in run.files:
         return ""
     if hparams:  # Its own name is the time, by default.
@@ -98,18 +102,22 @@ def _may_have_address(column: Any) -> bool:
 
 def _with_configs(table: pa.Table, numbers: NDArray[np.int64], changes: list[tuple[int, _Config]]) -> pa.Table:
     """Each config holds from its row on. A column that the table already has is kept."""
-    used, chosen = np.unique(
-        in_force([(row, at) for at, (row, _) in enumerate(changes)], numbers, 0), return_inverse=True
-    )
-    config_table = table_of(flatten({CONFIG: changes[at][1]}).items() for at in used).take(chosen)
+    used, chosen = np.zeros(1, int), np.zeros(len(numbers), int)
+    if len(changes) > 1:
+        in_use = in_force([(row, at) for at, (row, _) in enumerate(changes)], numbers, 0)
+        used, chosen = np.unique(in_use, return_inverse=True)
+    config_table = table_of(flatten({CONFIG: changes[at][1]}).items() for at in used)
+    if not config_table.num_columns:
+        return table
     columns = dict(zip(table.column_names, table.columns, strict=True))
-    for key, column in zip(config_table.column_names, config_table.columns, strict=True):
+    for key, column in zip(config_table.column_names, config_table.take(chosen).columns, strict=True):
         columns.setdefault(key, column)
     return pa.table(columns)
 
 
 def _read_history(data: bytes, warn: Warn) -> list[tuple[int, _Config]]:
-    entries = parse_lines(as_utf8(data, warn).splitlines(), warn, [])
+    entries = list(parse_lines(as_utf8(data, warn).splitlines(), damage := Damage()))
+    damage.report(warn)
     return [(e["row"], e[CONFIG]) for e in entries if type(e.get("row")) is int and type(e.get(CONFIG)) is dict]
 
 
@@ -127,10 +135,16 @@ def _read_params(data: bytes, warn: Warn) -> _Config:
     return config
 
 
+def _lightnings(run: StoredRun) -> _Config | None:
+    """What ``hparams.yaml`` holds. Inside a trial, it adds to the trial's config."""
+    config = run.parse(HPARAMS_FILE, read_hparams_yaml) if HPARAMS_FILE in run.files else None
+    return _config_for_children(run.parent) | config if config and run.parent else config
+
+
 def _hparams(run: StoredRun) -> _Config | None:
-    for name in filter(is_event_file, run.files):
+    for name in run.logs.get(EVENTS, ()):
         with suppress(OSError):  # That is reported when the run itself is read.
-            if row := hparams_in(run.read(name)):
+            if row := run.follow(name, partial(EventParser, nothing), nothing, ignore).hparams:
                 return row
     return None
 
@@ -146,5 +160,7 @@ def _config_of_relatives(run: StoredRun) -> _Config:
 
 def _config_for_children(parent: StoredRun) -> _Config:
     if parent.config_for_children is None:
-        parent.config_for_children = _params(parent) or _hparams(parent) or _config_of_relatives(parent)
+        parent.config_for_children = (
+            _params(parent) or _lightnings(parent) or _hparams(parent) or _config_of_relatives(parent)
+        )
     return parent.config_for_children

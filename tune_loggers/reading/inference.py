@@ -4,29 +4,77 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tune_loggers.core.columns import STEP, floats_of, is_config, values_of
 from tune_loggers.core.decoding import Warn
 from tune_loggers.core.names import ITERATION, SINCE_RESTORE, STEP_KEYS
 from tune_loggers.core.steps import next_step
+from tune_loggers.formats.record import AXIS, Record
+
+#: The x axis in other tools' files, best first.
+_FOREIGN_STEP_KEYS = ("global_step", "step", "time/total_timesteps", "epoch")
+_RAYS_COUNTERS = (*STEP_KEYS, SINCE_RESTORE)
+#: In lower case. They are read whether or not they are wanted.
+COLUMNS_FOR_GUESSES = frozenset({*_RAYS_COUNTERS, *_FOREIGN_STEP_KEYS, "time_total_s", "time_this_iter_s"})
 
 
-def guess_steps(table: pa.Table) -> pa.Array:
-    """The x axis, as the loggers choose it by default."""
-    keys = [key for key in STEP_KEYS if key in table.column_names]
-    best = table[keys[0]] if keys else None
-    if best and best.type == pa.int64() and not best.null_count and best.to_numpy().all():
-        return best
+def with_rays_spelling(table: pa.Table, record: Record | None) -> pa.Table:
+    """A header may have been retyped in capitals. With a record, only the keys of its axis are known to be Ray's."""
+    names = table.column_names
+    known = _RAYS_COUNTERS if record is None else [entry.get("key") or "" for entry in record.of_kind(AXIS)]
+    for key in set(known).difference(names, [""]):
+        if (given := _in_any_case(key, names)) is not None:
+            table = table.rename_columns(names := [key if name == given else name for name in names])
+    return table
+
+
+def _in_any_case(key: str, names: list[str]) -> str | None:
+    return key if key in names else next((name for name in names if name.lower() == key), None)
+
+
+def guess_steps(table: pa.Table, is_foreign: bool) -> tuple[Any, str | None]:
+    """The x axis as the loggers choose it by default, and the key that it follows, or None for row numbers."""
+    names = table.column_names
+    keys = [key for key in STEP_KEYS if key in names]
+    if keys or not is_foreign:
+        return _steps_by(table, keys, None)
+    for name in filter(None, (_in_any_case(key, names) for key in _FOREIGN_STEP_KEYS)):
+        numbers = floats_of(table[name])
+        if np.isfinite(numbers).any():
+            # An epoch may be a fraction.
+            return (as_steps(table[name]), name) if (numbers % 1 > 0).any() else _steps_by(table, [name], name)
+    return _steps_by(table, [], None)
+
+
+def _steps_by(table: pa.Table, keys: list[str], step_key: str | None) -> tuple[Any, str | None]:
+    if not keys:
+        return pa.array(np.arange(1, table.num_rows + 1)), None
+    best = table[keys[0]]
+    if best.type == pa.int64() and not best.null_count and (step_key or best.to_numpy().all()):
+        return best, keys[0]
     columns = {key: values_of(table[key]) for key in keys}
     key, step, steps = "", 0, []
     for row in range(table.num_rows):
-        key, step, _ = next_step({name: column[row] for name, column in columns.items()}.get, None, key, step)
+        key, step, _ = next_step({name: column[row] for name, column in columns.items()}.get, step_key, key, step)
         steps.append(step)
-    return pa.array(steps, pa.int64())
+    return pa.array(steps, pa.int64()), key or None
+
+
+def as_steps(column: Any) -> Any | None:
+    """Any column as an x axis, or None if it has no number.
+
+    As when logging, a row without a number stays at the step before it, and the axis begins at 0.
+    """
+    if column.type != pa.int64():
+        floats = floats_of(column)
+        column = pa.array(floats, mask=~np.isfinite(floats))
+    return None if column.null_count == len(column) else pc.fill_null_forward(column).fill_null(0)
 
 
 def guess_current_rows(

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
 
-from tune_loggers.core.columns import STEP, TRIAL, concatenate, is_config, is_metric, to_dataframe
+from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, Wanted, concatenate, is_config, is_metric, to_dataframe
+from tune_loggers.core.decoding import UnreadableError
 from tune_loggers.core.options import Globs, TagFilter, as_globs, suggestion
 from tune_loggers.core.problems import log
-from tune_loggers.reading.runs import Paths, StoredRun, find_runs
+from tune_loggers.reading.kept import Kept, Outcome, carried_over
+from tune_loggers.reading.request import Request
+from tune_loggers.reading.runs import Paths, StoredRun, as_list, find_runs
 from tune_loggers.reading.trial import Trial, read_trial
 
 if TYPE_CHECKING:
@@ -22,7 +27,7 @@ if TYPE_CHECKING:
 
 _Item = TypeVar("_Item")
 
-_READ_AHEAD = 3
+_MAX_THREADS = 8
 
 
 def read_results(
@@ -50,7 +55,7 @@ def read_results(
         strict: Raise ``ValueError`` if a trial cannot be read. Otherwise it is left out with a warning, and
             ``attrs["unreadable"]`` maps its name to the cause.
     """
-    selection = Selection(include, exclude)
+    selection = Selection(include, exclude, wall_time)
     reader = Reader(
         path, all_rows=all_rows, columns=selection.keeps, step_key=step_key, wall_time=wall_time, filesystem=filesystem
     )
@@ -74,67 +79,130 @@ def each_trial(path: Paths, all_rows: bool = False, progress: bool = False) -> I
 
 
 class Reader:
-    """The trials under a path."""
+    """The trials under a path. One that cannot be read costs only itself.
+
+    ``columns`` tells by a flat name whether a metric is wanted. The other arguments are those of `read_results`.
+    """
 
     def __init__(
         self,
         path: Paths,
         *,
         all_rows: bool = False,
-        columns: Callable[[str], bool] | None = None,
+        columns: Wanted | None = None,
         step_key: str | None = None,
         wall_time: bool = False,
         filesystem: Any = None,
     ) -> None:
-        self._path, self._all_rows, self._columns = path, all_rows, columns
-        self.runs = find_runs(path)
+        if step_key is not None and not (isinstance(step_key, str) and step_key):
+            raise ValueError(f"'step_key' must be the name of a column, or None, not {step_key!r}.")
+        self._find = partial(find_runs, as_list(path), filesystem)
+        self._request = Request(all_rows, columns, step_key, wall_time)
+        self._kept: list[Kept] = []
+        self._said: set[str] = set()
+        #: Every run that was found, also those without results.
+        self.runs = self._find()
+        #: Why a run was left out, by its name.
         self.unreadable: dict[str, str] = {}
-        self.column_names: set[str] = set()
+
+    @property
+    def column_names(self) -> set[str]:
+        """Those of all columns in the trials that have been read, wanted or not."""
+        return self._request.names_seen
 
     def trials(self, progress: bool = False) -> Iterator[Trial]:
-        runs = self.runs
-        found = superseded = 0
-        with ThreadPoolExecutor(_READ_AHEAD) as pool:
-            futures = (pool.submit(self._read, run) for run in runs)
-            reading = deque(islice(futures, _READ_AHEAD))
-            for _ in with_progress(runs, "Reading", progress):
-                trial = reading.popleft().result()
-                reading.extend(islice(futures, 1))
-                if trial is not None:
-                    found, superseded = found + 1, superseded + trial.superseded
-                    yield trial
-        if not found:
-            raise ValueError(
-                f"No results could be read from the {len(runs)} run(s) found, such as {runs[0].directory}."
-            )
-        if empty := len(runs) - found - len(self.unreadable):
+        """Each trial that has results. Only a few are in memory at a time."""
+        runs, tally, self.unreadable = self.runs, _Tally(), {}
+        for run, outcome in zip(with_progress(runs, "Reading", progress), self._outcomes(runs), strict=True):
+            if isinstance(outcome, Trial):
+                tally.add(outcome, self._request.wall_time)
+                yield outcome
+            elif outcome is not None:
+                self.unreadable[run.name] = outcome
+        if not tally.trials:
+            example = f": {self._causes()}" if self.unreadable else f", such as {runs[0].directory}"
+            raise ValueError(f"No results could be read from the {len(runs)} run(s) found{example}.")
+        if empty := len(runs) - tally.trials - len(self.unreadable):
             log.info("%d of %d runs have no results.", empty, len(runs))
-        if superseded:
-            log.info("Left out %d row(s) that a restore superseded; --all-rows keeps them.", superseded)
+        if tally.superseded:
+            log.info("Left out %d row(s) that a restore superseded; --all-rows keeps them.", tally.superseded)
+        self._say_what_is_missing(tally)
 
     def refresh(self) -> list[Trial]:
-        self.runs, self.unreadable = find_runs(self._path), {}
-        return list(filter(None, map(self._read, self.runs)))
+        """Look for new runs, and return all trials. They are kept, so that later only what is new is read."""
+        self._kept = carried_over(self._kept, self._find())
+        due, tally = [kept for kept in self._kept if kept.is_due], _Tally()
+        for kept, outcome in zip(due, self._outcomes([kept.run for kept in due]), strict=True):
+            kept.update(outcome)
+            if isinstance(outcome, Trial):
+                tally.add(outcome, self._request.wall_time)
+        self._say_what_is_missing(tally)
+        self.runs = [kept.run for kept in self._kept]
+        self.unreadable = {kept.run.name: kept.outcome for kept in self._kept if isinstance(kept.outcome, str)}
+        return [kept.outcome for kept in self._kept if isinstance(kept.outcome, Trial)]
 
     def finish(self, strict: bool = False) -> None:
+        """Say which runs were left out as unreadable. Under ``strict`` that is a ``ValueError``."""
         if self.unreadable:
-            causes = "; ".join(f"{name} ({cause})" for name, cause in self.unreadable.items())
-            message = f"Left out {len(self.unreadable)} of {len(self.runs)} runs as unreadable: {causes}."
+            message = f"Left out {len(self.unreadable)} of {len(self.runs)} runs as unreadable: {self._causes()}."
             if strict:
                 raise ValueError(message)
             log.warning("%s", message)
 
-    def _read(self, run: StoredRun) -> Trial | None:
+    def _causes(self) -> str:
+        names_by_cause = defaultdict(list)
+        for name, cause in self.unreadable.items():
+            names_by_cause[cause].append(name)
+        return "; ".join(f"{', '.join(names)} ({cause})" for cause, names in names_by_cause.items())
+
+    def _say_what_is_missing(self, tally: _Tally) -> None:
+        if tally.counted and "steps" not in self._said:
+            self._said.add("steps")
+            # In our own runs, the count of results is the axis that TensorBoard shows too.
+            say = log.warning if any(run.is_foreign for run in tally.counted) else log.info
+            message = "The steps of %d trial(s), such as %s, are only row numbers; step_key= or --x chooses a column."
+            say(message, len(tally.counted), tally.counted[0].name)
+        if tally.untimed and "times" not in self._said:
+            self._said.add("times")
+            message = "%d trial(s), such as %s, have rows whose time was not logged; their wall_time is empty."
+            log.warning(message, len(tally.untimed), tally.untimed[0].name)
+
+    def _outcomes(self, runs: Sequence[StoredRun]) -> Iterator[Outcome]:
+        """Threads read ahead: both waiting for storage and Arrow's parsers release the interpreter."""
+        is_remote = any(run.folder.location for run in runs)
+        threads = _MAX_THREADS if is_remote else min(pa.cpu_count() + 1, _MAX_THREADS)
+        with ThreadPoolExecutor(threads) as pool:
+            futures = (pool.submit(self._read, run) for run in runs)
+            reading = deque(islice(futures, threads + 1))
+            while reading:
+                outcome = reading.popleft().result()
+                reading.extend(islice(futures, 1))
+                yield outcome
+
+    def _read(self, run: StoredRun) -> Outcome:
         try:
-            trial = read_trial(run, self._all_rows)
+            return read_trial(run, self._request)
+        except UnreadableError as error:
+            return str(error)
         except Exception as error:
-            self.unreadable[run.name] = f"{type(error).__name__}: {error}"
-            return None
-        if trial is None:
-            return None
-        names, wants = trial.table.column_names, self._columns
-        self.column_names.update(names)
-        return trial._replace(table=trial.table.select([n for n in names if not (wants and is_metric(n)) or wants(n)]))
+            return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+@dataclass
+class _Tally:
+    trials: int = 0
+    superseded: int = 0
+    #: The runs whose steps are row numbers, and those that lack a time that was asked for.
+    counted: list[StoredRun] = field(default_factory=list)
+    untimed: list[StoredRun] = field(default_factory=list)
+
+    def add(self, trial: Trial, has_times: bool) -> None:
+        self.trials += 1
+        self.superseded += trial.superseded
+        if trial.step_key is None:
+            self.counted.append(trial.run)
+        if has_times and trial.table[WALL_TIME].null_count:
+            self.untimed.append(trial.run)
 
 
 def with_progress(items: Sequence[_Item], description: str, show: bool) -> Iterable[_Item]:
@@ -152,12 +220,13 @@ def with_progress(items: Sequence[_Item], description: str, show: bool) -> Itera
 class Selection:
     """The columns that ``include`` and ``exclude`` keep."""
 
-    def __init__(self, include: Globs, exclude: Globs) -> None:
+    def __init__(self, include: Globs, exclude: Globs, wall_time: bool = False) -> None:
         self._include = patterns = as_globs("include", include)
         if patterns is not None and not any(pattern.startswith("config") for pattern in patterns):
             patterns += ("config/*",)
         self._wants = TagFilter(patterns, exclude)
-        self._kept: dict[str, bool] = {TRIAL: True, STEP: True}
+        self._kept: dict[str, bool] = dict.fromkeys([TRIAL, STEP] + [WALL_TIME] * wall_time, True)
+        self._applied: set[str] = set()
 
     def keeps(self, name: str) -> bool:
         if name not in self._kept:
@@ -168,11 +237,13 @@ class Selection:
         return name in (self._include or ())
 
     def apply(self, trial: Trial) -> pa.Table:
-        return trial.table.select([index for index, name in enumerate(trial.table.column_names) if self.keeps(name)])
+        self._applied.update(names := trial.table.column_names)
+        kept = [index for index, name in enumerate(names) if self.keeps(name)]
+        return trial.table if len(kept) == trial.table.num_columns else trial.table.select(kept)
 
     def check(self, names: Iterable[str] = ()) -> None:
         """Warn of each ``include`` pattern that matches none of these names, and nothing that was applied."""
-        known = {*self._kept, *names}
+        known = self._applied.union(names)
         for pattern in self._include or ():
             if not any(map(TagFilter(pattern, None), known)):
                 log.warning("No column matches %r.%s", pattern, suggestion(pattern, filter(is_metric, known)))

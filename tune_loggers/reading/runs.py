@@ -4,177 +4,260 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
-from pyarrow import ArrowException, fs
+from pyarrow import ArrowException
 
-from tune_loggers.core.decoding import Warn
-from tune_loggers.core.names import PROGRESS_FILE, RECORD_FILE, RESULT_FILE, is_event_file
+from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, ignore
+from tune_loggers.core.names import (
+    EVENTS,
+    PARAMS_JSON,
+    PARAMS_PICKLE,
+    PROGRESS_FILE,
+    RECORD_FILE,
+    RESULT_FILE,
+    config_history_of,
+    is_event_file,
+    is_ours,
+)
 from tune_loggers.core.problems import log
 from tune_loggers.core.values import unused_name, valid_text
+from tune_loggers.formats.csv.survey import set_aside_files
+from tune_loggers.formats.events.records import HEADER_SIZE, header
 from tune_loggers.formats.record import Record
-from tune_loggers.storage.paths import StrPath, is_uri, local_path
-from tune_loggers.storage.pieces import joined, whole_files
+from tune_loggers.reading.folder import Folder, Stamp, Tree, list_tree
+from tune_loggers.reading.follower import Follower, Parser, WholeFile
+from tune_loggers.storage.location import printable
+from tune_loggers.storage.paths import StrPath
 
 Paths = StrPath | Iterable[StrPath]
 
 _Parsed = TypeVar("_Parsed")
 
-_MAX_LISTINGS = 5
+#: What Lightning's ``CSVLogger`` writes.
+METRICS_FILE, HPARAMS_FILE = "metrics.csv", "hparams.yaml"
+
+_SMALL_BYTES = 2**16
+_READ_ERRORS = (OSError, ValueError, RecursionError, ArrowException)
 
 
 @dataclass(eq=False)
 class StoredRun:
-    """A directory with logs."""
+    """A directory with logs, or one log file."""
 
     name: str
-    filesystem: Any  # None for local files, since pyarrow cannot name all of those
-    directory: str
-    #: The name of each file, with those of its further pieces; see `storage.pieces`.
-    pieces: dict[str, list[str]]
+    folder: Folder
+    #: The file whose own path was given, if one was.
+    only_file: str | None
     under_pbt: bool
     #: The nearest run whose directory holds this one's, and the runs that this one is that to.
     parent: StoredRun | None = field(default=None, repr=False)
     children: list[StoredRun] = field(default_factory=list, repr=False)
     #: Kept once it is found, since a run may have thousands of children.
     config_for_children: dict[str, Any] | None = field(default=None, repr=False)
+    #: How far each file has been read, by its name and the purpose. None unless the run will be read again.
+    followers: dict[tuple[str, Hashable], Follower[Any]] | None = field(default=None, repr=False)
+    #: Each warning is given once.
+    warned: set[str] = field(default_factory=set, repr=False)
+    #: Why files could not be read, by name.
+    failures: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def directory(self) -> str:
+        return self.folder.path
+
+    @property
+    def filesystem(self) -> Any:
+        """None for local files."""
+        return self.folder.location and self.folder.location.filesystem
 
     @property
     def files(self) -> list[str]:
-        return list(self.pieces)
+        only = self.only_file
+        return [name for name in self.folder.pieces if only is None or name == only or _describes(name, only)]
 
     @cached_property
+    def logs(self) -> dict[str, list[str]]:
+        """The files that hold results, in order, under the name that the run record has for their format."""
+        files, only = self.files, self.only_file
+        if only is not None and not _is_usual_log(only):
+            return {self._format_of(only): [only]}
+        found = {
+            RESULT_FILE: [RESULT_FILE] * (RESULT_FILE in files),
+            PROGRESS_FILE: set_aside_files(files) + [PROGRESS_FILE] * (PROGRESS_FILE in files),
+            EVENTS: list(filter(is_event_file, files)),
+        }
+        # Beside other logs, a metrics.csv is more likely a user's own table, unless it has Lightning's other file.
+        is_lightnings = HPARAMS_FILE in files or not found[EVENTS]
+        if METRICS_FILE in files and is_lightnings and not (found[RESULT_FILE] or RECORD_FILE in files):
+            found[PROGRESS_FILE] = found[PROGRESS_FILE] or [METRICS_FILE]
+        return {file: names for file, names in found.items() if names}
+
+    def _format_of(self, name: str) -> str:
+        with self.folder.open(name) as stream:
+            start = stream.read(1024)
+        if start[:HEADER_SIZE] == header(int.from_bytes(start[:8], "little")):
+            return EVENTS
+        text = as_utf8(start, ignore)
+        if b"\0" in text:
+            raise UnreadableError("it is not a CSV, JSON Lines or event file")
+        is_json = text.lstrip().startswith(b"{") or name.lower().endswith((".json", ".jsonl", ".ndjson"))
+        return RESULT_FILE if is_json else PROGRESS_FILE
+
+    @property
     def record(self) -> Record:
         """An empty one, if the run has none."""
-        return (RECORD_FILE in self.files and self.parse(RECORD_FILE, lambda data, _: Record(data))) or Record()
+        return self._record_and_soundness[0]
+
+    @property
+    def record_is_sound(self) -> bool:
+        """Whether it has a record, and no line of that is damaged."""
+        return self._record_and_soundness[1]
+
+    @cached_property
+    def _record_and_soundness(self) -> tuple[Record, bool]:
+        def read(data: bytes, _: Warn) -> tuple[Record, bool]:
+            record = Record(data)
+            return record, bool(record) and len(record.entries) == len(data.splitlines()) - 1
+
+        return (RECORD_FILE in self.files and self.parse(RECORD_FILE, read)) or (Record(), False)
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether neither Ray's loggers nor ours, which had no record at first, have left a trace."""
+        files = set(self.files)
+        traces = {RECORD_FILE, config_history_of(PROGRESS_FILE), config_history_of(RESULT_FILE)}
+        return not (files & traces or files >= {PARAMS_JSON, PARAMS_PICKLE})
 
     def path(self, name: str) -> str:
         return posixpath.join(self.directory, name)
 
     def modified(self, name: str) -> float:
         """When a file last changed, in seconds since 1970."""
-        return float((self.filesystem or fs.LocalFileSystem()).get_file_info(self.path(name)).mtime_ns / 1e9)
+        return max(self.folder.stamp(piece).modified_ns for piece in (name, *self.folder.pieces.get(name, ()))) / 1e9
 
     def is_small(self, name: str) -> bool:
-        info = (self.filesystem or fs.LocalFileSystem()).get_file_info(self.path(name))
-        return bool(info.is_file and info.size < 2**16)
+        return self.folder.stamp(name).size < _SMALL_BYTES
+
+    def stamps(self) -> dict[str, Stamp]:
+        """Those of all files that the run's table may depend on."""
+        stamps = {}
+        for name in list(self.folder.stamps):
+            if _is_read(name) or name == self.only_file:
+                with suppress(OSError):  # That is reported when the file is read.
+                    stamps[name] = self.folder.stamp(name)
+        return stamps
 
     def read(self, name: str) -> bytes:
         """A whole file, also one that a live or killed run has stored in pieces."""
-        for _ in range(_MAX_LISTINGS):
-            with suppress(FileNotFoundError):
-                return b"".join(joined(name, self.pieces.get(name, ()), self._open))
-            self.pieces = whole_files(self._names_now())  # Some have been merged since they were listed.
-        return b"".join(joined(name, self.pieces.get(name, ()), self._open))
+        return self.follow(name, WholeFile, WholeFile, ignore)
 
-    def _open(self, name: str) -> Any:
-        if self.filesystem is None:
-            return open(self.path(name), "rb")
-        return self.filesystem.open_input_stream(self.path(name), compression=None)
-
-    def _names_now(self) -> list[str]:
-        if self.filesystem is None:
-            return os.listdir(self.directory)
-        return [info.base_name for info in self.filesystem.get_file_info(fs.FileSelector(self.directory))]
+    def follow(self, name: str, new_parser: Callable[[], Parser[_Parsed]], purpose: Hashable, warn: Warn) -> _Parsed:
+        """What a parser makes of a file. For the same ``purpose``, a later call may read only what is new."""
+        follower = Follower(name, new_parser)
+        if self.followers is not None:
+            follower = self.followers.setdefault((name, purpose), follower)
+        return follower.read(self.folder, warn)
 
     def parse(self, name: str, reader: Callable[[bytes, Warn], _Parsed]) -> _Parsed | None:
-        """What the reader makes of a file, or None, with a warning, if it cannot be read."""
+        """What the reader makes of a whole file, or None, with a warning, if it cannot be read."""
+        return self.attempt(name, lambda warn: reader(self.read(name), warn))
+
+    def attempt(self, name: str, read: Callable[[Warn], _Parsed]) -> _Parsed | None:
         try:
-            return reader(self.read(name), partial(self.warn, name))
-        except (OSError, ValueError, RecursionError, ArrowException) as error:
+            return read(partial(self.warn, name))
+        except MemoryError:  # Arrow's is among the errors below, but says nothing about the file.
+            raise
+        except _READ_ERRORS as error:
+            self.failures[name] = str(error)
             self.warn(name, f"cannot be read: {error}")
             return None
 
     def warn(self, name: str, problem: str) -> None:
-        log.warning("%s %s.", self.path(name), problem)
+        message = f"{self.path(name)} {problem}."
+        if message not in self.warned:
+            self.warned.add(message)
+            log.warning("%s", message)
 
 
-def find_runs(paths: Paths) -> list[StoredRun]:
+def as_list(paths: Paths) -> list[str]:
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
+
+
+def find_runs(paths: Paths, filesystem: Any = None) -> list[StoredRun]:
     """Each run once, named by its path below the one given, or below what all given paths share."""
-    given = [os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
+    given = as_list(paths)
     if not given:
         raise ValueError("No path was given.")
     found: dict[tuple[str, str], StoredRun] = {}
     roots = []
     for path in given:
-        filesystem, root, listing = _list(path)
-        shown = path.partition("?")[0].rpartition("@")[2] if filesystem else path  # A URI may hold a secret.
-        if listing is None:
-            raise FileNotFoundError(f"{shown} does not exist.")
-        directories = [d for d in sorted(listing) if _has_logs(listing[d]) and not _in_checkpoint(d, listing)]
+        tree = list_tree(path, filesystem)
+        directories = [tree.root] if tree.file else _run_directories(tree)
         if not directories:
-            raise FileNotFoundError(f"No {RESULT_FILE}, {PROGRESS_FILE} or event file was found under {shown}.")
-        roots.append(posixpath.dirname(root) if root in directories else root)
+            wanted = f"{RESULT_FILE}, {PROGRESS_FILE}, {METRICS_FILE} or event file"
+            raise FileNotFoundError(f"No {wanted} was found under {printable(path)}.")
+        roots.append(posixpath.dirname(tree.root) if tree.root in directories and not tree.file else tree.root)
         for directory in directories:
-            under_pbt = _has_file(filesystem, listing, posixpath.dirname(directory), "pbt_global.txt")
-            run = StoredRun("", filesystem, directory, whole_files(listing[directory]), under_pbt)
-            found.setdefault((_kind(filesystem), directory), run)
-    shared = posixpath.commonpath(["/" + root.lstrip("/") for root in roots])
+            folder, above = tree.folders[directory], tree.folders.get(directory.rpartition("/")[0])
+            if above is not None:
+                under_pbt = "pbt_global.txt" in above.stamps
+            else:  # Unless it is above the root, a directory that is not listed has no files.
+                under_pbt = directory == tree.root and folder.has_neighbour("pbt_global.txt")
+            run = StoredRun("", folder, tree.file, under_pbt)
+            found.setdefault((_kind(run), run.path(tree.file) if tree.file else directory), run)
+    shared = posixpath.commonpath(["/" + root.lstrip("/") for root in roots]).strip("/")
     names: set[str] = set()
-    for run in found.values():
-        run.name = unused_name(valid_text(posixpath.relpath("/" + run.directory.lstrip("/"), shared)), names)
+    for (kind, path), run in found.items():
+        run.name = unused_name(valid_text(path.lstrip("/").removeprefix(shared).lstrip("/") or "."), names)
         names.add(run.name)
-        above = (found.get((_kind(run.filesystem), str(path))) for path in PurePosixPath(run.directory).parents)
-        run.parent = next(filter(None, above), None)
+        if not run.only_file:
+            run.parent = next((found[kind, above] for above in _ancestors(path) if (kind, above) in found), None)
         if run.parent:
             run.parent.children.append(run)
     return list(found.values())
 
 
-def _kind(filesystem: Any) -> str:
-    return getattr(filesystem, "type_name", "")
+def _kind(run: StoredRun) -> str:
+    return getattr(run.filesystem, "type_name", "")
 
 
-def _has_file(filesystem: Any, listing: dict[str, list[str]], directory: str, name: str) -> bool:
-    if directory in listing:
-        return name in listing[directory]
-    with suppress(OSError, ValueError):  # It is above the path that was given, and may be out of bounds.
-        return bool((filesystem or fs.LocalFileSystem()).get_file_info(posixpath.join(directory, name)).is_file)
-    return False
+def _ancestors(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def _run_directories(tree: Tree) -> list[str]:
+    """Also those that could not be listed, so that they are reported as unreadable."""
+    folders = tree.folders
+    runs = {path for path, folder in folders.items() if folder.error or _has_logs(folder.stamps)}
+    if with_metrics := {path for path, folder in folders.items() if METRICS_FILE in folder.stamps}:
+        # Above other runs, a metrics.csv is a summary of them, such as our own export.
+        runs |= with_metrics - {above for path in runs | with_metrics for above in _ancestors(path)}
+    # A trial's checkpoints may hold copies of its logs.
+    return sorted(path for path in runs if path.rpartition("/checkpoint_")[0] not in runs)
 
 
 def _has_logs(names: Iterable[str]) -> bool:
-    return any(name in (RESULT_FILE, PROGRESS_FILE, RECORD_FILE) or is_event_file(name) for name in names)
+    return any(name == RECORD_FILE or _is_usual_log(name) for name in names)
 
 
-def _in_checkpoint(directory: str, listing: dict[str, list[str]]) -> bool:
-    """A trial's checkpoints may hold copies of its logs."""
-    trial, inside, _ = directory.rpartition("/checkpoint_")
-    return bool(inside) and _has_logs(listing.get(trial, ()))
+def _is_usual_log(name: str) -> bool:
+    return name in (RESULT_FILE, PROGRESS_FILE) or is_event_file(name)
 
 
-def _list(path: str) -> tuple[Any, str, dict[str, list[str]] | None]:
-    """The file system, the root, and the file names in each directory, if the path exists."""
-    if not is_uri(path):
-        root = local_path(path)
-        if os.path.isfile(root):
-            raise NotADirectoryError(f"{path} is a file; give the directory that holds it.")
-        return None, root.replace(os.sep, "/"), _list_local(root) if os.path.isdir(root) else None
-    filesystem, root = fs.FileSystem.from_uri(path)
-    root = root.rstrip("/")
-    if filesystem.get_file_info(root).type != fs.FileType.Directory:
-        return filesystem, root, None
-    listing = defaultdict(list)
-    for info in filesystem.get_file_info(fs.FileSelector(root, recursive=True)):
-        if info.is_file:
-            listing[posixpath.dirname(info.path)].append(info.base_name)
-    return filesystem, root, dict(listing)
+def _is_read(name: str) -> bool:
+    return name.startswith(("result.", RECORD_FILE, METRICS_FILE, HPARAMS_FILE)) or is_ours(name)
 
 
-def _list_local(root: str) -> dict[str, list[str]]:
-    listing, visited = {}, set()
-    for directory, folders, names in os.walk(root, onerror=lambda e: log.warning("%s", e), followlinks=True):
-        real = os.path.realpath(directory)
-        if real in visited:  # a link back into the tree
-            folders.clear()
-            continue
-        visited.add(real)
-        folders.sort(key=lambda name: (os.path.islink(os.path.join(directory, name)), name))
-        listing[directory.replace(os.sep, "/")] = names
-    return listing
+def _describes(name: str, log_file: str) -> bool:
+    """Whether a file is needed to understand the log file beside it."""
+    if name == HPARAMS_FILE:
+        return log_file == METRICS_FILE or is_event_file(log_file)
+    if log_file == PROGRESS_FILE and name.startswith("progress."):
+        return True
+    return _is_usual_log(log_file) and name in (RECORD_FILE, PARAMS_JSON, PARAMS_PICKLE, config_history_of(log_file))

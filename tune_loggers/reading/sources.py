@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import STEP, Rows, floats_of, in_force, is_config, row_numbers, values_of
-from tune_loggers.core.names import CONFIG, EVENTS, ITERATION, PROGRESS_FILE, RESULT_FILE, STEP_KEYS, is_event_file
+from tune_loggers.core.columns import STEP, Rows, is_config, nothing, row_numbers
+from tune_loggers.core.decoding import Warn, ignore
+from tune_loggers.core.names import CONFIG, EVENTS, PROGRESS_FILE, RESULT_FILE, STEP_KEYS
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.csv.dialect import Dialect
-from tune_loggers.formats.csv.reader import read_csv_results
-from tune_loggers.formats.csv.survey import set_aside_files
-from tune_loggers.formats.events.reader import EventReader, EventTable, first_step_key
-from tune_loggers.formats.json.reader import read_json_results
-from tune_loggers.formats.record import AXIS, OPENED, Stretch
-from tune_loggers.formats.step_trail import steps_after
+from tune_loggers.formats.csv.reader import CsvParser, typed_rows
+from tune_loggers.formats.events.reader import EventParser, Scalars
+from tune_loggers.formats.events.table import EventTable, event_table
+from tune_loggers.formats.json.reader import JsonParser
+from tune_loggers.formats.record import AXIS, OPENED, PARTIAL, Stretch
+from tune_loggers.reading.axis import guessed_axis, logged_times, recorded_axis
 from tune_loggers.reading.configs import with_event_config, with_logged_config, with_recorded_config
-from tune_loggers.reading.inference import guess_steps
+from tune_loggers.reading.inference import with_rays_spelling
+from tune_loggers.reading.request import Request
 from tune_loggers.reading.runs import StoredRun
+from tune_loggers.reading.shortcut import complete_csv
 
 
 class Part(NamedTuple):
@@ -35,28 +39,74 @@ class Part(NamedTuple):
     numbers: NDArray[np.int64]
     #: NaN where a row has none.
     iterations: NDArray[np.float64]
+    #: Likewise; and empty unless they were asked for.
+    times: NDArray[np.float64]
+    step_key: str | None
     is_recorded: bool
+
+
+class _TextFile(NamedTuple):
+    name: str
+    first_number: int
+    rows: Rows
 
 
 class Sources:
     """Parses each file at most once, and only when a better one lacks the rows."""
 
-    def __init__(self, run: StoredRun, all_rows: bool) -> None:
+    def __init__(self, run: StoredRun, request: Request) -> None:
         self._run = run
-        self._all_rows = all_rows
-        self._texts: dict[str, list[tuple[str, int, Rows]]] = {}
-        self._events: EventTable | None = None
+        self._request = request
+        self._axis_keys = frozenset(entry.get("key") for entry in run.record.of_kind(AXIS)) - set(STEP_KEYS) - {None}
+        keys = self._axis_keys
+        self._needs = (lambda name: name in keys or request.needs(name)) if keys else request.needs
+        self._texts: dict[str, list[_TextFile]] = {}
+        if rows := complete_csv(run, self._needs):
+            self._texts = {RESULT_FILE: [], PROGRESS_FILE: [_TextFile(PROGRESS_FILE, 0, rows)]}
         #: The HParams row, and the count of rows that markers superseded, if rows came from event files.
         self.hparams: dict[str, Any] | None = None
         self.superseded = 0
+        #: Those of all columns in the files that gave rows, also the ones that were not wanted.
+        self.names: set[str] = set()
 
     def parts(self, stretch: Stretch) -> list[Part]:
         """The stretch's rows, from the most exact file that has any."""
-        for file in (RESULT_FILE, PROGRESS_FILE, EVENTS):
+        for file in (RESULT_FILE, PROGRESS_FILE):
             start, end = stretch.of(file)
-            if file != EVENTS and max(start, 0) < end and (parts := list(self._text_parts(file, stretch))):
+            may_have_rows = max(start, 0) < end and not self._is_csv_at_its_end(file, stretch)
+            if may_have_rows and (parts := list(self._text_parts(file, stretch))):
                 return parts
-        return list(self._event_parts(stretch))
+        may_have_rows = self._has_events_beyond_text(stretch) if stretch.is_recorded else self._has_others_events()
+        return list(self._event_parts(stretch)) if may_have_rows else []
+
+    def _has_events_beyond_text(self, stretch: Stretch) -> bool:
+        """Writers that are open at once each number their own events, so a stretch may only seem to have some."""
+        start, end = stretch.of(EVENTS)
+        for file in (RESULT_FILE, PROGRESS_FILE) if start < end else ():
+            if all(file in files for files in self._event_writers) and (texts := self._parsed(file)):
+                return self._events.results > sum(text.rows.table.num_rows for text in texts)
+        return True
+
+    @cached_property
+    def _event_writers(self) -> list[Any]:
+        """The files of each writer that has logged events."""
+        by_writer = {str(entry.get("writer")): entry.get("files", ()) for entry in self._run.record.of_kind(OPENED)}
+        return [files for files in by_writer.values() if EVENTS in files]
+
+    def _is_csv_at_its_end(self, file: str, stretch: Stretch) -> bool:
+        """Whether no other program has added rows since the run was closed. Counting them is cheap, and silent."""
+        names, count = self._run.logs.get(file, ()), 0
+        if file != PROGRESS_FILE or file in self._texts or stretch.is_recorded or not stretch.start.get(file):
+            return False
+        with suppress(OSError, ValueError):
+            for cells in (self._run.follow(name, partial(CsvParser, nothing), nothing, ignore) for name in names):
+                count += cells.table.num_rows + len(cells.lost)
+        return count <= stretch.start[file]
+
+    def _has_others_events(self) -> bool:
+        """Each of our writers makes one file. Without further ones, the text files leave nothing to add."""
+        logs = self._run.logs
+        return len(logs.get(EVENTS, ())) > len(self._event_writers) or list(logs) == [EVENTS]
 
     def _text_parts(self, file: str, stretch: Stretch) -> Iterator[Part]:
         run = self._run
@@ -65,102 +115,137 @@ class Sources:
             start, end = np.searchsorted(numbers, stretch.of(file))
             if start == end:
                 continue
-            table, numbers = rows.table.slice(start, end - start), numbers[start:end]
-            own_config = file == RESULT_FILE and any(map(is_config, table.column_names))
+            self.names.update(rows.names)
+            table = rows.table if end - start == len(numbers) else rows.table.slice(start, end - start)
+            numbers = numbers[start:end]
+            if file == PROGRESS_FILE:
+                table = with_rays_spelling(table, run.record if stretch.is_recorded else None)
             if stretch.is_recorded:
-                steps, iterations = self._recorded_steps(table, numbers, file)
-                table = table if own_config else with_recorded_config(table, numbers, run, file)
+                axis = recorded_axis(table, numbers, run.record, file)
+                if rows.own_config and self._record_has_every_config(rows):
+                    table = table.select([column for column in table.column_names if column not in rows.own_config])
+                has_config = any(column in rows.own_config for column in table.column_names)
             else:
                 self._check_has_steps(table, name)
-                steps, iterations = guess_steps(table), _iterations(table)
-                table = table if own_config else with_logged_config(table, numbers - first_number, run, name)
-            yield Part(file, with_first(table, STEP, steps), numbers, iterations, stretch.is_recorded)
+                axis = guessed_axis(table, run.is_foreign)
+                has_config = file == RESULT_FILE and any(map(is_config, table.column_names))
+            times = self._times(table, numbers, file, stretch) if self._request.needs_time else np.empty(0)
+            if axis.key == STEP and not stretch.is_recorded:  # It would only be repeated, as "step (2)".
+                table = table.drop_columns([STEP])
+            table = with_first(table, STEP, axis.steps)
+            if not has_config and stretch.is_recorded:
+                table = with_recorded_config(table, numbers, run, file)
+            elif not has_config:
+                table = with_logged_config(table, numbers - first_number, run, name)
+            yield Part(file, table, numbers, axis.iterations, times, axis.key, stretch.is_recorded)
 
-    def _parsed(self, file: str) -> list[tuple[str, int, Rows]]:
-        """The name, first row number and rows of each file that makes up ``file``."""
+    def _record_has_every_config(self, rows: Rows) -> bool:
+        """Then it is preferred to the results' own, so that ``result.json`` gives the same table as the others."""
+        record, last = self._run.record, self._run.record.stretches()[-1]
+        was_continued = not last.is_recorded and rows.table.num_rows > last.start.get(RESULT_FILE, 0)
+        gave_up = any(entry.get(CONFIG) for entry in record.of_kind(PARTIAL))
+        is_edited = any(entry.get("files", {}).get(RESULT_FILE, {}).get("edited") for entry in record.of_kind(OPENED))
+        return self._run.record_is_sound and not (was_continued or gave_up or is_edited)
+
+    def _parsed(self, file: str) -> list[_TextFile]:
+        """Each file that makes up ``file``."""
         if file not in self._texts:
             run, first_number, self._texts[file] = self._run, 0, []
-            for name in [file] if file == RESULT_FILE else [*set_aside_files(run.files), file]:
-                as_csv = partial(read_csv_results, dialect=Dialect(run.record), first_number=first_number)
-                reader = read_json_results if file == RESULT_FILE else as_csv
-                if name in run.files and (rows := run.parse(name, reader)) and rows.table.num_columns:
-                    self._texts[file].append((name, first_number, rows))
+            for name in run.logs.get(file, ()):
+                read = self._read_json if file == RESULT_FILE else partial(self._read_csv, first_number)
+                rows = run.attempt(name, partial(read, name))
+                if rows and rows.names:
+                    self._texts[file].append(_TextFile(name, first_number, rows))
                     first_number += rows.table.num_rows + len(rows.lost)
+                elif rows and rows.lost:
+                    run.failures[name] = "it has no sound record"
         return self._texts[file]
 
-    def _recorded_steps(
-        self, table: pa.Table, numbers: NDArray[np.int64], file: str
-    ) -> tuple[Any, NDArray[np.float64]]:
-        """The rows' steps and iterations, by the record's entries about the axis."""
-        entries = self._run.record.about(file, AXIS)
-        chosen = in_force([(row, at) for at, (row, _) in enumerate(entries)], numbers, -1)
-        steps, iterations = np.empty(len(numbers), np.int64), _iterations(table).copy()
-        for at, start, count in zip(*np.unique(chosen, return_index=True, return_counts=True), strict=True):
-            rows, own = slice(start, start + count), table.slice(start, count)
-            if at < 0:  # The entry is lost.
-                steps[rows] = guess_steps(own).to_numpy()
-                continue
-            first_row, entry = entries[at]
-            offsets = numbers[rows] - first_row
-            stated = own[entry["key"]] if entry["key"] in own.column_names else None
-            if stated is not None and stated.type == pa.int64() and not stated.null_count:
-                steps[rows] = stated.to_numpy()
-            else:
-                steps[rows] = steps_after(entry, offsets.tolist(), stated and values_of(stated))
-            if entry.get("iteration") is not None:
-                iterations[rows] = entry["iteration"] + offsets
-        return pa.array(steps), iterations
+    def _read_json(self, name: str, warn: Warn) -> Rows:
+        is_ours = RESULT_FILE in self._run.record.written_files()
+        return self._run.follow(name, partial(JsonParser, self._needs, is_ours), (self._axis_keys, is_ours), warn)
+
+    def _read_csv(self, first_number: int, name: str, warn: Warn) -> Rows:
+        dialect = Dialect(self._run.record)
+        is_escaped = not dialect.escapes or dialect.escapes[-1][1]
+        cells = self._run.follow(name, partial(CsvParser, self._needs, is_escaped), (self._axis_keys, is_escaped), warn)
+        return typed_rows(cells, self._needs, dialect, first_number, warn)
+
+    def _times(self, table: pa.Table, numbers: NDArray[np.int64], file: str, stretch: Stretch) -> NDArray[np.float64]:
+        """Where the results do not state their times, the events of the same results do."""
+        times = logged_times(table)
+        if np.isnan(times).any() and stretch.is_recorded and EVENTS in stretch.start and EVENTS in self._run.logs:
+            own, first = np.unique(self._events.numbers, return_index=True)
+            time_of = dict(zip(own.tolist(), self._events.times[first].tolist(), strict=True))
+            wanted = numbers - stretch.start.get(file, 0) + stretch.start[EVENTS]
+            # A CSV that left out blank rows numbers the others differently.
+            if file == RESULT_FILE or not self._run.record.about(file, PARTIAL):
+                times = np.where(np.isnan(times), [time_of.get(number, np.nan) for number in wanted.tolist()], times)
+        return times
 
     def _check_has_steps(self, table: pa.Table, name: str) -> None:
         """``include``, ``exclude`` or ``csv_fieldnames`` may have left them out of the CSV; the events tell."""
-        events = list(filter(is_event_file, self._run.files))
-        if name != PROGRESS_FILE or not events or set(STEP_KEYS) & set(table.column_names):
-            return
-        if key := self._run.parse(events[-1], lambda data, _: first_step_key(data)):
+        if name == PROGRESS_FILE and not set(STEP_KEYS) & set(table.column_names) and (key := self._event_step_key):
             advice = f"log {key!r} there too, or add JsonLogger"
             self._run.warn(name, f"has no step column, so its rows are counted and replayed ones are kept; {advice}")
+
+    @cached_property
+    def _event_files(self) -> list[Scalars]:
+        run, files = self._run, []
+        for name in run.logs.get(EVENTS, ()):
+            read = partial(run.follow, name, partial(EventParser, self._request.needs_tag), EVENTS)
+            if scalars := run.attempt(name, read):
+                files.append(scalars)
+                if scalars.damaged and not scalars.points:
+                    run.failures[name] = "it is damaged"
+        return files
+
+    @cached_property
+    def _events(self) -> EventTable:
+        return event_table(self._event_files, self._request.all_rows, has_record=bool(self._run.record))
+
+    @property
+    def _event_step_key(self) -> str | None:
+        return next((file.step_key for file in reversed(self._event_files) if file.step_key), None)
 
     def _event_parts(self, stretch: Stretch) -> Iterator[Part]:
         run, (start, end) = self._run, stretch.of(EVENTS)
         # Rows that were not numbered come before the first opening. A text file that has rows from then has those too.
-        if start >= end or not any(map(is_event_file, run.files)):
+        if start >= end or EVENTS not in run.logs:
             return
-        if self._events is None:
-            reader = EventReader(has_record=bool(run.record))
-            for name in filter(is_event_file, run.files):
-                run.parse(name, reader.add_file)
-            self._events, self.hparams = reader.table(self._all_rows), reader.hparams
         events = self._events
         first, last = np.searchsorted(events.numbers, (start, end))
         if first == last:
             return
         self.superseded = events.superseded
-        table, numbers = events.table.slice(first, last - first), events.numbers[first:last]
+        self.hparams = next((file.hparams for file in self._event_files if file.hparams), None)
+        rows = slice(first, last)
+        table, numbers, key = events.table[rows], events.numbers[rows], self._event_step_key
         if stretch.is_recorded:
-            table = with_recorded_config(self._as_logged(table, start), numbers, run, EVENTS)
+            openings = [entry for row, entry in run.record.about(EVENTS, OPENED) if row <= start]
+            how = openings[-1].get("files", {}).get(EVENTS, {}) if openings else {}
+            prefix = how["prefix"] + "/" if how.get("prefix") else ""
+            table = with_recorded_config(_as_logged(table, prefix), numbers, run, EVENTS)
+            key = how.get("step_key") or key
         else:
-            table = with_event_config(table, run, self.hparams)
-        yield Part(EVENTS, table, numbers, events.iterations[first:last], True)
-
-    def _as_logged(self, table: pa.Table, start: float) -> pa.Table:
-        """Without the logger's prefix, and without the curves that it drew of the config."""
-        openings = [entry for row, entry in self._run.record.about(EVENTS, OPENED) if row <= start]
-        prefix = openings[-1].get("files", {}).get(EVENTS, {}).get("prefix", "") + "/"
-        columns: dict[str, Any] = {}
-        for name, column in zip(table.column_names, table.columns, strict=True):
-            tag = name.removeprefix(prefix) if prefix != "/" else name
-            if column.null_count < len(column) and not tag.startswith(f"{CONFIG}/"):
-                columns[unused_name(tag, columns)] = column
-        return pa.table(columns)
+            table, key, prefix = with_event_config(table, run, self.hparams), key or STEP, ""
+        self.names.update(name.removeprefix(prefix) for name in events.names)
+        yield Part(EVENTS, table, numbers, events.iterations[rows], events.times[rows], key, True)
 
 
-def _iterations(table: pa.Table) -> NDArray[np.float64]:
-    return floats_of(table[ITERATION]) if ITERATION in table.column_names else np.full(table.num_rows, np.nan)
+def _as_logged(table: pa.Table, prefix: str) -> pa.Table:
+    """Without the logger's prefix, and without the curves that it drew of the config."""
+    columns: dict[str, Any] = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        tag = name.removeprefix(prefix)
+        if column.null_count < len(column) and not is_config(tag):
+            columns[unused_name(tag, columns)] = column
+    return pa.table(columns)
 
 
-def with_first(table: pa.Table, name: str, column: Any) -> pa.Table:
-    """Put a column in front. A metric of the same name becomes ``name (2)``."""
-    names = table.column_names
-    if name in names:
+def with_first(table: pa.Table, name: str, column: Any, place: int = 0) -> pa.Table:
+    """Put a column in front, or at ``place``. A metric of the same name becomes ``name (2)``."""
+    if table.schema.get_field_index(name) >= 0:
+        names = table.column_names
         table = table.rename_columns([unused_name(name, names) if old == name else old for old in names])
-    return table.add_column(0, name, column)
+    return table.add_column(place, name, column)

@@ -10,12 +10,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import STEP, TRIAL, concatenate
-from tune_loggers.core.names import EVENTS, PROGRESS_FILE, RECORD_FILE, RESULT_FILE
+from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, concatenate, floats_of, is_metric
+from tune_loggers.core.decoding import UnreadableError
+from tune_loggers.core.names import EVENTS, ITERATION, PROGRESS_FILE, RECORD_FILE, RESULT_FILE
+from tune_loggers.core.options import suggestion
 from tune_loggers.formats.record import AXIS, CHECKPOINT, EXPLOITED, OPENED, REPLAYED, RESET, RESTARTED, Entry, Stretch
 from tune_loggers.reading.configs import part_of_trial, without_addresses
-from tune_loggers.reading.inference import config_changes, guess_current_rows
-from tune_loggers.reading.runs import StoredRun
+from tune_loggers.reading.inference import as_steps, config_changes, guess_current_rows
+from tune_loggers.reading.request import Request
+from tune_loggers.reading.runs import METRICS_FILE, StoredRun
 from tune_loggers.reading.sources import Part, Sources, with_first
 
 
@@ -35,30 +38,77 @@ class Trial(NamedTuple):
     marks: list[Mark]
     run: StoredRun
     #: The key that the x axis follows, or None for row numbers.
-    step_key: str | None = STEP
+    step_key: str | None = None
 
 
-def read_trial(run: StoredRun, all_rows: bool) -> Trial | None:
-    """Each stretch of the run comes from the best file that has it. None if there are no results."""
-    sources = Sources(run, all_rows)
+def read_trial(run: StoredRun, request: Request | bool) -> Trial | None:
+    """Each stretch of the run comes from the best file that has it. None if there are no results.
+
+    In place of a request, ``all_rows`` may be given, which asks for every column.
+    """
+    request = Request(request, None, None, False) if isinstance(request, bool) else request
+    if run.folder.error:
+        raise run.folder.error
+    sources = Sources(run, request)
     parts = [part for stretch in _stretches(run) for part in sources.parts(stretch)]
     if not parts:
+        _check_is_empty(run)
         return None
     table = without_addresses(concatenate([part.table for part in parts]))
     marks, superseded = _marks(run, parts), sources.superseded
-    if not all_rows and not (keep := _current_rows(run, table, parts)).all():
+    keep = np.ones(table.num_rows, bool) if request.all_rows else _current_rows(run, table, parts)
+    request.names_seen.update(sources.names, table.column_names)
+    table = _with_chosen_axes(table, parts, request, sources.names)
+    table = with_first(table, TRIAL, pa.repeat(run.name, table.num_rows))
+    table = table.select([index for index, name in enumerate(table.column_names) if request.keeps(name)])
+    if not keep.all():
         table, superseded = table.filter(keep), superseded + int((~keep).sum())
         kept_before = np.concatenate([[0], np.cumsum(keep)])
         marks = [mark._replace(row=int(kept_before[mark.row])) for mark in marks if _is_current(mark, keep)]
-    is_events_only = not run.record and parts[0].file == EVENTS
-    part = part_of_trial(run, sources.hparams) if is_events_only else ""
-    table = with_first(table, TRIAL, pa.repeat(run.name, table.num_rows))
-    return Trial(run.name, table, superseded, part, marks, run)
+    may_be_sub_run = not run.record and (parts[0].file == EVENTS or METRICS_FILE in run.logs.get(PROGRESS_FILE, ()))
+    part = part_of_trial(run, sources.hparams) if may_be_sub_run else ""
+    return Trial(run.name, table, superseded, part, marks, run, request.step_key or parts[-1].step_key)
+
+
+def _check_is_empty(run: StoredRun) -> None:
+    """A run that gave no rows may have some that could not be read."""
+    if run.failures:
+        raise UnreadableError("; ".join(f"{name}: {cause}" for name, cause in run.failures.items()))
+    counts = run.record.stretches()[-1].start
+    if count := max((counts.get(file, 0) for file in run.record.written_files() if not run.only_file), default=0):
+        raise UnreadableError(f"{RECORD_FILE} counts {count} result(s), but their files are missing or empty")
+
+
+def _with_chosen_axes(table: pa.Table, parts: Sequence[Part], request: Request, names: set[str]) -> pa.Table:
+    """Add ``wall_time``, and put the chosen column in place of the automatic steps."""
+    key, columns = request.step_key, table.column_names
+    times = np.concatenate([part.times for part in parts])
+    if key is not None:
+        if key == WALL_TIME:
+            column = pa.array(times)
+        elif key == STEP:  # A metric of that name has made way.
+            column = table[f"{STEP} (2)" if f"{STEP} (2)" in columns else STEP]
+        elif key == ITERATION:  # Events, and a filtered CSV, have it without having a column.
+            column = pa.array(np.concatenate([part.iterations for part in parts]), from_pandas=True)
+            column = column.cast(pa.int64(), safe=False)
+        elif key in columns:
+            column = table[key]
+        else:
+            column = table[STEP] if all(part.step_key == key for part in parts) else pa.nulls(1)
+        if (steps := as_steps(column)) is None:
+            hint = suggestion(key, filter(is_metric, names - {key}))
+            raise UnreadableError(f"it has no numbers under {key!r} to use as steps.{hint}".rstrip("."))
+        table = table.set_column(0, STEP, steps)
+    if request.wall_time:
+        if WALL_TIME in columns and np.array_equal(floats_of(table[WALL_TIME]), times, equal_nan=True):
+            table = table.drop_columns([WALL_TIME])
+        table = with_first(table, WALL_TIME, pa.array(times, from_pandas=True), place=1)
+    return table
 
 
 def _stretches(run: StoredRun) -> list[Stretch]:
     """Where one of our callbacks ran beside Ray's, the best file may be Ray's, which the record has not counted."""
-    best = next((file for file in (RESULT_FILE, PROGRESS_FILE) if file in run.files), EVENTS)
+    best = next((file for file in (RESULT_FILE, PROGRESS_FILE) if file in run.logs), EVENTS)
     if next(run.record.of_kind(OPENED), {}).get("trial_id") and best not in run.record.written_files():
         return [Stretch({}, {}, is_recorded=False)]
     return run.record.stretches()

@@ -6,7 +6,7 @@ import re
 from itertools import islice
 from typing import NamedTuple
 
-from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8
+from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, ignore
 from tune_loggers.core.names import STEP_KEYS
 from tune_loggers.formats.csv.text import (
     SPREADSHEET_FLAG,
@@ -21,19 +21,40 @@ from tune_loggers.formats.csv.text import (
 _SEPARATORS = (b",", b";", b"\t", b"|")
 _DECLARED_SEPARATOR = re.compile(rb'"?sep=([,;\t|])"?[,;\t]*\r?\n', re.IGNORECASE)
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
+_HAS_NUMBER = {
+    separator: re.compile(
+        rb'(?:^|[%b])[" ]*[-+]?\d[\d.,]*(?:[eE][-+]?\d+)?[" ]*(?:[%b]|$)' % (separator, separator)
+    ).search
+    for separator in _SEPARATORS
+}
 _MAX_TITLE_LINES = 30
 _MAX_RESYNCS = 100
 
 
-class Layout(NamedTuple):
-    separator: bytes
+class Section(NamedTuple):
+    """A header and its rows. A program that appends to a file may write a new header, with other columns."""
+
     names: list[str]
     records: list[bytes]  # each with a cell for every name, and without its line end
+
+
+class Layout(NamedTuple):
+    separator: bytes
+    sections: list[Section]
     lost: list[int]  # as in `Rows`
+    #: Whether the file shows signs of a spreadsheet, or of an editor.
+    resaved: bool = False
+
+    @property
+    def rows(self) -> int:
+        return sum(len(section.records) for section in self.sections)
 
 
-def find_layout(data: bytes, warn: Warn, *, resaved: bool) -> Layout:
-    """``resaved`` says that the file's encoding shows it was written by another program."""
+def find_layout(data: bytes, warn: Warn, *, resaved: bool, skipped_lines: int = 0) -> Layout:
+    """``resaved`` says that the file's encoding shows it was written by another program.
+
+    ``skipped_lines`` counts the sound lines after the header that are missing from ``data``.
+    """
     declared = _DECLARED_SEPARATOR.match(data)
     lines = data[declared.end() if declared else 0 :].splitlines(keepends=True)
     headers = {separator: _header(lines, separator) for separator in ([declared[1]] if declared else _SEPARATORS)}
@@ -44,29 +65,44 @@ def find_layout(data: bytes, warn: Warn, *, resaved: bool) -> Layout:
     separator = max(headers, key=lambda candidate: _likeness(headers[candidate][0]))
     names, header, body_start = headers[separator]
     if not names:
-        return Layout(separator, [], [], [])
+        return Layout(separator, [], [])
     if body_start == len(lines) and not header.endswith((b"\n", b"\r")):
         warn("ends inside its header")
     resaved = resaved or separator != b"," or header.endswith(b"\r") or len(header.splitlines()) < body_start
-    return Layout(separator, names, *_sound_records(lines, body_start, header, separator, warn, resaved))
+    layout = Layout(separator, [Section(names, [])], [], resaved)
+    damaged, short = _add_records(layout, lines, body_start, header.rstrip(b"\r\n"), warn)
+    damaged, short = ([line + skipped_lines for line in numbers] for numbers in (damaged, short))
+    if damaged and not (layout.rows or skipped_lines):
+        raise UnreadableError(f"line {damaged[0]} does not fit the {len(names)} column(s) of the header")
+    if damaged:
+        warn(f"has {len(damaged)} line(s) that do not fit its header and are left out; the first is line {damaged[0]}")
+    if short:
+        warn(f"has {len(short)} row(s) with too few cells, read as ending in blanks; the first is line {short[0]}")
+    return layout._replace(resaved=resaved or bool(declared))
+
+
+def whole_records_size(data: bytes) -> int:
+    """Where the last line ends that is not inside a quoted cell."""
+    end = data.rfind(b"\n") + 1
+    quotes = data.count(b'"', 0, end) if b'"' in data else 0
+    while quotes % 2:
+        start = data.rfind(b"\n", 0, end - 1) + 1
+        quotes, end = quotes - data.count(b'"', start, end), start
+    return end
 
 
 def count_rows(data: bytes) -> int:
     """How many rows a file in any dialect has, damaged ones included."""
     try:
-        layout = find_layout(as_utf8(data, _ignore), _ignore, resaved=True)
+        layout = find_layout(as_utf8(data, ignore), ignore, resaved=True)
     except UnreadableError:
         return 0
-    return len(layout.records) + len(layout.lost)
-
-
-def _ignore(problem: str) -> None:
-    """Problems are reported when the file is read."""
+    return layout.rows + len(layout.lost)
 
 
 def _likeness(names: list[str]) -> tuple[bool, int]:
     """How much a row looks like a header."""
-    return any(key in names for key in STEP_KEYS), sum(map(bool, names))
+    return any(name.strip().lower() in STEP_KEYS for name in names), sum(map(bool, names))
 
 
 def _check_not_in_one_column(names: list[str], first_lines: list[bytes], separator: bytes) -> None:
@@ -88,7 +124,7 @@ def _header(lines: list[bytes], separator: bytes) -> tuple[list[str], bytes, int
     position, after_gap, after_number = 0, False, False
     for record in islice(split_records(lines, separator), _MAX_TITLE_LINES):
         position += len(record.splitlines())
-        names = [unquote(cell).decode(errors="replace") for cell in split_cells(record, separator)]
+        names = texts_of(record, separator)
         (has_step, width), (_, best_width) = _likeness(names), _likeness(best[0])
         has_number = any(map(_NUMBER.fullmatch, names))
         if has_step and (width > best_width or not has_number):
@@ -100,13 +136,28 @@ def _header(lines: list[bytes], separator: bytes) -> tuple[list[str], bytes, int
     return best
 
 
-def _sound_records(
-    lines: list[bytes], position: int, header: bytes, separator: bytes, warn: Warn, resaved: bool
-) -> tuple[list[bytes], list[int]]:
-    header = header.rstrip(b"\r\n")
-    width = without_quoted(header, separator).count(separator) + 1
-    sound: list[bytes] = []
-    lost: list[int] = []
+def texts_of(record: bytes, separator: bytes = b",") -> list[str]:
+    return [unquote(cell).decode(errors="replace") for cell in split_cells(record, separator)]
+
+
+def _new_header(line: bytes, section: Section, separator: bytes) -> list[str] | None:
+    """A row's names, if it is a header: it has no number, and it names a column that held numbers."""
+    if _HAS_NUMBER[separator](line):
+        return None
+    names, old = texts_of(line, separator), section.names
+    if len(set(names)) < len(names) or not any(map(set(old).__contains__, filter(None, names))):
+        return None
+    if not section.records:
+        return names if set(names) >= set(old) else None
+    last = zip(old, texts_of(section.records[-1], separator), strict=False)
+    return names if any(name in names and _NUMBER.fullmatch(cell) for name, cell in last) else None
+
+
+def _add_records(
+    layout: Layout, lines: list[bytes], position: int, header: bytes, warn: Warn
+) -> tuple[list[int], list[int]]:
+    """Fill the layout from the line at ``position`` on. Returns the numbers of the damaged lines, and of the short."""
+    separator, section = layout.separator, layout.sections[-1]
     damaged: list[int] = []
     short: list[int] = []
     records = split_records(islice(lines, position, None), separator)
@@ -115,27 +166,24 @@ def _sound_records(
         spans = len(record.splitlines()) if b'"' in record else 1
         position += spans
         bare = without_quoted(line, separator)
-        extra = bare.count(separator) + 1 - width
+        extra = bare.count(separator) + 1 - len(section.names)
         is_open = b'"' in bare and ends_in_quotes(line, separator)
         if line == header or is_blank(line, separator):
             continue
-        if is_open or b"\0" in line or (extra > 0 and not bare.endswith(separator * extra)) or (extra and spans > 1):
+        if not is_open and line != record and (names := _new_header(line, section, separator)):
+            header, section = line, Section(names, [])
+            layout.sections.append(section)
+        elif is_open or b"\0" in line or (extra > 0 and not bare.endswith(separator * extra)) or (extra and spans > 1):
             damaged.append(first_line)
-            lost.append(len(sound))
+            layout.lost.append(layout.rows)
             if spans > 1 and len(damaged) < _MAX_RESYNCS:  # A stray quote has swallowed the next rows.
                 position = first_line
                 records = split_records(islice(lines, position, None), separator)
-        elif line == record and (extra < 0 or not (resaved or SPREADSHEET_FLAG.search(bare))):
+        elif line == record and (extra < 0 or not (layout.resaved or SPREADSHEET_FLAG.search(bare))):
             warn("has no line end after its last row, which may be unfinished and is left out")
         elif extra < 0 and damaged and damaged[-1] == first_line - 1:
             damaged.append(first_line)  # the rest of a damaged record
         else:
             short += [first_line] * (extra < 0)
-            sound.append(line[: len(line) - extra] if extra > 0 else line + separator * -extra)
-    if damaged and not sound:
-        raise UnreadableError(f"line {damaged[0]} does not fit the {width} column(s) of the header")
-    if damaged:
-        warn(f"has {len(damaged)} line(s) that do not fit its header and are left out; the first is line {damaged[0]}")
-    if short:
-        warn(f"has {len(short)} row(s) with too few cells, read as ending in blanks; the first is line {short[0]}")
-    return sound, lost
+            section.records.append(line[: len(line) - extra] if extra > 0 else line + separator * -extra)
+    return damaged, short

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from tune_loggers.core.names import STEP_KEYS
 from tune_loggers.formats.events.encode import varint
 
-_AXIS_FIELD, _ITERATION_FIELD, _ROW_FIELD = 2000, 2001, 2002
+AXIS_FIELD, ITERATION_FIELD, ROW_FIELD = 2000, 2001, 2002
 
-_AXES = {key: varint(_AXIS_FIELD << 3) + varint(index) for index, key in enumerate(STEP_KEYS)}
-_BEFORE_ITERATION, _BEFORE_ROW = varint(_ITERATION_FIELD << 3), varint(_ROW_FIELD << 3)
+_AXES = {key: varint(AXIS_FIELD << 3) + varint(index) for index, key in enumerate(STEP_KEYS)}
+_BEFORE_ITERATION, _BEFORE_ROW = varint(ITERATION_FIELD << 3), varint(ROW_FIELD << 3)
 
 
 class Position(NamedTuple):
@@ -34,7 +34,7 @@ def read_position(event: Any) -> Position:
 
     unknown: Any = UnknownFieldSet(event)
     fields = {field.field_number: field.data for field in unknown if type(field.data) is int}
-    iteration = fields.get(_ITERATION_FIELD)
+    iteration = fields.get(ITERATION_FIELD)
     if iteration is not None and iteration >= 2**63:  # how protobuf spells a negative number
         iteration -= 2**64
-    return Position(dict(enumerate(STEP_KEYS)).get(fields.get(_AXIS_FIELD, -1)), iteration, fields.get(_ROW_FIELD))
+    return Position(dict(enumerate(STEP_KEYS)).get(fields.get(AXIS_FIELD, -1)), iteration, fields.get(ROW_FIELD))

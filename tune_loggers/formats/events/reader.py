@@ -1,32 +1,25 @@
-"""Read a run that has only event files: one row per step."""
+"""Collect the scalars of one event file, from any writer."""
 
 from __future__ import annotations
 
 import io
-import re
 import struct
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import chain, islice
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from tensorboard.compat.proto import event_pb2, types_pb2
 
-from tune_loggers.core.columns import STEP, table_of
+from tune_loggers.core.columns import Wanted, everything
 from tune_loggers.core.decoding import Warn
-from tune_loggers.core.names import RAY_PREFIX
-from tune_loggers.core.values import unused_name
-from tune_loggers.formats.events import hparams
+from tune_loggers.formats.events import forms, hparams
 from tune_loggers.formats.events.encode import CONFIG_CHANGED
-from tune_loggers.formats.events.position import read_position
+from tune_loggers.formats.events.position import ITERATION_FIELD, ROW_FIELD, read_position
 from tune_loggers.formats.events.records import RecordScanner
-from tune_loggers.formats.events.scalar_batch import scalar_head, sound_records
+from tune_loggers.formats.events.scalar_batch import sound_records
 
 _UNPACK = {
     types_pb2.DT_FLOAT: struct.Struct("<f"),
@@ -35,130 +28,137 @@ _UNPACK = {
     types_pb2.DT_INT64: struct.Struct("<q"),
 }
 
-_unpack_float = _UNPACK[types_pb2.DT_FLOAT].unpack
-# A wall time, the step's field unless it is 0, what may be a `scalar_head`, and a float.
-_ONE_SCALAR = re.compile(rb"\x09.{8}(\x10[\x80-\xff]{0,9}[\0-\x7f]|)(\x2a.{0,500}\x15)(.{4})", re.DOTALL).fullmatch
+#: What is kept of every event. Our loggers give each result a ``number``, which is -1 in other events.
+EVENT = np.dtype([("step", "i8"), ("time", "f8"), ("number", "i8"), ("iteration", "f8"), ("kind", "i1")])
+#: The kinds of event: two restart markers, and the one that ``add_hparams`` writes just before its metrics.
+OTHER, REPLAY, NEW_CONFIG, HPARAMS_END = range(4)
 
-_Cells = dict[str, Any]
-
-
-@dataclass(eq=False, slots=True)
-class _Row:
-    step: int
-    #: A tag that repeats at this step begins a new layer.
-    layers: list[_Cells]
-    #: Our loggers number each result. Any other row has the number of the last result before it, or -1.
-    number: int
-    is_result: bool = False
-    iteration: int | None = None
-    is_purged: bool = False
+_BLANK = np.array((0, np.nan, -1, np.nan, OTHER), EVENT)
 
 
-class EventTable(NamedTuple):
-    """The arrays have an item for each row of the table, and `_Row` says what they mean."""
+class Points(NamedTuple):
+    """Some scalars of one tag."""
 
-    table: pa.Table
-    superseded: int
-    numbers: NDArray[np.int64]
-    is_result: NDArray[np.bool_]
-    iterations: NDArray[np.float64]
-
-
-@lru_cache(maxsize=256)
-def _step(field: bytes) -> int:
-    return int(event_pb2.Event.FromString(field).step)
+    #: The index of each one's event in the file.
+    events: NDArray[np.int64]
+    #: None if the tag is not wanted. It still has a say in which rows there are.
+    values: NDArray[Any] | None
 
 
-def hparams_in(data: bytes) -> dict[str, Any] | None:
-    """The HParams row in an event file. Damage is passed over in silence."""
-    if hparams.START_TAG.encode() not in data:
-        return None
-    events = EventReader()
-    events.add_file(data, lambda problem: None)
-    return events.hparams
+@dataclass
+class Scalars:
+    """What an event file holds."""
+
+    #: Arrays of `EVENT`, in order.
+    events: list[NDArray[Any]] = field(default_factory=list)
+    points: dict[str, list[Points]] = field(default_factory=lambda: defaultdict(list))
+    #: Where each tag first appears: the event's index, and the place in that event.
+    first_seen: dict[str, tuple[int, int]] = field(default_factory=dict)
+    hparams: dict[str, Any] | None = None
+    #: The key that the x axis follows, if our logger wrote the file and it is one of Ray's.
+    step_key: str | None = None
+    #: How many stretches of bytes were skipped.
+    damaged: int = 0
 
 
-def first_step_key(data: bytes) -> str | None:
-    """The key that the x axis followed as one of our event files began."""
-    with suppress(DecodeError):
-        events = map(event_pb2.Event.FromString, islice(RecordScanner(io.BytesIO(data), len(data)), 100))
-        return next(filter(None, (read_position(event).step_key for event in events)), None)
-    return None
+class EventParser:
+    """See `reading.follower.Parser`."""
 
-
-class EventReader:
-    """Collects the scalars of a run's files, given in order.
-
-    A value is superseded by a later one of its tag and step, and by a restart marker at or below its
-    step, unless the restart came with a new config. Unlike in TensorBoard, a dip drops nothing.
-    """
-
-    def __init__(self, has_record: bool = False) -> None:
-        """With a run record, each of our results is a row, and it is left to the record to supersede those."""
-        self.hparams: dict[str, Any] | None = None
-        self._has_record = has_record
-        self._rows: list[_Row] = []
-        self._open: dict[int, _Row] = {}
-        self._last_number = -1
+    def __init__(self, wanted: Wanted = everything) -> None:
+        self._wanted = wanted
+        self._found = Scalars()
+        self._count = 0
         self._is_scalar: dict[str, bool] = {}
-        self._tags: dict[bytes, str] = {}  # by their `scalar_head`
+        self._step_key_from = -1
 
-    def add_file(self, data: bytes, warn: Warn) -> None:
+    def add(self, data: bytes) -> int:
         payloads, end = sound_records(data)
-        rest = RecordScanner(io.BytesIO(data), len(data), end)
-        unparsed = 0
-        for payload in chain(payloads, rest):
-            # torch and tensorboardX write an event per scalar. Once its tag is known, protobuf is not needed.
-            simple = _ONE_SCALAR(payload)
-            try:
-                if simple and (tag := self._tags.get(simple[2])):
-                    self._put(_step(simple[1]), tag, _unpack_float(simple[3])[0])
-                else:
-                    self._add(event_pb2.Event.FromString(payload), is_simple=bool(simple))
-            except DecodeError:
-                unparsed += 1
-        if rest.damaged or unparsed:
-            warn(f"is damaged in {rest.damaged + unparsed} place(s); the records there are left out")
-        if rest.torn:
+        scanner, damaged = RecordScanner(io.BytesIO(data), len(data), end), 0
+        for payload in scanner:
+            payloads.append(payload)
+            damaged = scanner.damaged  # Any after the last sound record will be offered again.
+        self._found.damaged += damaged
+        if payloads:
+            self._add_events(payloads)
+        return scanner.end
+
+    def result(self, rest: bytes, warn: Warn) -> Scalars:
+        scanner = RecordScanner(io.BytesIO(rest), len(rest))
+        list(scanner)
+        if damaged := self._found.damaged + scanner.damaged:
+            warn(f"is damaged in {damaged} place(s); the records there are left out")
+        if scanner.torn:
             warn("ends in an unfinished record, which is left out")
+        return replace(self._found, damaged=damaged)
 
-    def _add(self, event: Any, is_simple: bool) -> None:
-        values, step = event.summary.value, event.step
+    def _add_events(self, payloads: list[bytes]) -> None:
+        events = np.full(len(payloads), _BLANK)
+        is_left = np.ones(len(payloads), bool)
+        for batch in forms.batches(payloads):
+            self._add_batch(batch, events)
+            is_left[batch.indices] = False
+        scalars: dict[str, list[tuple[int, float]]] = defaultdict(list)
+        for index in np.flatnonzero(is_left).tolist():
+            try:
+                events[index] = self._add_one(event_pb2.Event.FromString(payloads[index]), self._count + index, scalars)
+            except DecodeError:
+                self._found.damaged += 1
+        for tag, own in scalars.items():
+            indices, values = zip(*own, strict=True)
+            self._found.points[tag].append(Points(np.array(indices), np.array(values) if self._wanted(tag) else None))
+        self._found.events.append(events)
+        self._count += len(payloads)
+
+    def _add_batch(self, batch: forms.Batch, events: NDArray[Any]) -> None:
+        form, indices = batch.form, self._count + batch.indices
+        if forms.WALL_TIME in form.places:
+            events["time"][batch.indices] = batch.floats([form.places[forms.WALL_TIME].start], "<f8")[0]
+        for name, number in (("step", forms.STEP), ("number", ROW_FIELD), ("iteration", ITERATION_FIELD)):
+            if number in form.places:
+                events[name][batch.indices] = batch.integers(number)
+        self._see_step_key(read_position(form.event).step_key, indices[-1])
+        for value in form.event.summary.value:
+            self._see_plugin(value)
+        values = iter(batch.floats([offset for tag, offset in form.scalars if self._wanted(tag)], "<f4"))
+        first = int(indices[0])
+        for place, (tag, _) in enumerate(form.scalars):
+            self._see_tag(tag, (first, place))
+            self._found.points[tag].append(Points(indices, next(values) if self._wanted(tag) else None))
+
+    def _add_one(self, event: Any, index: int, scalars: dict[str, list[tuple[int, float]]]) -> tuple[Any, ...]:
+        """Add its scalars to those given, and return its `EVENT`."""
+        values, kind = event.summary.value, OTHER
         if not values and event.session_log.status == event_pb2.SessionLog.START:
-            self._restart(step, replays=event.session_log.msg != CONFIG_CHANGED)
-        if self._has_record and (position := read_position(event)).row is not None:
-            self._last_number = position.row
-            self._open[step] = _Row(step, [{}], position.row, True, position.iteration)
-            self._rows.append(self._open[step])
-        for value in values:
-            if (number := self._number(value)) is not None:
-                self._put(step, value.tag, number)
-        if is_simple and len(values) == 1:
-            self._tags[scalar_head(values[0].tag)] = values[0].tag
+            kind = NEW_CONFIG if event.session_log.msg == CONFIG_CHANGED else REPLAY
+        for place, value in enumerate(values):
+            if value.tag == hparams.START_TAG:
+                self._found.hparams = self._found.hparams or hparams.read_hparams(value)
+            elif value.tag == hparams.END_TAG:
+                kind = HPARAMS_END
+            elif (number := self._number(value)) is not None:
+                self._see_tag(value.tag, (index, place))
+                scalars[value.tag].append((index, number))
+        key, iteration, row = read_position(event)
+        self._see_step_key(key, index)
+        return event.step, event.wall_time, -1 if row is None else row, np.nan if iteration is None else iteration, kind
 
-    def _put(self, step: int, tag: str, number: float) -> None:
-        row = self._open.get(step)
-        if row is None:
-            row = self._open[step] = _Row(step, [{}], self._last_number)
-            self._rows.append(row)
-        elif tag in row.layers[-1]:
-            row.layers.append({})
-        row.layers[-1][tag] = number
+    def _see_tag(self, tag: str, where: tuple[int, int]) -> None:
+        self._found.first_seen[tag] = min(self._found.first_seen.get(tag, where), where)
 
-    def _restart(self, first_step: int, replays: bool) -> None:
-        for step in [step for step in self._open if step >= first_step]:
-            row = self._open.pop(step)
-            row.is_purged = replays and not row.is_result
+    def _see_step_key(self, key: str | None, index: int) -> None:
+        if key and index > self._step_key_from:
+            self._found.step_key, self._step_key_from = key, index
+
+    def _see_plugin(self, value: Any) -> None:
+        """Some writers give a tag's metadata only the first time."""
+        if plugin := value.metadata.plugin_data.plugin_name:
+            self._is_scalar[value.tag] = plugin == "scalars"
 
     def _number(self, value: Any) -> float | None:
         if value.HasField("simple_value"):
             return float(value.simple_value)
-        tag = value.tag
-        if tag not in self._is_scalar:  # Some writers give the metadata only the first time.
-            self._is_scalar[tag] = value.metadata.plugin_data.plugin_name == "scalars"
-            if tag == hparams.START_TAG:
-                self.hparams = hparams.read_hparams(value)
-        if not self._is_scalar[tag]:
+        self._see_plugin(value)
+        if not self._is_scalar.get(value.tag):
             return None
         tensor = value.tensor
         content, layout = tensor.tensor_content, _UNPACK.get(tensor.dtype)
@@ -167,32 +167,3 @@ class EventReader:
             return number
         listed = tensor.float_val or tensor.double_val or tensor.int64_val or tensor.int_val
         return listed[0] if listed else None
-
-    def table(self, all_rows: bool) -> EventTable:
-        selected = list(self._select(all_rows))
-        superseded = sum(len(row.layers) for row in self._rows if not row.is_result)
-        superseded -= sum(not row.is_result for row, _ in selected)
-        table = table_of(cells.items() for _, cells in selected)
-        names = {STEP: None}
-        for tag in table.column_names:  # Ray's prefix is dropped, so that all sources give the same names.
-            names[unused_name(tag.removeprefix(RAY_PREFIX) or "(empty)", names)] = None
-        rows = [row for row, _ in selected]
-        return EventTable(
-            pa.table([pa.array([row.step for row in rows], pa.int64()), *table.columns], names=list(names)),
-            superseded,
-            np.array([row.number for row in rows], np.int64),
-            np.array([row.is_result for row in rows], bool),
-            np.array([row.iteration for row in rows], float),
-        )
-
-    def _select(self, all_rows: bool) -> Iterator[tuple[_Row, _Cells]]:
-        rows = self._rows
-        if self._last_number >= 0:  # Forked children each have a file of their own.
-            rows = sorted(rows, key=lambda row: row.number)
-        elif len(self._open) == len(rows):  # No restart, so several writers may interleave.
-            rows = sorted(rows, key=lambda row: row.step)
-        for row in rows:
-            if (all_rows and not row.is_result) or (len(row.layers) == 1 and not row.is_purged):
-                yield from ((row, cells) for cells in row.layers)
-            elif not row.is_purged:
-                yield row, {tag: value for cells in row.layers for tag, value in cells.items()}

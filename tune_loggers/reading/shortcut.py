@@ -1,0 +1,110 @@
+"""Read ``progress.csv`` in place of ``result.json``, where it is sure to hold the same results.
+
+It is smaller and has columns, so it is read several times faster. But it may have been filtered when it was
+written, and it is the file that people open and save again. Any doubt leaves the run to ``result.json``.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from tune_loggers.core.columns import Rows, Wanted, values_of
+from tune_loggers.core.decoding import ignore
+from tune_loggers.core.flatten import flatten
+from tune_loggers.core.json_text import to_json
+from tune_loggers.core.names import CONFIG, PROGRESS_FILE, RECORD_FILE, RESULT_FILE
+from tune_loggers.formats.csv.dialect import Dialect
+from tune_loggers.formats.csv.intact import IntactCsvParser
+from tune_loggers.formats.json.writer import as_object
+from tune_loggers.formats.record import ENDED, OPENED, PARTIAL, Record
+from tune_loggers.reading.follower import Follower
+from tune_loggers.reading.runs import StoredRun
+
+_TEXT_FILES = (RESULT_FILE, PROGRESS_FILE)
+# When a run is uploaded or copied, its results may arrive this many seconds after its record.
+_COPY_SECONDS = 2.0
+
+
+def complete_csv(run: StoredRun, wanted: Wanted) -> Rows | None:
+    """All rows of a closed run, or None unless its CSV is complete and untouched."""
+    if run.logs.get(PROGRESS_FILE) != [PROGRESS_FILE] or not run.record_is_sound:
+        return None
+    files = [file for file in _TEXT_FILES if file in run.logs]
+    count = _complete_rows(run.record, files)
+    with suppress(OSError, ValueError):
+        if count and _is_worth_it(run, files) and _is_untouched(run, files):
+            new_parser = partial(IntactCsvParser, wanted, Dialect(run.record))
+            rows = Follower(PROGRESS_FILE, new_parser).read(run.folder, ignore)
+            if rows.table.num_rows == count and (RESULT_FILE not in files or _ends_alike(run, rows)):
+                return rows
+    return None
+
+
+def _complete_rows(record: Record, files: list[str]) -> int:
+    """How many results the run has, if it is closed and wrote each of them whole to each of these files. Else 0."""
+    last = record.entries[-1]
+    if last["entry"] != ENDED or not last.get("closed") or record.about(PROGRESS_FILE, PARTIAL):
+        return 0
+    if not record.written_files() >= set(files):
+        return 0
+    for entry in record.of_kind(OPENED):
+        hows = [how for file, how in entry.get("files", {}).items() if file in files]
+        if any(how.get("edited") for how in hows) or any(
+            how.get("step_key") != hows[0].get("step_key") for how in hows
+        ):
+            return 0
+    *stretches, after_closing = record.stretches()
+    for stretch in stretches:
+        sizes = {stretch.end.get(file, 0) - stretch.start.get(file, 0) for file in (*files, *stretch.end)}
+        own = {stretch.end.get(file, 0) - stretch.start.get(file, 0) for file in files}
+        if own != {max(sizes)} or (max(sizes) and not stretch.is_recorded):
+            return 0
+    return int(after_closing.start.get(PROGRESS_FILE, 0))
+
+
+def _is_worth_it(run: StoredRun, files: list[str]) -> bool:
+    """Not for small files, nor for those that are already being followed."""
+    return not run.is_small(files[0]) and not any(name in files for name, _ in run.followers or ())
+
+
+def _is_untouched(run: StoredRun, files: list[str]) -> bool:
+    """The last entry of the record is written after the last result."""
+    closed_at, record = run.modified(RECORD_FILE), run.record
+    is_published = run.folder.location is not None or any(entry.get("trial_id") for entry in record.of_kind(OPENED))
+    is_copy = abs(closed_at - record.entries[-1].get("time", 0)) > _COPY_SECONDS
+    return all(run.modified(file) <= closed_at + _COPY_SECONDS * (is_published or is_copy) for file in files)
+
+
+def _ends_alike(run: StoredRun, rows: Rows) -> bool:
+    """Copying hides when a file was changed. Most changes show in the last row, such as a spreadsheet's rounding."""
+    result = as_object(_last_line(run, rows.table.num_rows))
+    if result is None:
+        return False
+    if isinstance(result.get(CONFIG), dict):
+        del result[CONFIG]
+    logged = dict(flatten(result).items())
+    last = rows.table.slice(rows.table.num_rows - 1)
+    cells = zip(last.column_names, last.columns, strict=True)
+    return logged.keys() <= set(rows.names) and all(_is_same(logged.get(n), values_of(c)[0]) for n, c in cells)
+
+
+def _is_same(logged: Any, cell: Any) -> bool:
+    if isinstance(logged, list):
+        return bool(to_json(logged).decode() == cell)
+    return bool(logged == cell or (logged != logged and cell != cell))  # noqa: PLR0124
+
+
+def _last_line(run: StoredRun, rows: int) -> bytes:
+    """Of ``result.json``. Nothing if it is in pieces."""
+    size = run.folder.stamp(RESULT_FILE).size
+    length = 2 * size // rows + 1
+    with run.folder.open(RESULT_FILE) as stream:
+        while not run.folder.pieces[RESULT_FILE]:
+            stream.seek(max(size - length, 0))
+            _, is_whole, line = stream.read(min(length, size))[:-1].rpartition(b"\n")
+            if is_whole or length >= size:
+                return line
+            length *= 4
+    return b""
