@@ -7,7 +7,7 @@ import os
 import platform
 from importlib.metadata import version
 
-NAMES = ["results", "tensorflow_loop", "sweep", "writers", "reading", "startup", "growth"]
+NAMES = ["results", "release", "uploads", "tensorflow_loop", "sweep", "writers", "reading", "startup", "growth"]
 
 
 def main():

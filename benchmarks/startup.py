@@ -17,11 +17,11 @@ with creator({"lr": 0.1}) as logger:
 """
 
 
-def in_fresh_process(program, *arguments):
+def in_fresh_process(program, *arguments, **keywords):
     """The whole process's seconds, its peak memory in MB, and the other numbers that it printed."""
     with Stopwatch() as watch:
         command = [sys.executable, "-c", program + PRINT_PEAK, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        done = subprocess.run(command, capture_output=True, text=True, check=True, **keywords)
     *printed, peak = map(float, done.stdout.split())
     return watch.seconds, peak / 1024, *printed
 

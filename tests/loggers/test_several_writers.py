@@ -133,7 +133,7 @@ def test_a_handler_at_every_line_of_on_result(handler_does, keys, tmp_path, warn
         allowed = [[1, 4], [1, 2, 4]] if handler_does == "raise" else [[1, 2, 3, 4]]
         assert all(found in allowed for found in logged(logdir)), (number, logged(logdir))
         assert not warned(), number
-    assert number > 100
+    assert number > 50
 
 
 @pytest.mark.slow

@@ -132,8 +132,8 @@ def test_a_local_creator_starts_no_thread(tmp_path):
 
 def test_stock_tensorboard_follows_a_live_run_through_merges_and_its_close(s3, bucket, monkeypatch):
     monkeypatch.setenv("S3_ENDPOINT", f"http://{s3.endpoint}")
-    logger = tf2_logger_creator_factory("run", s3.uri(bucket), unique=False)({})
-    with Board(f"s3://{bucket}", "false") as board:
+    logger = tf2_logger_creator_factory("run", s3.uri(f"{bucket}/runs"), unique=False)({})
+    with Board(f"s3://{bucket}/runs", "false") as board:
 
         def shown():
             return "run" in board.get("plugin/scalars/tags") and [n for _, n in board.curve("run", "n")]

@@ -212,7 +212,7 @@ def test_a_thousand_live_trials_and_flat_memory(tmp_path):
 def test_rows_wait_when_a_deleted_file_cannot_be_fetched(trial, outage):
     outage.down, outage.error = False, RuntimeError
     run(callbacks := logger_callbacks(upload_every=0.05), trial, [3])
-    wait_until_stored(trial, [1, 2, 3])
+    wait_for(lambda: len([*Path(trial.path).glob("*.at0*"), *files.event_files(trial.path)]) >= 5)
     shutil.rmtree(local_copy(trial))
     for number, outage.down in [(4, True), (5, False)]:
         report(callbacks, trial, {"id": number, "training_iteration": number})

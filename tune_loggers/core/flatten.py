@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tune_loggers.core.config import Config
 from tune_loggers.core.json_text import number_texts
-from tune_loggers.core.names import CONFIG
+from tune_loggers.core.names import CONFIG, DONE, SINCE_RESTORE, STEP_KEYS
 from tune_loggers.core.values import MAX_DEPTH, MAX_KEYS, Simplifier, describe, unused_name, valid_text
 
 _Plan = TypeVar("_Plan")
@@ -46,6 +46,7 @@ class Shape:
         self.tree = self._read_dict(())
         self._rename_clashes()
         self.by_tag = {leaf.tag: leaf for leaf in self.leaves}
+        self.counters = [self.by_tag[tag] for tag in (*STEP_KEYS, SINCE_RESTORE, DONE) if tag in self.by_tag]
         self._shared: dict[tuple[Any, ...], Any] = {}
 
     def shared(self, prepare: Callable[..., _Plan], *settings: Hashable) -> _Plan:
@@ -153,6 +154,13 @@ class Row:
             return None
         return self.numbers[leaf.slot] if leaf.is_number else self.others[leaf.slot]
 
+    def counters(self) -> dict[str, Any]:
+        """The values that say where the run stands. It is quicker than asking `get` for each that may be there."""
+        found = {}
+        for tag, _, is_number, slot in self.shape.counters:
+            found[tag] = (self.numbers if is_number else self.others)[slot]
+        return found
+
     def items(self) -> Iterator[tuple[str, Any]]:
         """Every flat tag and its value, in the result's order."""
         for leaf in self.shape.leaves:
@@ -197,7 +205,9 @@ def flatten_apart_from_config(result: Mapping[Any, Any], last_config: Config | N
     if not isinstance(given, dict):
         return flatten(result)
     row = flatten({**result, CONFIG: None})
-    row.config = last_config if last_config and last_config.matches(given) else Config(given)
+    row.config = last_config if last_config and last_config.matches(given) else Config(given, is_watched=True)
+    if row.config is not last_config:
+        row.notes = row.notes + row.config.notes
     return row
 
 

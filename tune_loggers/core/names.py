@@ -11,6 +11,7 @@ PARAMS_PICKLE = "params.pkl"
 CONFIG = "config"
 CSV_FIELDNAMES = "csv_fieldnames"
 ITERATION = "training_iteration"
+DONE = "done"
 TIMESTEPS = "timesteps_total"
 SINCE_RESTORE = "iterations_since_restore"
 

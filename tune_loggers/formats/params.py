@@ -42,6 +42,8 @@ class ParamsFiles:
             self.outbox.retry()
         elif self._contents:
             self.outbox.send(None, 0)
+        if self.outbox:
+            self._directory.repairs.append(self.write_again)
 
     def _deliver(self, _: None) -> None:
         for name, content in self._contents.items():

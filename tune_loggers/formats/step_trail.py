@@ -29,10 +29,13 @@ class StepTrail:
 
     def follow(self, row: Row, shows_step: bool = True, shows_iteration: bool = True) -> None:
         """Call this before a row is written, saying whether the file has columns for these two."""
+        is_new = row.restart or row.step_key != self._key or self._openings != self._directory.openings
+        if shows_step and shows_iteration and row.stated and not is_new and self._hidden_iteration is None:
+            self._step = row.step  # This is nearly every row.
+            return
         step, iteration = row.step, None if shows_iteration else row.iteration
         is_known = (shows_step and row.stated) or step == self._step + self._stride
         expected_iteration = None if self._hidden_iteration is None else self._hidden_iteration + 1
-        is_new = row.restart or row.step_key != self._key or self._openings != self._directory.openings
         if is_new or not is_known or iteration != expected_iteration:
             if shows_step and row.step_key:
                 self._stride = 0

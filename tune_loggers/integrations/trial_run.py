@@ -58,6 +58,7 @@ class TrialRun:
         #: Which built-in formats the callbacks that have joined write.
         self.formats: set[object] = set()
         self._loggers: dict[int, list[Any]] = {}
+        self._receivers: dict[int, Callable[[dict[str, Any]], None]] = {}
         #: The checkpoint that the trial last saved or started from. PBT puts another object in its place.
         self._checkpoint: Any = None
         self._restart: Restart | None = None
@@ -79,6 +80,7 @@ class TrialRun:
     def _join(self, key: int, classes: Sequence[LoggerClass], options: Options, columns: HParamColumns) -> None:
         self.run.hparam_columns = columns
         self._loggers[key] = self.run.start(classes, options)
+        self._receivers[key] = self.run.receiver(self._loggers[key], is_shared=True)
         self.run.open()
 
     def log(self, callback: object, result: dict[str, Any]) -> None:
@@ -88,10 +90,10 @@ class TrialRun:
                 result = copy.deepcopy(result)
             self._first_iteration = self._first_iteration or result.get(ITERATION, 1)
             self._backlog.append(partial(self._log, id(callback), result))
-        self.run.log(result, self._loggers[id(callback)], True)
+        self._receivers[id(callback)](result)
 
     def _log(self, key: int, result: dict[str, Any]) -> None:
-        self.run.log(result, self._loggers[key])
+        self._receivers[key](result)
 
     def configure(self, callback: object, config: Any) -> None:
         self._do(self._configure, id(callback), config)

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tune_loggers.core.config import Config
 from tune_loggers.core.errors import describe_error
-from tune_loggers.core.flatten import Row, flatten_apart_from_config
 from tune_loggers.core.hparams import HParamColumns
 from tune_loggers.core.options import Options
-from tune_loggers.core.problems import pass_on_signals
 from tune_loggers.core.values import describe
 from tune_loggers.formats.params import ParamsFiles
 from tune_loggers.formats.record import CONTINUED, FAILED, FINISHED, INTERRUPTED, PAUSED, UNKNOWN
+from tune_loggers.loggers.fanout import Fanout, Seat
 from tune_loggers.loggers.journal import Journal
-from tune_loggers.loggers.large_values import LargeValues
 from tune_loggers.loggers.past import Past
-from tune_loggers.loggers.timeline import Position, Restart, advance
+from tune_loggers.loggers.timeline import Position, Restart
 from tune_loggers.storage.directory import Directory
 
 LoggerClass = Callable[..., Any]
@@ -30,30 +26,6 @@ LoggerClass = Callable[..., Any]
 #: While a run constructs loggers: that run, and their options. A logger's class may take only ``(config,
 #: logdir, trial)``, or be wrapped in a function, so neither can be passed as an argument.
 starting: ContextVar[tuple[Run, Options] | None] = ContextVar("starting", default=None)
-
-_NOTHING_KNOWN = Restart()
-
-
-@dataclass(eq=False)
-class _Seat:
-    """What the run keeps for each `Logger`."""
-
-    logger: Any
-    options: Options
-    #: False if it defines ``on_result``, and so wants the result as it was given.
-    takes_rows: bool
-    position: Position
-    file: str = ""
-
-
-class _Placed(NamedTuple):
-    """A result as a row, for the loggers that stand at ``before``."""
-
-    result: Mapping[Any, Any]
-    top_level: dict[Any, Any]
-    before: Position
-    after: Position
-    row: Row
 
 
 class Run:
@@ -81,26 +53,23 @@ class Run:
         self.trial_id: str | None = getattr(trial, "trial_id", None)
         self.tags = list(tags)
         self.hparam_columns = hparam_columns or HParamColumns()
-        self.given_config, self.config = config, self._checked(Config(config))
+        self.given_config = config
         self.past = directory.lock.holding(Past, directory)
         identity = {"trial_id": self.trial_id and describe(self.trial_id), "tags": self.tags}
         self.journal = Journal(directory, directory.stored_at, identity)
         self.params = ParamsFiles(directory)
         #: The logger that was handed to the user, whose ``flush`` and ``close`` are the run's.
         self.owner: Any = None
-        self._late_step: int | None = None
-        self._large_values = LargeValues(directory)
-        self._seats: dict[int, _Seat] = {}
+        restart = Restart(CONTINUED if self.past.has_live_writer() else None)
+        self._fanout = Fanout(directory, self.journal, self._checked(Config(config)), restart)
+        self._seats = self._fanout.seats
         self._loggers: list[Any] = []
         self._first_positions: dict[str | None, Position] = {}
-        self._position = Position()
-        self._restart = Restart(CONTINUED if self.past.has_live_writer() else None)
-        self._result_config: Config | None = None
         self._config_in_params: Config | None = None
-        self._shared: _Placed | None = None
         self._status: tuple[str, dict[str, str] | None] | None = None
-        self._is_open = False
-        self._deletions = directory.deletions
+        #: Neither is true before the first opening.
+        self._is_open = self.is_closed = False
+        directory.on_deleted = [self._open_again, self.params.write_again]
 
     def options_for(self, logger: Any) -> Options:
         """The options of ``logger``, as attributes. Their ``wants(tag)`` applies ``include`` and ``exclude``."""
@@ -109,6 +78,10 @@ class Run:
     def warn(self, message: str) -> None:
         """Report ``message`` once, as the built-in loggers report trouble. Under ``strict=True`` this raises."""
         self.problems.report(message)
+
+    @property
+    def config(self) -> Config:
+        return self._fanout.config
 
     # Loggers join
 
@@ -141,9 +114,9 @@ class Run:
         if options.step_key not in self._first_positions:
             last = self.past.last_position(options.step_key, options.prefix)
             config = None if self.past.config is None else Config(self.past.config)
-            self._position = Position(True, *last, config=config) if last else Position()
-            self._first_positions[options.step_key] = self._position
-        self._seats[id(logger)] = _Seat(logger, options, takes_rows, self._first_positions[options.step_key])
+            self._fanout.position = Position(True, *last, config=config) if last else Position()
+            self._first_positions[options.step_key] = self._fanout.position
+        self._seats[id(logger)] = Seat(logger, options, takes_rows, self._first_positions[options.step_key])
 
     def track(self, logger: Any, file: str, count: Callable[[], int], **how: Any) -> Callable[..., None]:
         """Have the record count the rows of a logger's file. Returns a function that adds an entry about it."""
@@ -157,111 +130,53 @@ class Run:
         self.directory.lock.holding(self._open, self.past, self._is_open)
 
     def _open(self, past: Past, is_joining: bool = False) -> None:
-        self._is_open, self._status, self._deletions = True, None, self.directory.deletions
+        self._is_open, self.is_closed, self._status = True, False, None
         self.directory.openings += 1
         self.journal.opened(past, self.config, is_joining)
 
     # Results
 
-    def log(self, result: Mapping[Any, Any], loggers: Iterable[Any], is_shared: bool = False) -> None:
-        """Hand a result to these loggers, flattened once for those that take rows.
+    def receiver(self, loggers: Iterable[Any], is_shared: bool = False) -> Callable[[Mapping[Any, Any]], None]:
+        """A function that hands a result to these loggers, flattened once for those that take rows.
 
-        With ``is_shared``, other loggers are given the same result by later calls, which reuse the row.
+        With ``is_shared``, other receivers are given the same result next, and reuse the row.
         """
-        if not self._is_open and self._status:
-            self._reopen()
         seats, others = [], []
         for logger in loggers:
             seat = self._seats.get(id(logger))
-            if seat is not None and seat.takes_rows:
-                seats.append(seat)
-            else:
-                others.append(partial(logger.on_result, result))
+            seats.append(seat) if seat and seat.takes_rows else others.append(logger)
+        deliver = partial(self.directory.lock.holding, self._fanout.deliver, seats, is_shared)
+        if not others:
+            return deliver
         # The rows come first, before any other logger can change the result.
-        rows = partial(self.directory.lock.holding, self._log_rows, result, seats, is_shared)
-        if others:
-            self.problems.attempt(rows, *others)
-        else:
-            rows()
+        return lambda result: self.problems.attempt(
+            partial(deliver, result), *(partial(logger.on_result, result) for logger in others)
+        )
 
     def log_row(self, result: Mapping[Any, Any], logger: Any) -> None:
         """Flatten a result for one logger alone."""
-        if not self._is_open and self._status:
-            self._reopen()
-        self.directory.lock.holding(self._log_rows, result, [self._seats[id(logger)]], False)
+        if self.is_closed:
+            self.reopen()
+        self.directory.lock.holding(self._fanout.deliver, [self._seats[id(logger)]], False, result)
 
     @contextmanager
     def at_earlier_step(self, step: int) -> Iterator[None]:
         """A result that is logged in here comes late: it belongs to ``step``, and does not move the run."""
-        self._late_step = step
+        self._fanout.late_step = step
         try:
             yield
         finally:
-            self._late_step = None
+            self._fanout.late_step = None
 
-    def _reopen(self) -> None:
+    def reopen(self) -> None:
         """A closed run that is given another result goes on where it stopped."""
         self.directory.reopen()
-        self.directory.lock.holding(lambda: None if self._is_open else self._open(Past(self.directory)))
-        if self._position.restart is self._restart:
-            self._restart = Restart()
+        self.directory.lock.holding(lambda: self._open_again() if self.is_closed else None)
+        if self._fanout.position.restart is self._fanout.restart:
+            self._fanout.restart = Restart()
 
-    def _log_rows(self, result: Mapping[Any, Any], seats: list[_Seat], is_shared: bool) -> None:
-        placed = self._shared if is_shared and self._shared and _is_same(result, self._shared) else None
-        rows = []
-        for seat in seats:
-            if placed is None or placed.before is not seat.position:
-                placed = self._place(result, seat, is_shared)
-                if placed is None:
-                    return
-            seat.position = placed.after
-            rows.append((seat.logger, placed.row))
-        errors = []
-        for logger, row in rows:
-            try:
-                logger.on_row(row)
-            except Exception as error:
-                pass_on_signals(error)
-                errors.append((type(logger).__name__, error))
-        self.directory.written()
-        if self.params.outbox or self._deletions != self.directory.deletions:
-            self._mend()
-        for name, failure in errors:
-            self.problems.report(f"{name} could not log a result", failure)
-        if placed and not placed.row.stated and self._late_step is None and (key := seats[0].options.step_key):
-            self.warn(f"A result has no number under step_key {key!r}; it keeps the last step.")
-
-    def _place(self, result: Mapping[Any, Any], seat: _Seat, is_shared: bool) -> _Placed | None:
-        """Flatten a result, and decide where it stands, for all loggers that are as far as this one."""
-        try:
-            row = flatten_apart_from_config(result, self._result_config)
-        except Exception as error:
-            self.problems.report("A result could not be read, and is not logged", error)
-            return None
-        for note in row.notes:
-            self.problems.report(note)
-        if row.config is not None:
-            self._result_config = self._checked(row.config)
-            self.journal.configured(row.config, by_result=True)
-        before = seat.position
-        after = advance(before, row, seat.options.step_key, row.config or self.config, self._restart)
-        if self._late_step is not None:
-            row.step, row.stated, row.restart, after = self._late_step, False, None, before._replace()
-        elif row.restart:
-            files = [other.file for other in self._seats.values() if other.position is before]
-            self.journal.restarted(files, row, _NOTHING_KNOWN if before.restart is self._restart else self._restart)
-        self._position = after
-        if row.others:
-            self._large_values.handle(row, seat.options)
-        placed = _Placed(result, dict(result) if is_shared and type(result) is dict else {}, before, after, row)
-        self._shared = placed if is_shared else None
-        return placed
-
-    def _mend(self) -> None:
-        """Write the params again if they failed, and the record's opening too if files were deleted."""
-        if self._deletions != self.directory.deletions:
-            self._open(Past(self.directory))
-        self.params.write_again()
+    def _open_again(self) -> None:
+        self._open(Past(self.directory))
 
     # The run's life
 
@@ -270,7 +185,7 @@ class Run:
         self.directory.lock.holding(self._configure, config)
 
     def _configure(self, config: Any) -> None:
-        self.given_config, self.config = config, self._checked(Config(config))
+        self.given_config, self._fanout.config = config, self._checked(Config(config))
         if self._is_open:
             self.journal.configured(self.config)
             self.directory.written()
@@ -290,16 +205,16 @@ class Run:
 
     def restarting(self, restart: Restart) -> None:
         """Say why the next result may not follow the last. It is recorded when that result comes."""
-        self._restart = restart
+        self._fanout.restart = restart
 
     @property
     def position(self) -> Position:
         """Of the latest result."""
-        return self._position
+        return self._fanout.position
 
     def saved(self, path: str, **counters: Any) -> None:
         """Record that a checkpoint of the latest result is at ``path``."""
-        self.directory.lock.holding(self.journal.saved, path, self._position, counters)
+        self.directory.lock.holding(self.journal.saved, path, self._fanout.position, counters)
 
     def set_status(self, status: str, error: BaseException | dict[str, str] | None = None) -> None:
         """Say how the run ended, just before it is closed."""
@@ -312,7 +227,7 @@ class Run:
 
     def pause(self) -> None:
         """Record that the run has paused. It stays open, and goes on with its next restart."""
-        self.directory.lock.holding(self.journal.ended, PAUSED, None, self._position, False)
+        self.directory.lock.holding(self.journal.ended, PAUSED, None, self._fanout.position, False)
         self._announce(PAUSED)
 
     def _announce(self, status: str) -> None:
@@ -327,7 +242,11 @@ class Run:
     def flush(self, loggers: Iterable[Any] = ()) -> None:
         own = [self.journal.file.sync] if self._is_open else []
         self.problems.attempt(
-            partial(self.call, loggers, "flush"), self.params.sync, self._large_values.sync, *own, self.directory.flush
+            partial(self.call, loggers, "flush"),
+            self.params.sync,
+            self._fanout.large_values.sync,
+            *own,
+            self.directory.flush,
         )
 
     def close(self, loggers: Iterable[Any] = (), wait: bool = True) -> None:
@@ -340,22 +259,13 @@ class Run:
     def settle_status(self) -> None:
         """Being closed says nothing by itself, since failed runs are closed too. A last ``done=True`` does."""
         if self._status is None:
-            self.set_status(FINISHED if self._position.is_done else UNKNOWN)
+            self.set_status(FINISHED if self._fanout.position.is_done else UNKNOWN)
 
     def _close(self) -> None:
-        was_open, self._is_open, self._shared = self._is_open, False, None
+        was_open, self._is_open, self.is_closed = self._is_open, False, True
+        self._fanout.forget_result()
         if was_open and self._status:
-            self.journal.ended(*self._status, self._position, True)
+            self.journal.ended(*self._status, self._fanout.position, True)
             self.journal.file.close()
-        self._large_values.close()
+        self._fanout.large_values.close()
         self.params.outbox.close()
-
-
-def _is_same(result: Mapping[Any, Any], placed: _Placed) -> bool:
-    """Whether a callback has left the result as the previous one saw it."""
-    earlier = placed.top_level
-    return (
-        result is placed.result
-        and len(result) == len(earlier)
-        and all(map(operator.is_, result.values(), earlier.values()))
-    )

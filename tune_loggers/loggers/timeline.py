@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tune_loggers.core.config import Config
 from tune_loggers.core.flatten import Row
-from tune_loggers.core.names import ITERATION, SINCE_RESTORE
+from tune_loggers.core.names import DONE, ITERATION, SINCE_RESTORE
 from tune_loggers.core.steps import as_step, next_step
 from tune_loggers.formats.record import CONTINUED, REPLAYED, RESET
 
@@ -44,10 +44,11 @@ class Position(NamedTuple):
 
 def advance(before: Position, row: Row, step_key: str | None, config: Config, restart: Restart) -> Position:
     """Fill in the row's step and restart, and return the position after it."""
-    get = row.get
+    get = row.counters().get if step_key is None else row.get
     row.step_key, row.step, row.stated = key, step, _ = next_step(get, step_key, before.key, before.step)
-    row.iteration = iteration = as_step(get(ITERATION))
-    count = as_step(get(SINCE_RESTORE)) or 0
+    iteration, count = get(ITERATION), get(SINCE_RESTORE)
+    row.iteration = iteration = None if iteration is None else as_step(iteration)
+    count = 0 if count is None else as_step(count) or 0
     row.restart = None
     if restart is not before.restart:
         row.restart = _cause(before, row, config, restart.cause, count) if before.has_results else restart.cause
@@ -56,7 +57,7 @@ def advance(before: Position, row: Row, step_key: str | None, config: Config, re
     elif count == 1 or 0 < count < before.since_restore:  # Ray's own sign of a restore
         row.restart = _cause(before, row, config, None, count)
     iteration = before.iteration if iteration is None else iteration
-    return Position(True, key, step, iteration, count, get("done") is True, config, restart)
+    return Position(True, key, step, iteration, count, get(DONE) is True, config, restart)
 
 
 def _cause(before: Position, row: Row, config: Config, told: str | None, since_restore: int) -> str:

@@ -53,6 +53,7 @@ class UnifiedLogger(Logger):
         if self.config is not run.given_config:  # A subclass has replaced it.
             run.configure(self.config)
         self.loggers: list[Any] = run.start(self.__classes, run.options_for(self))
+        self.__served: list[Any] | None = None
 
     @property
     def writer(self) -> Any:
@@ -63,7 +64,11 @@ class UnifiedLogger(Logger):
         raise AttributeError("There is no TF2Logger among these loggers.")
 
     def on_result(self, result: Mapping[Any, Any]) -> None:
-        self.__run.log(result, self.loggers)
+        if self.__run.is_closed:
+            self.__run.reopen()
+        if self.loggers != self.__served:  # The list is the user's to change.
+            self.__served, self.__receive = list(self.loggers), self.__run.receiver(self.loggers)
+        self.__receive(result)
 
     def update_config(self, config: Any) -> None:
         super().update_config(config)

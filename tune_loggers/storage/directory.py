@@ -21,12 +21,16 @@ class Directory:
         files.make_writable(self.path)
         # The record is never replaced, so all processes lock the same file. In a private directory there is only one.
         self.lock = Lock(None) if is_private else lock_on(self.file(RECORD_FILE))
-        #: How often a writer has found its file gone.
-        self.deletions = 0
+        #: What to do after a file was found missing.
+        self.on_deleted: list[Callable[[], None]] = []
+        #: What is left to do once the current result has been written.
+        self.repairs: list[Callable[[], None]] = []
         #: How often the run has been opened here. After each time, writers tell the record anew how they write.
         self.openings = 0
         #: Writes what its writer has buffered, so that one thread serves for that and for uploading.
         self.before_publishing: Callable[[], None] | None = None
+        #: False if the next change must be announced through `written`.
+        self.is_due = True
         #: Where the files end up.
         self.stored_at = self.path
 
@@ -36,7 +40,12 @@ class Directory:
     def recover(self) -> None:
         """Make the directory again, after a file was found missing. May raise ``OSError``."""
         os.makedirs(self.path, exist_ok=True)
-        self.deletions += 1
+        self.repairs += self.on_deleted
+
+    def repair(self) -> None:
+        repairs, self.repairs = self.repairs, []
+        for action in dict.fromkeys(repairs):
+            action()
 
     def written(self) -> None:
         """Note that the files have changed. This and the next three matter to a `Mirror`."""

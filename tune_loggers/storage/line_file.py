@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import IO, Any, Generic, TypeVar
 
 from tune_loggers.core.problems import Problems, ignoring, pass_on_signals
@@ -14,7 +15,7 @@ from tune_loggers.storage.outbox import Outbox
 _Record = TypeVar("_Record")
 
 _UNKNOWN = -1  # the size of no file, so that the next write looks at the file first
-_MAX_TRIES = 20
+_MAX_TRIES = 8
 
 
 class LineFile(Generic[_Record]):
@@ -33,7 +34,9 @@ class LineFile(Generic[_Record]):
         self._inode = 0
         self._rows = 0
         self._permit: list[bool] = []
-        self._outbox: Outbox[_Record] = Outbox(self._path, self._deliver, problems or directory.problems)
+        self._outbox: Outbox[_Record] = Outbox(
+            self._path, partial(self._change, self._append), problems or directory.problems
+        )
         self.send = self._outbox.send
         directory.lock.holding(self._open)
 
@@ -53,39 +56,34 @@ class LineFile(Generic[_Record]):
     def count(self) -> int:
         """How many results the file holds, with those that wait to be written."""
         with ignoring(OSError):  # The next write meets the same error, and reports it.
-            self._change(self._catch_up)
+            self._change(lambda _: self._catch_up())
         return self._rows + len(self._outbox)
 
-    def _deliver(self, record: _Record) -> None:
-        self._change(self._append_or_catch_up, record)
-
-    def _append_or_catch_up(self, record: _Record) -> None:
+    def _change(self, action: Callable[[Any], None], argument: Any = None, tries: int = _MAX_TRIES) -> None:
+        """Call ``action`` under a permit of its own. If the file turns out to have changed, catch up and call again."""
+        if self._permit:  # This is a signal handler, and the call that it interrupted may have half changed our state.
+            self._permit.clear()
+            self._size = _UNKNOWN
+        permit = self._permit = [True]
         try:
-            self._append(record)
-        except (files.FileChangedError, FileNotFoundError):
-            self._catch_up()
-            self._append(record)
-
-    def _change(self, action: Callable[..., None], *arguments: Any) -> None:
-        """Call ``action`` under a permit of its own, again if a signal handler overtakes it."""
-        for tries_left in reversed(range(_MAX_TRIES)):
-            if self._permit:  # This is such a handler, and the interrupted call may have half changed our state.
-                self._permit.clear()
+            if tries < _MAX_TRIES:
+                self._catch_up()
+            action(argument)
+            return
+        except BaseException as error:
+            has_changed = isinstance(error, (files.FileChangedError, FileNotFoundError))
+            if not (
+                has_changed or getattr(error, "errno", None)
+            ):  # It is not the system's, and may have come anywhere.
                 self._size = _UNKNOWN
-            permit = self._permit = [True]
-            try:
-                action(*arguments)
-                return
-            except BaseException as error:
-                if not isinstance(error, OSError) or error.errno is None:  # Not the system's: it may come at any point.
-                    self._size = _UNKNOWN
-                pass_on_signals(error)
-                if permit or not tries_left or not isinstance(error, Exception):
-                    raise
-            finally:
-                if not permit:
-                    self._size = _UNKNOWN
-                permit.clear()
+            pass_on_signals(error)
+            if not (tries and isinstance(error, Exception) and (has_changed or not permit)):
+                raise
+        finally:
+            if not permit:
+                self._size = _UNKNOWN
+            permit.clear()
+        self._change(action, argument, tries - 1)
 
     def _catch_up(self) -> None:
         """Take in what others have done to the file. If they only added to it, only that is read."""

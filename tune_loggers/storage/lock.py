@@ -50,12 +50,12 @@ class Lock:
                 return action(*arguments)
             finally:
                 if opened is not None:
-                    self._descriptor = None
                     try:
                         flock(opened, LOCK_UN)  # Closing alone would leave it locked if another thread has forked.
                     except OSError as error:
                         pass_on_signals(error)
                     finally:
+                        self._descriptor = None
                         os.close(opened)
 
 

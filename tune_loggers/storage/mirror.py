@@ -70,16 +70,16 @@ class Mirror(Directory):
 
     def after_fork(self) -> None:
         """A child takes part once it logs, so that it stores its rows whether or not its parent lives."""
-        self.is_open = self._is_due = self._is_closing = False
+        self.is_open = self.is_due = self._is_closing = False
         self._asked = self._answered = 0
 
     # What loggers call
 
     def written(self) -> None:
-        if not self._is_due:
+        if not self.is_due:
             if not self.is_open:
                 self.reopen()
-            self.is_open = self._is_due = True
+            self.is_open = self.is_due = True
             publisher.schedule(self, self._period)
 
     def recover(self) -> None:
@@ -191,7 +191,7 @@ class Mirror(Directory):
     # What the publisher calls
 
     def publish(self) -> float | None:
-        asked, is_closing, self._is_due = self._asked, self._is_closing, False
+        asked, is_closing, self.is_due = self._asked, self._is_closing, False
         try:
             if self.is_open and self.before_publishing:
                 self.before_publishing()

@@ -29,21 +29,21 @@ class Outbox(Generic[_Item]):
         self._target = target
         self._deliver = deliver
         self._problems = problems
-        self._held: deque[tuple[_Item, int, int]] = deque()
-        self._held_bytes = 0
+        self.held: deque[tuple[_Item, int, int]] = deque()
+        self._bytes = 0
         self._dropped = 0
         self._pid = forks.pid
         self._next_attempt = 0.0
 
     def __len__(self) -> int:
-        return len(self._held)
+        return len(self.held)
 
     def send(self, item: _Item, size: int, records: int = 1) -> None:
         """Deliver an item of about ``size`` bytes, after any that are waiting."""
-        if self._held:
+        if self.held:
             self._forget_inherited()
-            self._held.append((item, size, records))
-            self._held_bytes += size
+            self.held.append((item, size, records))
+            self._bytes += size
             if time.monotonic() >= self._next_attempt:
                 self.retry()
             else:
@@ -54,27 +54,27 @@ class Outbox(Generic[_Item]):
         except OSError as error:
             pass_on_signals(error)
             self._forget_inherited()
-            self._held_bytes += size
-            self._held.append((item, size, records))
+            self._bytes += size
+            self.held.append((item, size, records))
             self._failed(error)
 
     def retry(self) -> None:
         """Deliver as much as can be delivered now."""
         self._forget_inherited()
-        while self._held:
+        while self.held:
             started = time.monotonic()
-            held = self._held.popleft()  # first, so that a signal handler that logs does not deliver it too
+            held = self.held.popleft()  # first, so that a signal handler that logs does not deliver it too
             try:
                 self._deliver(held[0])
             except OSError as error:
                 pass_on_signals(error)
-                self._held.appendleft(held)
+                self.held.appendleft(held)
                 took = time.monotonic() - started
                 if took > _SLOW_ATTEMPT_SECONDS:  # Slow failures get a tenth of the run's time at most.
                     self._next_attempt = started + 10 * took
                 self._failed(error)
                 return
-            self._held_bytes -= held[1]
+            self._bytes -= held[1]
         _waiting.discard(self)
         self._report_loss()
 
@@ -83,8 +83,8 @@ class Outbox(Generic[_Item]):
         try:
             self.retry()
         finally:
-            self._dropped += sum(records for _, _, records in self._held)
-            self._held.clear()
+            self._dropped += sum(records for _, _, records in self.held)
+            self.held.clear()
             _waiting.discard(self)
             self._report_loss()
 
@@ -95,17 +95,17 @@ class Outbox(Generic[_Item]):
         self._problems.report(message, error)
 
     def _trim(self) -> None:
-        while self._held_bytes > MAX_HELD_BYTES and len(self._held) > 1:
-            _, size, records = self._held.popleft()
-            self._held_bytes -= size
+        while self._bytes > MAX_HELD_BYTES and len(self.held) > 1:
+            _, size, records = self.held.popleft()
+            self._bytes -= size
             self._dropped += records
         if self._dropped:
             self._problems.report(f"Too much is waiting for {self._target}; the oldest is being dropped.")
 
     def _forget_inherited(self) -> None:
         if self._pid != forks.pid:  # The parent process still has these, and will write them.
-            self._held.clear()
-            self._pid, self._held_bytes, self._dropped = forks.pid, 0, 0
+            self.held.clear()
+            self._pid, self._bytes, self._dropped = forks.pid, 0, 0
 
     def _report_loss(self) -> None:
         dropped, self._dropped = self._dropped, 0

@@ -59,9 +59,9 @@ class CsvRows:
             plan = self._plans[row.shape]
         columns = plan.columns
         texts, non_finite = row.texts()
-        cells = [*texts]
-        for index, text in non_finite.items():
-            cells[index] = text
+        cells = texts.copy()
+        for index in non_finite:
+            cells[index] = non_finite[index]
         size = 64 * len(cells)  # roughly their memory
         for name, tag, slot in columns.others:
             cell = self._cell(name, _setting(row, tag) if slot is None else row.for_text[slot])

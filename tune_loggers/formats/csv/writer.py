@@ -199,7 +199,7 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
         if self._is_untidy():
             self._directory.lock.holding(self._change, self._tidy)
 
-    def _tidy(self) -> None:
+    def _tidy(self, _: None) -> None:
         self._catch_up()
         if self._is_untidy():
             self._rewrite([*self._first_columns, *self._all_columns()])

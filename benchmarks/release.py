@@ -1,0 +1,88 @@
+"""This code beside the first release. Each runs in a process of its own, and the two take turns."""
+
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import cloudpickle
+
+import tune_loggers
+from benchmarks import workloads
+from benchmarks.measure import compare, report, require_same, scalars, scaled
+from benchmarks.startup import PROGRAM, in_fresh_process
+
+RELEASE = "24d1932"
+
+# Reads a work's name and a directory from each line, and answers with the seconds per result or scalar.
+WORKER = """
+import gc, os, pickle, sys, time, types, tune_loggers
+class Trial(types.SimpleNamespace):
+    __hash__ = object.__hash__
+    def init_local_path(self): pass
+def callbacks(results, directory):
+    loggers, trial = tune_loggers.logger_callbacks(), Trial(local_path=directory, config={}, checkpoint=None)
+    for logger in loggers: logger.on_trial_start(0, [], trial)
+    for result in results:
+        for logger in loggers: logger.on_trial_result(0, [], trial, result)
+    for logger in loggers: logger.on_trial_complete(0, [], trial)
+def creator(results, directory):
+    formats = [*tune_loggers.LOGGERS, tune_loggers.JsonLogger]
+    with tune_loggers.tf2_logger_creator_factory("run", directory, loggers=formats)({}) as logger:
+        for result in results: logger.on_result(result)
+def add_scalar(steps, directory):
+    with tune_loggers.SummaryWriter(directory) as writer:
+        for step in steps: writer.add_scalar("loss", step / 7, step)
+works = pickle.load(open(sys.argv[1], "rb"))
+gc.freeze()
+for line in sys.stdin:
+    name, directory = line.strip().split("\\t")
+    function, items = works[name]
+    started = time.perf_counter()
+    globals()[function](items, directory)
+    print((time.perf_counter() - started) / len(items), flush=True)
+"""
+
+
+def sources(scratch):
+    root = Path(__file__).parents[1]
+    subprocess.run(["git", "-C", root, "archive", "-o", scratch / "release.tar", RELEASE, "tune_loggers"], check=True)
+    subprocess.run(["tar", "-xf", "release.tar"], cwd=scratch, check=True)
+    return {"ours": Path(tune_loggers.__file__).parents[1], "release": scratch}
+
+
+def ask(worker, name, directory):
+    print(name, directory, sep="\t", file=worker.stdin, flush=True)
+    return float(worker.stdout.readline())
+
+
+def check_same(directories):
+    require_same(*map(scalars, directories.values()), "scalars")
+
+
+def run():
+    results = {
+        "live PPO results": workloads.in_rotation(workloads.live_ppo(), scaled(400)),
+        "100 floats": workloads.nested_floats(100, scaled(1000)),
+        "10 floats": workloads.nested_floats(10, scaled(2000)),
+    }
+    works = {f"{name}, {way}": (way, items) for name, items in results.items() for way in ("callbacks", "creator")}
+    works["add_scalar"] = "add_scalar", range(scaled(50_000))
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (scratch / "works.pkl").write_bytes(cloudpickle.dumps(works))
+        places = {side: {"cwd": path} for side, path in sources(scratch).items()}  # python -c imports from there
+        command = [sys.executable, "-c", WORKER, scratch / "works.pkl"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        workers = {side: stack.enter_context(subprocess.Popen(command, **pipes, **places[side])) for side in places}
+        for name in works:
+            medians = compare({side: partial(ask, workers[side], name) for side in workers}, check_same, rounds=15)
+            report(f"Beside the release, {name}", RELEASE, medians["release"], medians["ours"])
+
+        def start(side, directory):
+            return in_fresh_process(PROGRAM, directory, "native", **places[side])[0]
+
+        medians = compare({side: partial(start, side) for side in places}, check_same, rounds=21)
+        report("Beside the release, start-up", RELEASE, medians["release"], medians["ours"])
