@@ -1,5 +1,6 @@
 """This code beside the first release. Each runs in a process of its own, and the two take turns."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -73,7 +74,9 @@ def run():
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (scratch / "works.pkl").write_bytes(cloudpickle.dumps(works))
-        places = {side: {"cwd": path} for side, path in sources(scratch).items()}  # python -c imports from there
+        # Both sides start from compiled files, as an installed package does. python -c imports from its directory.
+        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "compiled")}
+        places = {side: {"cwd": path, "env": environment} for side, path in sources(scratch).items()}
         command = [sys.executable, "-c", WORKER, scratch / "works.pkl"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         workers = {side: stack.enter_context(subprocess.Popen(command, **pipes, **places[side])) for side in places}

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import pairwise
 from traceback import walk_tb
 
@@ -25,13 +24,20 @@ def pass_on_signals(error: BaseException) -> None:
                 raise error
 
 
-@contextmanager
-def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+class ignoring:  # noqa: N801
     """Like ``contextlib.suppress``, but what a signal handler raises gets through."""
-    try:
-        yield
-    except kinds as error:
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, self._kinds):
+            return False
         pass_on_signals(error)
+        return True
 
 
 class Problems:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import json
+import pickle
 from collections.abc import Mapping
 from typing import Any
-
-import cloudpickle
 
 from tune_loggers.core.json_text import to_params_json
 from tune_loggers.core.names import PARAMS_JSON, PARAMS_PICKLE
@@ -79,7 +79,19 @@ class ParamsFiles:
         return describe(value)
 
 
+class _PlainPickler(pickle.Pickler):
+    """Gives up at anything but Python's own data. For that it writes what cloudpickle would, which is slow to load."""
+
+    def reducer_override(self, value: Any) -> Any:
+        raise pickle.PicklingError
+
+
 def _pickled(value: Any) -> bytes:
+    with ignoring(Exception):
+        _PlainPickler(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+        return pickled.getvalue()
+    import cloudpickle
+
     with ignoring(Exception):
         return bytes(cloudpickle.dumps(value))
     return b""

@@ -20,30 +20,27 @@ class StepTrail:
     """The writer's side. ``note`` adds an entry that applies from the file's next row."""
 
     def __init__(self, note: Callable[..., None], directory: Directory) -> None:
-        self._directory = directory
-        self._openings = 0
         self._note = note
         self._key: str | None = None
         self._step = self._stride = 0
         self._hidden_iteration: int | None = None
+        directory.on_opened.append(self._forget)
+
+    def _forget(self) -> None:
+        self._key = None
 
     def follow(self, row: Row, shows_step: bool = True, shows_iteration: bool = True) -> None:
         """Call this before a row is written, saying whether the file has columns for these two."""
-        is_new = row.restart or row.step_key != self._key or self._openings != self._directory.openings
-        if shows_step and shows_iteration and row.stated and not is_new and self._hidden_iteration is None:
-            self._step = row.step  # This is nearly every row.
-            return
-        step, iteration = row.step, None if shows_iteration else row.iteration
-        is_known = (shows_step and row.stated) or step == self._step + self._stride
-        expected_iteration = None if self._hidden_iteration is None else self._hidden_iteration + 1
-        if is_new or not is_known or iteration != expected_iteration:
-            if shows_step and row.step_key:
-                self._stride = 0
-            else:
-                self._stride = 1 if is_new else step - self._step
-            self._key, self._openings = row.step_key, self._directory.openings
-            self._note(AXIS, key=self._key or None, step=step, stride=self._stride, iteration=iteration)
-        self._step, self._hidden_iteration = step, iteration
+        step, is_new = row.step, row.restart or row.step_key != self._key
+        if is_new or not (row.stated and shows_step and shows_iteration) or self._hidden_iteration is not None:
+            iteration = None if shows_iteration else row.iteration
+            is_step_known = (shows_step and row.stated) or step == self._step + self._stride
+            is_iteration_known = iteration == (None if self._hidden_iteration is None else self._hidden_iteration + 1)
+            if is_new or not (is_step_known and is_iteration_known):
+                self._stride = 0 if shows_step and row.step_key else 1 if is_new else step - self._step
+                self._note(AXIS, key=row.step_key or None, step=step, stride=self._stride, iteration=iteration)
+            self._key, self._hidden_iteration = row.step_key, iteration
+        self._step = step
 
 
 def steps_after(entry: Entry, offsets: Sequence[int], stated: Sequence[Any] | None) -> list[int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tune_loggers.core.config import Config
@@ -18,18 +17,18 @@ from tune_loggers.storage.directory import Directory
 _NOTHING_KNOWN = Restart()
 
 
-@dataclass(eq=False, slots=True)
 class Seat:
     """What a run keeps for each `Logger`."""
 
-    logger: Any
-    options: Options
-    #: False if it defines ``on_result``, and so wants the result as it was given.
-    takes_rows: bool
-    #: Loggers that are given the same results share one object here, and so share each row. One that skips
-    #: or edits results goes its own way.
-    position: Position
-    file: str = ""
+    def __init__(self, logger: Any, options: Options, takes_rows: bool, position: Position) -> None:
+        self.logger = logger
+        self.options = options
+        #: False if it defines ``on_result``, and so wants the result as it was given.
+        self.takes_rows = takes_rows
+        #: Loggers that are given the same results share one object here, and so share each row. One that skips
+        #: or edits results goes its own way.
+        self.position = position
+        self.file = ""
 
 
 class Fanout:
@@ -49,6 +48,7 @@ class Fanout:
         #: Set while a result is logged that belongs to this earlier step, and so does not move the run.
         self.late_step: int | None = None
         self._result_config: Config | None = None
+        self._unreported: list[tuple[str, Exception | None]] = []
         self.forget_result()
 
     def forget_result(self) -> None:
@@ -62,14 +62,13 @@ class Fanout:
         """With ``is_shared``, other seats are given the same result by later calls, which reuse its row."""
         if not self._directory.is_due:
             self._directory.written()
-        row, before, after = self._row, self._before, self.position
+        row, before, after, rows = self._row, self._before, self.position, []
         try:
             if not (is_shared and result is self._result and result == self._top_level):
                 row = None
         except Exception as error:  # A replaced array has no truth value.
             pass_on_signals(error)
             row = None
-        rows = []
         for seat in seats:  # All move on before any writes, so a signal handler that logs finds them level.
             if row is None or before is not seat.position:
                 before = seat.position
@@ -77,21 +76,19 @@ class Fanout:
                     return
                 after = self.position
             seat.position = after
-            rows.append((seat, row))
-        errors: list[tuple[str, Exception | None]] = []
-        for seat, row in rows:
+            rows.append(row)
+        for seat, row in zip(seats, rows):  # noqa: B905 (a keyword would make this call several times as slow)
             try:
                 seat.logger.on_row(row)
             except Exception as error:
                 pass_on_signals(error)
-                errors.append((f"{type(seat.logger).__name__} could not log a result", error))
-            if seat.options.step_key and not row.stated and self.late_step is None:
-                key = seat.options.step_key
-                errors.append((f"A result has no number under step_key {key!r}; it keeps the last step.", None))
+                self._unreported.append((f"{type(seat.logger).__name__} could not log a result", error))
         if self._directory.repairs:
             self._directory.repair()
-        for problem in errors:
-            self._problems.report(*problem)
+        if self._unreported:  # only now, since under strict=True this raises
+            problems, self._unreported = self._unreported, []
+            for problem in problems:
+                self._problems.report(*problem)
 
     def _place(self, result: Mapping[Any, Any], seat: Seat, is_shared: bool) -> Row | None:
         """Flatten a result, and decide where it stands, for all loggers that are as far as this one."""
@@ -112,6 +109,8 @@ class Fanout:
         elif row.restart:
             files = [other.file for other in self.seats.values() if other.position is before]
             self._journal.restarted(files, row, _NOTHING_KNOWN if before.restart is self.restart else self.restart)
+        if not row.stated and self.late_step is None and (key := seat.options.step_key):
+            self._unreported.append((f"A result has no number under step_key {key!r}; it keeps the last step.", None))
         if row.others:
             self.large_values.handle(row, seat.options)
         self.position, self._result = after, None

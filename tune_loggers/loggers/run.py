@@ -131,7 +131,8 @@ class Run:
 
     def _open(self, past: Past, is_joining: bool = False) -> None:
         self._is_open, self.is_closed, self._status = True, False, None
-        self.directory.openings += 1
+        for forget in self.directory.on_opened:
+            forget()
         self.journal.opened(past, self.config, is_joining)
 
     # Results

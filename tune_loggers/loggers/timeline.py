@@ -5,7 +5,6 @@ This is the only place that decides. The loggers read the decision from the row,
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tune_loggers.core.config import Config
@@ -15,17 +14,23 @@ from tune_loggers.core.steps import as_step, next_step
 from tune_loggers.formats.record import CONTINUED, REPLAYED, RESET
 
 
-@dataclass(frozen=True, eq=False)
 class Restart:
-    """What is known of a restart before its first result comes."""
+    """What is known of a restart before its first result comes. Each object stands for one restart."""
 
-    #: None leaves the cause to that result. `REPLAYED` becomes `CONTINUED` if no result is repeated.
-    cause: str | None = None
-    checkpoint: str | None = None
-    #: The directory name of the trial whose checkpoint was taken over.
-    donor: str | None = None
-    #: The type and message of the error that led to it.
-    error: dict[str, str] | None = None
+    def __init__(
+        self,
+        cause: str | None = None,
+        checkpoint: str | None = None,
+        donor: str | None = None,
+        error: dict[str, str] | None = None,
+    ) -> None:
+        #: None leaves the cause to that result. `REPLAYED` becomes `CONTINUED` if no result is repeated.
+        self.cause = cause
+        self.checkpoint = checkpoint
+        #: The directory name of the trial whose checkpoint was taken over.
+        self.donor = donor
+        #: The type and message of the error that led to it.
+        self.error = error
 
 
 class Position(NamedTuple):

@@ -25,8 +25,8 @@ class Directory:
         self.on_deleted: list[Callable[[], None]] = []
         #: What is left to do once the current result has been written.
         self.repairs: list[Callable[[], None]] = []
-        #: How often the run has been opened here. After each time, writers tell the record anew how they write.
-        self.openings = 0
+        #: What to do when the run has been opened here, after which writers tell the record anew how they write.
+        self.on_opened: list[Callable[[], None]] = []
         #: Writes what its writer has buffered, so that one thread serves for that and for uploading.
         self.before_publishing: Callable[[], None] | None = None
         #: False if the next change must be announced through `written`.

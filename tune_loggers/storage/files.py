@@ -64,9 +64,9 @@ class Appender:
         try:
             if head and os.read(descriptor, len(head)) != head:
                 raise FileChangedError(f"{self.path} was changed by another program")
-            is_as_left = os.lseek(descriptor, 0, os.SEEK_END) == size
-            written = commit(permit, os.write, descriptor, data) if is_as_left else self._found(descriptor, data, size)
-            if written != len(data):
+            if os.lseek(descriptor, 0, os.SEEK_END) != size:
+                self._finish(descriptor, data, self._found(descriptor, data, size), size)
+            elif (written := commit(permit, os.write, descriptor, data)) != len(data):
                 self._finish(descriptor, data, written, size)
         except BaseException:
             os.close(descriptor)

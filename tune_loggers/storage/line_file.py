@@ -56,7 +56,8 @@ class LineFile(Generic[_Record]):
     def count(self) -> int:
         """How many results the file holds, with those that wait to be written."""
         with ignoring(OSError):  # The next write meets the same error, and reports it.
-            self._change(lambda _: self._catch_up())
+            if self._size == _UNKNOWN or not os.path.exists(self._path) or os.path.getsize(self._path) != self._size:
+                self._change(lambda _: self._catch_up())
         return self._rows + len(self._outbox)
 
     def _change(self, action: Callable[[Any], None], argument: Any = None, tries: int = _MAX_TRIES) -> None:

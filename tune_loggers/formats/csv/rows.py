@@ -48,33 +48,37 @@ class CsvRows:
         self._fieldnames: tuple[str, ...] = ()
         self._plans = Plans(self._plan)
         self._is_whole = True
-        self._openings = directory.openings
+        directory.on_opened.append(self._tell_again)
+
+    def _tell_again(self) -> None:
+        """The record may have been deleted, with all that it was told."""
+        self._is_whole = True
+        self._kinds.unrecorded.update(self._kinds.current)
 
     def write(self, row: Row) -> None:
-        if self._openings != self._directory.openings:  # The record may have been deleted, with all that it was told.
-            self._openings, self._is_whole = self._directory.openings, True
-            self._kinds.unrecorded.update(self._kinds.current)
         plan = self._plans[row.shape]
         if plan.names_columns and self._fix_columns(row.get(CSV_FIELDNAMES)):
             plan = self._plans[row.shape]
-        columns = plan.columns
+        positions, others, has_numbers, is_whole = plan.columns
         texts, non_finite = row.texts()
         cells = texts.copy()
-        for index in non_finite:
-            cells[index] = non_finite[index]
+        if non_finite:
+            for index, text in non_finite.items():
+                cells[index] = text
         size = 64 * len(cells)  # roughly their memory
-        for name, tag, slot in columns.others:
+        for name, tag, slot in others:
             cell = self._cell(name, _setting(row, tag) if slot is None else row.for_text[slot])
             size += 64 + len(cell)
             cells.append(cell)
-        is_blank = not (columns.has_numbers or any(cells[len(texts) :]))
-        if is_blank or not columns.is_whole:
-            self._note_partial()
         if self._kinds.unrecorded:
             self._kinds.record()
             self._plans.clear()  # Making a plan is when its numbers are seen.
-        if not is_blank:  # Readers do not count such a row.
-            self._trail.follow(row, row.step_key in columns.positions, ITERATION in columns.positions)
+        if has_numbers or any(cells[len(texts) :]):
+            self._trail.follow(row, row.step_key in positions, ITERATION in positions)
+        else:  # Readers do not count a blank row.
+            is_whole = False
+        if not is_whole:
+            self._note_partial()
         cells.append(b"")
         self.file.send((plan.order, cells), size)
 

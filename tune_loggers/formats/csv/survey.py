@@ -6,11 +6,9 @@ import os
 import re
 from codecs import BOM_UTF8
 from collections.abc import Container, Iterable
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from tune_loggers.core.names import PROGRESS_FILE
-from tune_loggers.formats.csv.layout import count_rows
 from tune_loggers.formats.csv.text import (
     SPREADSHEET_FLAG,
     ends_in_quotes,
@@ -56,17 +54,24 @@ def set_aside_files(names: Iterable[str]) -> list[str]:
 
 def rows_set_aside(directory: str) -> int:
     """Rows are numbered through all parts, so these come before the first of ``progress.csv``."""
-    return sum(count_rows(Path(directory, name).read_bytes()) for name in set_aside_files(os.listdir(directory)))
+    return sum(_count_rows(os.path.join(directory, name)) for name in set_aside_files(os.listdir(directory)))
+
+
+def _count_rows(path: str) -> int:
+    from tune_loggers.formats.csv.layout import count_rows  # Few runs ever meet another dialect.
+
+    with open(path, "rb") as stream:
+        return count_rows(stream.read())
 
 
 def extent(directory: str, text_columns: Container[str]) -> tuple[int, dict[str, Any]]:
     """How many results the table holds, and the numbers in the last of them. No file is changed."""
-    earlier, path = rows_set_aside(directory), Path(directory, PROGRESS_FILE)
+    earlier, path = rows_set_aside(directory), os.path.join(directory, PROGRESS_FILE)
     try:
-        with path.open("rb") as stream:
+        with open(path, "rb") as stream:
             found = survey(stream, True, text_columns)
     except ForeignDialectError:
-        return earlier + count_rows(path.read_bytes()), {}
+        return earlier + _count_rows(path), {}
     cells = zip(found.columns, split_cells(found.last), strict=False)
     return earlier + found.rows, {name: (as_object(b'{"":%b}' % cell) or {}).get("") for name, cell in cells}
 
