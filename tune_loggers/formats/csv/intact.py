@@ -18,12 +18,12 @@ from tune_loggers.core.names import LATE_COLUMN
 from tune_loggers.formats.csv.cells import typed
 from tune_loggers.formats.csv.dialect import Dialect
 from tune_loggers.formats.csv.layout import texts_of, whole_records_size
-from tune_loggers.formats.csv.text import unescape
+from tune_loggers.formats.csv.text import unescape, without_quoted
 
 _FLOAT, _TEXT = pa.float64(), pa.string()
 _AS_INFERRED = (pa.int64(), pa.bool_(), pa.null())
 # What Arrow parses at a time. That much stays in the processor's cache until its cells have been converted.
-_ARROW_BLOCK_BYTES = 2**30
+_CACHED_BYTES = 2**18
 
 
 class IntactCsvParser:
@@ -57,9 +57,16 @@ class IntactCsvParser:
             raise UnreadableError("it is damaged")
         rows = pa.py_buffer(data)[start:end]
         chosen = list(filter(self._wanted, self._names))
-        table = self._parse(rows, chosen or [self._names[0]], [name for name in chosen if name in self._dialect.kinds])
+        texts = {name: _TEXT for name in chosen if name in self._dialect.kinds}
+        try:
+            types = _floats_in_first_row(data, start, self._names, chosen) | texts
+            has_line_ends = bool(self._dialect.kinds) and b'"' in data
+            table = self._parse(rows, chosen or [self._names[0]], types, _CACHED_BYTES, has_line_ends)
+        except pa.ArrowInvalid:  # A row is longer than that, or a column of floats has other values too.
+            table = self._parse(rows, chosen or [self._names[0]], texts)
         if not chosen:
             return table_with({}, table.num_rows)
+        table = table.combine_chunks()
         numbers = sum(table.num_rows for table in self._tables) + np.arange(table.num_rows)
         floats = []
         for index, kind in enumerate(table.schema.types):
@@ -71,7 +78,7 @@ class IntactCsvParser:
                 raise UnreadableError("it has text that the record does not know of")
         if inexact := _with_huge_numbers(table, floats):
             names = [chosen[index] for index in inexact]
-            for index, text in zip(inexact, self._parse(rows, names, names).columns, strict=True):
+            for index, text in zip(inexact, self._parse(rows, names, dict.fromkeys(names, _TEXT)).columns, strict=True):
                 table = self._with_typed(table, index, text, numbers)
         return table
 
@@ -80,14 +87,16 @@ class IntactCsvParser:
         column = typed(name, text, self._dialect, numbers, refuse)
         return table if column is table.column(index) else table.set_column(index, name, column)
 
-    def _parse(self, rows: Any, names: list[str], as_text: list[str]) -> pa.Table:
+    def _parse(
+        self, rows: Any, names: list[str], types: dict[str, Any], block_size: int = 2**30, has_line_ends: bool = True
+    ) -> pa.Table:
         return arrow_csv.read_csv(
             pa.BufferReader(rows),
-            arrow_csv.ReadOptions(use_threads=False, column_names=self._names, block_size=_ARROW_BLOCK_BYTES),
-            arrow_csv.ParseOptions(newlines_in_values=True),
+            arrow_csv.ReadOptions(use_threads=False, column_names=self._names, block_size=block_size),
+            arrow_csv.ParseOptions(newlines_in_values=has_line_ends),
             arrow_csv.ConvertOptions(
                 include_columns=names,
-                column_types=dict.fromkeys(as_text, _TEXT),
+                column_types=types,
                 null_values=[""],
                 strings_can_be_null=True,
                 true_values=["True"],
@@ -104,12 +113,18 @@ def _names(header: bytes, is_escaped: bool) -> tuple[str, ...]:
     return names
 
 
+def _floats_in_first_row(data: bytes, start: int, names: tuple[str, ...], chosen: list[str]) -> dict[str, Any]:
+    """Told these types, Arrow does not try each column as integers, flags and dates first."""
+    line = without_quoted(data[start : data.find(b"\n", start, start + _CACHED_BYTES) + 1])
+    cells = dict(zip(names, line.split(b","), strict=False))
+    return {name: _FLOAT for name in chosen if b"." in cells.get(name, b"")}
+
+
 def _with_huge_numbers(table: pa.Table, floats: list[int]) -> list[int]:
     """The columns of floats that may have rounded an integer. They are rare, so all are first tried at once."""
 
     def has_huge(indices: list[int]) -> bool:
-        chunks = [chunk for index in indices for chunk in table.column(index).chunks]
-        sizes = np.abs(pa.concat_arrays(chunks).to_numpy(zero_copy_only=False))
+        sizes = np.abs(np.concatenate([table.column(index).to_numpy() for index in indices]))
         return bool((sizes >= EXACT_IN_FLOAT).any())
 
     return [index for index in floats if has_huge([index])] if floats and has_huge(floats) else []
