@@ -72,7 +72,9 @@ def test_one_bad_trial_does_not_fail_the_rest(tmp_path, warned):
     (tmp_path / "bad" / "result.json").write_bytes(b"[" * 100_000 + b"\n" + b'{"a":' * 100_000 + b"\n")
     assert set(read_results(tmp_path)["trial"]) == {"good", "no_config"}
     first, second = sorted(warned()[:-1])
-    assert warned()[-1] == "Left out 1 of 3 runs as unreadable: bad (result.json: it has no sound record)."
+    assert (
+        warned()[-1] == "Left out 1 of 3 runs as unreadable: bad (result.json: no line of it is a whole JSON object)."
+    )
     assert "bad/result.json" in first
     assert "no_config/params.json" in second
 

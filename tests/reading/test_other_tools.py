@@ -276,3 +276,9 @@ def test_a_file_system_can_be_given(tmp_path):
     below = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
     for path, filesystem in [("sweep", below), (tmp_path / "sweep", LocalFileSystem())]:
         pd.testing.assert_frame_equal(read_results(path, filesystem=filesystem), expected)
+
+
+def test_a_space_after_each_comma(tmp_path, warned):
+    frame = read_results(write(tmp_path / "metrics.csv", LIGHTNING.replace(",", ", ")))
+    assert rows(frame, "step", "val_loss") == [[49, None], [49, 0.75], [99, None]]
+    assert not warned()

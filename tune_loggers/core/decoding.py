@@ -9,7 +9,7 @@ from collections.abc import Callable
 Warn = Callable[[str], None]
 
 #: How much of a file is parsed at a time.
-BLOCK_BYTES = 2**23
+BLOCK_BYTES = 2**22
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 _NOT_ASCII = bytes(range(128, 256))

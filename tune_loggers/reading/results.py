@@ -120,7 +120,7 @@ class Reader:
             elif outcome is not None:
                 self.unreadable[run.name] = outcome
         if not tally.trials:
-            example = f": {self._causes()}" if self.unreadable else f", such as {runs[0].directory}"
+            example = f": {self._causes()}" if self.unreadable else f", such as {runs[0].name}"
             raise ValueError(f"No results could be read from the {len(runs)} run(s) found{example}.")
         if empty := len(runs) - tally.trials - len(self.unreadable):
             log.info("%d of %d runs have no results.", empty, len(runs))

@@ -124,12 +124,13 @@ class StoredRun:
             record = Record(data)
             return record, bool(record) and len(record.entries) == len(data.splitlines()) - 1
 
-        return (RECORD_FILE in self.files and self.parse(RECORD_FILE, read)) or (Record(), False)
+        has_record = RECORD_FILE in self.files and self.only_file != RECORD_FILE
+        return (has_record and self.parse(RECORD_FILE, read)) or (Record(), False)
 
     @property
     def is_foreign(self) -> bool:
         """Whether neither Ray's loggers nor ours, which had no record at first, have left a trace."""
-        files = set(self.files)
+        files = set(self.files) - {self.only_file}
         traces = {RECORD_FILE, config_history_of(PROGRESS_FILE), config_history_of(RESULT_FILE)}
         return not (files & traces or files >= {PARAMS_JSON, PARAMS_PICKLE})
 
@@ -239,7 +240,7 @@ def _run_directories(tree: Tree) -> list[str]:
         # Above other runs, a metrics.csv is a summary of them, such as our own export.
         runs |= with_metrics - {above for path in runs | with_metrics for above in _ancestors(path)}
     # A trial's checkpoints may hold copies of its logs.
-    return sorted(path for path in runs if path.rpartition("/checkpoint_")[0] not in runs)
+    return sorted(path for path in runs if (path.rpartition("/checkpoint_")[0] or None) not in runs)
 
 
 def _has_logs(names: Iterable[str]) -> bool:

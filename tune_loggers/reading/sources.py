@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import STEP, Rows, is_config, nothing, row_numbers
+from tune_loggers.core.columns import MIXED, STEP, Rows, is_config, nothing, row_numbers
 from tune_loggers.core.decoding import Warn, ignore
 from tune_loggers.core.names import CONFIG, EVENTS, PROGRESS_FILE, RESULT_FILE, STEP_KEYS
 from tune_loggers.core.values import unused_name
@@ -21,7 +21,7 @@ from tune_loggers.formats.events.reader import EventParser, Scalars
 from tune_loggers.formats.events.table import EventTable, event_table
 from tune_loggers.formats.json.reader import JsonParser
 from tune_loggers.formats.record import AXIS, OPENED, PARTIAL, Stretch
-from tune_loggers.reading.axis import guessed_axis, logged_times, recorded_axis
+from tune_loggers.reading.axis import Axis, guessed_axis, logged_times, recorded_axis
 from tune_loggers.reading.configs import with_event_config, with_logged_config, with_recorded_config
 from tune_loggers.reading.inference import with_rays_spelling
 from tune_loggers.reading.request import Request
@@ -129,8 +129,8 @@ class Sources:
                 self._check_has_steps(table, name)
                 axis = guessed_axis(table, run.is_foreign)
                 has_config = file == RESULT_FILE and any(map(is_config, table.column_names))
-            times = self._times(table, numbers, file, stretch) if self._request.needs_time else np.empty(0)
-            if axis.key == STEP and not stretch.is_recorded:  # It would only be repeated, as "step (2)".
+            times = self._times(table, numbers, axis, file, stretch) if self._request.needs_time else np.empty(0)
+            if axis.key == STEP and not stretch.is_recorded and table[STEP].type != MIXED:  # It is the axis itself.
                 table = table.drop_columns([STEP])
             table = with_first(table, STEP, axis.steps)
             if not has_config and stretch.is_recorded:
@@ -158,7 +158,7 @@ class Sources:
                     self._texts[file].append(_TextFile(name, first_number, rows))
                     first_number += rows.table.num_rows + len(rows.lost)
                 elif rows and rows.lost:
-                    run.failures[name] = "it has no sound record"
+                    run.failures[name] = "no line of it is a whole JSON object"
         return self._texts[file]
 
     def _read_json(self, name: str, warn: Warn) -> Rows:
@@ -171,17 +171,18 @@ class Sources:
         cells = self._run.follow(name, partial(CsvParser, self._needs, is_escaped), (self._axis_keys, is_escaped), warn)
         return typed_rows(cells, self._needs, dialect, first_number, warn)
 
-    def _times(self, table: pa.Table, numbers: NDArray[np.int64], file: str, stretch: Stretch) -> NDArray[np.float64]:
+    def _times(self, table: pa.Table, numbers: Any, axis: Axis, file: str, stretch: Stretch) -> NDArray[np.float64]:
         """Where the results do not state their times, the events of the same results do."""
         times = logged_times(table)
-        if np.isnan(times).any() and stretch.is_recorded and EVENTS in stretch.start and EVENTS in self._run.logs:
-            own, first = np.unique(self._events.numbers, return_index=True)
-            time_of = dict(zip(own.tolist(), self._events.times[first].tolist(), strict=True))
-            wanted = numbers - stretch.start.get(file, 0) + stretch.start[EVENTS]
-            # A CSV that left out blank rows numbers the others differently.
-            if file == RESULT_FILE or not self._run.record.about(file, PARTIAL):
-                times = np.where(np.isnan(times), [time_of.get(number, np.nan) for number in wanted.tolist()], times)
-        return times
+        if not (np.isnan(times).any() and stretch.is_recorded and EVENTS in stretch.start and EVENTS in self._run.logs):
+            return times
+        # The step must match too: a CSV that left out blank rows numbers the others differently.
+        events = self._events
+        places = zip(events.numbers.tolist(), events.table[STEP].to_pylist(), strict=True)
+        time_at = dict(reversed(list(zip(places, events.times.tolist(), strict=True))))
+        in_events = numbers - stretch.start.get(file, 0) + stretch.start[EVENTS]
+        found = [time_at.get(place, np.nan) for place in zip(in_events.tolist(), axis.steps.to_pylist(), strict=True)]
+        return np.where(np.isnan(times), found, times)
 
     def _check_has_steps(self, table: pa.Table, name: str) -> None:
         """``include``, ``exclude`` or ``csv_fieldnames`` may have left them out of the CSV; the events tell."""

@@ -119,7 +119,7 @@ class CsvParser:
             ),
         )
         return {
-            name: pc.utf8_trim(column, " ") if padded else column
+            name: _trimmed(column) if padded else column
             for (name, place), column in zip(chosen.items(), table.columns, strict=True)
             if given[int(place)] or column.null_count < len(column)
         }
@@ -138,6 +138,11 @@ class CsvParser:
             except (ValueError, AttributeError, RecursionError):
                 warn(f"has a damaged cell under {LATE_COLUMN}, which is left out")
         return {name: pa.chunked_array([cells], pa.string()) for name, cells in late.items()}
+
+
+def _trimmed(column: Any) -> Any:
+    cells = pc.utf8_trim(column, " ")
+    return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
 def _plain_layout(text: bytes) -> Layout | None:
