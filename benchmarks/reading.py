@@ -174,13 +174,13 @@ def sweep(root):
 
     tuner = tune.Tuner(
         train,
-        param_space={"n": tune.grid_search(list(range(scaled(10))))},
+        param_space={"n": tune.grid_search(list(range(scaled(4))))},
         tune_config=tune.TuneConfig(max_concurrent_trials=1, reuse_actors=True),
         run_config=tune.RunConfig(storage_path=str(root), callbacks=logger_callbacks(), verbose=0),
     )
     path = fit_quietly(tuner).experiment_path
     compare_readers(
-        "read_results, 10 trials of 1,000 PPO results",
+        "read_results, 4 trials of 1,000 PPO results",
         "ExperimentAnalysis",
         lambda: read_results(path),
         lambda: tune.ExperimentAnalysis(path).trial_dataframes,
