@@ -18,7 +18,9 @@ if __name__ == "__main__":
         .evaluation(evaluation_interval=2, evaluation_duration=2)
     )
     algorithm = config.build_algo()
-    attach(algorithm, tf2_logger_creator_factory("cartpole", sys.argv[1] if len(sys.argv) > 1 else "runs"))
+    directory = sys.argv[1] if len(sys.argv) > 1 else "runs"
+    # Frames and videos that a callback adds to the results go to a binary file, not into the CSV.
+    attach(algorithm, tf2_logger_creator_factory("cartpole", directory, arrays="files"))
     for _ in range(4):
         algorithm.train()
     algorithm.stop()

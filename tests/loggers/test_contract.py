@@ -185,6 +185,7 @@ def test_prefix_filters_and_step_key(log):
     assert files.json_rows(logdir) == [result]
 
 
+@pytest.mark.slow
 def test_legacy_scalars_are_found_by_the_event_accumulator(log):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

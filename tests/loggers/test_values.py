@@ -75,6 +75,7 @@ def test_tensors(tmp_path):
     assert files.json_rows(log(tmp_path / "many", [{"x": torch.arange(3)}])) == [{"x": [0, 1, 2]}]
 
 
+@pytest.mark.slow
 def test_non_finite_numbers_are_read_back_by_pandas_and_ray(tmp_path, warned):
     from ray.tune import Result
 
@@ -167,7 +168,7 @@ ODD = {
 }
 
 
-@pytest.mark.parametrize("name", ODD)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * ("web" in n)) for n in ODD])
 def test_what_cannot_be_held_is_named_and_spares_its_neighbours(name, tmp_path, warned):
     with UnifiedLogger({}, tmp_path, loggers=ALL) as logger:
         logger.on_result({"before": 1, "odd": ODD[name](), "after": 2})
@@ -266,6 +267,7 @@ def flat(tree, prefix=""):
 
 
 @given(st.lists(st.lists(st.dictionaries(KEYS, TREES, max_size=4), max_size=3), min_size=1, max_size=3))
+@pytest.mark.slow
 def test_any_nested_results_come_back_across_reopenings(tmp_path_factory, sessions):
     logdir = tmp_path_factory.mktemp("run")
     count = iter(range(1, 100))

@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from support import files
 
 from tune_loggers import DistributedWriter, read_results
 from tune_loggers.writers import remote
+
+pytestmark = pytest.mark.slow
 
 NEAR, FAR = {"resources": {"near": 1}}, {"resources": {"far": 1}}
 
@@ -34,7 +37,7 @@ def cluster():
 
 
 def owner_of(writer):
-    return writer._transport._actor
+    return writer._role.transport._actor
 
 
 def test_four_workers_that_never_flush(tmp_path):
@@ -174,7 +177,7 @@ def test_a_writer_made_before_ray_and_never_closed(tmp_path):
 
         @ray.remote
         def work(copy):
-            assert copy._transport is not None
+            assert copy._role.has_owner
             copy.add_scalar("x", 1, 1)
 
         ray.get(work.remote(early_copy))
@@ -195,3 +198,16 @@ def test_a_task_whose_worker_exits_and_whose_writer_is_a_global(tmp_path):
     with DistributedWriter(tmp_path) as writer:
         ray.get([work.remote(tag) for tag in "abc"])
     assert {tag: len(points) for tag, points in files.scalars(tmp_path).items()} == dict.fromkeys("abc", 5000)
+
+
+def test_a_bucket(s3, tmp_path):
+    name = os.urandom(4).hex()
+    run = f"{s3.new_bucket()}/{name}"
+    # The cluster began before the server, so its workers lack the keys in their environment.
+    with DistributedWriter(s3.uri(f"test:test@{run}")) as writer:
+        worker = Worker.remote(writer)
+        ray.get([worker.write.remote("x", 100), worker.call.remote("flush")])
+        assert len(files.scalars(s3.download(run, tmp_path / "flushed"))["x"]) == 100
+        ray.get(worker.write.remote("y", 100))
+    assert len(files.scalars(s3.download(run, tmp_path / "closed"))["y"]) == 100
+    assert not list(Path(os.environ["TUNE_LOGGERS_STAGING"]).glob(f"*/files/{name}"))

@@ -17,6 +17,7 @@ def no_root_yet(monkeypatch):
     monkeypatch.setattr(DistributedWriter, "_instance", None)
 
 
+@pytest.mark.slow
 def test_over_a_lossy_bus(tmp_path):
     context = multiprocessing.get_context("forkserver")  # A plain fork can crash once Ray has run here.
     with context.Manager() as manager:
@@ -35,7 +36,7 @@ def test_over_a_lossy_bus(tmp_path):
         **{w: [(n, n) for n in range(2000)] for w in ("w1", "w2")},
     }
     assert len(files.event_files(tmp_path / "logs")) == 1
-    assert not (tmp_path / "unused").exists()
+    assert not any((tmp_path / "unused").iterdir())
 
 
 def test_a_bus_without_a_writer_is_an_error(tmp_path):

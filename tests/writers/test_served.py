@@ -11,7 +11,7 @@ from tensorboard.compat.proto import graph_pb2
 
 from tune_loggers import Mode, SummaryWriter, TensorWriter
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.slow]
 
 
 def write_summaries(root):

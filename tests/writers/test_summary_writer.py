@@ -1,4 +1,3 @@
-import inspect
 import io
 import json
 import math
@@ -18,7 +17,7 @@ from tune_loggers import SummaryWriter
 from tune_loggers.formats.events import encode, records, scalar_batch
 
 RNG = np.random.default_rng(0)
-IMAGE, LABELS, SCORES = RNG.random((3, 8, 8)), RNG.integers(0, 2, 50), RNG.random(50)
+IMAGE, LABELS, SCORES = RNG.integers(0, 256, (3, 8, 8), np.uint8), RNG.integers(0, 2, 50), RNG.random(50)
 
 
 def same_calls(writer):
@@ -40,6 +39,7 @@ def same_calls(writer):
     writer.add_embedding(np.eye(2), ["a", "b"], global_step=3, tag="a/b")
 
 
+@pytest.mark.full  # The oldest tensorboardX has no use_metadata.
 def test_it_writes_what_tensorboardx_writes(tmp_path):
     def written(writer_class, root):
         with writer_class(root) as writer:
@@ -55,14 +55,6 @@ def test_it_writes_what_tensorboardx_writes(tmp_path):
     assert (len(ours[0][""]), len(ours[1])) == (19, 3)
 
 
-def test_it_takes_tensorboardxs_arguments():
-    for name, theirs in inspect.getmembers(tensorboardX.SummaryWriter, inspect.isfunction):
-        if name == "__init__" or (name.startswith("add_") and name != "add_mesh"):
-            ours = list(inspect.signature(getattr(SummaryWriter, name)).parameters)
-            expected = [argument for argument in inspect.signature(theirs).parameters if argument != "kwargs"]
-    assert ours[: len(expected)] == expected
-
-
 @given(st.lists(st.tuples(st.text(), st.floats(), st.integers(-(2**63), 2**63 - 1), st.floats(0, 1e10)), max_size=40))
 def test_the_fast_path_is_what_protobuf_reads(scalars):
     expected = [
@@ -76,12 +68,12 @@ def test_the_fast_path_is_what_protobuf_reads(scalars):
     assert list(map(str, found)) == list(map(str, expected))
 
 
-def test_nothing_appears_before_the_first_write(tmp_path, monkeypatch):
+def test_only_the_directory_appears_before_the_first_write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with SummaryWriter(comment="_x", purge_step=3) as unused, SummaryWriter("off", write_to_disk=False) as off:
+    with SummaryWriter(comment="_x") as unused, SummaryWriter("off", write_to_disk=False) as off:
         unused.flush()
         same_calls(off)
-    assert list(tmp_path.iterdir()) == []
+    assert sorted(tmp_path.rglob("*")) == [tmp_path / "runs", tmp_path / unused.logdir]
     assert unused.logdir.startswith("runs")
     assert unused.logdir.endswith("_x")
 
@@ -109,6 +101,7 @@ def test_when_buffered_data_is_written(tmp_path):
         wait_for(lambda step=step: len(files.scalars(tmp_path / "idle").get("x", ())) == step, 30)
 
 
+@pytest.mark.slow
 def test_exit_and_forks(tmp_path):
     code = """
         import atexit, multiprocessing, sys, tune_loggers

@@ -119,7 +119,7 @@ def test_mistakes(call, message, tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     TensorWriter(tmp_path)
-    opening = {"format": "tune_loggers.tensors", "version": 2, "worker": "w"}
+    opening = {"format": "tune_loggers.tensors", "version": 3, "worker": "w"}
     (tmp_path / "tensors" / "0.data").write_bytes(records.frame(json.dumps(opening).encode()))
     with pytest.raises(ValueError, match="upgrade"):
         TensorReader(tmp_path)
@@ -150,6 +150,7 @@ def test_one_tensor_is_one_read(tmp_path):
     assert 80_000 < process.io_counters().read_chars - opened < 250_000
 
 
+@pytest.mark.slow
 def test_reading_while_it_runs_and_after_a_kill(tmp_path):
     code = """
         import itertools, sys, numpy, tune_loggers

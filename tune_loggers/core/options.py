@@ -28,6 +28,7 @@ class OptionKeywords(TypedDict, total=False):
     escape_formulas: bool
     strict: bool
     upload_every: float
+    arrays: Literal["inline", "files"]
 
 
 _DEFAULTS: dict[str, Any] = {
@@ -41,6 +42,7 @@ _DEFAULTS: dict[str, Any] = {
     "escape_formulas": True,
     "strict": False,
     "upload_every": 10,
+    "arrays": "inline",
 }
 
 
@@ -64,6 +66,9 @@ class Options:
         self.escape_formulas: bool = _typed(values, "escape_formulas", bool)
         self.strict: bool = _typed(values, "strict", bool)
         self.upload_every = checked_period(values["upload_every"])
+        self.arrays: str = _typed(values, "arrays", str)
+        if self.arrays not in ("inline", "files"):
+            raise ValueError(f"Option 'arrays' must be 'inline' or 'files', not {self.arrays!r}.")
         if self.step_key == "":
             raise ValueError("Option 'step_key' is empty; give a flat key, or None for the automatic axis.")
         _check_backend(self.backend)

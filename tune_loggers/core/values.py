@@ -1,8 +1,8 @@
 """Turn any Python value into plain data that every format can hold.
 
-Plain data is ``None``, ``bool``, ``int``, ``float``, valid ``str``, a numeric numpy array with at
-least one axis, or a list or text-keyed dict of those. numpy is never imported here: a value can
-only be an array if its owner has loaded numpy already.
+Plain data is ``None``, ``bool``, ``int``, ``float``, valid ``str`` (which a `Picture` is), a numeric
+numpy array with at least one axis, or a list or text-keyed dict of those. numpy is never imported here:
+a value can only be an array if its owner has loaded numpy already.
 """
 
 from __future__ import annotations
@@ -17,15 +17,18 @@ from itertools import islice
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
+from tune_loggers.core.pictures import Picture, is_picture
 from tune_loggers.core.problems import pass_on_signals
 
 MAX_DEPTH = 64
 MAX_KEYS = 100_000  # in one mapping
-MAX_TEXT_ELEMENTS = 10_000_000  # in one list or array that is spelt out in CSV or JSON
-MAX_ARRAY_ELEMENTS = 250_000_000
+MAX_TEXT_ELEMENTS = 10_000_000  # in the lists and arrays that one result spells out in CSV or JSON
+MAX_ARRAY_ELEMENTS = 250_000_000  # in one array, or in those of one list together
+SMALL_ELEMENTS = 1024  # A list or array of no more than these is always spelt out.
 MAX_TABLE_CELLS = 10_000  # in a DataFrame, or a Series with named rows
 MAX_DECIMAL_INT = 10**4000  # Python refuses to read or write much longer decimal integers
 
+SINGLE_TYPES = frozenset({float, int, bool, str, type(None)})
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 _CONTAINER_COST = 25  # in elements, so that a web of shared containers meets the limit quickly
@@ -77,6 +80,18 @@ def tensor_to_numpy(value: Any) -> Any:
     return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
 
 
+def count_elements(value: Any) -> int:
+    """How many numbers and texts a plain value holds, at any depth.
+
+    >>> count_elements([1, [2, 3], {"a": "text"}])
+    4
+    """
+    if type(value) is not list and type(value) is not dict:
+        return int(getattr(value, "size", 1))
+    items = value.values() if type(value) is dict else value
+    return len(items) if SINGLE_TYPES.issuperset(map(type, items)) else sum(map(count_elements, items))
+
+
 class Simplifier:
     """Makes plain copies, and keeps a note of each thing that it had to replace or rename."""
 
@@ -85,6 +100,7 @@ class Simplifier:
         self._ancestors: set[int] = set()
         self._budget = 0
         self._in_list = False
+        self._array_elements = 0  # in the list that is being copied
 
     def plain(self, value: Any, path: str = "", depth: int = 0) -> Any:
         """A plain copy of ``value``. Arrays are not copied, and nothing is raised."""
@@ -112,7 +128,7 @@ class Simplifier:
 
     def _convert(self, value: Any, path: str, depth: int) -> Any:
         if isinstance(value, str):
-            return valid_text(value)
+            return value if type(value) is Picture else valid_text(value)
         if isinstance(value, _NAMED):
             return describe(value)
         if isinstance(value, (list, tuple, deque)):
@@ -134,6 +150,10 @@ class Simplifier:
 
     def _object(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
+        if is_picture(value):
+            picture = Picture(describe(value))
+            picture.source = value
+            return picture
         pandas = sys.modules.get("pandas")
         if pandas and isinstance(value, (pandas.Series, pandas.DataFrame)):
             return self._pandas(value, path, depth)
@@ -167,7 +187,8 @@ class Simplifier:
     def _array(self, array: Any, path: str, depth: int) -> Any:
         import numpy as np
 
-        if array.size > MAX_ARRAY_ELEMENTS:
+        self._array_elements = array.size + (self._array_elements if self._in_list else 0)
+        if self._array_elements > MAX_ARRAY_ELEMENTS:
             return self._replace(path, f"more than {MAX_ARRAY_ELEMENTS:,} elements")
         if isinstance(array, np.ma.MaskedArray) and array.dtype.kind in "biuf":
             array = np.ma.filled(array.astype(float), math.nan)
@@ -187,6 +208,8 @@ class Simplifier:
         if kinds <= {float} or (kinds == {int} and max(map(abs, items)) < MAX_DECIMAL_INT):
             return list(items)
         was_in_list, self._in_list = self._in_list, True
+        if not was_in_list:
+            self._array_elements = 0
         self._ancestors.add(id(owner))
         try:
             return [self.plain(item, path, max(depth, 1) + 1) for item in items]

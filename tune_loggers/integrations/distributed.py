@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import atexit
 import os
-import threading
-from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakSet, WeakValueDictionary
 
-from tune_loggers.core.problems import Problems, log
-from tune_loggers.integrations import last_calls
-from tune_loggers.integrations.owner import Address, OwnerTransport, ray_is_usable
+from tune_loggers.core.problems import log
+from tune_loggers.integrations.owner import Address, ray_is_usable
+from tune_loggers.integrations.roles import BusSender, Role, RootWithoutRay, View, Worker
 from tune_loggers.storage.destination import checked_destination
 from tune_loggers.storage.location import printable
-from tune_loggers.storage.paths import StrPath, is_uri
+from tune_loggers.storage.paths import StrPath
 from tune_loggers.writers.buffer import Buffer
 from tune_loggers.writers.folder import Folder
-from tune_loggers.writers.remote import Receiver, Sender
-from tune_loggers.writers.router import Router, RouterTransport, serve
+from tune_loggers.writers.remote import Receiver
+from tune_loggers.writers.router import Router, serve
 from tune_loggers.writers.summary_writer import SummaryWriter
-
-_LINGER_SECONDS = 30  # how long an owner outlives its closed root, for workers that are late
 
 # So that a copy made in the root's own process, as Tune makes of a config, stays tied to it.
 _roots: WeakValueDictionary[str, DistributedWriter] = WeakValueDictionary()
@@ -35,6 +30,12 @@ class DistributedWriter(SummaryWriter):
 
     ``flush`` and ``close`` return once this copy's calls are written. On the root, the writer that
     was constructed, they also wait for calls that workers have already made.
+
+    Args:
+        logdir: A directory on this node, or a bucket's URI.
+        *args: The further arguments of `SummaryWriter`.
+        timeout: Seconds to wait for the owner's answer.
+        **kwargs: The keywords of `SummaryWriter`.
     """
 
     _instance: ClassVar[DistributedWriter | None] = None
@@ -42,31 +43,43 @@ class DistributedWriter(SummaryWriter):
     def __init__(self, logdir: StrPath | None = None, *args: Any, timeout: float = 120.0, **kwargs: Any) -> None:
         self._init_unconnected(os.urandom(16).hex(), timeout, "", logdir, *args, **kwargs)
         _roots[self._address.name] = self
-        self._may_own = self._settings["write_to_disk"]
-        if self._may_own and (self._address.filesystem or is_uri(self._path)):
-            checked_destination(self._path, self._address.filesystem)
-        self._start_owner()
+        if self._settings["write_to_disk"]:
+            folder = Folder(*self._address.folder)
+            if folder.is_uploaded:  # The local copy is the owner's to make.
+                checked_destination(self._path, self._address.filesystem)
+            else:
+                self._make_directory(folder)
+            self._become(RootWithoutRay(self._buffer, self._address).when_passed_on())
 
-    def _connect_to_storage(self, folder: Folder) -> None:
-        """Left to the first write, since mostly the owner has the files, and not this copy."""
+    def _begin(self, folder: Folder) -> None:
+        """Left until its role is known: mostly another process has the files."""
 
     def _init_unconnected(self, name: str, timeout: float, prefix: str, *args: Any, **kwargs: Any) -> None:
-        #: A view shares the buffer of the writer that it was made from, which keeps their calls in order.
         self._views: WeakSet[DistributedWriter] = WeakSet()
+        #: For a view, the writer that it was made from.
         self._viewed: DistributedWriter | None = None
-        self._transport: OwnerTransport | RouterTransport | None = None
-        self._may_own = False
-        self._at_exit: Any = None
         SummaryWriter.__init__(self, *args, **kwargs)
         suffix, filesystem, upload_every = (
             self._settings[key] for key in ("filename_suffix", "filesystem", "upload_every")
         )
         self._address: Address = Address(name, self._path, suffix, timeout, filesystem, upload_every)
         self._prefix = prefix
+        self._role = Role(self._buffer)
+
+    def _become(self, role: Role) -> None:
+        self._role = role
+        self._use(role.buffer)
+        for view in self._views:
+            view._become(View(role.buffer))
 
     @classmethod
     def get_instance(cls, *args: Any, **kwargs: Any) -> DistributedWriter:
-        """With arguments, create this process's root writer. With none, return it."""
+        """With arguments, create this process's root writer. With none, return it.
+
+        Args:
+            *args: The arguments of `DistributedWriter`.
+            **kwargs: Its keywords.
+        """
         if args or kwargs:
             DistributedWriter._instance = cls(*args, **kwargs)
         if DistributedWriter._instance is None:
@@ -74,22 +87,21 @@ class DistributedWriter(SummaryWriter):
         return DistributedWriter._instance
 
     def with_prefix(self, prefix: str) -> DistributedWriter:
-        """A writer to the same file whose tags begin with ``prefix/``. Give each worker its own."""
+        """A writer to the same file whose tags begin with ``prefix/``. Give each worker its own.
+
+        Args:
+            prefix: The first part of its tags.
+        """
         return self._view(f"{self._prefix}{prefix.strip('/')}/")
 
     def _view(self, prefix: str) -> DistributedWriter:
         viewed = self._viewed or self
         view = _unconnected(type(self), self._address, self._settings, prefix)
-        view._viewed = viewed
+        view._viewed, view._kinds = viewed, viewed._kinds
         viewed._views.add(view)
         viewed._main.open()
-        view._use(viewed._buffer)
+        view._become(View(viewed._buffer))
         return view
-
-    def _use(self, buffer: Buffer) -> None:
-        super()._use(buffer)
-        for view in self._views:
-            view._use(buffer)
 
     def _release_when_dropped(self, buffer: Buffer) -> None:
         if self._viewed is None:
@@ -98,60 +110,35 @@ class DistributedWriter(SummaryWriter):
     def plugin(self, router: Router, is_writer: bool = False) -> DistributedWriter:
         """Run over your own message bus instead of Ray. One process must have ``is_writer=True``.
 
-        A router that is not active changes nothing.
+        Args:
+            router: Has ``is_active``, ``on`` and ``emit``. One that is not active changes nothing.
+            is_writer: Whether this process writes the file.
         """
         if self._viewed is not None:
             self._viewed.plugin(router, is_writer)
         elif router.is_active() if callable(router.is_active) else router.is_active:
-            self.close()
-            self._may_own = False
+            self._role.close()
             if is_writer:
                 receiver = Receiver(*self._address.folder)
-                self._transport = None
-                self._use(self._local_buffer(receiver))
+                self._become(Role(self._local_buffer(receiver)))
+                self._main.open()
+                self._buffer.drain()  # A purge must come before any sender's points.
                 serve(router, receiver)
             else:
-                self._transport = RouterTransport(router, self._address.timeout)
-                # A bus's own handler may log, and could never receive the answer that it waited for.
-                self._use(Sender(self._transport, is_root=False, may_block=False))
+                self._become(BusSender(router, self._address.timeout))
         return self
 
-    def close(self) -> None:
-        if self._viewed is not None:
-            self._buffer.release()
-            return
-        at_exit, self._at_exit = self._at_exit, None
-        if at_exit:
-            atexit.unregister(at_exit)
-            lingering = threading.Timer(_LINGER_SECONDS, id, [self._transport])  # It holds the owner's handle.
-            lingering.daemon = True
-            lingering.start()
-        super().close()
-
-    def _start_owner(self) -> None:
-        """Also tried when the writer is passed on, since Ray may have started in the meantime."""
-        if self._may_own and ray_is_usable():
-            self._may_own = False
-            self._buffer.close()
-            self._connect(is_root=True).start_owner()
-            # This also keeps the owner alive for the workers if the root is dropped without being closed.
-            self._at_exit = partial(Problems().attempt, self._buffer.close)
-            atexit.register(self._at_exit)
-
-    def _connect(self, is_root: bool) -> OwnerTransport:
-        transport = self._transport = OwnerTransport(self._address)
-        self._use(Sender(transport, is_root, on_burst=last_calls.watch))
-        return transport
+    def _close_buffer(self) -> None:
+        self._role.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         source = self._viewed or self
-        if isinstance(source._transport, RouterTransport):
-            raise TypeError("A writer on a router cannot be pickled; create one in each process, and call plugin().")
-        source._start_owner()
+        if (role := source._role.when_passed_on()) is not source._role:
+            source._become(role)
         if source._purge:  # It must come before any worker's points.
             source._main.open()
             source._buffer.drain()
-        return _copy, (type(self), self._address, self._settings, self._prefix, source._transport is not None)
+        return _copy, (type(self), self._address, self._settings, self._prefix, role.has_owner)
 
 
 def _unconnected(
@@ -169,13 +156,10 @@ def _copy(
     if root := _roots.get(address.name):
         return root._view(prefix)
     writer = _unconnected(cls, address, settings, prefix)
-    if has_owner:
-        writer._connect(is_root=False)
-        return writer
-    if settings["write_to_disk"] and ray_is_usable():
+    writer._become(Worker(address) if has_owner else writer._role)
+    if not has_owner and settings["write_to_disk"] and ray_is_usable():
         log.warning(
             "A DistributedWriter was pickled before Ray started; it writes to this node's %s.",
             printable(address.logdir),
         )
-    writer._use(writer._buffer)  # for the prefix
     return writer

@@ -14,10 +14,11 @@ from tune_loggers.core.options import suggestion
 
 
 class RawGraph:
-    """Nodes by name."""
+    """Nodes by name. A renamed node answers to its earlier names too, until another node takes them."""
 
     def __init__(self) -> None:
         self._nodes: dict[str, Any] = {}
+        self._by_earlier_name: dict[str, Any] = {}
         # The nodes that may have an edge to a name, so that a renaming need not visit all others.
         self._consumers: defaultdict[str, list[Any]] = defaultdict(list)
 
@@ -45,8 +46,9 @@ class RawGraph:
         for key, value in (attributes if isinstance(attributes, Mapping) else {"attributes": attributes}).items():
             node.attr[str(key)].s = str(value).encode()
 
-    def rename(self, name: str, new_name: str) -> None:
+    def add_suffix(self, name: str, suffix: str) -> None:
         node = self._node(name)
+        name, new_name = node.name, node.name + suffix
         if new_name != name and new_name in self._nodes:
             raise ValueError(f"There is already a node named {new_name!r}.")
         for other in {id(other): other for other in self._consumers.pop(name, ())}.values():
@@ -55,25 +57,30 @@ class RawGraph:
                     other.input[index] = edge.replace(name, new_name, 1)
             self._consumers[new_name].append(other)
         node.name = new_name
-        self._nodes[new_name] = self._nodes.pop(name)
+        self._nodes[new_name] = self._by_earlier_name[name] = self._nodes.pop(name)
 
     def serialize(self) -> bytes:
         if not self._nodes:
             raise ValueError("There is no graph to write: call add_node_raw() first.")
         for node in self._nodes.values():
-            for edge in node.input:
-                self._node(self._source(edge), f", which {node.name!r} takes as input")
+            for index, edge in enumerate(node.input):
+                source = self._source(edge)
+                present_name = self._node(source, f", which {node.name!r} takes as input").name
+                node.input[index] = edge.replace(source, present_name, 1)
         return bytes(graph_pb2.GraphDef(node=self._nodes.values(), versions={"producer": 22}).SerializeToString())
 
     def _source(self, edge: str) -> str:
         """An edge may name an output (``node:1``), or be a control edge (``^node``)."""
         name, _, output = edge.removeprefix("^").rpartition(":")
-        return edge if edge in self._nodes else name if name and output.isdigit() else edge.removeprefix("^")
+        if edge in self._nodes or edge in self._by_earlier_name:
+            return edge
+        return name if name and output.isdigit() else edge.removeprefix("^")
 
     def _node(self, name: str, context: str = "") -> Any:
-        if name not in self._nodes:
+        node = self._nodes.get(name, self._by_earlier_name.get(name))
+        if node is None:
             raise ValueError(f"There is no node named {name!r}{context}.{suggestion(name, self._nodes)}")
-        return self._nodes[name]
+        return node
 
 
 def tensorflow_graph(model: Any, inputs: Any) -> bytes | None:

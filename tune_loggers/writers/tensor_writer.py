@@ -7,7 +7,6 @@ import os
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,51 +16,55 @@ from numpy.typing import NDArray
 from tune_loggers.core import forks
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import tensor_to_numpy, valid_text
-from tune_loggers.formats.events.arrays import histogram_summary
 from tune_loggers.formats.events.encode import summary_record
+from tune_loggers.formats.events.histograms import Numbers, histogram_summary
 from tune_loggers.formats.tensors import records as tensor_format
-from tune_loggers.formats.tensors.records import DATA, FOLDER, INDEX, Entry, Mode, as_mode
+from tune_loggers.formats.tensors.records import FOLDER, MAX_TENSOR_BYTES, Entry, Mode, as_mode
+from tune_loggers.formats.tensors.writer import TensorFiles
 from tune_loggers.storage import files
-from tune_loggers.storage.outbox import Outbox
 from tune_loggers.storage.paths import StrPath, distinct_name, local_path
-from tune_loggers.storage.rolling_file import RollingFile
 from tune_loggers.writers.folder import EVENTS, Folder, Parcel
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-MAX_TENSOR_BYTES = 2**32 - 2**20  # Readers find records again after damage by their length's zero bytes.
-
 
 class TensorWriter:
     """Appends tensors to ``<logdir>/tensors/``, where `TensorReader` finds them.
 
-    Each is with the operating system when its call returns. With ``histograms=True``, each also
-    becomes a histogram in the TensorBoard run ``<logdir>/<worker>/<mode>``.
+    Each is with the operating system when its call returns.
+
+    Args:
+        logdir: A local directory.
+        worker: Tells this writer's tensors from those that others write under the same name and step.
+        histograms: Also write each tensor as a histogram, in the TensorBoard run ``<logdir>/<worker>/<mode>``.
     """
 
     def __init__(self, logdir: StrPath, worker: str | int = "worker_0", *, histograms: bool = False) -> None:
         self.logdir = local_path(logdir)
         self.worker = str(worker)
-        self._folder = os.path.join(self.logdir, FOLDER)
-        files.make_writable(self._folder)
+        files.make_writable(os.path.join(self.logdir, FOLDER))
         self._histograms = histograms
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._pid = forks.pid
         self._lock = threading.Lock()
-        self._outbox: Outbox[tuple[Entry, bytes]] = Outbox(self._folder, self._deliver, Problems())
         self._events = Folder(self.logdir, "")
-        self._data = RollingFile(self._next_path, partial(tensor_format.opening_record, self.worker))
-
-    def _next_path(self) -> str:
-        return os.path.join(self._folder, f"{time.time_ns():020d}-{os.urandom(4).hex()}{DATA}")
+        self._files = TensorFiles(self.logdir, self.worker, Problems(), version=1)
 
     def write_tensor(
         self, name: str, value: Any, step: int, mode: Mode = Mode.GLOBAL, mode_step: int | None = None
     ) -> None:
-        """Store a numpy, torch or TensorFlow value. ``mode_step`` defaults to ``step``."""
+        """Store a tensor exactly.
+
+        Args:
+            name: What to find it by.
+            value: A numpy, torch or TensorFlow value.
+            step: The global step.
+            mode: The phase of the run.
+            mode_step: The step within that phase. It defaults to ``step``.
+        """
         array = _exact_array(value)
         if not tensor_format.can_hold(array):
             raise TypeError(f"{name!r} holds Python objects, which cannot be stored; give it a numeric or text dtype.")
@@ -71,43 +74,42 @@ class TensorWriter:
         entry = _entry(name, step, mode, mode_step, array.shape, tensor_format.describe_dtype(array.dtype))
         self._write(entry, values)
         if self._histograms and array.size and (array.dtype.kind in "biuf" or isinstance(entry.dtype, dict)):
-            record = summary_record(entry.time, entry.mode_step, histogram_summary(valid_text(name), array))
+            record = summary_record(entry.time, entry.mode_step, histogram_summary(valid_text(name), Numbers(array)))
             self._events.write([Parcel(EVENTS, f"{distinct_name(self.worker)}/{entry.mode}", record)])
 
     def write_shape(
         self, name: str, shape: Iterable[int | None], step: int, mode: Mode = Mode.GLOBAL, mode_step: int | None = None
     ) -> None:
-        """Store a tensor's shape alone."""
+        """Store a tensor's shape alone.
+
+        Args:
+            name: What to find it by.
+            shape: The size of each axis, or None where it is unknown.
+            step: The global step.
+            mode: The phase of the run.
+            mode_step: The step within that phase. It defaults to ``step``.
+        """
         self._write(_entry(name, step, mode, mode_step, shape, None), b"")
 
     def _write(self, entry: Entry, values: bytes) -> None:
-        record = tensor_format.data_record(entry, values)
         with self._own_lock():
-            self._outbox.send((entry, record), len(record))
+            self._files.write(entry, values)
 
     def _own_lock(self) -> threading.Lock:
         if self._pid != forks.pid:
             self._start_afresh()
         return self._lock
 
-    def _deliver(self, item: tuple[Entry, bytes]) -> None:
-        entry, record = item
-        self._data.write(record)
-        # The data is what counts: readers fill any gap in the index from it.
-        with suppress(OSError), open(self._data.path.removesuffix(DATA) + INDEX, "ab") as index:
-            index.write(tensor_format.index_record(entry, self._data.size - len(record), self._data.size))
-
     def flush(self) -> None:
         """Bring everything to the disk, so that it survives a power loss."""
         with self._own_lock():
-            self._outbox.retry()
-            Problems().attempt(self._data.sync, self._events.sync)
+            Problems().attempt(self._files.sync, self._events.sync)
 
     def close(self) -> None:
+        """Try once more to write what has failed. A later call begins new files."""
         with self._own_lock():
-            self._outbox.close()
+            self._files.close()
             self._events.close()
-            self._data.close()
 
     def __enter__(self) -> Self:
         return self

@@ -77,24 +77,26 @@ class Summaries:
             changed = self._texts.get(key) != value
             self._texts[key] = value
             return self.text(key, value) if changed else b""
-        from tune_loggers.formats.events import arrays  # It needs numpy, which plain numbers do not.
+        from tune_loggers.formats.events import histograms, pixels  # They need numpy, which plain numbers do not.
 
         try:
-            classified = arrays.classify(value)
-            if classified is None:
-                return b""
-            plugin, array = classified
-            encode = arrays.image_summary if plugin == "images" else arrays.histogram_summary
-            return encode(self._tag(key, plugin), array)
+            if (images := pixels.as_images(value)) is not None:
+                return pixels.image_summary(self._tag(key, "images"), images)
+            numbers = histograms.Numbers(value)
+            return histograms.histogram_summary(self._tag(key, "histograms"), numbers) if numbers.size else b""
         except Exception as error:
             self._problems.report(f"{key!r} is left out of TensorBoard", error)
             return b""
 
     def _tag(self, key: str, plugin: str) -> str:
-        """TensorBoard fails on a tag of mixed kinds, so a value of another kind gets its own tag."""
-        tag = usual = self._prefix + key
-        while self._plugins.setdefault(tag, plugin) != plugin:
-            tag = f"{tag} ({plugin})"
-        if tag != usual:
-            self._problems.report(f"{key!r} changed its kind of value; TensorBoard shows these as {tag!r}.")
-        return tag
+        return own_tag(self._prefix + key, plugin, self._plugins, self._problems)
+
+
+def own_tag(usual: str, plugin: str, plugins: dict[str, str], problems: Problems) -> str:
+    """TensorBoard fails on a tag of mixed kinds, so a value of another kind than ``plugins`` has gets its own tag."""
+    tag = usual
+    while plugins.setdefault(tag, plugin) != plugin:
+        tag = f"{tag} ({plugin})"
+    if tag != usual:
+        problems.report(f"{usual!r} changed its kind of value; TensorBoard shows these as {tag!r}.")
+    return tag

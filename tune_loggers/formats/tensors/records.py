@@ -16,7 +16,9 @@ from tune_loggers.formats.events.records import frame
 FOLDER = "tensors"
 DATA, INDEX = ".data", ".index"
 FORMAT = "tune_loggers.tensors"
-VERSION = 1
+#: Version 2 adds `Entry.key`. Files without keys are still written as version 1, which any release reads.
+VERSION = 2
+MAX_TENSOR_BYTES = 2**32 - 2**20  # Readers find records again after damage by their length's zero bytes.
 #: The dtype of an array of ``bytes`` objects, which is what TensorFlow makes of a string tensor.
 BYTES = "bytes"
 
@@ -48,16 +50,21 @@ class Entry(NamedTuple):
     shape: list[int | None]
     dtype: Any
     time: float
+    #: What a result's reference to this tensor names it by.
+    key: str = ""
+
+    def fields(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if name != "key" or value}
 
 
-def opening_record(worker: str) -> bytes:
+def opening_record(worker: str, version: int) -> bytes:
     """The first record of a data file."""
-    return frame(json.dumps({"format": FORMAT, "version": VERSION, "worker": worker}).encode())
+    return frame(json.dumps({"format": FORMAT, "version": version, "worker": worker}).encode())
 
 
 def data_record(entry: Entry, values: bytes) -> bytes:
     """The entry as a line of JSON, then the values."""
-    return frame(json.dumps(entry._asdict()).encode() + b"\n" + values)
+    return frame(json.dumps(entry.fields()).encode() + b"\n" + values)
 
 
 def split_data(payload: bytes) -> tuple[Entry, memoryview]:
@@ -66,7 +73,7 @@ def split_data(payload: bytes) -> tuple[Entry, memoryview]:
 
 
 def index_record(entry: Entry, start: int, end: int) -> bytes:
-    return frame(json.dumps({"start": start, "end": end, **entry._asdict()}).encode())
+    return frame(json.dumps({"start": start, "end": end, **entry.fields()}).encode())
 
 
 def split_index(payload: bytes) -> tuple[Entry, int, int]:

@@ -1,0 +1,61 @@
+"""Move the large arrays of results into a tensor store, and leave references in their place."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tune_loggers.core.pictures import Picture
+from tune_loggers.core.problems import Problems
+from tune_loggers.core.values import SINGLE_TYPES, SMALL_ELEMENTS, count_elements
+from tune_loggers.formats.tensors.records import VERSION, Entry, Mode, describe_dtype, to_values
+from tune_loggers.formats.tensors.references import new_key, reference_to
+from tune_loggers.formats.tensors.writer import TensorFiles
+
+_WORKER = "results"
+_DTYPE_KINDS = {float: "f", int: "iu", bool: "b"}
+
+
+class ResultArrays(TensorFiles):
+    def __init__(self, logdir: str, problems: Problems) -> None:
+        super().__init__(logdir, _WORKER, problems, VERSION)
+
+    def with_references(self, value: Any, name: str, step: int) -> Any:
+        """A copy of a plain value, whose pictures and large arrays have been stored."""
+        if type(value) in SINGLE_TYPES:
+            return value
+        is_picture = type(value[0] if type(value) is list and value else value) is Picture
+        if (is_picture or count_elements(value) > SMALL_ELEMENTS) and (array := _as_array(value)) is not None:
+            return self._store(array, name, step)
+        if type(value) is list:
+            return [self.with_references(item, f"{name}/{index}", step) for index, item in enumerate(value)]
+        if type(value) is dict:
+            return {key: self.with_references(item, f"{name}/{key}", step) for key, item in value.items()}
+        return value
+
+    def _store(self, array: NDArray[Any], name: str, step: int) -> str:
+        key, dtype = new_key(), describe_dtype(array.dtype)
+        entry = Entry(name, Mode.GLOBAL.value, step, step, list(array.shape), dtype, time.time(), key)
+        self.write(entry, to_values(array))
+        return reference_to(array, key)
+
+
+def _as_array(value: Any) -> NDArray[Any] | None:
+    """The value as one array, or None if that would change a number or its type."""
+    if type(value) is Picture:
+        value = value.pixels
+    if type(value) is not list or not value:
+        return value if isinstance(value, np.ndarray) else None
+    kind, *other_kinds = set(map(type, value))
+    if kind in _DTYPE_KINDS and not other_kinds:
+        array = np.array(value)
+        return array if array.dtype.kind in _DTYPE_KINDS[kind] else None
+    parts: list[NDArray[Any]] = []
+    for part in map(_as_array, value):
+        if part is None or (parts and (part.shape, part.dtype) != (parts[0].shape, parts[0].dtype)):
+            return None
+        parts.append(part)
+    return np.stack(parts)
