@@ -1,6 +1,7 @@
 """A result with a video, with arrays="files" beside the default, which spells it out."""
 
 import json
+import logging
 from functools import partial
 
 import numpy as np
@@ -21,13 +22,26 @@ def check_same(directories):
     require_same(logged["inline"], TensorReader(directories["files"]).load(logged["files"]).tolist(), "video")
 
 
+def videos(frames):
+    """A game, whose sprite crosses a tiled background, and noise, which nothing can compress."""
+    rng = np.random.default_rng(0)
+    background = rng.integers(0, 256, (3, 12, 12), np.uint8).repeat(7, axis=1).repeat(7, axis=2)
+    game = np.tile(background, (1, frames, 1, 1, 1))
+    for step in range(frames):
+        game[0, step, :, 40:48, step % 76 : step % 76 + 8] = rng.integers(0, 256, (3, 8, 8))
+    noise = rng.integers(0, 256, game.shape, np.uint8)
+    return {"uint8 game": game, "float32 game": game.astype(np.float32) / 255, "uint8 noise": noise}
+
+
 def run():
-    frames = scaled(100)
-    pixels = np.random.default_rng(0).integers(0, 256, (1, frames, 3, 84, 84), np.uint8)
-    for video in (pixels, pixels.astype(np.float32) / 255):
+    frames, log = scaled(100), logging.getLogger("tune_loggers")
+    level = log.level
+    log.setLevel(logging.ERROR)  # Each inline run would advise the other side.
+    for kind, video in videos(frames).items():
         sides = {arrays: partial(one_result, video, arrays) for arrays in ("files", "inline")}
         medians = compare(sides, check_same, rounds=3)
         (seconds, size), (inline_seconds, inline_size) = medians["files"], medians["inline"]
-        work = f"A video of {frames} {video.dtype} frames in files"
+        work = f"{frames} frames of {kind} in files"
         report(work, "inline", inline_seconds, seconds)
-        report(f"{work}, on disk", "inline", inline_size, size, lambda count: f"{count / 1e6:.1f} MB")
+        report(f"{work}, on disk", "inline", inline_size, size, lambda count: f"{count / 1e6:.2f} MB")
+    log.setLevel(level)

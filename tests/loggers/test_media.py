@@ -116,6 +116,15 @@ def test_a_large_array_is_stored_once_and_exactly(name, tmp_path, warned):
     assert warned() == []
 
 
+def test_frames_take_a_tenth_of_their_text(tmp_path):
+    video = np.tile(FRAME, (1, 20, 1, 1, 1))
+    sizes = []
+    for arrays in ("files", "inline"):
+        log(tmp_path / arrays, [{"x": video}], loggers=[CSVLogger], arrays=arrays)
+        sizes.append(sum(path.stat().st_size for path in (tmp_path / arrays).rglob("*.*")))
+    assert sizes[0] < sizes[1] / 10
+
+
 def test_lists_that_are_no_one_array_keep_every_value(tmp_path):
     mixed = [2**53 + 1, 0.5] * 600
     log(tmp_path, [{"ragged": [FRAME, np.arange(2), FRAME / 2], "mixed": mixed}], arrays="files")

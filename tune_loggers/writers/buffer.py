@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import Any
 
 from tune_loggers.core import forks
@@ -57,8 +57,7 @@ class Buffer:
     def _take(self) -> list[Parcel]:
         # The alarm is set first, so that an item either is taken here or rings it.
         self.alarm, self._bytes = 1, 0
-        pop = self.pending.popleft
-        items = [pop() for _ in range(len(self.pending))]
+        items = list(map(deque.popleft, repeat(self.pending, len(self.pending))))
         parcels = []
         for kind, group in groupby(items, type):
             if kind is tuple:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,7 @@ class MediaMethods(tensorboardX.SummaryWriter):
             self._problems.report(f"{tag!r} has boxes whose corners have diverged; they are left out.")
             labels = [labels] if isinstance(labels, str) else labels
             if labels is not None and len(labels) == len(boxes):
-                labels = [labels[index] for index in np.flatnonzero(is_drawn)]
+                labels = list(compress(labels, is_drawn))
             boxes = boxes[is_drawn]
         if self._has_values(tag, array):
             pixels = to_pixels(array)

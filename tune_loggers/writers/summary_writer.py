@@ -170,15 +170,15 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
             new_style: Write a tensor, as ``tf.summary.scalar`` does.
             double_precision: With ``new_style``, write 64 bits, which TensorBoard's default loader does not show.
         """
-        if new_style or display_name is True:  # torch has its two flags where tensorboardX has its two texts.
-            is_double = double_precision or summary_description is True
-            self._add_scalar_tensor(tag, scalar_value, global_step, walltime, is_double)
-            return
         if type(scalar_value) is not float:
-            scalar_value = as_float(scalar_value)
-        if display_name or summary_description or self._uses_comet:
-            texts = (text if isinstance(text, str) else "" for text in (display_name, summary_description))
-            super().add_scalar(tag, scalar_value, global_step, walltime, *texts)
+            scalar_value = float(scalar_value) if isinstance(scalar_value, float) else as_float(scalar_value)
+        if display_name or summary_description or new_style or self._uses_comet:
+            if new_style or display_name is True:  # torch has its two flags where tensorboardX has its two texts.
+                is_double = double_precision or summary_description is True
+                self._add_scalar_tensor(tag, scalar_value, global_step, walltime, is_double)
+            else:
+                texts = [text if isinstance(text, str) else "" for text in (display_name, summary_description)]
+                super().add_scalar(tag, scalar_value, global_step, walltime, *texts)
             return
         head = self._heads.get(tag) or self._new_head(tag)
         if walltime is None and type(global_step) is int and 0 <= global_step < 2**63 and not self._has_defaults:
@@ -197,11 +197,11 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         head = self._heads[tag] = scalar_head(self._kinds.own_tag("", self._prefix + clean_tag(tag), "scalars"))
         return head
 
-    def _add_scalar_tensor(self, tag: str, value: Any, step: Any, walltime: Any, is_double: bool) -> None:
+    def _add_scalar_tensor(self, tag: str, value: float, step: Any, walltime: Any, is_double: bool) -> None:
         tensor: dict[str, Any] = {"dtype": "DT_FLOAT", "float_val": [as_float(value)]}
         if is_double:
             self._problems.report("TensorBoard shows scalars of double_precision only with --load_fast=false.")
-            tensor = {"dtype": "DT_DOUBLE", "double_val": [value if isinstance(value, float) else as_float(value)]}
+            tensor = {"dtype": "DT_DOUBLE", "double_val": [value]}
         self._main.add_summary(tensor_summary(clean_tag(tag), "scalars", **tensor), step, walltime)
 
     def add_scalars(

@@ -16,7 +16,7 @@ from tune_loggers.formats.events.records import frame
 FOLDER = "tensors"
 DATA, INDEX = ".data", ".index"
 FORMAT = "tune_loggers.tensors"
-#: Version 2 adds `Entry.key`. Files without keys are still written as version 1, which any release reads.
+#: Version 2 adds ``key`` and ``codec`` to an entry. `TensorWriter` needs neither, and writes version 1.
 VERSION = 2
 MAX_TENSOR_BYTES = 2**32 - 2**20  # Readers find records again after damage by their length's zero bytes.
 #: The dtype of an array of ``bytes`` objects, which is what TensorFlow makes of a string tensor.
@@ -52,9 +52,11 @@ class Entry(NamedTuple):
     time: float
     #: What a result's reference to this tensor names it by.
     key: str = ""
+    #: How the values are compressed, if they are.
+    codec: str = ""
 
     def fields(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if name != "key" or value}
+        return {name: value for name, value in self._asdict().items() if value or name not in self._field_defaults}
 
 
 def opening_record(worker: str, version: int) -> bytes:
@@ -102,6 +104,14 @@ def to_values(array: NDArray[Any]) -> bytes:
     return b"".join([ends.tobytes(), *array.flat])
 
 
+def compressed(values: bytes) -> tuple[bytes, str]:
+    """The values and their codec. Frames mostly shrink many times over, and zstd is quick even where they do not."""
+    import pyarrow
+
+    packed = pyarrow.compress(values, "zstd", asbytes=True)
+    return (packed, "zstd") if len(packed) < len(values) else (values, "")
+
+
 def to_array(entry: Entry, values: memoryview) -> NDArray[Any]:
     shape = [size or 0 for size in entry.shape]
     if entry.dtype == BYTES:
@@ -114,6 +124,10 @@ def to_array(entry: Entry, values: memoryview) -> NDArray[Any]:
         dtype = np.dtype(getattr(ml_dtypes, entry.dtype["ml_dtypes"]))
     else:
         dtype = np.lib.format.descr_to_dtype(_with_tuples(entry.dtype))
+    if entry.codec:
+        import pyarrow
+
+        values = memoryview(pyarrow.decompress(values, math.prod(shape) * dtype.itemsize, entry.codec))
     # frombuffer refuses object arrays, so no file can make it follow a pointer.
     array: NDArray[Any] = np.frombuffer(bytearray(values), dtype) if len(values) else np.empty(0, dtype)
     return array.reshape(shape)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tune_loggers.core.pictures import Picture
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import SINGLE_TYPES, SMALL_ELEMENTS, count_elements
-from tune_loggers.formats.tensors.records import VERSION, Entry, Mode, describe_dtype, to_values
+from tune_loggers.formats.tensors.records import VERSION, Entry, Mode, compressed, describe_dtype, to_values
 from tune_loggers.formats.tensors.references import new_key, reference_to
 from tune_loggers.formats.tensors.writer import TensorFiles
 
@@ -38,8 +38,9 @@ class ResultArrays(TensorFiles):
 
     def _store(self, array: NDArray[Any], name: str, step: int) -> str:
         key, dtype = new_key(), describe_dtype(array.dtype)
-        entry = Entry(name, Mode.GLOBAL.value, step, step, list(array.shape), dtype, time.time(), key)
-        self.write(entry, to_values(array))
+        values, codec = compressed(to_values(array))
+        entry = Entry(name, Mode.GLOBAL.value, step, step, list(array.shape), dtype, time.time(), key, codec)
+        self.write(entry, values)
         return reference_to(array, key)
 
 
