@@ -14,6 +14,8 @@ from support.waiting import wait_for
 
 from tune_loggers import TensorBoardServer, tf2_logger_creator_factory
 
+pytestmark = pytest.mark.slow
+
 
 def gone(processes):
     def ended(process):
@@ -46,6 +48,49 @@ def test_servers_side_by_side_from_the_first_free_port(tmp_path):
     assert gone(started)
 
 
+def test_several_paths_are_shown_side_by_side(tmp_path):
+    paths = [tmp_path / "old" / "a,b", tmp_path / "new" / "a,b"]
+    for path in paths:
+        log(path / "trial", iterations(1))
+    with TensorBoardServer(paths, port=0) as server:
+        wait_for(lambda: sorted(fetch(server.port, "runs")) == ["new-a-b/trial", "old-a-b/trial"])
+        links = fetch(server.port, "environment")["data_location"]
+    assert not Path(links).exists()
+    assert all((path / "trial" / "result.json").exists() for path in paths)
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """Starts a server whose TensorBoard is this code, and returns the error that it ends in."""
+
+    def start(code, logdir=tmp_path):
+        (tmp_path / "tensorboard.py").write_text(code)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        with pytest.raises(RuntimeError, match="did not start") as raised:
+            TensorBoardServer(logdir, port=0).start()
+        return str(raised.value)
+
+    return start
+
+
+def test_an_old_tensorboard_without_pkg_resources_says_what_to_install(stand_in):
+    assert "pip install 'tensorboard>=2.21'" in stand_in(
+        "raise ModuleNotFoundError(\"No module named 'pkg_resources'\")"
+    )
+
+
+def test_tensorboard_has_no_pipe_to_wait_on(stand_in):
+    assert (
+        stand_in("import os; raise SystemExit(str(os.path.samestat(os.fstat(0), os.stat(os.devnull))))")[-4:] == "True"
+    )
+
+
+def test_uris_are_not_followed_in_pieces_and_keep_their_secrets(stand_in):
+    said = stand_in("import sys; raise SystemExit(' '.join(sys.argv))", ["s3://key:hush@b/old", "s3://b/new"])
+    assert "--logdir_spec=old:s3://b/old,new:s3://b/new" in said
+    assert "reload_multifile" not in said
+
+
 def test_modules_in_the_working_directory_are_not_imported(tmp_path, monkeypatch):
     (tmp_path / "tensorboard.py").write_text("raise SystemExit('a script of the same name')")
     monkeypatch.chdir(tmp_path)
@@ -53,11 +98,10 @@ def test_modules_in_the_working_directory_are_not_imported(tmp_path, monkeypatch
         assert fetch(server.port, "environment")["data_location"] == str(tmp_path)
 
 
-def test_a_failed_start_reports_tensorboards_error(tmp_path, monkeypatch):
-    (tmp_path / "tensorboard.py").write_text("raise SystemExit('this TensorBoard is broken')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with pytest.raises(RuntimeError, match="did not start: this TensorBoard is broken"):
-        TensorBoardServer(tmp_path, port=0).start()
+def test_a_failed_start_reports_tensorboards_error(stand_in):
+    assert stand_in("raise SystemExit('this TensorBoard is broken')").endswith(
+        "did not start: this TensorBoard is broken"
+    )
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])

@@ -8,6 +8,8 @@ import pytest
 from support import files
 from support.logs import iterations, log
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "tune_loggers"]
 
 
@@ -37,10 +39,10 @@ def test_export_flags(cli, tmp_path):
 
 
 def test_summary_prints_users_text_as_text(cli):
-    assert [line.split() for line in cli("summary exp --metric loss --mode min").stdout.splitlines()] == [
-        ["trial", "best", "best_step", "last", "config/name", "config/seed"],
-        ["b", "0.5", "1", "0.5", "x", "1"],
-        ["a", "1", "1", "3", "[bold]\\x1b[2J", "0"],
+    assert [line.split() for line in cli("summary exp --metric loss --mode min").stdout.splitlines()[1:]] == [
+        ["trial", "best", "best_step", "last", "status", "config/name", "config/seed"],
+        ["b", "0.5", "1", "0.5", "unknown", "x", "1"],
+        ["a", "1", "1", "3", "unknown", "[bold]\\x1b[2J", "0"],
     ]
 
 
@@ -62,7 +64,12 @@ def test_plot(cli, tmp_path):
         ("summary exp/b --metric los --mode min", "Did you mean 'loss'"),
         ("summary exp/b --metric loss --mode min --over sead", "Did you mean 'seed'"),
         ("summary exp --metric loss", "--mode"),
-        ("board nowhere", "not a directory"),
+        ("summary exp/b --metric loss --mode min --rank-by median", "last:5"),
+        ("importance exp --metric loss --metric x --mode min", "one metric"),
+        ("status exp/b --where lr", "KEY=VALUE"),
+        ("lineage exp", "--metric and --mode"),
+        ("plot exp --metric loss -o x.png --size big", "8x5"),
+        ("board exp nowhere", "not a directory"),
     ],
 )
 def test_a_mistake_is_one_line(line, message, cli, tmp_path):

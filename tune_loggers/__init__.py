@@ -27,8 +27,11 @@ if TYPE_CHECKING:
     from tune_loggers.loggers.tf2 import TF2Logger
     from tune_loggers.loggers.unified import LOGGERS, UnifiedLogger
     from tune_loggers.outputs.export import export_results
+    from tune_loggers.outputs.importance import parameter_importance
+    from tune_loggers.outputs.lineage import read_lineage
     from tune_loggers.outputs.plot import plot_results
     from tune_loggers.outputs.summary import summarize_results
+    from tune_loggers.outputs.trials import list_metrics, read_trials
     from tune_loggers.reading.results import read_results
     from tune_loggers.reading.tensors import TensorReader
     from tune_loggers.writers.summary_writer import SummaryWriter
@@ -58,9 +61,13 @@ __all__ = [
     "UnifiedLogger",
     "attach",
     "export_results",
+    "list_metrics",
     "logger_callbacks",
+    "parameter_importance",
     "plot_results",
+    "read_lineage",
     "read_results",
+    "read_trials",
     "summarize_results",
     "tf2_logger_creator_factory",
     "to_tf_values",
@@ -82,6 +89,9 @@ _MODULES = {
     "loggers.tf2": ["TF2Logger"],
     "loggers.unified": ["LOGGERS", "UnifiedLogger"],
     "outputs.export": ["export_results"],
+    "outputs.importance": ["parameter_importance"],
+    "outputs.lineage": ["read_lineage"],
+    "outputs.trials": ["list_metrics", "read_trials"],
     "outputs.plot": ["plot_results"],
     "reading.results": ["read_results"],
     "outputs.summary": ["summarize_results"],

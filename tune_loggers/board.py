@@ -7,14 +7,18 @@ import errno
 import http.client
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from typing import IO, TYPE_CHECKING
 
+from tune_loggers.core.values import unused_name
+from tune_loggers.storage.location import printable
 from tune_loggers.storage.paths import StrPath, is_uri, local_path
 
 if TYPE_CHECKING:
@@ -24,17 +28,27 @@ _START_SECONDS = 180  # Where TensorBoard falls back to its Python loader, it im
 _PORTS_TO_TRY = 200
 _ANNOUNCEMENT = re.compile(r"TensorBoard \S+ at http://\S+:(\d+)/")
 
-# TensorBoard's own main, made to end when its standard input does: that is, when we do, even if killed.
+# TensorBoard's own main, made to end when we do, even if killed. It watches our process, not a pipe from us:
+# on Windows, a thread that waits on standard input deadlocks the import of numpy.
 _PROGRAM = """
 import sys
 sys.path[:] = filter(None, sys.path)  # A random.py in the working directory is not the one meant.
 import os, signal, threading, time
-def end_with_parent():
-    os.read(0, 1)
+def end_with(owner, parent):
+    if sys.platform == "win32":
+        import _winapi
+        _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, owner), _winapi.INFINITE)
+    else:
+        try:
+            while os.getppid() == parent:
+                os.kill(owner, 0)  # Sends nothing, but raises if the owner was gone before we first looked.
+                time.sleep(0.2)
+        except OSError:
+            pass
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(3)
     os._exit(0)
-threading.Thread(target=end_with_parent, daemon=True).start()
+threading.Thread(target=end_with, args=(int(sys.argv.pop(1)), os.getppid()), daemon=True).start()
 from tensorboard.main import run_main
 run_main()
 """
@@ -43,15 +57,23 @@ _shared: dict[str, TensorBoardServer] = {}
 
 
 class TensorBoardServer:
-    """This environment's TensorBoard over ``logdir``, on the first free port from ``port``.
+    """This environment's TensorBoard. It runs from `start` until `stop` or the end of this process.
 
-    It runs from `start` until `stop` or the end of this process. ``port=0`` takes any free port.
+    Args:
+        logdir: The directory or URI to show, or a list of them to show side by side.
+        port: The first port to try; 0 takes any free one.
+        host: The address to listen on.
     """
 
-    def __init__(self, logdir: StrPath, *, port: int = 6006, host: str = "127.0.0.1") -> None:
+    def __init__(self, logdir: StrPath | Iterable[StrPath], *, port: int = 6006, host: str = "127.0.0.1") -> None:
         if not 0 <= port <= 65535:
             raise ValueError(f"'port' must be from 0 to 65535, not {port}.")
-        self.logdir = os.fspath(logdir) if is_uri(logdir) else local_path(logdir)
+        given = [logdir] if isinstance(logdir, (str, os.PathLike)) else logdir
+        self._logdirs = list(dict.fromkeys(os.fspath(path) if is_uri(path) else local_path(path) for path in given))
+        if not self._logdirs:
+            raise ValueError("No directory was given.")
+        self.logdir = self._logdirs[0]
+        self._links: str | None = None
         self.host = host
         self.port = self._first_port = port
         self._process: subprocess.Popen[bytes] | None = None
@@ -97,9 +119,10 @@ class TensorBoardServer:
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()
-        for stream in (process.stdin, self._output):
-            if stream:
-                stream.close()
+        if self._output:
+            self._output.close()
+        if self._links:
+            shutil.rmtree(self._links, ignore_errors=True)  # It removes the links, and not what they lead to.
 
     def wait(self) -> None:
         """Block until the server is stopped. Raises if it ends by itself."""
@@ -107,7 +130,7 @@ class TensorBoardServer:
         if process is not None:
             process.wait()
             if self._process is process:
-                raise RuntimeError(f"TensorBoard ended: {_last_words(self._read_output())}")
+                raise RuntimeError(f"TensorBoard ended: {self._last_words()}")
 
     def __enter__(self) -> Self:
         return self.start()
@@ -118,13 +141,15 @@ class TensorBoardServer:
     def _launch(self, port: int) -> bool:
         """Whether the server came up; False if it lost the port to another process."""
         self.stop()
-        flags = [f"--logdir={self.logdir}", f"--host={self.host}", f"--port={port}", "--reload_multifile=true"]
+        flags = [self._logdir_flag(), f"--host={self.host}", f"--port={port}"]
+        # On a bucket, a run's pieces are merged into one file as it goes, and following both would show them twice.
+        flags += [] if any(map(is_uri, self._logdirs)) else ["--reload_multifile=true"]
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._owner = os.getpid()
         # In its own session, so that interrupting a notebook cell does not take the server with it.
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, *flags],
-            stdin=subprocess.PIPE,
+            [sys.executable, "-c", _PROGRAM, str(self._owner), *flags],
+            stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -137,11 +162,33 @@ class TensorBoardServer:
                 if self._answers():
                     return True
             time.sleep(0.05)
-        output = self._read_output()
-        if "already in use" in output:
+        if "already in use" in self._read_output():
             return False
-        reason = f"no answer in {_START_SECONDS} s" if self.running else _last_words(output)
+        reason = f"no answer in {_START_SECONDS} s" if self.running else self._last_words()
         raise RuntimeError(f"TensorBoard did not start: {reason}")
+
+    def _logdir_flag(self) -> str:
+        if len(self._logdirs) == 1:
+            return f"--logdir={self.logdir}"
+        named = dict(zip(_distinct_names(self._logdirs), self._logdirs, strict=True))
+        if not any(map(is_uri, self._logdirs)):  # A directory of links suits TensorBoard's fast loader, and any name.
+            self._links = tempfile.mkdtemp(prefix="tune-loggers-board-")
+            with suppress(OSError):  # Windows lets few users make links.
+                for name, path in named.items():
+                    os.symlink(path, os.path.join(self._links, name), target_is_directory=True)
+                return f"--logdir={self._links}"
+        if commas := [printable(path) for path in self._logdirs if "," in path]:
+            raise ValueError(f"TensorBoard cannot show {commas[0]} beside other paths, since its name has a comma.")
+        return "--logdir_spec=" + ",".join(f"{name}:{path}" for name, path in named.items())
+
+    def _last_words(self) -> str:
+        lines = [line.strip() for line in self._read_output().splitlines() if line.strip()]
+        words = lines[-1] if lines else "it gave no reason"
+        for path in self._logdirs:
+            words = words.replace(path, printable(path))
+        if "pkg_resources" in words:
+            words += ". TensorBoard before 2.21 needs it: pip install 'tensorboard>=2.21', or else 'setuptools<81'."
+        return words
 
     def _read_output(self) -> str:
         assert self._output is not None
@@ -173,13 +220,19 @@ def shared_server(logdir: str) -> TensorBoardServer:
     """This process's one running server over a directory."""
     server = _shared.setdefault(logdir, TensorBoardServer(logdir))
     if not server.running:
-        print(f"TensorBoard for {logdir}: {server.start().url}", file=sys.stderr)
+        print(f"TensorBoard for {printable(logdir)}: {server.start().url}", file=sys.stderr)
     return server
 
 
-def _last_words(output: str) -> str:
-    lines = [line.strip() for line in output.splitlines() if line.strip()]
-    return lines[-1] if lines else "it gave no reason"
+def _distinct_names(paths: list[str]) -> list[str]:
+    """The end of each path: as many of its parts as it takes to tell them apart."""
+    parts = [re.findall(r"[^/\\:,]+", printable(path)) or ["root"] for path in paths]
+    lengths = range(1, max(map(len, parts)) + 1)
+    length = next((n for n in lengths if len({tuple(own[-n:]) for own in parts}) == len(parts)), 1)
+    names: list[str] = []
+    for own in parts:
+        names.append(unused_name("-".join(own[-length:]), names))
+    return names
 
 
 def _show_in_notebook(port: int) -> None:

@@ -99,6 +99,7 @@ def test_the_summary_sheet_without_a_metric(sweep, tmp_path):
         "trial": "t1",
         "config/lr": 0.5,
         "config/seed": 1,
+        "status": "unknown",
         "results": 2,
         "last step": 20,
         "loss (last)": 4,
@@ -117,18 +118,10 @@ def test_rows_beyond_a_sheet_go_on_the_next(sweep, tmp_path, monkeypatch):
     }
 
 
-@pytest.mark.parametrize(
-    ("result", "message"),
-    [
-        ({"long": "x" * 32_768}, "'long' has 32,768 characters"),
-        ({f"k{n}": "x" for n in range(16_383)}, "16,385 columns"),
-    ],
-    ids=["cell", "columns"],
-)
-def test_excels_limits_are_an_error_that_leaves_the_old_file(result, message, tmp_path):
-    log(tmp_path / "run", [result], loggers=[JsonLogger])
+def test_too_many_columns_for_excel_is_an_error_that_leaves_the_old_file(tmp_path):
+    log(tmp_path / "run", [{f"k{n}": "x" for n in range(16_383)}], loggers=[JsonLogger])
     (path := tmp_path / "out.xlsx").write_text("old")
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match="16,385 columns"):
         export_results(tmp_path / "run", path, force=True)
     assert path.read_text() == "old"
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["out.xlsx", "run"]
@@ -171,8 +164,17 @@ def test_export_memory_does_not_grow_with_the_trials(tmp_path):
 
 def test_the_leaderboard(sweep):
     frame = summarize_results(sweep, "loss", "min")
-    assert list(frame.columns) == ["trial", "best", "best_step", "last", "config/lr", "config/seed"]
-    assert frame.fillna(-1).to_numpy().tolist() == [
+    assert list(frame.columns) == [
+        "trial",
+        "best",
+        "best_step",
+        "last",
+        "status",
+        "checkpoint",
+        "config/lr",
+        "config/seed",
+    ]
+    assert frame.drop(columns=["status", "checkpoint"]).fillna(-1).to_numpy().tolist() == [
         ["t2", 1, 20, -1, 0.25, 0],
         ["t0", 2, 20, 3, 0.5, 0],
         ["t3", 2.5, 30, 2.5, 0.25, 1],

@@ -1,176 +1,172 @@
-"""One metric across a sweep, and the configs that tell its trials apart."""
+"""How each trial did by a metric: its curve, and the row that it is ranked by."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import CONFIG_PREFIX, STEP, floats_of, is_config, is_metric, values_of
-from tune_loggers.core.options import suggestion
+from tune_loggers.analysis.names import metric_suggestion
+from tune_loggers.analysis.survey import Survey
+from tune_loggers.core.columns import MIXED, STEP, floats_of, values_of
 from tune_loggers.core.problems import log
-from tune_loggers.core.values import unused_name
+from tune_loggers.formats.record import REPLACED
+from tune_loggers.reading.checkpoints import Candidates, candidates, turns
+from tune_loggers.reading.statuses import Config, TrialInfo, config_at
 from tune_loggers.reading.trial import Trial
 
-Config = dict[str, Any]
 Direction = Literal["min", "max"]
-Over = str | Iterable[str] | None
+Metrics = str | Iterable[str]
 
 
 @dataclass
 class Curve:
-    """The rows of a trial that have the metric. NaN counts as a value."""
+    """The rows of a trial that have a metric. NaN counts as a value."""
 
-    name: str
-    steps: NDArray[np.int64]
-    values: NDArray[np.float64]
-    first_config: Config
-    part: str
-    #: The best row, with its exact value and the config that produced it.
+    steps: NDArray[Any] = field(default_factory=lambda: np.empty(0, np.int64))
+    values: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
+    #: For each point, how many `turns` came before it. Points are joined only while this stays the same.
+    legs: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
+
+
+@dataclass(eq=False)
+class Standing:
+    """Values are exact, and None where the trial has none."""
+
+    trial: TrialInfo
+    curves: dict[str, Curve]
+    #: At the deciding row: the best one, or the last if the ranking goes by that.
+    config: Config
+    further: dict[str, Any] = field(default_factory=dict)
+    checkpoints: Candidates = field(default_factory=Candidates)
+    step: float | None = None
     best: Any = None
-    best_step: int | None = None
-    best_config: Config | None = None
+    best_step: float | None = None
     last: Any = None
+    #: What the trial is ranked by.
+    score: Any = None
+    step_key: str | None = None
+    has_turns: bool = False
 
 
-class Curves:
-    """Collects a curve from each trial."""
+class Criterion:
+    """What makes one trial better than another. The first metric decides, and the others are shown beside it."""
 
-    def __init__(self, metric: str, mode: Direction | None) -> None:
+    def __init__(self, metric: Metrics, mode: Direction | None, rank_by: str = "best") -> None:
+        self.metrics = list(dict.fromkeys([metric] if isinstance(metric, str) else metric))
+        if not self.metrics or not all(isinstance(name, str) for name in self.metrics):
+            raise ValueError(f"'metric' must be a name or a list of names, not {metric!r}.")
         if mode not in ("min", "max", None):
             raise ValueError(f"'mode' must be 'min' or 'max', not {mode!r}.")
-        self.metric = metric
-        self.mode = mode
-        self._curves: list[Curve] = []
-        self._other_metrics: set[str] = set()
+        if not re.fullmatch(r"best|last(:[1-9]\d*)?", str(rank_by)):
+            raise ValueError(f"Rank by 'best', 'last', or the mean of the last N as in 'last:5', not {rank_by!r}.")
+        self.metric, self.mode = self.metrics[0], mode
+        #: How many of the last values count; 0 for the best one.
+        self.window = 0 if rank_by == "best" else int(rank_by.partition(":")[2] or 1)
+        self.column = {0: "best", 1: "last"}.get(self.window, f"last_{self.window}")
 
-    def add(self, trial: Trial) -> None:
-        table = trial.table
-        self._other_metrics.update(filter(is_metric, table.column_names))
-        column = table[self.metric] if self.metric in table.column_names else pa.chunked_array([pa.nulls(len(table))])
-        exact = values_of(column)
-        rows = np.flatnonzero([isinstance(value, (int, float)) for value in exact])
-        if trial.part and not rows.size:
-            return
-        steps, values = table[STEP].to_numpy()[rows], floats_of(column)[rows]
-        curve = Curve(trial.name, steps, values, config_at(table, 0), trial.part)
-        ranked = [row for row in rows.tolist() if exact[row] == exact[row]]  # not NaN
-        if rows.size:
-            curve.last = exact[rows[-1]]
-        if ranked and self.mode:
-            row = (min if self.mode == "min" else max)(ranked, key=exact.__getitem__)
-            curve.best, curve.best_step, curve.best_config = exact[row], table[STEP][row].as_py(), config_at(table, row)
-        self._curves.append(curve)
+    @classmethod
+    def for_ranking(cls, metric: Metrics, mode: Direction, rank_by: str) -> Criterion:
+        if mode is None:
+            raise ValueError("'mode' must be 'min' or 'max'.")
+        return cls(metric, mode, rank_by)
 
-    def checked(self) -> list[Curve]:
-        """The curves, unless no trial has the metric."""
-        if any(curve.steps.size for curve in self._curves):
-            return self._curves
-        if self.metric in self._other_metrics:
-            raise ValueError(f"The metric {self.metric!r} holds no numbers.")
-        raise ValueError(f"No trial has the metric {self.metric!r}.{suggestion(self.metric, self._other_metrics)}")
+    def __str__(self) -> str:
+        best = "lowest" if self.mode == "min" else "highest"
+        which = {0: best, 1: "last"}.get(self.window, f"mean of the last {self.window} values of")
+        return f"{which} {self.metric}"
 
+    def wants(self, column: str) -> bool:
+        return column in self.metrics
 
-def collect_curves(trials: Iterable[Trial], metric: str, mode: Direction | None) -> list[Curve]:
-    curves = Curves(metric, mode)
-    for trial in trials:
-        curves.add(trial)
-    return curves.checked()
+    def order(self, score: Any) -> tuple[bool, Any]:
+        """A sort key that puts the best first, and gaps and NaN last."""
+        if score is None or score != score:  # noqa: PLR0124
+            return True, 0
+        return False, score if self.mode == "min" else -score
 
+    def standing(self, info: TrialInfo, trial: Trial | None, also: Sequence[str] = ()) -> Standing:
+        """``also`` names further metrics whose curves to keep."""
+        standing = Standing(info, {name: Curve() for name in [*self.metrics, *also]}, info.first_config)
+        if trial is None:
+            return standing
+        table, turned = trial.table, turns(trial)
+        steps, rows = table[STEP].to_numpy(), {name: _rows_with_numbers(table, name) for name in standing.curves}
+        for name, at in rows.items():
+            if at.size:
+                legs = np.searchsorted(turned, at, "right").astype(np.int32)
+                standing.curves[name] = Curve(steps[at], floats_of(table[name])[at], legs)
+        standing.step_key, standing.has_turns = trial.step_key, bool(turned.size)
+        if not rows[self.metric].size or info.status == REPLACED:
+            return standing
+        row = self._score(standing, table, rows[self.metric])
+        if row is None:
+            return standing
+        standing.step, standing.config = steps[row].item(), config_at(table, row)
+        standing.checkpoints = candidates(trial, row)
+        start = turned[turned <= row].max(initial=0)  # Earlier values are those of other weights.
+        for name in self.metrics[1:]:
+            earlier = rows[name][(rows[name] >= start) & (rows[name] <= row)]
+            standing.further[name] = _exact(table[name], earlier[-1]) if earlier.size else None
+        return standing
 
-def config_at(table: pa.Table, row: int) -> Config:
-    return {name: values_of(table[name].slice(row, 1))[0] for name in table.column_names if is_config(name)}
-
-
-def _identity(value: Any) -> Any:
-    """Equal for 1 and 1.0, and for two NaNs, but not for 1 and True."""
-    return repr(value) if isinstance(value, bool) or value != value else (value,)  # noqa: PLR0124
-
-
-def varying_keys(configs: Sequence[Config]) -> list[str]:
-    keys = dict.fromkeys(key for config in configs for key in config)
-    return [key for key in keys if len({_identity(config.get(key)) for config in configs}) > 1]
-
-
-def label(config: Config, keys: Sequence[str]) -> str:
-    """
-    >>> label({"config/lr": 0.012345678, "config/net": "big"}, ["config/lr", "config/net"])
-    'lr=0.0123457, net=big'
-    """
-    values = ((key.removeprefix(CONFIG_PREFIX), config.get(key)) for key in keys)
-    return ", ".join(f"{key}={value:g}" if isinstance(value, float) else f"{key}={value}" for key, value in values)
-
-
-@dataclass
-class Group:
-    """Trials whose first configs differ only in the keys that are combined over."""
-
-    name: str
-    config: Config
-    members: list[int]
-
-
-def group_curves(curves: Sequence[Curve], over: Over) -> list[Group]:
-    return group_over([curve.first_config for curve in curves], [curve.part for curve in curves], over)
-
-
-def group_over(configs: Sequence[Config], parts: Sequence[str], over: Over) -> list[Group]:
-    """A sub-run, such as ``loss/train``, is combined only with that sub-run of other trials."""
-    known = {key.removeprefix(CONFIG_PREFIX) for config in configs for key in config}
-    ignored = set()
-    for given in [over] if isinstance(over, str) else over or ():
-        key = given if given in known else given.removeprefix(CONFIG_PREFIX)
-        if key not in known:
-            raise ValueError(f"No trial has the config key {given!r}.{suggestion(key, known)}")
-        ignored.add(CONFIG_PREFIX + key)
-        if lacking := sum(CONFIG_PREFIX + key not in config for config in configs):
-            log.warning("%d of %d trials have no config key %r.", lacking, len(configs), key)
-    rest = [{key: value for key, value in config.items() if key not in ignored} for config in configs]
-    keys = varying_keys(rest)
-    groups: dict[tuple[Any, ...], Group] = {}
-    names: set[str] = set()
-    for index, (config, part) in enumerate(zip(rest, parts, strict=True)):
-        identity = (part, *(_identity(config.get(key)) for key in keys))
-        if identity not in groups:
-            name = (label(config, keys) or "all trials") + (f" ({part})" if part else "")
-            groups[identity] = Group(unused_name(name, names), config, [])
-            names.add(groups[identity].name)
-        groups[identity].members.append(index)
-    return list(groups.values())
-
-
-class Moments:
-    """Mean, sample standard deviation and count of arrays added one at a time. NaN is a gap."""
-
-    def __init__(self, size: int) -> None:
-        self.count = np.zeros(size, np.int64)
-        self._sum = np.zeros(size)
-        self._squares = np.zeros(size)  # around the running mean, which is stable where raw squares are not
-
-    def add(self, values: NDArray[np.float64]) -> None:
-        present = ~np.isnan(values)
+    def _score(self, standing: Standing, table: pa.Table, rows: NDArray[np.intp]) -> int | None:
+        """Fill in the values, and return the deciding row."""
+        column, values, best_row = table[self.metric], standing.curves[self.metric].values, None
+        standing.last = _exact(column, rows[-1])
+        if self.mode and not np.isnan(values).all():
+            # Large integers that differ can be the same float, so the exact values settle a tie.
+            tied = rows[values == (np.nanmin(values) if self.mode == "min" else np.nanmax(values))]
+            exact = values_of(column.take(tied))
+            standing.best = (min if self.mode == "min" else max)(exact)
+            best_row = int(tied[exact.index(standing.best)])
+            standing.best_step = table[STEP][best_row].as_py()
+        if not self.window:
+            standing.score = standing.best
+            return best_row
         with np.errstate(all="ignore"):
-            before = np.where(self.count > 0, self.mean, values)
-            self.count += present
-            self._sum += np.where(present, values, 0)
-            self._squares += np.where(present, (values - before) * (values - self.mean), 0)
+            standing.score = standing.last if self.window == 1 else float(values[-self.window :].mean())
+        return int(rows[-1])
 
-    @property
-    def mean(self) -> NDArray[np.float64]:
-        return np.where(self.count > 0, self._sum / np.maximum(self.count, 1), np.nan)
+    def collect(self, survey: Survey) -> list[Standing]:
+        return self.checked([self.standing(*found) for found in survey], survey)
 
-    @property
-    def std(self) -> NDArray[np.float64]:
-        return np.where(self.count > 1, np.sqrt(np.abs(self._squares) / np.maximum(self.count - 1, 1)), np.nan)
+    def checked(self, standings: Sequence[Standing], survey: Survey) -> list[Standing]:
+        """Without the sub-runs that are about other metrics. Raises if no trial has one of the metrics."""
+        survey.require_results()
+        for name in self.metrics:
+            if not any(standing.curves[name].steps.size for standing in standings):
+                if name in survey.reader.column_names:
+                    raise ValueError(f"The metric {name!r} holds no numbers in these trials.")
+                raise ValueError(
+                    f"No trial has the metric {name!r}.{metric_suggestion(name, survey.reader.column_names)}"
+                )
+        return [s for s in standings if not s.trial.part or any(s.curves[name].steps.size for name in self.metrics)]
 
 
-def on_grid(steps: NDArray[np.int64], values: NDArray[np.float64], grid: NDArray[np.int64]) -> NDArray[np.float64]:
-    """The last value logged at each of the grid's steps, which must include all of ``steps``."""
-    placed = np.full(len(grid), np.nan)
-    present = ~np.isnan(values)
-    placed[np.searchsorted(grid, steps[present])] = values[present]
-    return placed
+def _rows_with_numbers(table: pa.Table, name: str) -> NDArray[np.intp]:
+    index = table.schema.get_field_index(name)
+    if index < 0 or table.column(index).type in (pa.string(), pa.null()):
+        return np.empty(0, np.intp)
+    column = table.column(index)
+    if column.type == MIXED:
+        return np.flatnonzero([isinstance(value, (int, float)) for value in values_of(column)])
+    return np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False))
+
+
+def _exact(column: Any, row: int) -> Any:
+    return values_of(column.slice(row, 1))[0]
+
+
+def axis_label(standings: Sequence[Standing]) -> str:
+    """What the steps count. Warns if that differs between the trials."""
+    drawn = (standing for standing in standings if any(curve.steps.size for curve in standing.curves.values()))
+    keys = list(dict.fromkeys(standing.step_key or STEP for standing in drawn))
+    if len(keys) > 1:
+        log.warning("The trials' steps count different things (%s); --x chooses one for all.", ", ".join(keys))
+    return " or ".join(keys) or STEP

@@ -4,58 +4,117 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.curves import Curve, Direction, Moments, Over, group_curves, label, on_grid, varying_keys
+from tune_loggers.analysis.curves import Criterion, Curve, Standing
+from tune_loggers.analysis.names import label, listed, short_names
+from tune_loggers.analysis.seeds import Grouping, Moments, on_grid, varying_keys
+from tune_loggers.analysis.text import spelt_out
+from tune_loggers.core.problems import log
+from tune_loggers.formats.record import REPLACED
+
+
+class Subject(NamedTuple):
+    """What one line stands for: a trial, or the trials of a group that go into its mean."""
+
+    label: str
+    members: Sequence[Standing]
+    is_mean: bool
 
 
 class Line(NamedTuple):
-    label: str
     steps: NDArray[np.int64]
     values: NDArray[np.float64]  # all finite
-    spread: NDArray[np.float64] | None = None
+    #: The points that are not joined to the one before, and those of them that follow an exploit.
+    breaks: NDArray[np.intp]
+    turns: NDArray[np.intp]
+    #: For a mean, its trials at each step.
+    moments: Moments | None = None
+
+    def with_gaps(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Steps and values, with NaN at each break."""
+        return np.insert(self.steps.astype(float), self.breaks, np.nan), np.insert(self.values, self.breaks, np.nan)
 
 
-def lines_of(curves: Sequence[Curve], over: Over, mode: Direction | None) -> list[Line]:
-    """A line per trial, or per group. The best come first; without a mode, the highest at the end."""
-    if over:
-        groups = group_curves(curves, over)
-        lines = [_mean_line(group.name, [curves[index] for index in group.members]) for group in groups]
-    else:
-        configs = [curve.first_config for curve in curves]
-        keys = varying_keys(configs)
-        labels = [label(config, keys) for config in configs]
-        uses = Counter(labels)
-        lines = [
-            Line(
-                text if text and uses[text] == 1 else f"{text} ({curve.name})" if text else curve.name, *_finite(curve)
-            )
-            for text, curve in zip(labels, curves, strict=True)
-        ]
+def subjects_of(standings: Sequence[Standing], grouping: Grouping, criterion: Criterion) -> list[Subject]:
+    """The best come first; without a mode, the highest at the end. Failed trials come last."""
+    subjects = _groups(standings, grouping, criterion) if grouping else _trials(standings)
 
-    def score(line: Line) -> Any:
-        if not line.values.size:
-            return np.inf
-        return line.values.min() if mode == "min" else -line.values.max() if mode == "max" else -line.values[-1]
+    def order(subject: Subject) -> tuple[bool, bool, float]:
+        scores = [member.score if criterion.mode else member.last for member in subject.members]
+        with np.errstate(all="ignore"):
+            known = [min(max(score, -1e308), 1e308) for score in scores if score is not None]
+            lacks_score, place = criterion.order(float(np.mean(known)) if known else None)
+        return lacks_score, not all(member.trial.is_sound for member in subject.members), place
 
-    return sorted(lines, key=score)
+    return sorted(subjects, key=order)
 
 
-def _finite(curve: Curve) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+def _groups(standings: Sequence[Standing], grouping: Grouping, criterion: Criterion) -> list[Subject]:
+    subjects = []
+    for group in grouping.groups([standing.trial for standing in standings]):
+        members = [standings[index] for index in group.members if standings[index].trial.is_sound]
+        count = sum(any(np.isfinite(m.curves[name].values).any() for name in criterion.metrics) for m in members)
+        failed = f", {len(group.members) - len(members)} failed" if len(members) < len(group.members) else ""
+        subjects.append(Subject(f"{spelt_out(group.name)} (n={count}{failed})", members, True))
+    return subjects
+
+
+def _trials(standings: Sequence[Standing]) -> list[Subject]:
+    names = short_names([standing.trial for standing in standings])
+    if replaced := [names[s.trial.name] for s in standings if s.trial.results and s.trial.status == REPLACED]:
+        log.info("Not drawn, since Tune replaced them: %s.", listed(replaced))
+    drawn = [standing for standing in standings if standing.trial.results and standing.trial.status != REPLACED]
+    keys = varying_keys([config for s in drawn for config in (s.trial.first_config, s.trial.config)])
+    has_sweeps = len({standing.trial.sweep for standing in drawn}) > 1
+    texts = [label(standing.trial.config, keys) for standing in drawn]
+    uses = Counter((standing.trial.sweep, text) for standing, text in zip(drawn, texts, strict=True))
+    subjects = []
+    for standing, config in zip(drawn, texts, strict=True):
+        trial, name = standing.trial, names[standing.trial.name]
+        if not config:
+            text = name
+        elif standing.has_turns or label(trial.first_config, keys) != config:  # No one config made this line.
+            text = f"{name} (last: {config})"
+        elif uses[trial.sweep, config] > 1:
+            text = f"{config} ({name})"
+        else:
+            text = f"{trial.sweep}: {config}" if has_sweeps else config
+        subjects.append(Subject(spelt_out(text if trial.is_sound else f"{text} (failed)"), [standing], False))
+    return subjects
+
+
+def line_of(subject: Subject, metric: str, smooth: float = 0) -> Line:
+    lines = [trial_line(member.curves[metric], smooth) for member in subject.members]
+    return mean_line(lines) if subject.is_mean else lines[0]
+
+
+def trial_line(curve: Curve, smooth: float = 0) -> Line:
     finite = np.isfinite(curve.values)
-    return curve.steps[finite], curve.values[finite]
+    steps, values, has_turned = curve.steps[finite], curve.values[finite], np.diff(curve.legs[finite]) > 0
+    breaks = np.flatnonzero(has_turned | (np.diff(steps) < 0)) + 1
+    if smooth:
+        values = np.concatenate([_smoothed(piece, smooth) for piece in np.split(values, breaks)])
+    return Line(steps, values, breaks, np.flatnonzero(has_turned) + 1)
 
 
-def _mean_line(name: str, curves: Sequence[Curve]) -> Line:
+def _smoothed(values: NDArray[np.float64], weight: float) -> NDArray[np.float64]:
+    """TensorBoard's moving average: exponential, and corrected so that it does not start from zero."""
+    from scipy.signal import lfilter
+
+    return np.asarray(lfilter([1 - weight], [1, -weight], values) / (1 - weight ** np.arange(1, len(values) + 1)))
+
+
+def mean_line(lines: Sequence[Line]) -> Line:
     """Each trial is interpolated between its own steps, and not extended beyond them."""
-    members = [points for points in map(_finite, curves) if points[0].size]
-    grid = np.unique(np.concatenate([np.empty(0, np.int64), *(steps for steps, _ in members)]))
+    grid = np.unique(np.concatenate([np.empty(0, np.int64), *(line.steps for line in lines)]))
     moments = Moments(len(grid))
-    for steps, values in members:
-        placed = on_grid(steps, values, grid)
-        logged = ~np.isnan(placed)
-        moments.add(np.interp(grid, grid[logged], placed[logged], left=np.nan, right=np.nan))
-    return Line(f"{name} (n={len(members)})", grid, moments.mean, moments.std)
+    for line in lines:
+        if line.steps.size:
+            placed = on_grid(line.steps, line.values, grid)
+            logged = ~np.isnan(placed)
+            moments.add(np.interp(grid, grid[logged], placed[logged], left=np.nan, right=np.nan))
+    return Line(grid, moments.mean, np.empty(0, np.intp), np.empty(0, np.intp), moments)

@@ -17,7 +17,7 @@ from tune_loggers.storage import files
 from tune_loggers.storage.paths import StrPath, is_uri
 
 if TYPE_CHECKING:
-    from tune_loggers.outputs.to_xlsx import Chart
+    from tune_loggers.outputs.to_xlsx import Front
 
 _ROW_GROUP_BYTES = 64 * 2**20
 
@@ -68,15 +68,8 @@ class Output:
             raise ValueError(f"The separator must be one of , ; | : a space or 'tab', not {separator!r}.")
         self._decimal_comma = decimal_comma
 
-    def write(
-        self,
-        schema: pa.Schema,
-        tables: Iterable[pa.Table],
-        sheet: str,
-        summary: pa.Table | None = None,
-        chart: Chart | None = None,
-    ) -> None:
-        """``sheet``, ``summary`` and ``chart`` are for a workbook."""
+    def write(self, schema: pa.Schema, tables: Iterable[pa.Table], sheet: str, front: Front | None = None) -> None:
+        """``sheet`` and ``front`` are for a workbook."""
         if self.file is None:
             self._print(schema, tables)
             return
@@ -84,7 +77,7 @@ class Output:
             if self.ending == ".xlsx":
                 from tune_loggers.outputs.to_xlsx import write_workbook
 
-                write_workbook(path, sheet, schema, tables, summary, chart)
+                write_workbook(path, sheet, schema, tables, front)
                 return
             with open(path, "wb") as stream:
                 if self.ending == ".parquet":
@@ -97,7 +90,8 @@ class Output:
         sys.stdout.flush()
         binary = getattr(sys.stdout, "buffer", None)  # A notebook has none.
         write = binary.write if binary else lambda data: sys.stdout.write(bytes(data).decode())
-        write_csv(write, schema, tables, self._separator, self._decimal_comma)
+        # A terminal would obey the control characters in users' text. A pipe gets the data as it is.
+        write_csv(write, schema, tables, self._separator, self._decimal_comma, spell_out=sys.stdout.isatty())
         sys.stdout.flush()
 
 

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
-from tune_loggers.analysis.curves import (
-    Config,
-    Curves,
-    Direction,
-    Group,
-    Moments,
-    Over,
-    config_at,
-    group_over,
-    on_grid,
-    varying_keys,
-)
-from tune_loggers.analysis.leaderboard import leaderboard
-from tune_loggers.analysis.lines import lines_of
+from tune_loggers.analysis.curves import Criterion, Direction, Metrics
+from tune_loggers.analysis.leaderboard import Leaderboard
+from tune_loggers.analysis.seeds import Group, Grouping, Moments, Over, on_grid, varying_keys
+from tune_loggers.analysis.survey import Survey
+from tune_loggers.analysis.where import Where
 from tune_loggers.core.columns import (
     STEP,
     TRIAL,
@@ -30,16 +22,20 @@ from tune_loggers.core.columns import (
     column_of,
     conform,
     floats_of,
+    is_config,
     is_metric,
-    table_of,
     values_of,
 )
 from tune_loggers.core.names import NOT_PLOTTED
 from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
 from tune_loggers.outputs.destination import Output
-from tune_loggers.reading.results import Selection, each_trial, with_progress
+from tune_loggers.outputs.sheets import chart_of, overview, without_results
+from tune_loggers.outputs.summary import with_metric_named
+from tune_loggers.outputs.to_xlsx import Front
+from tune_loggers.reading.results import Selection, with_progress
 from tune_loggers.reading.runs import Paths
+from tune_loggers.reading.statuses import Config, TrialInfo, config_at
 from tune_loggers.storage.paths import StrPath
 
 
@@ -49,92 +45,154 @@ def export_results(
     *,
     include: Globs = None,
     exclude: Globs = None,
+    varying_config: bool = False,
+    where: Where = None,
     all_rows: bool = False,
+    step_key: str | None = None,
+    wall_time: bool = False,
     over: Over = None,
-    metric: str | None = None,
+    by: str | None = None,
+    metric: Metrics | None = None,
     mode: Direction | None = None,
+    rank_by: str = "best",
     separator: str | None = None,
     decimal_comma: bool = False,
     force: bool = False,
+    filesystem: Any = None,
+    strict: bool = False,
     progress: bool = False,
 ) -> None:
-    """Write the table of `read_results` to a ``.csv``, ``.tsv``, ``.xlsx`` or ``.parquet`` file.
+    """Write the table of `read_results` to a file.
 
-    Without ``output``, CSV goes to standard output. With ``over``, trials that differ only in that
-    config key are combined at each step. In a workbook, ``metric`` adds a chart, and ``mode`` makes
-    the summary sheet a leaderboard. An existing file is replaced only with ``force``.
+    Args:
+        path: A trial, an experiment or any tree of them, local or a URI, or a list of those.
+        output: A ``.csv``, ``.tsv``, ``.xlsx`` or ``.parquet`` file. Without it, CSV goes to standard output.
+        include: Globs on the names of the columns to keep, as in `read_results`.
+        exclude: Globs on the names of columns to leave out.
+        varying_config: Keep only the config columns that are not the same in every row.
+        where: Keep the trials that meet this condition, such as ``"lr<0.01"``, or all of a list.
+        all_rows: Keep the rows that a restore superseded.
+        step_key: The column to use as ``step``, instead of the automatic axis.
+        wall_time: Add a ``wall_time`` column: when each row was logged, in seconds since 1970.
+        over: Combine, at each step, the trials that differ only in this config key, or these keys.
+        by: ``"sweep"`` never combines trials of different sweeps.
+        metric: In a workbook, chart this metric and put its column first. Of a list, the first is charted.
+        mode: ``"min"`` or ``"max"``: make the workbook's summary a leaderboard by ``metric``.
+        rank_by: For that leaderboard: ``"best"``, ``"last"``, or the mean of the last N, as in ``"last:5"``.
+        separator: Between the cells of a CSV; ``"tab"`` for a tab.
+        decimal_comma: Write ``0,5`` in a CSV, whose separator then defaults to ``;``.
+        force: Replace ``output`` if it exists.
+        filesystem: The ``pyarrow.fs`` or fsspec file system that ``path`` is on.
+        strict: Raise ``ValueError`` if a trial cannot be read, instead of leaving it out with a warning.
+        progress: Show a progress bar, if standard error is a terminal.
     """
     target = Output(output, separator, decimal_comma, force)
     is_workbook = target.ending == ".xlsx"
     if (metric or mode) and not (is_workbook and metric):
         raise ValueError("--metric, and --mode with it, are for .xlsx files; to choose columns, use --include.")
-    selection = Selection(include, exclude)
-    curves = Curves(metric, mode) if metric else None
-    configs: list[Config] = []
-    parts = []
-    last_rows = []
+    selection, grouping = Selection(include, exclude), Grouping(over, by)
+    criterion = Criterion(metric, mode, rank_by) if metric else None
+    metrics = criterion.metrics if criterion else []
+    survey = Survey(
+        path,
+        lambda name: name in metrics or selection.keeps(name),
+        where=where,
+        all_rows=all_rows,
+        step_key=step_key,
+        wall_time=wall_time,
+        filesystem=filesystem,
+        strict=strict,
+        progress=progress,
+    )
+    standings, last_values = [], {}
     # Beside the output, since the temporary directory may be in memory.
-    with tempfile.TemporaryFile(dir=target.file.folder if target.file else None) as scratch:
-        spool = _Spool(scratch)
-        for trial in each_trial(path, all_rows, progress):
-            spool.add(table := selection.apply(trial))
-            if over or is_workbook:
-                configs.append(config_at(trial.table, 0))
-                parts.append(trial.part)
-            if is_workbook:
-                last_rows.append(_last_values(table, selection))
-            if curves:
-                curves.add(trial)
-        selection.check()
-        if over:
-            trials, spool = spool, _Spool(scratch)
-            for group in with_progress(group_over(configs, parts, over), "Combining", progress):
-                spool.add(_combine(group, trials, selection))
-        summary = chart = None
-        if curves:
-            from tune_loggers.outputs.to_xlsx import Chart
-
-            chart = Chart(curves.metric, lines_of(curves.checked(), over, mode))
+    with survey, tempfile.TemporaryFile(dir=target.file.folder if target.file else None) as scratch:
+        spool = _Spool(scratch, notes_config=varying_config or bool(criterion))
+        for info, trial in survey:
+            if trial:
+                spool.add(table := selection.apply(trial))
+                last_values[info.name] = _last_values(table, selection) if is_workbook and not mode else {}
+            if criterion:
+                standings.append(criterion.standing(info, trial))
+        survey.require_results()
+        selection.check(survey.reader.column_names)
+        if grouping:
+            spool = _combined(spool, survey.trials, grouping, selection, progress)
+        front = None
+        if criterion:
+            standings = criterion.checked(standings, survey)
+        if criterion and mode:
+            summary = with_metric_named(Leaderboard(standings, criterion, grouping))
+        elif is_workbook:
+            summary = overview(survey.trials, last_values, metrics, selection)
         if is_workbook:
-            summary = (
-                leaderboard(curves.checked(), mode, over)
-                if curves and mode
-                else _overview(last_rows, configs, selection)
-            )
-        schema = spool.union.schema()
+            chart = chart_of(standings, criterion, grouping) if criterion else None
+            front = Front(summary, without_results(survey.trials), chart)
+        schema = _arranged(spool, metrics, varying_config)
         tables = (conform(spool[index], schema) for index in with_progress(range(len(spool)), "Writing", progress))
-        target.write(schema, tables, "results", summary, chart)
+        target.write(schema, tables, "results", front)
+        survey.name_those_without_results()
 
 
 class _Spool:
     """Tables parked in a file: the first row cannot be written until the last trial's columns are known."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], notes_config: bool) -> None:
         self.union = Union()
-        self._file = file
+        self.file = file
+        self.notes_config = notes_config
+        #: If it `notes_config`: each table's first, and the keys that change within a table.
+        self.configs: list[Config] = []
+        self.changing: set[str] = set()
         self._places: list[tuple[int, int]] = []
 
     def add(self, table: pa.Table) -> None:
         self.union.add(table)
+        if self.notes_config and table.num_rows:
+            self.configs.append(config_at(table, 0))
+            self.changing.update(name for name in self.configs[-1] if len(table[name].unique()) > 1)
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
-        start = self._file.seek(0, 2)
-        self._places.append((start, self._file.write(sink.getvalue())))
+        start = self.file.seek(0, 2)
+        self._places.append((start, self.file.write(sink.getvalue())))
 
     def __len__(self) -> int:
         return len(self._places)
 
     def __getitem__(self, index: int) -> pa.Table:
         start, size = self._places[index]
-        self._file.seek(start)
-        return pa.ipc.open_stream(self._file.read(size)).read_all()
+        self.file.seek(start)
+        return pa.ipc.open_stream(self.file.read(size)).read_all()
 
 
 def _numeric_metrics(table: pa.Table, selection: Selection) -> Iterable[str]:
     """Ray's bookkeeping is left out, unless it was asked for by name."""
     numeric = (field.name for field in table.schema if field.type not in (pa.string(), pa.null()))
     return (name for name in filter(is_metric, numeric) if name not in NOT_PLOTTED or selection.includes_by_name(name))
+
+
+def _arranged(spool: _Spool, metrics: Sequence[str], varying_config: bool) -> pa.Schema:
+    """The chosen metrics come first, if there are any, and then the config that varies."""
+    varying = {*varying_keys(spool.configs), *spool.changing}
+    first = [TRIAL, STEP, *(name + end for name in metrics for end in ("", "/mean", "/std", "/count"))]
+    fields = [f for f in spool.union.schema() if f.name in varying or not (varying_config and is_config(f.name))]
+    if metrics:
+        fields.sort(key=lambda f: first.index(f.name) if f.name in first else len(first) + (f.name not in varying))
+    return pa.schema(fields)
+
+
+def _combined(
+    spool: _Spool, trials: Sequence[TrialInfo], grouping: Grouping, selection: Selection, progress: bool
+) -> _Spool:
+    """``trials`` begins with those that have results, in the spool's order."""
+    groups = _Spool(spool.file, spool.notes_config)
+    for group in with_progress(grouping.groups(trials), "Combining", progress):
+        if members := [index for index in group.members if trials[index].results and trials[index].is_sound]:
+            groups.add(_combine(replace(group, members=members), spool, selection))
+    if not len(groups):
+        raise ValueError("Every trial has failed, so there is nothing to combine; leave out --over.")
+    return groups
 
 
 def _combine(group: Group, trials: _Spool, selection: Selection) -> pa.Table:
@@ -161,15 +219,5 @@ def _combine(group: Group, trials: _Spool, selection: Selection) -> pa.Table:
 
 
 def _last_values(table: pa.Table, selection: Selection) -> dict[str, Any]:
-    row = {TRIAL: table[TRIAL][0].as_py(), "results": table.num_rows, "last step": table[STEP][-1].as_py()}
     logged = {name: table[name].drop_null() for name in _numeric_metrics(table, selection)}
-    return row | {f"{name} (last)": values_of(column[-1:])[0] for name, column in logged.items() if len(column)}
-
-
-def _overview(last_rows: Sequence[dict[str, Any]], configs: Sequence[Config], selection: Selection) -> pa.Table:
-    """The summary sheet when there is nothing to rank by."""
-    keys = list(filter(selection.keeps, varying_keys(configs)))
-    rows = zip(last_rows, configs, strict=True)
-    return table_of(
-        ({TRIAL: row[TRIAL]} | {key: config.get(key) for key in keys} | row).items() for row, config in rows
-    )
+    return {name: values_of(column[-1:])[0] for name, column in logged.items() if len(column)}

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tune_loggers.analysis.text import spelt_out
 from tune_loggers.core.columns import MIXED, values_of
 from tune_loggers.formats.csv.text import text_cell
 
@@ -15,13 +16,18 @@ _CELLS_PER_WRITE = 1_000_000
 
 
 def write_csv(
-    write: Callable[[Any], object], schema: pa.Schema, tables: Iterable[pa.Table], separator: str, decimal_comma: bool
+    write: Callable[[Any], object],
+    schema: pa.Schema,
+    tables: Iterable[pa.Table],
+    separator: str,
+    decimal_comma: bool,
+    spell_out: bool = False,
 ) -> None:
     def cell(value: Any) -> str | None:
         if value is None:
             return None
         if isinstance(value, str):
-            text = text_cell(value).decode()
+            text = text_cell(spelt_out(value) if spell_out else value).decode()
         else:
             text = str(value).replace(".", ",") if decimal_comma else str(value)
         return f'"{text}"' if separator in text and not text.startswith('"') else text

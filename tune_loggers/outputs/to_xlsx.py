@@ -10,36 +10,54 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import xlsxwriter
 
 from tune_loggers.analysis.lines import Line
-from tune_loggers.core.columns import STEP, values_of
+from tune_loggers.analysis.names import listed
+from tune_loggers.analysis.text import spelt_out
+from tune_loggers.core.columns import values_of
 from tune_loggers.core.problems import log
 
 MAX_ROWS = 1_048_576
 MAX_COLUMNS = 16_384
 MAX_CELL_CHARS = 32_767
-MAX_CHART_SERIES = 20
 _MAX_EXACT_INTEGER = 10**15  # Excel keeps 15 digits
+# A float is written with 16 digits, which would round the very largest up to infinity. Excel has no tiny ones.
+_FLOAT_RANGE = (2.3e-308, 1.79e308)
 
 
 class Chart(NamedTuple):
     metric: str
-    lines: Sequence[Line]  # best first
+    x_label: str
+    #: With their labels, the best first, out of ``total``.
+    lines: Sequence[tuple[str, Line]]
+    total: int
 
 
-def write_workbook(
-    path: str, name: str, schema: pa.Schema, tables: Iterable[pa.Table], summary: pa.Table | None, chart: Chart | None
-) -> None:
+class Front(NamedTuple):
+    """What comes before the results."""
+
+    summary: pa.Table
+    without_results: pa.Table
+    chart: Chart | None
+
+
+def write_workbook(path: str, name: str, schema: pa.Schema, tables: Iterable[pa.Table], front: Front | None) -> None:
     """The tables go on sheet ``name``, and on ``name 2`` and so on when one is full."""
+    import xlsxwriter
+
     with tempfile.TemporaryDirectory(dir=os.path.dirname(path), suffix=".tmp") as scratch:
         book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
         try:
-            if summary is not None:
-                _write_sheets(book, "summary", summary.column_names, _rows([summary]))
-            _write_sheets(book, name, schema.names, _rows(tables))
-            if chart is not None and summary is not None:
-                _add_chart(book, chart, summary.num_columns + 1)
+            too_long: set[str] = set()
+            for title, table in [("summary", front.summary), ("no results", front.without_results)] if front else ():
+                if table.num_rows:
+                    too_long |= _write_sheets(book, title, table.column_names, _rows([table]))
+            too_long |= _write_sheets(book, name, schema.names, _rows(tables))
+            if front and front.chart:
+                _add_chart(book, front.chart, front.summary.num_columns + 1)
+            if too_long:
+                names = listed([repr(name[:80]) for name in sorted(too_long)])
+                log.warning("Cells of %s are too long for Excel, and hold a note; .csv and .parquet keep them.", names)
         finally:
             try:
                 book.close()
@@ -53,7 +71,8 @@ def _rows(tables: Iterable[pa.Table]) -> Iterable[Sequence[Any]]:
             yield from zip(*map(values_of, batch.columns), strict=True)
 
 
-def _write_sheets(book: Any, name: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def _write_sheets(book: Any, name: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> set[str]:
+    """Returns the names of the columns that had a cell too long for Excel."""
     if len(header) > MAX_COLUMNS:
         raise ValueError(
             f"The table has {len(header):,} columns, and Excel allows {MAX_COLUMNS:,}; "
@@ -68,6 +87,7 @@ def _write_sheets(book: Any, name: str, header: Sequence[str], rows: Iterable[Se
         sheet.finish()
     if len(sheets) > 1:
         log.info("The %s do not fit on one Excel sheet, and are split over %d.", name, len(sheets))
+    return {title for sheet in sheets for title in sheet.too_long}
 
 
 class _Sheet:
@@ -77,6 +97,7 @@ class _Sheet:
         self._plain = book.add_format()
         self._widths = [len(title) + 4 for title in header]
         self.rows = 0
+        self.too_long: set[str] = set()
         self._sheet.freeze_panes(1, 1)
         self.add(header, book.add_format({"bold": True}))
 
@@ -84,7 +105,7 @@ class _Sheet:
         for column, value in enumerate(row):
             if isinstance(value, bool):
                 self._sheet.write_boolean(self.rows, column, value)
-            elif math.isfinite(value) if isinstance(value, float) else _fits(value):
+            elif _is_excel_number(value):
                 self._sheet.write_number(self.rows, column, value)
             elif value is not None:  # Also NaN, infinity and long integers, which Excel has no number for.
                 self._add_text(column, str(value), style)
@@ -93,10 +114,9 @@ class _Sheet:
     def _add_text(self, column: int, text: str, style: Any) -> None:
         length = len(text) if text.isascii() else len(text.encode("utf-16-le")) // 2
         if length > MAX_CELL_CHARS:
-            raise ValueError(
-                f"A cell under {self._header[column][:80]!r} has {length:,} characters, and Excel allows "
-                f"{MAX_CELL_CHARS:,}; leave it out with --exclude, or export to .csv or .parquet."
-            )
+            self.too_long.add(self._header[column])
+            text = f"({length:,} characters: too long for Excel)"
+            length = len(text)
         self._widths[column] = max(self._widths[column], length + 1)
         if text.startswith("<r>") and text.endswith("</r>"):  # XlsxWriter would take this for its own XML.
             self._sheet.write_rich_string(self.rows, column, text[0], self._plain, text[1:])
@@ -106,36 +126,41 @@ class _Sheet:
     def finish(self) -> None:
         self._sheet.autofilter(0, 0, self.rows - 1, len(self._header) - 1)
         for column, width in enumerate(self._widths):
-            self._sheet.set_column(column, column, min(max(width, 12), 50))
+            self._sheet.set_column(column, column, min(max(width, 11), 40))
 
 
-def _fits(value: Any) -> bool:
+def _is_excel_number(value: Any) -> bool:
+    if isinstance(value, float):
+        return not value or _FLOAT_RANGE[0] < abs(value) < _FLOAT_RANGE[1]
     return isinstance(value, int) and abs(value) < _MAX_EXACT_INTEGER
 
 
 def _add_chart(book: Any, chart: Chart, column: int) -> None:
     """Its points get a sheet of their own, without the gaps and NaN that Excel would draw as zero."""
-    lines = [line for line in chart.lines if line.steps.size][:MAX_CHART_SERIES]
-    if not lines:
+    if not chart.lines:
         log.warning("There is no chart: %r has no finite value.", chart.metric)
         return
-    longest = max(line.steps.size for line in lines)
+    lines = [line.with_gaps() for _, line in chart.lines]
+    longest = max(len(steps) for steps, _ in lines)
     if longest >= MAX_ROWS:
         raise ValueError(f"A curve has {longest:,} points, too many for an Excel chart; leave out --metric.")
-    shown = "" if len(lines) == len(chart.lines) else f" ({len(lines)} of {len(chart.lines)} curves)"
-    header = [title for line in lines for title in (STEP, line.label)] + [chart.metric + shown]
-    columns = [values.tolist() for line in lines for values in (line.steps, line.values)]
+    shown = "" if len(lines) == chart.total else f" ({len(lines)} of {chart.total} curves)"
+    header = [title for label, _ in chart.lines for title in (spelt_out(chart.x_label), label)]
+    header.append(spelt_out(chart.metric) + shown)
+    # An empty cell breaks the line.
+    columns = [[None if math.isnan(value) else value for value in values.tolist()] for line in lines for values in line]
     _write_sheets(book, "chart", header, zip_longest(*columns))
     native = book.add_chart({"type": "scatter", "subtype": "straight"})
     # Names are given as cell references: XlsxWriter reads some plain names as formulas.
-    for index, line in enumerate(lines):
-        steps, values = (["chart", 1, at, line.steps.size, at] for at in (2 * index, 2 * index + 1))
-        marker = {"type": "circle" if line.steps.size == 1 else "none"}
+    for index, (points, _) in enumerate(lines):
+        steps, values = (["chart", 1, at, len(points), at] for at in (2 * index, 2 * index + 1))
+        marker = {"type": "circle" if len(points) == 1 else "none"}
         name = ["chart", 0, 2 * index + 1]
         native.add_series(
             {"name": name, "categories": steps, "values": values, "line": {"width": 1.5}, "marker": marker}
         )
     native.set_title({"name": ["chart", 0, len(header) - 1], "data": [header[-1]]})
-    native.set_x_axis({"name": STEP, "label_position": "low"})
-    native.set_size({"width": 900, "height": 480})
-    book.get_worksheet_by_name("summary").insert_chart(1, min(column, 8), native)
+    native.set_x_axis({"name": ["chart", 0, 0], "name_data": [header[0]], "label_position": "low"})
+    native.set_legend({"position": "bottom", "font": {"size": 8}})
+    native.set_size({"width": 900, "height": 440 + 14 * len(lines)})
+    book.get_worksheet_by_name("summary").insert_chart(1, column, native)

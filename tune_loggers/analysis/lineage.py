@@ -1,0 +1,254 @@
+"""Follow a trial's weights back through restores and PBT's exploits, to the results that really led to them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tune_loggers.analysis.names import listed
+from tune_loggers.core.columns import STEP, concatenate, floats_of, is_config
+from tune_loggers.core.names import ITERATION, SINCE_RESTORE
+from tune_loggers.core.options import suggestion
+from tune_loggers.formats.record import CHECKPOINT, CONTINUED, EXPLOITED, RESET, RESTARTED, Entry
+from tune_loggers.reading.checkpoints import resolved, saves, turns
+from tune_loggers.reading.experiment import Experiment, logged_exploits
+from tune_loggers.reading.inference import config_changes
+from tune_loggers.reading.statuses import Config, TrialInfo, config_at
+from tune_loggers.reading.stored_path import StoredPath
+from tune_loggers.reading.trial import Trial
+
+#: The columns that `Family` looks at.
+LINEAGE_COLUMNS = frozenset({ITERATION, SINCE_RESTORE, "time_total_s", "time_this_iter_s"})
+
+_INFERRED = "Some of this is inferred from Ray's counters and clocks, so a handover may be a few results off."
+
+
+class Leg(NamedTuple):
+    """Consecutive rows of one trial."""
+
+    trial: Trial
+    start: int
+    end: int
+
+    @property
+    def table(self) -> pa.Table:
+        return self.trial.table.slice(self.start, self.end - self.start)
+
+
+class _Point(NamedTuple):
+    """The state of a trial's weights after so many of its rows."""
+
+    trial: Trial
+    rows: int
+
+
+class Takeover(NamedTuple):
+    """A trial went on from another's weights. The steps are of the donor's last result, and the taker's first."""
+
+    donor: str
+    donor_step: int
+    taker: str
+    step: int
+
+
+class Family:
+    """The trials of a sweep, read with all their rows: a checkpoint may be of a row that was later superseded."""
+
+    def __init__(self, trials: Iterable[Trial]) -> None:
+        self.trials = {trial.name: trial for trial in trials}
+        self._by_folder = {StoredPath.of(trial.run): trial for trial in self.trials.values()}
+        #: What makes the answers so far incomplete or uncertain.
+        self.notes: dict[str, None] = {}
+
+    def lineage(self, name: str) -> list[Leg]:
+        """The oldest first."""
+        legs: list[Leg] = []
+        visited = set()
+        point: _Point | None = _Point(self.trials[name], self.trials[name].table.num_rows)
+        while point and point.rows and (point.trial.name, point.rows) not in visited:
+            visited.add((point.trial.name, point.rows))
+            trial, restarts = point.trial, _restarts(point.trial)
+            start = max([0, *(row for row in restarts if row < point.rows)])
+            is_joined = bool(legs) and legs[-1].trial is trial and legs[-1].start == point.rows
+            legs.append(Leg(trial, start, legs.pop().end if is_joined else point.rows))
+            point = self._origin(trial, start, restarts[start]) if start in restarts else None
+        for leg in legs:
+            counts = _numbers(leg.trial, SINCE_RESTORE)[leg.start : leg.end]
+            if not leg.trial.run.record and (np.diff(counts, prepend=0) > 1).any():
+                self.notes[f"Some results of {leg.trial.name} are missing from its file."] = None
+        return legs[::-1]
+
+    def takeovers(self) -> list[Takeover]:
+        found = []
+        for trial in self.trials.values():
+            for row, entry in _restarts(trial).items():
+                origin = self._origin(trial, row, entry)
+                if origin and origin.rows and origin.trial is not trial:
+                    steps = origin.trial.table[STEP][origin.rows - 1].as_py(), trial.table[STEP][row].as_py()
+                    found.append(Takeover(origin.trial.name, steps[0], trial.name, steps[1]))
+        return found
+
+    def _origin(self, trial: Trial, row: int, entry: Entry | None) -> _Point | None:
+        """The weights that a trial restarted from at ``row``. None if it began anew, or they cannot be found."""
+        if entry is None:
+            return self._inferred_origin(trial, row)
+        owner: Trial | None = trial
+        if path := entry.get("checkpoint"):
+            folder = resolved(trial, str(path))
+            # The same path may have been saved to again, before this restart or after it.
+            saved = [
+                (time, point) for time, point in self._saves.get(folder, ()) if time <= entry.get("time", math.inf)
+            ]
+            if saved:
+                return saved[-1][1]
+            owner = self._by_folder.get(folder.parent)
+            if owner is None and (entry.get("cause") == EXPLOITED or not row):
+                self.notes[f"{trial.name} went on from {folder}, whose trial is not among those read."] = None
+                return None
+        elif entry.get("cause") == RESET:
+            return self._inferred_origin(trial, row) if trial.run.under_pbt else None
+        if owner in (trial, None) and entry.get("cause") == CONTINUED:
+            return _Point(trial, row)
+        if owner is not trial:
+            self.notes[_INFERRED] = None
+        return _last_before(owner or trial, trial, row)
+
+    @cached_property
+    def _saves(self) -> dict[StoredPath, list[tuple[float, _Point]]]:
+        found: dict[StoredPath, list[tuple[float, _Point]]] = {}
+        for trial in self.trials.values():
+            for rows, entry in trial.marks:
+                if entry["entry"] == CHECKPOINT:
+                    saved = entry.get("time", 0), _Point(trial, rows)
+                    found.setdefault(resolved(trial, str(entry.get("path"))), []).append(saved)
+        return found
+
+    def _inferred_origin(self, trial: Trial, row: int) -> _Point | None:
+        began_at = _numbers(trial, ITERATION)[row] - np.nan_to_num(_numbers(trial, SINCE_RESTORE)[row], nan=1)
+        if began_at == 0:
+            return None
+        self.notes[_INFERRED] = None
+        point = self._origin_by_clock(trial, row)
+        if point is None and (donor := self._donor_by_log(trial, row)):
+            point = _last_before(donor, trial, row)
+            # If that very result is lost, so is whatever the donor took over before it.
+            point = point if point and _numbers(donor, ITERATION)[point.rows - 1] == began_at else None
+        if point is None:
+            step = trial.table[STEP][row].as_py()
+            self.notes[f"The results that led to step {step} of {trial.name} are not in the files that were read."] = (
+                None
+            )
+            return None
+        # Ray carries on from the donor's latest counters, but from its latest checkpoint, which may be older.
+        saved = [rows for rows, _ in saves(point.trial) if rows <= point.rows]
+        start = max([0, *(turn for turn in turns(point.trial).tolist() if turn < point.rows)])
+        if saved and saved[-1] > start:
+            return _Point(point.trial, saved[-1])
+        return point
+
+    def _origin_by_clock(self, trial: Trial, row: int) -> _Point | None:
+        """A restored trial carries on the clock of the result that it was restored to, to the last digit."""
+        began = _numbers(trial, "time_total_s")[row] - _numbers(trial, "time_this_iter_s")[row]
+        before = _numbers(trial, ITERATION)[row] - 1
+        for other in self._relatives(trial):
+            is_then = np.isclose(_numbers(other, "time_total_s"), began, rtol=1e-13, atol=1e-10)
+            rows = np.flatnonzero((is_then & (_numbers(other, ITERATION) == before))[: row if other is trial else None])
+            if rows.size:
+                return _Point(other, int(rows[-1]) + 1)
+        return None
+
+    def _relatives(self, trial: Trial) -> list[Trial]:
+        sweep = StoredPath.of(trial.run).parent
+        return [trial, *(other for at, other in self._by_folder.items() if at.parent == sweep and other is not trial)]
+
+    def _donor_by_log(self, trial: Trial, row: int) -> Trial | None:
+        """For where Ray's own logger has lost the rows around a restart, or there is no clock."""
+        config = config_at(trial.table, row)
+        if row and config == config_at(trial.table, row - 1):
+            return trial
+        own = StoredPath.of(trial.run)
+        tags = {name: known.tag for name, known in Experiment(own.parent).trials.items()}
+        for exploit in logged_exploits(own.parent):
+            if exploit.target_tag == tags.get(own.name) and exploit.new_config.items() <= config.items():
+                donors = (name for name, tag in tags.items() if tag == exploit.donor_tag)
+                return next((self._by_folder.get(own.parent / name) for name in donors), None)
+        return None
+
+
+def _numbers(trial: Trial, name: str) -> NDArray[np.float64]:
+    table = trial.table
+    return floats_of(table[name]) if table.schema.get_field_index(name) >= 0 else np.full(table.num_rows, np.nan)
+
+
+def _restarts(trial: Trial) -> dict[int, Entry | None]:
+    """Each row that came first after a restart, with the record's entry if there is one."""
+    since_restore, iterations = _numbers(trial, SINCE_RESTORE), _numbers(trial, ITERATION)
+    began_at = iterations - since_restore
+    rows = np.flatnonzero((np.diff(since_restore) < 0) | (np.abs(np.diff(began_at)) > 0)) + 1
+    restarts: dict[int, Entry | None] = dict.fromkeys(
+        [*[0] * bool(began_at[0] > 0), *rows.tolist(), *turns(trial).tolist()]
+    )
+    return restarts | {row: entry for row, entry in trial.marks if entry["entry"] == RESTARTED and row < len(began_at)}
+
+
+def _last_before(owner: Trial, trial: Trial, row: int) -> _Point | None:
+    """The last result of ``owner`` that the one at ``row`` of ``trial`` can have followed."""
+    key = STEP if np.isnan(_numbers(trial, ITERATION)[row]) else ITERATION
+    own = _numbers(owner, key)[: row if owner is trial else None]
+    since_restore = _numbers(trial, SINCE_RESTORE)[row] if key == ITERATION and owner is not trial else 1
+    earlier = np.flatnonzero(own < _numbers(trial, key)[row] - np.nan_to_num(since_restore - 1))
+    if earlier.size and owner is not trial:
+        earlier = earlier[own[earlier] == own[earlier].max()]
+    return _Point(owner, int(earlier[-1]) + 1) if earlier.size else None
+
+
+def joined(legs: Sequence[Leg]) -> pa.Table:
+    table = concatenate([leg.table for leg in legs])
+    return table.select(sorted(table.column_names, key=is_config))
+
+
+def find_trial(wanted: str, trials: Sequence[TrialInfo]) -> TrialInfo:
+    """By its name, its id, or a part of its name that no other has."""
+    found = [trial for trial in trials if trial.name == wanted]
+    found = found or [t for t in trials if wanted in (t.trial_id, t.folder.name, f"{t.sweep}/{t.trial_id}")]
+    found = found or [trial for trial in trials if wanted in trial.name]
+    if len(found) > 1:
+        raise ValueError(f"Several trials match {wanted!r}: {listed([trial.name for trial in found])}.")
+    if not found:
+        raise ValueError(f"There is no trial {wanted!r}.{suggestion(wanted, (t.trial_id or t.name for t in trials))}")
+    if not found[0].results:
+        raise ValueError(f"No results of {found[0].name} can be read{f': {found[0].error}' if found[0].error else '.'}")
+    return found[0]
+
+
+class Stage(NamedTuple):
+    """A part of a lineage that one trial ran under one config."""
+
+    trial: str
+    first_step: int
+    last_step: int
+    results: int
+    config: Config
+    #: The metric's last number in it.
+    value: float | None
+
+
+def schedule(legs: Sequence[Leg], metric: str | None) -> list[Stage]:
+    stages = []
+    for leg in legs:
+        table = leg.table
+        starts = [0, *np.flatnonzero(config_changes(table)).tolist()]
+        for start, end in pairwise([*starts, table.num_rows]):
+            rows = table.slice(start, end - start)
+            values = floats_of(rows[metric].drop_null()) if metric in rows.column_names else np.empty(0)
+            first, last = rows[STEP][0].as_py(), rows[STEP][-1].as_py()
+            value = float(values[-1]) if values.size else None
+            stages.append(Stage(leg.trial.name, first, last, rows.num_rows, config_at(rows, 0), value))
+    return stages

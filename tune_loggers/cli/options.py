@@ -1,0 +1,51 @@
+"""The arguments that several commands take. Their names are those of the Python functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+paths = click.argument("path", nargs=-1, required=True)
+where = click.option(
+    "--where", multiple=True, metavar="CONDITION", help="Such as 'lr<0.01', status=finished or tag=new. Repeatable."
+)
+over = click.option(
+    "--over", multiple=True, metavar="KEY", help="Combine trials that differ only in this config key, or in 'trial'."
+)
+by = click.option("--by", type=click.Choice(["sweep"]), help="With --over, never combine different sweeps.")
+rank_by = click.option(
+    "--rank-by", default="best", metavar="best|last|last:N", help="The best value (default), the last, or a mean of N."
+)
+step_key = click.option("--x", "step_key", metavar="KEY", help="The column to use as the step, or x axis.")
+all_rows = click.option("--all-rows", is_flag=True, help="Keep the rows that a restore superseded.")
+strict = click.option("--strict", is_flag=True, help="Fail if a trial cannot be read.")
+force = click.option("--force", is_flag=True, help="Replace an existing file.")
+separator = click.option("--separator", metavar="CHAR", help="Between CSV cells; 'tab' for a tab.")
+decimal_comma = click.option("--decimal-comma", is_flag=True, help="Write 0,5; the separator defaults to ';'.")
+
+
+def output(description: str, required: bool = False) -> Decorator:
+    return click.option("-o", "--output", metavar="FILE", required=required, help=description)
+
+
+def mode(description: str = "Whether lower or higher is better.", required: bool = False) -> Decorator:
+    return click.option("--mode", type=click.Choice(["min", "max"]), required=required, help=description)
+
+
+def metrics(description: str, required: bool = False) -> Decorator:
+    return click.option("--metric", multiple=True, required=required, help=description)
+
+
+def one_metric(description: str, required: bool = False) -> Decorator:
+    """Left to itself, click would silently take the last of several."""
+
+    def only(context: click.Context, parameter: Any, names: tuple[str, ...]) -> str | None:
+        if len(names) > 1:
+            raise click.BadParameter("this command takes one metric.")
+        return names[0] if names else None
+
+    return click.option("--metric", multiple=True, required=required, callback=only, help=description)

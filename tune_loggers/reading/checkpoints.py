@@ -1,0 +1,100 @@
+"""Where a trial's weights were saved or swapped, and which of its checkpoints still exist."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tune_loggers.core.columns import STEP, values_of
+from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, RESET
+from tune_loggers.reading.inference import config_changes
+from tune_loggers.reading.stored_path import StoredPath
+from tune_loggers.reading.trial import Trial
+from tune_loggers.storage.location import locate, printable
+from tune_loggers.storage.paths import is_uri
+
+#: A function's result names the checkpoint that came with it. A class's does not.
+CHECKPOINT_COLUMN = "checkpoint_dir_name"
+
+_RAYS_NAME = re.compile(r"checkpoint_\d+")
+_LISTINGS_AT_ONCE = 16
+
+
+class Checkpoint(NamedTuple):
+    folder: StoredPath
+    #: The step of the result that it was saved at, where that is known.
+    step: float | None
+
+
+class Candidates(NamedTuple):
+    """The checkpoints that may stand for one row of a trial, the nearest first."""
+
+    saved: Sequence[Checkpoint] = ()
+    #: Failing those, the newest in this directory will do.
+    newest_in: StoredPath | None = None
+
+
+def turns(trial: Trial) -> NDArray[np.int64]:
+    """The rows that do not follow from the row before: the first after each PBT exploit, or other change of course."""
+    rows = [mark.row for mark in trial.marks if mark.entry.get("cause") in (EXPLOITED, RESET)]
+    if trial.run.under_pbt and not trial.run.record:
+        goes_back = np.diff(trial.table[STEP].to_numpy(), prepend=0) < 0
+        rows += np.flatnonzero(config_changes(trial.table) | goes_back).tolist()
+    return np.unique(np.array([row for row in rows if 0 < row < trial.table.num_rows], np.int64))
+
+
+def resolved(trial: Trial, path: str) -> StoredPath:
+    """A path of the run record."""
+    if not is_uri(path):
+        return StoredPath.of(trial.run) / path
+    # No connection is made to a place that only a file names: it is taken to be where the run is.
+    location = locate(printable(path), trial.run.filesystem) if trial.run.filesystem else None
+    return StoredPath(location.path if location else printable(path), trial.run.filesystem)
+
+
+def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
+    """Each checkpoint that the trial saved, after how many of its rows, in order."""
+    marks = [(row, entry.get("path")) for row, entry in trial.marks if entry["entry"] == CHECKPOINT]
+    if not marks and CHECKPOINT_COLUMN in trial.table.column_names:
+        marks = list(enumerate(values_of(trial.table[CHECKPOINT_COLUMN]), 1))
+    return [(rows, resolved(trial, path)) for rows, path in marks if path and isinstance(path, str)]
+
+
+def candidates(trial: Trial, row: int) -> Candidates:
+    """Those at or before ``row``. What the trial saved before it took over other weights does not count."""
+    steps = trial.table[STEP].to_numpy()
+    start = max([0, *(turn for turn in turns(trial).tolist() if turn <= row)])
+    latest = {folder: rows for rows, folder in saves(trial)}  # A path that was saved to again holds the later state.
+    found = sorted(((rows, folder) for folder, rows in latest.items() if start < rows <= row + 1), key=lambda s: -s[0])
+    saved = [Checkpoint(folder, steps[rows - 1].item()) for rows, folder in found]
+    for mark in trial.marks:
+        if mark.row == start and mark.entry.get("cause") == EXPLOITED and mark.entry.get("checkpoint"):
+            saved.append(Checkpoint(resolved(trial, str(mark.entry["checkpoint"])), None))
+    # Checkpoints that no file ties to a row are known only to be no later than the last row.
+    is_any_earlier = not latest and start == 0 and row == len(steps) - 1
+    return Candidates(saved, StoredPath.of(trial.run) if is_any_earlier else None)
+
+
+def existing(wanted: Iterable[Candidates]) -> list[Checkpoint | None]:
+    """The first of each that has not been deleted."""
+
+    @cache
+    def names(folder: StoredPath) -> frozenset[str]:
+        return frozenset(folder.names())
+
+    def first(choice: Candidates) -> Checkpoint | None:
+        for checkpoint in choice.saved:
+            if checkpoint.folder.name in names(checkpoint.folder.parent):
+                return checkpoint
+        if choice.newest_in and (found := list(filter(_RAYS_NAME.fullmatch, names(choice.newest_in)))):
+            return Checkpoint(choice.newest_in / max(found, key=lambda name: (len(name), name)), None)
+        return None
+
+    with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:  # On a bucket, each listing is a request.
+        return list(pool.map(first, wanted))

@@ -1,0 +1,127 @@
+"""What Ray itself writes about a sweep: its experiment state, its errors and PBT's log. No pickle is loaded."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from tune_loggers.core.columns import table_of, values_of
+from tune_loggers.core.errors import error_in_traceback
+from tune_loggers.core.flatten import flatten
+from tune_loggers.core.names import CONFIG
+from tune_loggers.core.problems import log
+from tune_loggers.core.values import ADDRESS
+from tune_loggers.formats.record import FAILED, FINISHED, PAUSED, REPLACED, RUNNING, UNKNOWN
+from tune_loggers.reading.stored_path import StoredPath
+
+#: A trial that Tune has made and not yet started. It has no directory, so only Ray's state can say this.
+PENDING = "pending"
+ERROR_FILE = "error.txt"
+
+_STATUSES = {"PENDING": PENDING, "RUNNING": RUNNING, "PAUSED": PAUSED, "TERMINATED": FINISHED, "ERROR": FAILED}
+
+
+class RayTrial(NamedTuple):
+    trial_id: str
+    status: str
+    #: The name that PBT's log has for the trial.
+    tag: str
+    config: dict[str, Any]
+    #: When the state that says all this was written.
+    written: float
+
+
+class Experiment:
+    """The trials of a sweep's ``experiment_state-*.json`` files, by directory name. Each driver writes one."""
+
+    def __init__(self, folder: StoredPath) -> None:
+        self.folder = folder
+        self.trials: dict[str, RayTrial] = {}
+        self._stamps: dict[str, tuple[float, int]] = {}
+        self._states: dict[str, dict[str, RayTrial]] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Read the files that have changed."""
+        names = sorted(n for n in self.folder.names() if n.startswith("experiment_state") and n.endswith(".json"))
+        stamps = {name: self.folder.stamp(name) for name in names}
+        if stamps == self._stamps:
+            return
+        for name in names:
+            if stamps[name] != self._stamps.get(name):
+                try:
+                    self._states[name] = _parse_state(self.folder.read(name), stamps[name][0])
+                except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                    if name not in self._states:  # Ray does not write it atomically, so it may be half written.
+                        log.warning("%s cannot be read, so some statuses may be out of date.", self.folder / name)
+        self._stamps, self.trials = stamps, {}
+        for name in filter(self._states.__contains__, names):
+            self.trials = _followed_by(self.trials, self._states[name])
+
+
+def _parse_state(data: bytes, written: float) -> dict[str, RayTrial]:
+    trials = {}
+    for text, _ in json.loads(data)["trial_data"]:
+        state = json.loads(text)
+        status, tag = _STATUSES.get(state["status"], UNKNOWN), str(state.get("experiment_tag"))
+        trial_id, config = str(state["trial_id"]), state.get(CONFIG)
+        config = config if isinstance(config, dict) and not _is_pickle(config) else state.get("evaluated_params")
+        trial = RayTrial(trial_id, status, tag.partition("@perturbed")[0], dict(config or {}), written)
+        trials[str(state.get("relative_logdir") or trial_id)] = trial
+    return trials
+
+
+def _followed_by(earlier: dict[str, RayTrial], later: dict[str, RayTrial]) -> dict[str, RayTrial]:
+    """A trial that a later state lacks was either restarted as a new trial, or is of an earlier experiment."""
+    if not earlier:
+        return later
+    known = {trial.trial_id for trial in earlier.values()}
+    # A restarted trial keeps its tag and config, and gets an id without the number that a new search would give.
+    restarted = [(t.tag, t.config) for t in later.values() if t.trial_id not in known and "_" not in t.trial_id]
+    current = {trial.trial_id for trial in later.values()}
+    left = {}
+    for name, trial in earlier.items():
+        if trial.trial_id not in current and trial.status != PENDING:
+            is_replaced = trial.status != FINISHED and (trial.tag, trial.config) in restarted
+            left[name] = trial._replace(status=REPLACED) if is_replaced else trial
+    return left | later
+
+
+def _is_pickle(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("_type") == "CLOUDPICKLE_FALLBACK"
+
+
+def flat_config(config: Any) -> dict[str, Any]:
+    """A nested config as the ``config/...`` cells that a row would have."""
+
+    def without_pickles(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: without_pickles(item) for key, item in value.items() if not _is_pickle(item)}
+        return ADDRESS.sub("", value) if isinstance(value, str) else value
+
+    table = table_of([flatten({CONFIG: without_pickles(config)}).items()] if isinstance(config, dict) else [])
+    return {name: values_of(table[name])[0] for name in table.column_names}
+
+
+def last_error(trial: StoredPath) -> dict[str, str] | None:
+    """The last of the failures in a trial's ``error.txt``. The trial may have been retried, and succeeded."""
+    text = trial.read(ERROR_FILE).decode(errors="replace").rpartition("Failure # ")
+    failure = text[2].partition("\n")[2] if text[1] else text[2]
+    return error_in_traceback(failure) if failure.strip() else None
+
+
+class Exploit(NamedTuple):
+    target_tag: str
+    donor_tag: str
+    new_config: dict[str, Any]
+
+
+def logged_exploits(sweep: StoredPath) -> list[Exploit]:
+    """The lines of ``pbt_global.txt``. Its iterations can lag, so they are not used."""
+    exploits = []
+    for line in sweep.read("pbt_global.txt").splitlines():
+        with suppress(ValueError, TypeError, RecursionError):
+            target, donor, _, _, _, config = json.loads(line)
+            exploits.append(Exploit(str(target), str(donor), flat_config(config)))
+    return exploits

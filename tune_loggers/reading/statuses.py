@@ -1,0 +1,193 @@
+"""What is known of each trial apart from its metrics: its sweep, status, error, progress and config."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from tune_loggers.core.columns import STEP, is_config, values_of
+from tune_loggers.core.names import CONFIG, PARAMS_JSON
+from tune_loggers.core.values import unused_name, valid_text
+from tune_loggers.formats import record
+from tune_loggers.formats.record import ENDED, FAILED, FINISHED, OPENED, REPLACED, RESTARTED, RUNNING, UNKNOWN
+from tune_loggers.reading.experiment import ERROR_FILE, PENDING, Experiment, RayTrial, flat_config, last_error
+from tune_loggers.reading.runs import StoredRun
+from tune_loggers.reading.stored_path import StoredPath
+from tune_loggers.reading.trial import Trial
+
+Config = dict[str, Any]
+
+STATUSES = (RUNNING, record.PAUSED, PENDING, FINISHED, FAILED, record.INTERRUPTED, REPLACED, UNKNOWN)
+#: The columns that `Statuses` looks at, where a trial has them.
+STATUS_COLUMNS = frozenset({"done", "timestamp", "trial_id"})
+
+
+@dataclass(eq=False)
+class TrialInfo:
+    """It holds no results, so one can be kept for every trial of a large sweep."""
+
+    name: str
+    sweep: str
+    folder: StoredPath
+    status: str
+    trial_id: str | None = None
+    #: One line. A trial that was retried has one too, whatever its status.
+    error: str | None = None
+    tags: list[str] = field(default_factory=list)
+    #: None for a trial that cannot be read.
+    results: int | None = 0
+    step: float | None = None
+    #: When the last result came, in seconds since 1970.
+    updated: float | None = None
+    first_config: Config = field(default_factory=dict)
+    config: Config = field(default_factory=dict)
+    #: See `Trial.part`.
+    part: str = ""
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether its values may win a ranking, or go into a mean."""
+        return self.status not in (FAILED, REPLACED)
+
+
+def config_at(table: pa.Table, row: int) -> Config:
+    one_row = table.slice(row, 1)
+    return {
+        n: values_of(column)[0] for n, column in zip(table.column_names, one_row.columns, strict=True) if is_config(n)
+    }
+
+
+class Statuses:
+    """Describes trials from their run records and, where those are silent, from Ray's own files."""
+
+    def __init__(self) -> None:
+        self._experiments: dict[str, Experiment] = {}
+        self._sweeps: dict[str, str] = {}
+        #: By trial name: what a description was made from, and the description.
+        self._known: dict[str, tuple[tuple[Any, ...], TrialInfo]] = {}
+        self._tables: weakref.WeakValueDictionary[str, pa.Table] = weakref.WeakValueDictionary()
+
+    def refresh(self) -> None:
+        for experiment in self._experiments.values():
+            experiment.refresh()
+
+    def describe(self, run: StoredRun, trial: Trial | None, unreadable: str | None = None) -> TrialInfo:
+        """The same object as last time, unless something has changed."""
+        owner = run  # A sub-run shares the fate of the trial that it is a part of.
+        while trial and trial.part and owner.parent and not owner.record and PARAMS_JSON not in owner.files:
+            owner = owner.parent
+        rays = self._experiment(owner).trials.get(posixpath.basename(owner.directory))
+        status = _status(owner, rays, trial)
+        sources = (status, len(owner.record.entries), len(owner.folder.stamps), unreadable, trial and id(trial.table))
+        known = self._known.get(run.name)
+        if known and known[0] == sources and (trial is None or self._tables.get(run.name) is trial.table):
+            return known[1]
+        openings = [entry for entry in owner.record.of_kind(OPENED) if CONFIG in entry]
+        opened = openings[-1] if openings else {}
+        info = TrialInfo(run.name, self._sweep(owner), StoredPath.of(run), status, error=_error(owner, status))
+        info.trial_id = rays.trial_id if rays else opened.get("trial_id")
+        info.tags = list(dict.fromkeys(str(tag) for entry in openings for tag in entry.get("tags") or ()))
+        if trial:
+            _add_progress(info, trial)
+            self._tables[run.name] = trial.table
+        else:
+            info.first_config = info.config = flat_config(opened.get(CONFIG) or _params(run) or (rays and rays.config))
+        if unreadable:
+            info.results, info.error = None, f"cannot be read: {unreadable}"
+        self._known[run.name] = sources, info
+        return info
+
+    def without_logs(self, runs: Iterable[StoredRun], is_wanted: Callable[[StoredPath], bool]) -> Iterator[TrialInfo]:
+        """The trials that only Ray's state knows, of those sweeps whose folder ``is_wanted``."""
+        found = {run.directory: run for run in runs}
+        prefixes = {posixpath.dirname(path): posixpath.dirname(run.name) for path, run in found.items()}
+        for path, experiment in self._experiments.items():
+            lacking = [name for name in experiment.trials if f"{path}/{name}" not in found]
+            for name in lacking if lacking and is_wanted(experiment.folder) else ():
+                rays, folder = experiment.trials[name], experiment.folder / name
+                shown = valid_text(posixpath.join(prefixes.get(path, ""), name))
+                if self._known.get(shown, [None])[0] != (rays.status,):
+                    info = TrialInfo(shown, self._sweeps[path], folder, rays.status, rays.trial_id)
+                    info.first_config = info.config = flat_config(rays.config)
+                    info.error = _one_line(last_error(folder)) if rays.status == FAILED else None
+                    self._known[shown] = (rays.status,), info
+                yield self._known[shown][1]
+
+    def _experiment(self, run: StoredRun) -> Experiment:
+        path = run.directory.rpartition("/")[0]
+        if path not in self._experiments:
+            self._experiments[path] = Experiment(StoredPath.of(run).parent)
+        return self._experiments[path]
+
+    def _sweep(self, run: StoredRun) -> str:
+        """The directory that holds a run, named as the start of the run's own name where that has it."""
+        is_lone_file = run.only_file and run.is_foreign  # Then the file is the trial, and not its directory.
+        path = run.directory if is_lone_file else run.directory.rpartition("/")[0]
+        if path not in self._sweeps:
+            name = (not run.only_file and posixpath.dirname(run.name)) or valid_text(posixpath.basename(path))
+            self._sweeps[path] = unused_name(name, self._sweeps.values())
+        return self._sweeps[path]
+
+
+def _status(run: StoredRun, rays: RayTrial | None, trial: Trial | None) -> str:
+    status = run.record.status
+    if rays and rays.status == REPLACED:
+        return REPLACED
+    if status == RUNNING:  # A writer that was killed never said how it ended, but Ray may have seen it since.
+        since = run.record.last(OPENED, RESTARTED).get("time", 0)
+        return rays.status if rays and rays.status in (FINISHED, FAILED) and rays.written > since else RUNNING
+    if status != UNKNOWN:
+        return status
+    if rays and rays.status in (FINISHED, FAILED):
+        return rays.status
+    if trial and _last(trial.table, "done") is True:  # Ray's state can be some seconds behind.
+        return FINISHED
+    return rays.status if rays else UNKNOWN
+
+
+def _error(run: StoredRun, status: str) -> str | None:
+    error = run.record.last(ENDED).get("error") if status != RUNNING else None
+    retries = [entry["error"] for entry in run.record.of_kind(RESTARTED) if entry.get("error")]
+    if not error and (status == FAILED or (ERROR_FILE in run.folder.stamps and not retries)):
+        error = last_error(StoredPath.of(run))
+    return _one_line(error or (retries[-1] if retries else None))
+
+
+def _one_line(error: Any) -> str | None:
+    if not isinstance(error, dict):
+        return None
+    message = " ".join(str(error.get("message", "")).split())
+    return valid_text(f"{error.get('type', 'Error')}: {message}".removesuffix(": "))
+
+
+def _params(run: StoredRun) -> Any:
+    with suppress(OSError, ValueError, RecursionError):
+        return json.loads(run.read(PARAMS_JSON)) if PARAMS_JSON in run.files else None
+
+
+def _last(table: pa.Table, name: str) -> Any:
+    return values_of(table[name][-1:])[0] if table.schema.get_field_index(name) >= 0 else None
+
+
+def _add_progress(info: TrialInfo, trial: Trial) -> None:
+    table, run = trial.table, trial.run
+    info.results, info.step, info.part = table.num_rows, _last(table, STEP), trial.part
+    info.first_config, info.config = config_at(table, 0), config_at(table, table.num_rows - 1)
+    trial_id, stamp = _last(table, "trial_id"), _last(table, "timestamp")
+    info.trial_id = info.trial_id or (trial_id if isinstance(trial_id, str) else None)
+    # Ray's own stamp survives copying the sweep, which a file's time may not.
+    if trial_id and isinstance(stamp, (int, float)) and 1e9 < stamp < 1e10:
+        info.updated = stamp
+        return
+    with suppress(OSError):  # On a bucket, the file may just have been merged with its pieces.
+        info.updated = max(map(run.modified, next(iter(run.logs.values()), ())), default=0) or None
+    last = run.record.last(OPENED, RESTARTED, ENDED)
+    if info.updated and last.get("entry") == ENDED:
+        info.updated = min(info.updated, last.get("time", info.updated))
