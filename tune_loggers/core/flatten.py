@@ -228,8 +228,6 @@ def _flatten(result: dict[Any, Any], is_plain: bool) -> Row:
     numbers: list[Any] = []
     others: list[Any] = []
     _walk(result, outline, numbers, others, 0, is_plain)
-    if len(numbers) > MAX_KEYS and not is_plain:
-        raise _IrregularError
     return Row(_shapes[tuple(outline)], numbers, others)
 
 
@@ -241,13 +239,13 @@ def _walk(
     The outline has a tuple of keys for each dict and, before each value that is not a number, the
     count of numbers so far. That is enough for `Shape` to rebuild the tree.
     """
-    if (depth >= MAX_DEPTH - 1 or len(outline) + len(mapping) > MAX_KEYS) and not is_plain:
+    if (depth >= MAX_DEPTH or len(outline) + len(mapping) > MAX_KEYS) and not is_plain:
         raise _IrregularError
     outline.append(tuple(mapping))
     number_types = _NUMBER_TYPES
     for value in mapping.values():
         kind = type(value)
-        if kind in number_types:
+        if kind is float or kind in number_types:
             numbers.append(value)
             continue
         if not (kind is dict or kind is bool or value is None or (kind is str and value.isascii()) or is_plain):
@@ -257,13 +255,10 @@ def _walk(
                 numbers.append(value)
                 continue
         outline.append(len(numbers))
-        if kind is not dict:
-            others.append(value)
-        elif number_types.issuperset(map(type, value.values())):  # Most dicts hold only numbers, and need no loop.
-            outline.append(tuple(value))
-            numbers += value.values()
-        else:
+        if kind is dict:
             _walk(value, outline, numbers, others, depth + 1, is_plain)
+        else:
+            others.append(value)
 
 
 def _plain(value: Any) -> Any:
