@@ -202,7 +202,7 @@ def flatten_apart_from_config(result: Mapping[Any, Any], last_config: Config | N
         row.notes = simplifier.notes + row.notes
         return row
     given = result.get(CONFIG)
-    if not isinstance(given, dict):
+    if given is None or not (isinstance(given, Mapping) or hasattr(type(given), "to_dict")):
         return flatten(result)
     row = flatten({**result, CONFIG: None})
     row.config = last_config if last_config and last_config.matches(given) else Config(given, is_watched=True)

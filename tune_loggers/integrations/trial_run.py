@@ -99,8 +99,7 @@ class TrialRun:
         self._do(self._configure, id(callback), config)
 
     def _configure(self, key: int, config: Any) -> None:
-        if key == next(iter(self._loggers)) or config is not self.run.given_config:
-            self.run.configure(config)
+        self.run.configure(config)
         self.run.call(self._loggers[key], "update_config", config)
 
     # Each callback passes on the events below, and only the first to do so counts.

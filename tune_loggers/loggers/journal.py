@@ -57,6 +57,7 @@ class Journal:
 
     def opened(self, past: Past, config: Config, is_joining: bool) -> None:
         """Each callback that joins the run adds one of these, and only the first has the config."""
+        self._writer["pid"] = os.getpid()
         fields: dict[str, Any] = {"writer": self._writer, "files": self._how}
         if not is_joining:
             self._config, self._configs_from_results = config, 0
@@ -94,7 +95,8 @@ class Journal:
         return (earlier | self._checkpoints).get(self.relative(path))
 
     def ended(self, status: str, error: dict[str, str] | None, position: Position, closed: bool) -> None:
-        fields: dict[str, Any] = {"writer": self._writer, "status": status, "closed": closed}
+        writer = {**self._writer, "pid": os.getpid()}  # A forked child that closes leaves its parent's run open.
+        fields: dict[str, Any] = {"writer": writer, "status": status, "closed": closed}
         if position.has_results:
             fields |= {"step_key": position.key or None, "step": position.step, "iteration": position.iteration}
         self.add(ENDED, **fields, **({"error": error} if error else {}))

@@ -14,7 +14,7 @@ from tune_loggers.core.hparams import HParamColumns
 from tune_loggers.core.options import Options
 from tune_loggers.core.values import describe
 from tune_loggers.formats.params import ParamsFiles
-from tune_loggers.formats.record import CONTINUED, FAILED, FINISHED, INTERRUPTED, PAUSED, UNKNOWN
+from tune_loggers.formats.record import CONTINUED, FAILED, FINISHED, INTERRUPTED, PARTIAL, PAUSED, UNKNOWN
 from tune_loggers.loggers.fanout import Fanout, Seat
 from tune_loggers.loggers.journal import Journal
 from tune_loggers.loggers.past import Past
@@ -158,7 +158,11 @@ class Run:
         """Flatten a result for one logger alone."""
         if self.is_closed:
             self.reopen()
-        self.directory.lock.holding(self._fanout.deliver, [self._seats[id(logger)]], False, result)
+        seat = self._seats[id(logger)]
+        if seat.takes_rows and seat.file and logger is not self.owner:  # A wrapper of the user's decides what it gets.
+            seat.takes_rows = False
+            self.directory.lock.holding(self.journal.add, PARTIAL, [seat.file])
+        self.directory.lock.holding(self._fanout.deliver, [seat], False, result)
 
     @contextmanager
     def at_earlier_step(self, step: int) -> Iterator[None]:
@@ -186,7 +190,9 @@ class Run:
         self.directory.lock.holding(self._configure, config)
 
     def _configure(self, config: Any) -> None:
-        self.given_config, self._fanout.config = config, self._checked(Config(config))
+        copy = self._checked(Config(config))
+        if config is not self.given_config or copy.json != self.config.json:
+            self.given_config, self._fanout.config = config, copy
         if self._is_open:
             self.journal.configured(self.config)
             self.directory.written()

@@ -130,6 +130,7 @@ class Mirror(Directory):
 
     def _connect(self, is_writing: bool) -> None:
         staging = self._staging
+        staging.enter(self._user)  # again, since an earlier user may have been removing the local copy
         if self.is_connected or (staging.has_other_users(self._user) and staging.ledger().is_known):
             self.is_connected = True
             return

@@ -77,7 +77,7 @@ class CsvRows:
             self._trail.follow(row, row.step_key in positions, ITERATION in positions)
         else:  # Readers do not count a blank row.
             is_whole = False
-        if not is_whole:
+        if not is_whole or (row.config is None and CONFIG in row.shape.tree):  # The record lacks such a config.
             self._note_partial()
         cells.append(b"")
         self.file.send((plan.order, cells), size)
