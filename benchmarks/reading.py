@@ -161,7 +161,7 @@ def beside_tbparse(work, root, kind):
         lambda: read_results(root),
         lambda: getattr(tbparse.SummaryReader(str(root), extra_columns={"dir_name"}, event_types={kind}), kind),
         wide,
-        rounds=2,
+        rounds=1,
     )
 
 

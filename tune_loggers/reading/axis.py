@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import floats_of, in_force, values_of
+from tune_loggers.core.columns import EXACT_IN_FLOAT, floats_of, in_force, values_of
 from tune_loggers.core.names import ITERATION
 from tune_loggers.formats.record import AXIS, Record
 from tune_loggers.formats.step_trail import steps_after
@@ -44,13 +44,20 @@ def recorded_axis(table: pa.Table, numbers: NDArray[np.int64], record: Record, f
         first_row, entry = entries[chosen[start]]
         offsets, key = numbers[rows] - first_row, entry["key"]
         stated = table[key][rows] if key and _has(table, key) else None
-        if stated is not None and stated.type == pa.int64() and not stated.null_count:
+        if stated is not None and _are_all_steps(stated):
             steps[rows] = stated.to_numpy()
         else:
             steps[rows] = steps_after(entry, offsets.tolist(), stated and values_of(stated))
         if entry.get("iteration") is not None:
             iterations[rows] = entry["iteration"] + offsets
     return Axis(pa.array(steps), key, iterations)
+
+
+def _are_all_steps(column: Any) -> bool:
+    """RLlib counts its steps in floats."""
+    if column.type == pa.float64():
+        return bool((np.abs(column.to_numpy()) < EXACT_IN_FLOAT).all())
+    return bool(column.type == pa.int64() and not column.null_count)
 
 
 def _has(table: pa.Table, name: str) -> bool:

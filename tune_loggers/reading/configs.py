@@ -62,7 +62,7 @@ def _unrecorded_params(run: StoredRun) -> _Config | None:
 def with_event_config(table: pa.Table, run: StoredRun, hparams: _Config | None) -> pa.Table:
     """For the rows of event files, which have a ``config/`` curve for each number that changed."""
     config = _unrecorded_params(run) or _lightnings(run) or hparams or _config_of_relatives(run)
-    for key, last in flatten(config).items():
+    for key, last in flatten(config).items() if PARAMS_JSON in run.files else ():
         first = (hparams or {}).get(key)
         if isinstance(first, str) and isinstance(last, str) and first != last and len(last) <= MAX_CELL_CHARS:
             run.warn(
