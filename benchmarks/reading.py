@@ -190,7 +190,7 @@ def sweep(root):
 
 def images(root):
     image = np.random.default_rng(0).random((3, 224, 224), np.float32)
-    for rows in (scaled(50), scaled(200)):
+    for rows in (scaled(30), scaled(150)):
         log(
             directory := root / str(rows), ({"loss": 0.5, "image": image} for _ in range(rows)), (CSVLogger, JsonLogger)
         )

@@ -71,13 +71,6 @@ def read_results(
     return frame
 
 
-def each_trial(path: Paths, all_rows: bool = False, progress: bool = False) -> Iterator[Trial]:
-    """Each trial that has results, one at a time. A bad one costs only itself."""
-    reader = Reader(path, all_rows=all_rows)
-    yield from reader.trials(progress)
-    reader.finish()
-
-
 class Reader:
     """The trials under a path. One that cannot be read costs only itself.
 

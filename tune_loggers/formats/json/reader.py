@@ -84,7 +84,12 @@ class JsonParser:
         return table_of(map(self._cells, parse_lines(lines, damage)))
 
     def _cells(self, result: dict[str, Any]) -> list[tuple[str, Any]]:
-        row, wanted = flatten(result), self._wanted
+        wanted = self._wanted
+        # A list may be a whole image, and flattening would check each of its numbers. Only a plain key is its own tag.
+        unwanted = [
+            key for key, value in result.items() if type(value) is list and key.isidentifier() and not wanted(key)
+        ]
+        row = flatten(result | dict.fromkeys(unwanted))
         self._names.add(row.shape)
         return [cell for cell in row.items() if wanted(cell[0])]
 
