@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tune_loggers.core.values import MAX_TEXT_ELEMENTS, count_elements
 from tune_loggers.formats.events.encode import float32, tensor_shape, tensor_summary
 
 Array = NDArray[Any]
@@ -59,8 +61,8 @@ class Numbers:
 def _arrays_in(value: Any) -> Iterator[Array]:
     if not isinstance(value, list):
         yield value
-    elif set(map(type, value)) == {float}:
-        yield np.array(value)
+    elif (array := _as_one_array(value)) is not None:
+        yield array
     else:
         numbers = []
         for item in value:
@@ -71,6 +73,15 @@ def _arrays_in(value: Any) -> Iterator[Array]:
             elif item is not None:
                 raise ValueError("it is a list of something other than numbers")
         yield np.array(numbers, float)
+
+
+def _as_one_array(items: list[Any]) -> Array | None:
+    """The quick way, for a rectangular list that is not too large to copy."""
+    if count_elements(items) <= MAX_TEXT_ELEMENTS:
+        with suppress(ValueError):
+            if (array := np.array(items)).dtype.kind in "biuf":
+                return array
+    return None
 
 
 def histogram_summary(tag: str, numbers: Numbers) -> bytes:
