@@ -2,8 +2,10 @@
 
 import inspect
 import re
+import runpy
 import shlex
 import sys
+from types import SimpleNamespace
 
 import pytest
 from support import files
@@ -18,18 +20,20 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.full
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_samples_run(page, tmp_path):
     (tmp_path / "samples.py").write_text("\n".join(blocks(page, "python")))
     files.run([sys.executable, "samples.py"], cwd=tmp_path)
     for line in "".join(blocks(page, "sh")).splitlines():
-        if line.startswith("tune-loggers") and " board " not in line:  # test_board.py runs that one.
+        if line.startswith("tune-loggers") and " board " not in line and "--watch" not in line:  # Those never end.
             files.run([sys.executable, "-m", "tune_loggers", *shlex.split(line)[1:]], cwd=tmp_path)
 
 
 def test_ci_runs_the_readmes_test_command():
-    assert blocks(PAGES[0], "sh")[1] in (files.ROOT / ".ci" / "run").read_text()
+    (command,) = [block for block in blocks(PAGES[0], "sh") if "tox" in block]
+    assert command in (files.ROOT / ".ci" / "run").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -41,13 +45,21 @@ def test_links(page):
             assert anchor in [title.lower().replace(" ", "-") for title in re.findall(r"#+ (.*)", path.read_text())]
 
 
-def test_the_reference_has_every_name_argument_and_option():
-    reference = dict(re.findall(r"^\| `(\w+)(.*?)` \|", (files.ROOT / "docs" / "api.md").read_text(), re.MULTILINE))
-    assert set(reference) == set(tune_loggers.__all__)
-    for name, arguments in reference.items():
-        if arguments:
-            documented = re.findall(r"[(,] ?\**(\w+)", arguments)
-            actual = inspect.signature(getattr(tune_loggers, name)).parameters
-            assert documented == [argument for argument in actual if argument != "_ray_trace_ctx"], name
+@pytest.mark.slow
+@pytest.mark.full
+def test_the_reference_is_current_and_every_argument_is_described():
+    api = SimpleNamespace(**runpy.run_path(str(files.ROOT / "docs" / "make_api.py")))
+    assert sorted(" ".join(api.SECTIONS.values()).split()) == sorted(tune_loggers.__all__)
+    assert (files.ROOT / "docs" / "api.md").read_text() == api.page(), "run docs/make_api.py"
+    for name in set(tune_loggers.__all__) - {"LOGGERS", "Mode", *api.GIVEN}:
+        value = getattr(tune_loggers, name)
+        described = [field.lstrip("*") for field in api.fields(inspect.cleandoc(value.__doc__))]
+        assert {parameter.name for parameter in api.parameters(value)} <= set(described), name
+        for key, method in api.methods(name).items():
+            for parameter in api.parameters(method) if callable(method) else ():
+                assert parameter.name in method.__doc__, (name, key)
+
+
+def test_every_option_is_described():
     manual = (files.ROOT / "docs" / "logging.md").read_text()
-    assert all(f"`{option}`" in manual for option in Options({}).keywords())
+    assert all(f"`{option}`" in manual and option in tune_loggers.Logger.__doc__ for option in Options({}).keywords())

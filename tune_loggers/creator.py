@@ -54,7 +54,7 @@ def tf2_logger_creator_factory(
         tags: Labels for the runs. They go into the run record, where ``--where`` finds them, and into
             TensorBoard as text.
         filesystem: A ``pyarrow.fs`` or fsspec file system that ``local_dir`` is on.
-        **options: The logging options, such as ``exclude`` or ``upload_every``; see ``docs/logging.md``.
+        **options: The logging options, such as ``exclude`` or ``upload_every``; `Logger` lists them.
     """
     if not isinstance(identifier, str) or not identifier:
         raise ValueError(f"'identifier' must be a name such as 'cartpole', not {identifier!r}.")

@@ -163,7 +163,7 @@ class CSVLoggerCallback(_Callback, stock.CSVLoggerCallback):
     """Writes each trial's ``progress.csv``, in place of Ray's callback of this name.
 
     Args:
-        **options: The logging options; see ``docs/logging.md``.
+        **options: The logging options; `Logger` lists them.
     """
 
     _format = CSVLogger
@@ -173,7 +173,7 @@ class JsonLoggerCallback(_Callback, stock.JsonLoggerCallback):
     """Writes each trial's ``result.json`` and params files, in place of Ray's callback of this name.
 
     Args:
-        **options: The logging options; see ``docs/logging.md``.
+        **options: The logging options; `Logger` lists them.
     """
 
     _format = JsonLogger
@@ -187,7 +187,7 @@ class TF2LoggerCallback(_Callback, stock.TBXLoggerCallback):
     """Writes each trial's TensorBoard events, in place of Ray's ``TBXLoggerCallback``.
 
     Args:
-        **options: The logging options; see ``docs/logging.md``.
+        **options: The logging options; `Logger` lists them.
     """
 
     _format = TF2Logger
@@ -237,7 +237,7 @@ def logger_callbacks(
             are stored with the trial's. A subclass of a built-in logger takes that one's place.
         tags: Labels for every trial. They go into the run record, where ``--where`` finds them, and into
             TensorBoard as text.
-        **options: The logging options, such as ``exclude`` or ``upload_every``; see ``docs/logging.md``.
+        **options: The logging options, such as ``exclude`` or ``upload_every``; `Logger` lists them.
     """
     callbacks: list[_Callback] = [
         CSVLoggerCallback(**options),

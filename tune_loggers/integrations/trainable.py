@@ -182,7 +182,7 @@ class Trainable(tune.Trainable):
         super().__init__(config, **kwargs, **self._hand_over(logger_creator))
 
     def reset(self, new_config: Any, logger_creator: _Creator | None = None, **kwargs: Any) -> bool:  # type: ignore[override]
-        """Take on a new config and, if ``logger_creator`` is given, a new logger."""
+        """Take on ``new_config`` and, if ``logger_creator`` is given, a new logger. ``kwargs`` go to Ray."""
         return bool(super().reset(new_config, **kwargs, **self._hand_over(logger_creator)))
 
     def _hand_over(self, creator: _Creator | None) -> dict[str, Any]:

@@ -36,7 +36,13 @@ class Logger:
         config: The run's hyperparameters. It becomes the attribute ``config``.
         logdir: A local directory. Its absolute path becomes the attribute ``logdir``.
         trial: Tune's trial, or None. It becomes the attribute ``trial``.
-        **options: The logging options, such as ``exclude`` or ``step_key``; see ``docs/logging.md``.
+        **options: The logging options, which the creator factory and the callbacks take too. ``include`` and
+            ``exclude`` are globs on flat tags, for TensorBoard and CSV. ``step_key`` is the key of the x axis.
+            ``prefix`` goes before TensorBoard's tags. ``arrays="files"`` keeps large arrays out of the text
+            files. ``upload_every`` is the seconds between uploads to a bucket. ``hparams=False`` leaves out the
+            HParams row. ``legacy_scalars=True`` writes ``simple_value``. ``backend="tensorflow"`` writes through
+            ``tf.summary``. ``escape_formulas=False`` leaves formulas in the CSV as they are. ``strict=True``
+            raises where the default is to warn.
     """
 
     def __init__(self, config: Any, logdir: StrPath, trial: Any = None, **options: Unpack[OptionKeywords]) -> None:

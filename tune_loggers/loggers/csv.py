@@ -12,8 +12,13 @@ from tune_loggers.loggers.run import Run
 class CSVLogger(Logger):
     """Writes ``progress.csv``: a column per flat key, and a new one whenever a key appears.
 
-    A result's ``csv_fieldnames`` list fixes the columns and their order from then on. The arguments are
-    those of `Logger`.
+    A result's ``csv_fieldnames`` list fixes the columns and their order from then on.
+
+    Args:
+        config: The run's hyperparameters.
+        logdir: A local directory.
+        trial: Tune's trial, or None.
+        **options: The logging options; `Logger` lists them.
     """
 
     def on_open(self, run: Run) -> None:

@@ -16,7 +16,11 @@ from tune_loggers.loggers.run import Run
 class JsonLogger(Logger):
     """Writes each whole result as a line of ``result.json``, and ``params.json`` and ``params.pkl``.
 
-    The arguments are those of `Logger`.
+    Args:
+        config: The run's hyperparameters.
+        logdir: A local directory.
+        trial: Tune's trial, or None.
+        **options: The logging options; `Logger` lists them.
     """
 
     def on_open(self, run: Run) -> None:

@@ -16,8 +16,13 @@ from tune_loggers.loggers.run import Run
 class TF2Logger(Logger):
     """Writes ``events.out.tfevents.*`` for TensorBoard, and ``params.json`` and ``params.pkl``.
 
-    Numbers become scalars, lists and arrays histograms, images or video, and strings text. The arguments
-    are those of `Logger`.
+    Numbers become scalars, lists and arrays histograms, images or video, and strings text.
+
+    Args:
+        config: The run's hyperparameters.
+        logdir: A local directory.
+        trial: Tune's trial, or None.
+        **options: The logging options; `Logger` lists them.
     """
 
     def on_open(self, run: Run) -> None:

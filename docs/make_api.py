@@ -1,0 +1,94 @@
+"""Write ``api.md`` from the docstrings. A test fails while the two differ.
+
+Usage: python docs/make_api.py
+"""
+
+import inspect
+import re
+from pathlib import Path
+
+import tune_loggers
+
+SECTIONS = {
+    "Logging": "logger_callbacks tf2_logger_creator_factory Trainable attach TrainLoggerCallback "
+    "CSVLoggerCallback JsonLoggerCallback TF2LoggerCallback",
+    "Questions and outputs": "read_results read_trials list_metrics summarize_results parameter_importance "
+    "read_lineage report_results export_results plot_results TensorBoardServer",
+    "Loggers": "Logger Row Run UnifiedLogger CSVLogger JsonLogger TF2Logger LOGGERS to_tf_values",
+    "Writers": "SummaryWriter DistributedWriter TensorWriter TensorReader Mode",
+}
+# These are handed to a logger, and are never constructed by users. Their other members are not public.
+GIVEN = {"Row": ["get", "items"], "Run": ["options_for", "warn"]}
+
+INTRODUCTION = """# API reference
+
+Import every name from `tune_loggers`; its submodules are not public. `help()` shows the same text.
+
+```python
+import tune_loggers
+
+help(tune_loggers.logger_callbacks)
+```
+"""
+
+_FIELDS = re.compile(r"^(Args|Attributes):\n((?: {4}.*\n?)+)", re.MULTILINE)
+
+
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return [parameter for parameter in found if parameter.name not in ("self", "cls", "_ray_trace_ctx")]
+
+
+def fields(docstring):
+    """The names and descriptions under ``Args:`` or ``Attributes:``."""
+    lines = "".join(block for _, block in _FIELDS.findall(docstring))
+    return dict(re.findall(r"^ {4}([*\w]+): (.*)", re.sub(r"\n {8,}", " ", lines), re.MULTILINE))
+
+
+def methods(name):
+    """The public methods that a class defines itself, and describes."""
+    cls = getattr(tune_loggers, name)
+    if not inspect.isclass(cls) or name.endswith("Callback"):  # Only Ray calls those.
+        return {}
+    own = {key: getattr(cls, key) for key in GIVEN.get(name, vars(cls)) if not key.startswith("_")}
+    return {
+        key: value for key, value in own.items() if (callable(value) or isinstance(value, property)) and value.__doc__
+    }
+
+
+def call(name, function):
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters(function)]
+    return name + re.sub(r"<Mode\.(\w+): .*?>", r"Mode.\1", str(inspect.Signature(bare))).replace(
+        repr(tune_loggers.LOGGERS), "LOGGERS"
+    )
+
+
+def markdown(docstring):
+    docstring = inspect.cleandoc(docstring).partition(">>>")[0].replace("``", "`") + "\n"
+
+    def table(found):
+        rows = (f"| `{name}` | {text.replace('|', '&#124;')} |\n" for name, text in fields(found[0]).items())
+        return f"| {'Argument' if found[1] == 'Args' else 'Attribute'} | Meaning |\n| --- | --- |\n{''.join(rows)}"
+
+    return re.sub(r"^(Returns|Raises):\n {4}", r"\1: ", _FIELDS.sub(table, docstring), flags=re.MULTILINE).strip()
+
+
+def entry(name):
+    value = getattr(tune_loggers, name)
+    if name == "LOGGERS":
+        return "### LOGGERS\n\nA creator's default formats: `(CSVLogger, TF2Logger)`."
+    parts = [f"### {name}", *([] if name in (*GIVEN, "Mode") else [f"`{call(name, value)}`"]), markdown(value.__doc__)]
+    if name == "Mode":
+        parts.append(", ".join(f"`{mode.name}`" for mode in value))
+    for key, method in methods(name).items():
+        parts += [f"**`.{call(key, method) if callable(method) else key}`**", markdown(method.__doc__)]
+    return "\n\n".join(parts)
+
+
+def page():
+    sections = (f"## {title}\n\n" + "\n\n".join(map(entry, names.split())) for title, names in SECTIONS.items())
+    return INTRODUCTION + "\n" + "\n\n".join(sections) + "\n"
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("api.md").write_text(page())
