@@ -17,10 +17,6 @@ from tune_loggers.core.values import MAX_DECIMAL_INT, MAX_TEXT_ELEMENTS, SMALL_E
 _PIECE_ELEMENTS = 2**14
 
 
-class TooManyElementsError(ValueError):
-    """An array is too large to be spelt out."""
-
-
 @dataclass
 class Json:
     """A value that has been spelt out already, so that CSV and JSON can share the work."""
@@ -60,8 +56,6 @@ def to_json(value: Any) -> bytes:
     count = count_elements(value)
     if count <= MAX_TEXT_ELEMENTS:
         return _in_pieces(value, count)
-    if hasattr(value, "dtype"):
-        raise TooManyElementsError(f"more than {MAX_TEXT_ELEMENTS:,} elements")
     return _in_pieces(_without_large_arrays(value))
 
 

@@ -112,7 +112,7 @@ class Fanout:
         if not row.stated and self.late_step is None and (key := seat.options.step_key):
             self._unreported.append((f"A result has no number under step_key {key!r}; it keeps the last step.", None))
         if row.others:
-            self.large_values.handle(row, seat.options)
+            self.large_values.handle(row)
         self.position, self._result = after, None
         if is_shared and type(result) is dict:
             self._row, self._before, self._result, self._top_level = row, before, result, result.copy()

@@ -30,7 +30,7 @@ class JsonLogger(Logger):
         run.write_params(self.config)
 
     def on_row(self, row: Row) -> None:
-        line = json_line(row, self.__run.problems)
+        line = json_line(row)
         self.__trail.follow(row)
         self.__file.send(line, len(line))
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tune_loggers.core.flatten import Row
 from tune_loggers.core.json_text import Json, to_json
-from tune_loggers.core.options import Options
 from tune_loggers.core.pictures import Picture
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import MAX_TEXT_ELEMENTS, SINGLE_TYPES, SMALL_ELEMENTS, count_elements
@@ -50,17 +49,19 @@ class LargeValues:
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
+        #: Whether any of the run's loggers has ``arrays="files"``. They share each row, so it holds for all.
+        self.to_files = False
         self._arrays: ResultArrays | None = None
         self._has_advised = False
         self._elements_left = 0  # that the latest row may still spell out
 
-    def handle(self, row: Row, options: Options) -> None:
+    def handle(self, row: Row) -> None:
         """Called once for each placed row, under the directory's lock. It may replace ``row.for_text``."""
         if self._arrays and self._arrays.outbox:
             self._arrays.outbox.retry()
         if SINGLE_TYPES.issuperset(map(type, row.others)):
             return
-        to_files = options.arrays == "files"
+        to_files = self.to_files
         slots = {
             slot
             for slot, value in enumerate(row.others)

@@ -116,6 +116,7 @@ class Run:
             config = None if self.past.config is None else Config(self.past.config)
             self._fanout.position = Position(True, *last, config=config) if last else Position()
             self._first_positions[options.step_key] = self._fanout.position
+        self._fanout.large_values.to_files |= options.arrays == "files"
         self._seats[id(logger)] = Seat(logger, options, takes_rows, self._first_positions[options.step_key])
 
     def track(self, logger: Any, file: str, count: Callable[[], int], **how: Any) -> Callable[..., None]:

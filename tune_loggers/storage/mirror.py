@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
@@ -261,14 +261,16 @@ class Mirror(Directory):
         names = set(filter(grows, self._changed(ledger)))
         names.update(name for name, stored in ledger.files.items() if is_last and len(stored.pieces) > 1)
         try:
-            # The record goes first, so that it knows of every stored row. A set-aside CSV precedes its successor.
-            for name in sorted([*names, *copies], key=lambda name: (name != RECORD_FILE, name == PROGRESS_FILE, name)):
-                if copy := copies.get(name):
-                    ledger.upload(self._store, name, *copy, is_last)
-                elif name in names and os.path.exists(self.file(name)):
-                    with open(self.file(name), "rb") as stream:
-                        ledger.upload(self._store, name, stream, signature_of(os.fstat(stream.fileno())), is_last)
-                publisher.progressed_at = time.monotonic()
+            with ExitStack() as stack:
+                ready = dict(copies)
+                for name in sorted(names, key=_upload_order, reverse=True):  # so that each is as new as those after it
+                    with suppress(FileNotFoundError):
+                        stream = stack.enter_context(open(self.file(name), "rb"))
+                        ready[name] = stream, signature_of(os.fstat(stream.fileno()))
+                for name in sorted(ready, key=_upload_order):
+                    if content := ready[name]:
+                        ledger.upload(self._store, name, *content, is_last)
+                        publisher.progressed_at = time.monotonic()
             ledger.collect_garbage(self._store)
         finally:
             ledger.save()
@@ -293,3 +295,8 @@ class Mirror(Directory):
         self.problems.lost(
             f"{self.location} still lacks the latest of {missing} ({reason}). The local copy is in {self.path}."
         )
+
+
+def _upload_order(name: str) -> tuple[bool, bool, bool, str]:
+    """What rows rely on goes before them: the record, stored arrays, and the part of the CSV that was set aside."""
+    return name != RECORD_FILE, not name.startswith("tensors/"), name == PROGRESS_FILE, name

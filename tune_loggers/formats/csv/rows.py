@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tune_loggers.core.flatten import Plans, Row, Shape, flatten_plain
-from tune_loggers.core.json_text import TooManyElementsError, to_json
+from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG, CSV_FIELDNAMES, ITERATION, LATE_COLUMN
 from tune_loggers.core.options import Globs, Options, TagFilter
 from tune_loggers.core.values import unused_name
@@ -94,11 +94,7 @@ class CsvRows:
         if type(value) is bool:
             self._kinds.see(name, value)
             return b"True" if value else b"False"
-        try:
-            text = to_json(value)
-        except TooManyElementsError as error:
-            self._directory.problems.report(f"{name!r} is left out of CSV and JSON: {error}.")
-            return b""
+        text = to_json(value)
         return text if isinstance(value, (int, float)) else text_cell(text.decode())
 
     def _note_partial(self) -> None:

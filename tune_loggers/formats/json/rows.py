@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 from orjson import dumps
 
 from tune_loggers.core.flatten import Row, Shape, picker
-from tune_loggers.core.json_text import TooManyElementsError, to_json
+from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG, CSV_FIELDNAMES
-from tune_loggers.core.problems import Problems
 
 _SIMPLE = frozenset({str, bool, type(None)})
 
@@ -20,25 +19,16 @@ class _Template(NamedTuple):
     pick: Callable[[Sequence[bytes]], Sequence[bytes]]
 
 
-def json_line(row: Row, problems: Problems) -> bytes:
+def json_line(row: Row) -> bytes:
     template = row.shape.shared(_template)
     texts = row.texts()[0]
     if row.others:
-        texts = texts + [dumps(v) if type(v) in _SIMPLE else _encode(v, row, problems) for v in row.for_text]
+        texts = texts + [dumps(v) if type(v) in _SIMPLE else to_json(v) for v in row.for_text]
     if row.config is not None:
         texts[row.shape.position(row.shape.leaves[row.shape.tree[CONFIG]])] = row.config.json
     parts = template.parts.copy()
     parts[1::2] = template.pick(texts)
     return b"".join(parts)
-
-
-def _encode(value: Any, row: Row, problems: Problems) -> bytes:
-    try:
-        return to_json(value)
-    except TooManyElementsError as error:
-        tag = next(leaf.tag for leaf in row.shape.leaves if not leaf.is_number and row.for_text[leaf.slot] is value)
-        problems.report(f"{tag!r} is left out of CSV and JSON: {error}.")
-        return b"null"
 
 
 def _template(shape: Shape) -> _Template:
