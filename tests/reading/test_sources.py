@@ -2,7 +2,6 @@
 
 import io
 import math
-import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -113,24 +112,22 @@ def rounded(text):
 
 
 @pytest.mark.parametrize(
-    ("edit", "hides_time"),
+    "edit",
     [
-        (lambda text: text.replace("0.5", "0.7"), False),
-        (rounded, True),
-        (lambda text: text.replace("\n", "\r\n"), True),
-        (lambda text: text.replace("0.5", "\0\0\0"), True),
-        (lambda text: text.replace("0.5", "oops"), True),
-        (lambda text: text.replace("2,2,0.5,0.25\n", ""), True),
-        (lambda text: text.replace(",acc", "").replace(",0.25\n", "\n"), True),
-        (lambda text: text[:-2], True),
+        lambda text: text.replace("0.5", "0.7"),
+        rounded,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("0.5", "\0\0\0"),
+        lambda text: text.replace("0.5", "oops"),
+        lambda text: text.replace("2,2,0.5,0.25\n", ""),
+        lambda text: text.replace(",acc", "").replace(",0.25\n", "\n"),
+        lambda text: text[:-2],
     ],
 )
-def test_a_changed_csv_is_not_chosen(edit, hides_time, tmp_path, csv_reads, warned):
+def test_a_changed_csv_is_not_chosen(edit, tmp_path, csv_reads, warned):
     expected = read_results(log(tmp_path, RESULTS))
     path = tmp_path / "progress.csv"
-    time = path.stat().st_mtime + (-1 if hides_time else 0.5)
     path.write_bytes(edit(path.read_text()).encode())
-    os.utime(path, (time, time))
     pd.testing.assert_frame_equal(read_results(tmp_path), expected, check_exact=True)
     assert csv_reads == [True, False]
     assert not warned()
@@ -141,7 +138,6 @@ def test_results_that_only_the_json_has_are_read(tmp_path, csv_reads):
     log(tmp_path / "other_loggers", RESULTS[3:], loggers=[JsonLogger])
     path = log(tmp_path / "other_program", RESULTS[:6]) / "result.json"
     path.write_text(path.read_text() + '{"training_iteration": 7}\n')
-    os.utime(path, (0, 0))
     assert list(read_results(tmp_path)["step"]) == [*range(1, 8)] * 2
 
 

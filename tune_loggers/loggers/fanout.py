@@ -7,8 +7,10 @@ from typing import Any
 
 from tune_loggers.core.config import Config
 from tune_loggers.core.flatten import Row, flatten_apart_from_config
+from tune_loggers.core.names import PROGRESS_FILE
 from tune_loggers.core.options import Options
 from tune_loggers.core.problems import pass_on_signals
+from tune_loggers.formats.record import PARTIAL
 from tune_loggers.loggers.journal import Journal
 from tune_loggers.loggers.large_values import LargeValues
 from tune_loggers.loggers.timeline import Position, Restart, advance
@@ -48,6 +50,7 @@ class Fanout:
         #: Set while a result is logged that belongs to this earlier step, and so does not move the run.
         self.late_step: int | None = None
         self._result_config: Config | None = None
+        self._has_diverged = False
         self._unreported: list[tuple[str, Exception | None]] = []
         self.forget_result()
 
@@ -103,6 +106,9 @@ class Fanout:
             self._result_config = row.config
             self._journal.configured(row.config, by_result=True)
         before = seat.position
+        if before is self._before and not self._has_diverged:  # A callback has edited what the previous one logged.
+            self._has_diverged = True
+            self._journal.add(PARTIAL, [PROGRESS_FILE])
         after = advance(before, row, seat.options.step_key, row.config or self.config, self.restart)
         if self.late_step is not None:
             row.step, row.stated, row.restart, after = self.late_step, False, None, before._replace()

@@ -8,9 +8,12 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
+from google_crc32c import extend
+
 from tune_loggers.core.config import Config
 from tune_loggers.core.flatten import Row
-from tune_loggers.core.names import EVENTS, PROGRESS_FILE
+from tune_loggers.core.names import EVENTS, PROGRESS_FILE, RESULT_FILE
+from tune_loggers.core.problems import ignoring
 from tune_loggers.formats.record import CHECKPOINT, CONFIGURED, ENDED, OPENED, PARTIAL, RESTARTED, RecordFile
 from tune_loggers.loggers.past import HOST, Past
 from tune_loggers.loggers.timeline import Position, Restart
@@ -99,7 +102,22 @@ class Journal:
         fields: dict[str, Any] = {"writer": writer, "status": status, "closed": closed}
         if position.has_results:
             fields |= {"step_key": position.key or None, "step": position.step, "iteration": position.iteration}
+        if closed and PROGRESS_FILE in self._counters:
+            with ignoring(OSError):
+                fields |= self._seal()
         self.add(ENDED, **fields, **({"error": error} if error else {}))
+
+    def _seal(self) -> dict[str, Any]:
+        """By these, a reader knows that nobody has edited the text files, and may read the quicker one."""
+        checksum = 0
+        with open(self._directory.file(PROGRESS_FILE), "rb") as stream:
+            while block := stream.read(2**20):
+                checksum = extend(checksum, block)
+        texts = [name for name in (RESULT_FILE, PROGRESS_FILE) if name in self._counters]
+        return {
+            "sizes": {name: os.path.getsize(self._directory.file(name)) for name in texts},
+            "csv_checksum": checksum,
+        }
 
     def relative(self, path: str) -> str:
         """A path inside the sweep as seen from the run, so that the sweep can be moved. Any other stays whole."""

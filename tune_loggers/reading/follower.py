@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Generic, Protocol, TypeVar
 
+from google_crc32c import extend
+
 from tune_loggers.core.decoding import BLOCK_BYTES, Warn
 from tune_loggers.reading.folder import Folder, Stamp
 from tune_loggers.storage.pieces import edition_of, piece_name, start_of
@@ -50,6 +52,8 @@ class Follower(Generic[_Parsed_co]):
         self._parser = self._new_parser()
         self._stamps: list[Stamp] = []
         self._size = 0
+        #: The CRC-32C of all that has been read.
+        self.checksum = 0
         #: The first and the last bytes that were read, and those that the parser has not taken.
         self._head = self._tail = self._rest = b""
 
@@ -87,7 +91,7 @@ class Follower(Generic[_Parsed_co]):
                 start = self._head + block
                 header_size = (start.find(b"\n") + 1 or len(start)) if self._name.endswith(".csv") else 0
                 self._head = start[: max(header_size, _COMPARED_BYTES)]
-            self._size += len(block)
+            self._size, self.checksum = self._size + len(block), extend(self.checksum, block)
             self._tail = (self._tail + block[-_COMPARED_BYTES:])[-_COMPARED_BYTES:]
             waiting.append(block)
             # Small pieces are gathered, and what the parser leaves is offered again only once it has doubled.

@@ -14,7 +14,7 @@ from tune_loggers.core.columns import Rows, Wanted, values_of
 from tune_loggers.core.decoding import ignore
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.json_text import to_json
-from tune_loggers.core.names import CONFIG, PROGRESS_FILE, RECORD_FILE, RESULT_FILE
+from tune_loggers.core.names import CONFIG, PROGRESS_FILE, RESULT_FILE
 from tune_loggers.formats.csv.dialect import Dialect
 from tune_loggers.formats.csv.intact import IntactCsvParser
 from tune_loggers.formats.json.writer import as_object
@@ -23,8 +23,6 @@ from tune_loggers.reading.follower import Follower
 from tune_loggers.reading.runs import StoredRun
 
 _TEXT_FILES = (RESULT_FILE, PROGRESS_FILE)
-# When a run is uploaded or copied, its results may arrive this many seconds after its record.
-_COPY_SECONDS = 2.0
 
 
 def complete_csv(run: StoredRun, wanted: Wanted) -> Rows | None:
@@ -34,10 +32,11 @@ def complete_csv(run: StoredRun, wanted: Wanted) -> Rows | None:
     files = [file for file in _TEXT_FILES if file in run.logs]
     count = _complete_rows(run.record, files)
     with suppress(OSError, ValueError):
-        if count and _is_worth_it(run, files) and _is_untouched(run, files):
-            new_parser = partial(IntactCsvParser, wanted, Dialect(run.record))
-            rows = Follower(PROGRESS_FILE, new_parser).read(run.folder, ignore)
-            if rows.table.num_rows == count and (RESULT_FILE not in files or _ends_alike(run, rows)):
+        if count and _is_worth_it(run, files) and _has_sizes_as_closed(run, files):
+            follower = Follower(PROGRESS_FILE, partial(IntactCsvParser, wanted, Dialect(run.record)))
+            rows = follower.read(run.folder, ignore)
+            is_untouched = follower.checksum == run.record.entries[-1].get("csv_checksum")
+            if is_untouched and rows.table.num_rows == count and (RESULT_FILE not in files or _ends_alike(run, rows)):
                 return rows
     return None
 
@@ -69,16 +68,13 @@ def _is_worth_it(run: StoredRun, files: list[str]) -> bool:
     return not run.is_small(files[0]) and not any(name in files for name, _ in run.followers or ())
 
 
-def _is_untouched(run: StoredRun, files: list[str]) -> bool:
-    """The last entry of the record is written after the last result."""
-    closed_at, record = run.modified(RECORD_FILE), run.record
-    is_published = run.folder.location is not None or any(entry.get("trial_id") for entry in record.of_kind(OPENED))
-    is_copy = abs(closed_at - record.entries[-1].get("time", 0)) > _COPY_SECONDS
-    return all(run.modified(file) <= closed_at + _COPY_SECONDS * (is_published or is_copy) for file in files)
+def _has_sizes_as_closed(run: StoredRun, files: list[str]) -> bool:
+    sizes = run.record.entries[-1].get("sizes", {})
+    return all(run.folder.stamp(file).size == sizes.get(file) for file in files)
 
 
 def _ends_alike(run: StoredRun, rows: Rows) -> bool:
-    """Copying hides when a file was changed. Most changes show in the last row, such as a spreadsheet's rounding."""
+    """Loggers that were constructed apart may have been given different results."""
     result = as_object(_last_line(run, rows.table.num_rows))
     if result is None:
         return False
