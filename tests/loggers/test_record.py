@@ -137,6 +137,17 @@ def test_loggers_that_were_constructed_apart_do_not_double_the_rows(tmp_path):
     assert list(read_results(tmp_path)["step"]) == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
+def test_a_summary_writer_beside_the_text_files_adds_no_rows_but_one_before_them_does(tmp_path):
+    for name in ("before", "beside"):
+        with tune_loggers.SummaryWriter(tmp_path / name) as writer:
+            writer.add_scalar("loss", 1, 1)
+            if name == "before":
+                writer.flush()
+            log(tmp_path / name, iterations(2), loggers=[CSVLogger])
+    assert [list(read_results(tmp_path / name)["step"]) for name in ("before", "beside")] == [[1, 2], [2]]
+
+
 class Redacting(JsonLogger):
     def _init(self):
         self._run = self.run = self._file = self._options = "mine"

@@ -67,6 +67,8 @@ class Journal:
             fields |= {**self._identity, "config": config.plain}
         if not (is_joining or past.record or past.params is None) and not config.is_like(Config(past.params)):
             fields["earlier_config"] = past.params  # The rows so far have it only in the file that is now replaced.
+        if not (is_joining or past.record) and past.has_events and past.events.step is not None:
+            fields["earlier_events"] = True  # Their rows have no numbers, so the counts below do not show them.
         self.file.add(OPENED, past.rows | {name: count() for name, count in self._counters.items()}, **fields)
 
     def configured(self, config: Config, by_result: bool = False) -> None:

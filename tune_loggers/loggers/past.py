@@ -49,8 +49,8 @@ class Past:
             with ignoring(OSError):
                 found = survey.extent(self._path, self.dialect.kinds)
                 self.rows[PROGRESS_FILE], self._last_results[PROGRESS_FILE] = found
-        self._has_events = any("tfevents" in name for name in names)
-        if self._has_events:
+        self.has_events = any("tfevents" in name for name in names)
+        if self.has_events:
             self.rows[EVENTS] = self.events.rows
 
     @cached_property
@@ -76,7 +76,7 @@ class Past:
             return ended.get("step_key") or "", ended["step"], ended.get("iteration")
         for earlier in reversed([{}, *(entry["rows"] for entry in self.record.of_kind(OPENED))]):
             grown = [file for file, rows in self.rows.items() if rows > earlier.get(file, 0)]
-            if (EVENTS in grown or not earlier) and self._has_events and self.events.step is not None:
+            if (EVENTS in grown or not earlier) and self.has_events and self.events.step is not None:
                 return self._position_in_events(step_key, prefix, self._last_results.get(grown[0], {}) if grown else {})
             if grown:
                 return self._position_in_text(grown[0], step_key)

@@ -76,7 +76,9 @@ class Sources:
             may_have_rows = max(start, 0) < end and not self._is_csv_at_its_end(file, stretch)
             if may_have_rows and (parts := list(self._text_parts(file, stretch))):
                 return parts
-        may_have_rows = self._has_events_beyond_text(stretch) if stretch.is_recorded else self._has_others_events()
+        may_have_rows = (
+            self._has_events_beyond_text(stretch) if stretch.is_recorded else self._has_others_events(stretch)
+        )
         return list(self._event_parts(stretch)) if may_have_rows else []
 
     def _has_events_beyond_text(self, stretch: Stretch) -> bool:
@@ -103,10 +105,14 @@ class Sources:
                 count += cells.table.num_rows + len(cells.lost)
         return count <= stretch.start[file]
 
-    def _has_others_events(self) -> bool:
-        """Each of our writers makes one file. Without further ones, the text files leave nothing to add."""
-        logs = self._run.logs
-        return len(logs.get(EVENTS, ())) > len(self._event_writers) or list(logs) == [EVENTS]
+    def _has_others_events(self, stretch: Stretch) -> bool:
+        """Whether event files of other writers hold results of their own, and are not just beside the text files."""
+        logs, first_opening = self._run.logs, next(self._run.record.of_kind(OPENED), None)
+        if list(logs) == [EVENTS]:
+            return True
+        if first_opening and not stretch.start and not first_opening.get("earlier_events"):
+            return False
+        return len(logs.get(EVENTS, ())) > len(self._event_writers)  # Each of our writers makes one file.
 
     def _text_parts(self, file: str, stretch: Stretch) -> Iterator[Part]:
         run = self._run

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, concatenate, floats_of, is_metric
 from tune_loggers.core.decoding import UnreadableError
-from tune_loggers.core.names import EVENTS, ITERATION, PROGRESS_FILE, RECORD_FILE, RESULT_FILE
+from tune_loggers.core.names import EVENTS, ITERATION, PROGRESS_FILE, RECORD_FILE
 from tune_loggers.core.options import suggestion
 from tune_loggers.formats.record import AXIS, CHECKPOINT, EXPLOITED, OPENED, REPLAYED, RESET, RESTARTED, Entry, Stretch
 from tune_loggers.reading.configs import part_of_trial, without_addresses
@@ -107,11 +108,14 @@ def _with_chosen_axes(table: pa.Table, parts: Sequence[Part], request: Request, 
 
 
 def _stretches(run: StoredRun) -> list[Stretch]:
-    """Where one of our callbacks ran beside Ray's, the best file may be Ray's, which the record has not counted."""
-    best = next((file for file in (RESULT_FILE, PROGRESS_FILE) if file in run.logs), EVENTS)
-    if next(run.record.of_kind(OPENED), {}).get("trial_id") and best not in run.record.written_files():
+    """Where some of our callbacks ran beside Ray's, Ray's files hold the same results, uncounted by the record."""
+    record, stretches = run.record, run.record.stretches()
+    rays = run.logs.keys() - record.written_files()
+    if not (rays and next(record.of_kind(OPENED), {}).get("trial_id")):
+        return stretches
+    if next(iter(run.logs)) in rays:  # It is the most exact.
         return [Stretch({}, {}, is_recorded=False)]
-    return run.record.stretches()
+    return [stretch._replace(end={**stretch.end, **dict.fromkeys(rays, -math.inf)}) for stretch in stretches]
 
 
 def _is_current(mark: Mark, keep: NDArray[np.bool_]) -> bool:
