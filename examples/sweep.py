@@ -15,7 +15,7 @@ import numpy as np
 import ray
 from ray import tune
 
-from tune_loggers import logger_callbacks
+from tune_loggers import logger_callbacks, report_results
 
 
 def train(config):
@@ -46,3 +46,8 @@ if __name__ == "__main__":
     print(f"The logs are in {logs}")
     print(f"View them:   {shlex.join([str(command), 'board', logs])}")
     print(f"Rank them:   {shlex.join([str(command), 'summary', logs])} --metric loss --mode min --over seed")
+    try:
+        report = report_results(logs, "loss", "min", Path(logs, "report.html"), over="seed")
+        print(f"Open the report: {report.path}")
+    except ImportError as error:  # It says what to install.
+        print(error)

@@ -8,6 +8,8 @@ from support.board import Board
 
 from tune_loggers import read_results
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def example(tmp_path):
@@ -25,6 +27,7 @@ def test_sweep(example):
     assert len(read_results(logs)) == 8 * 40
     ranking = files.run(shlex.split(output.partition("Rank them:")[2].splitlines()[0])).stdout
     assert ranking.splitlines()[-1].startswith("lr=0.01")
+    assert "did best" in Path(output.splitlines()[-1].removeprefix("Open the report: ")).read_text()
     with Board(logs, "true") as board:
         table = board.table(sort_by="lr")
         assert [row["hparams"]["lr"] for row in table.values()] == sorted([0.01, 0.03, 0.1, 0.3] * 2)

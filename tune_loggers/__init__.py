@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from tune_loggers.outputs.importance import parameter_importance
     from tune_loggers.outputs.lineage import read_lineage
     from tune_loggers.outputs.plot import plot_results
+    from tune_loggers.outputs.report import report_results
     from tune_loggers.outputs.summary import summarize_results
     from tune_loggers.outputs.trials import list_metrics, read_trials
     from tune_loggers.reading.results import read_results
@@ -68,6 +69,7 @@ __all__ = [
     "read_lineage",
     "read_results",
     "read_trials",
+    "report_results",
     "summarize_results",
     "tf2_logger_creator_factory",
     "to_tf_values",
@@ -91,6 +93,7 @@ _MODULES = {
     "outputs.export": ["export_results"],
     "outputs.importance": ["parameter_importance"],
     "outputs.lineage": ["read_lineage"],
+    "outputs.report": ["report_results"],
     "outputs.trials": ["list_metrics", "read_trials"],
     "outputs.plot": ["plot_results"],
     "reading.results": ["read_results"],

@@ -17,10 +17,10 @@ def trial(directory, losses, config=None, *, error=None, saves=(), tags=(), done
     run = Run(Directory(str(directory), Problems()), config or {}, tags=tags)
     loggers = run.start([JsonLogger], Options({}))
     run.open()
-    receive = run.receiver(loggers)
+    run.receive = run.receiver(loggers)  # A test may go on with a run that is not done.
     for step, loss in enumerate(losses, 1):
         result = {name: values[step - 1] for name, values in more.items() if values[step - 1] is not None}
-        receive({"training_iteration": step, "loss": loss, **result})
+        run.receive({"training_iteration": step, "loss": loss, **result})
         if step in saves:
             (checkpoint := directory / f"checkpoint_{step:06d}").mkdir()
             run.saved(str(checkpoint))

@@ -156,6 +156,8 @@ def _rows_with_numbers(table: pa.Table, name: str) -> NDArray[np.intp]:
     column = table.column(index)
     if column.type == MIXED:
         return np.flatnonzero([isinstance(value, (int, float)) for value in values_of(column)])
+    if not column.null_count:
+        return np.arange(len(column))
     return np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False))
 
 

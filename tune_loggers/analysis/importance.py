@@ -20,7 +20,7 @@ from tune_loggers.core.values import unused_name
 
 Matrix = NDArray[np.float64]
 
-MIN_TRIALS = 4
+MIN_TRIALS, _FEW_TRIALS = 4, 10
 _MAX_CATEGORIES = 20
 _FOLDS, _TREES, _SHUFFLES = 5, 30, 8
 _PERMUTATIONS = 1999
@@ -48,6 +48,8 @@ def importance(standings: Sequence[Standing], grouping: Grouping) -> Importance:
     columns = {key.removeprefix(CONFIG_PREFIX): [standing.config.get(key) for standing in used] for key in keys}
     if len({standing.trial.sweep for standing in used}) > 1 and SWEEP not in ignored:
         columns[unused_name(SWEEP, columns)] = [standing.trial.sweep for standing in used]
+    if len({standing.trial.part for standing in used}) > 1:  # Such as the curves of training and of validation.
+        columns[unused_name("sub-run", columns)] = [standing.trial.part for standing in used]
     features = {name: found for name, values in columns.items() if (found := _features(values)).size}
     if unique := [name for name in columns if name not in features]:
         notes.append(f"Left out {listed(unique)}: no two trials share a value, and the values are not numbers.")
@@ -61,6 +63,8 @@ def importance(standings: Sequence[Standing], grouping: Grouping) -> Importance:
             notes.append("These trials took over each other's weights, so they cannot give evidence; see the lineage.")
         else:
             evident = find_evident(list(features.values()), scores)
+    if MIN_TRIALS <= len(used) < _FEW_TRIALS and features and not evident.any():
+        notes.append(f"With only {len(used)} trials, even a large effect may give no evidence.")
     order = np.argsort(-shares, kind="stable")
     names = pa.array(list(features), pa.string()).take(order)
     return Importance(pa.table({"parameter": names, "importance": shares[order], "evident": evident[order]}), notes)
@@ -149,7 +153,8 @@ def find_evident(features: Sequence[Matrix], scores: Matrix) -> NDArray[np.bool_
             return evident
         samples = np.vstack([rest, random.permuted(np.tile(rest, (_PERMUTATIONS, 1)), axis=1)])
         variance = np.maximum(rest @ rest - ((samples @ known) ** 2).sum(axis=1), 1e-12) / freedom
-        fits = np.array([_fit(samples, basis, variance) - _PAIR_HANDICAP * (len(at) - 1) for at, basis in bases])
+        handicaps = np.array([[_PAIR_HANDICAP * (len(owners) - 1)] for owners, _ in bases])
+        fits = _fits(samples, [basis for _, basis in bases], variance) - handicaps
         best = fits.max(axis=0)
         if np.mean(best >= best[0] - 1e-9) > _LEVEL:
             return evident
@@ -178,8 +183,8 @@ def _basis(columns: Matrix, known: Matrix) -> Matrix:
     return np.asarray(directions[:, sizes > 1e-8])
 
 
-def _fit(samples: Matrix, basis: Matrix, variance: Matrix) -> Matrix:
-    """How well a basis explains each sample, on one scale for bases of any size (Wilson and Hilferty's)."""
-    size = basis.shape[1]
-    ratio = ((samples @ basis) ** 2).sum(axis=1) / (variance * size)
-    return np.asarray((np.cbrt(ratio) - 1 + 2 / (9 * size)) / np.sqrt(2 / (9 * size)))
+def _fits(samples: Matrix, bases: Sequence[Matrix], variance: Matrix) -> Matrix:
+    """How well each basis explains each sample, on one scale for bases of any size (Wilson and Hilferty's)."""
+    sizes = np.array([[basis.shape[1]] for basis in bases])
+    explained = np.add.reduceat((np.hstack(bases).T @ samples.T) ** 2, np.cumsum(sizes) - sizes[:, 0])
+    return np.asarray((np.cbrt(explained / (variance * sizes)) - 1 + 2 / (9 * sizes)) / np.sqrt(2 / (9 * sizes)))

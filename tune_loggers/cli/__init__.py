@@ -9,7 +9,7 @@ import click
 
 import tune_loggers
 from tune_loggers.analysis.text import spelt_out
-from tune_loggers.cli import board, export, importance, lineage, metrics, plot, status, summary
+from tune_loggers.cli import board, export, importance, lineage, metrics, plot, report, status, summary
 from tune_loggers.cli.messages import messages
 
 
@@ -25,7 +25,7 @@ def command(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-for _module in (board, export, importance, lineage, metrics, plot, status, summary):
+for _module in (board, export, importance, lineage, metrics, plot, report, status, summary):
     command.add_command(_module.command)
 
 

@@ -149,6 +149,8 @@ def _status(run: StoredRun, rays: RayTrial | None, trial: Trial | None) -> str:
         return rays.status
     if trial and _last(trial.table, "done") is True:  # Ray's state can be some seconds behind.
         return FINISHED
+    if trial and rays and rays.status == PENDING and (_last_written(run) or 0) > rays.written:
+        return RUNNING
     return rays.status if rays else UNKNOWN
 
 
@@ -172,6 +174,12 @@ def _params(run: StoredRun) -> Any:
         return json.loads(run.read(PARAMS_JSON)) if PARAMS_JSON in run.files else None
 
 
+def _last_written(run: StoredRun) -> float | None:
+    with suppress(OSError):  # On a bucket, the file may just have been merged with its pieces.
+        return max(map(run.modified, next(iter(run.logs.values()), ())), default=0) or None
+    return None
+
+
 def _last(table: pa.Table, name: str) -> Any:
     return values_of(table[name][-1:])[0] if table.schema.get_field_index(name) >= 0 else None
 
@@ -186,8 +194,7 @@ def _add_progress(info: TrialInfo, trial: Trial) -> None:
     if trial_id and isinstance(stamp, (int, float)) and 1e9 < stamp < 1e10:
         info.updated = stamp
         return
-    with suppress(OSError):  # On a bucket, the file may just have been merged with its pieces.
-        info.updated = max(map(run.modified, next(iter(run.logs.values()), ())), default=0) or None
+    info.updated = _last_written(run)
     last = run.record.last(OPENED, RESTARTED, ENDED)
     if info.updated and last.get("entry") == ENDED:
         info.updated = min(info.updated, last.get("time", info.updated))
