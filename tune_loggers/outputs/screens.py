@@ -59,8 +59,8 @@ def leaderboard_lines(board: Leaderboard, width: int) -> list[str]:
     chosen = _first_that_fits(list(_leaderboard_layouts(board, columns)), width)
     lacks = [column.title for column in columns if column.title not in {kept.title for kept in chosen}]
     room = f"No room for {listed(lacks)}; -o writes every column." if lacks else None
-    above = _paragraphs([heading + shown, board.verdict, checkpoint], width)
-    return [*above, *table_lines(chosen, width, errors=list(map(error_of, places))), *_paragraphs([room], width)]
+    above = _paragraphs([heading + shown, board.verdict, checkpoint, room], width)
+    return [*above, *table_lines(chosen, width, errors=list(map(error_of, places)))]
 
 
 def _leaderboard_layouts(board: Leaderboard, columns: list[Column]) -> Iterator[list[Column]]:
