@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import files
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.slow, pytest.mark.full]
 
 
 def test_they_run():

@@ -57,6 +57,7 @@ WRITER = """
 """
 
 
+@pytest.mark.slow
 def test_sigkill_at_any_moment(tmp_path):
     rng, returned = random.Random(0), []
     for round_ in range(8):

@@ -145,6 +145,7 @@ def test_users_loggers_and_their_failures(tmp_path, warned):
     assert [message.split()[0] for message in warned()] == ["Stillborn", "Broken.on_result"]
 
 
+@pytest.mark.slow
 def test_the_default_path_is_light_and_leaves_global_state_alone(tmp_path):
     code = """
         import logging, os, random, sys, threading

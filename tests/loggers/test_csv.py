@@ -151,6 +151,7 @@ def test_a_file_resaved_while_the_run_goes_on(tmp_path):
     assert (tmp_path / "progress.1.csv").read_bytes() == b"b;a\n2;1\n4;3\n"
 
 
+@pytest.mark.slow
 def test_a_new_key_on_every_result_is_cheap_and_loses_nothing(tmp_path, monkeypatch):
     rewritten = []
     replace = Directory.replace

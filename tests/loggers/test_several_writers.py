@@ -2,9 +2,11 @@
 
 import errno
 import os
+import pickle
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import pytest
 from support import files
@@ -231,3 +233,38 @@ def test_a_creator_does_not_list_its_runs_again_and_again(tmp_path, monkeypatch)
     monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
     assert files.hparams(creator({"batch": "auto"}).logdir) == {"batch (text)": "auto"}
     assert str(tmp_path) not in listed
+
+
+@pytest.mark.slow
+def test_a_forked_childs_rows_are_read_once(tmp_path):
+    code = """
+        import os, sys, tune_loggers
+        with tune_loggers.tf2_logger_creator_factory("run", sys.argv[1], step_key="n")({}) as logger:
+            if not os.fork():
+                for n in (10, 20):
+                    logger.on_result({"n": n})
+                logger.close()
+                os._exit(0)
+            os.wait()
+            logger.on_result({"n": 30})
+    """
+    files.run_python(code, tmp_path)
+    assert list(read_results(tmp_path)["step"]) == [10, 20, 30]
+
+
+@pytest.mark.parametrize("make", [CSVLogger, partial(UnifiedLogger, loggers=ALL)])
+def test_a_pickled_logger_is_one_more_writer(make, tmp_path):
+    with make({"lr": 1}, tmp_path, exclude="x") as logger:
+        logger.on_result({"n": 1})
+        with pickle.loads(pickle.dumps(logger)) as copy:
+            copy.on_result({"n": 2, "x": 0})
+        logger.on_result({"n": 3})
+    assert files.csv_rows(tmp_path) == [{"n": "1"}, {"n": "2"}, {"n": "3"}]
+    assert list(read_results(tmp_path)["n"]) == [1, 2, 3]
+
+
+def test_an_on_result_that_is_set_on_one_logger_is_called(tmp_path):
+    logger, seen = UnifiedLogger({}, tmp_path), []
+    logger.loggers[0].on_result = seen.append
+    logger.on_result({"n": 1})
+    assert seen == [{"n": 1}]

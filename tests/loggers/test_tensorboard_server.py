@@ -9,6 +9,8 @@ from support.logs import iterations, log
 
 from tune_loggers import TF2Logger, tf2_logger_creator_factory
 
+pytestmark = pytest.mark.slow
+
 
 def write_curves(root):
     log(root / "reopened", iterations(1, 2, 3, 4, 5))

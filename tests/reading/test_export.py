@@ -141,6 +141,7 @@ def test_export_over_seeds_with_unequal_lengths(sweep, tmp_path):
     assert "config/seed" not in ours
 
 
+@pytest.mark.slow
 def test_export_memory_does_not_grow_with_the_trials(tmp_path):
     code = """
         import os, sys, tune_loggers

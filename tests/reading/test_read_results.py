@@ -267,6 +267,7 @@ def test_tensorflow_and_torch_files(tmp_path):
     assert read_results(tmp_path).to_numpy().tolist() == [["tf", 3, 0.5], ["torch", 3, 0.25], ["torch", 4, 0.1]]
 
 
+@pytest.mark.slow
 def test_from_s3(s3, tmp_path):
     for name, logger in zip("abc", ALL, strict=True):
         log(tmp_path / name, iterations(1, 2), {"lr": 1}, loggers=[logger])
@@ -284,6 +285,7 @@ def test_checkpoints_and_link_loops_are_not_runs(tmp_path):
     assert list(read_results(tmp_path)["trial"]) == ["t"]
 
 
+@pytest.mark.slow
 def test_it_needs_no_ray_no_tensorflow_and_no_pickle(tmp_path):
     for name, logger in zip("abc", ALL, strict=True):
         log(tmp_path / name, iterations(1), loggers=[logger])

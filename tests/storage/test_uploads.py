@@ -6,13 +6,16 @@ import threading
 from pathlib import Path
 
 import pytest
+from pyarrow import fs
 from support import examples, files
 from support.faults import Bucket
 from support.logs import ALL
 from support.waiting import wait_for
 
-from tune_loggers import JsonLogger, read_results, tf2_logger_creator_factory
+from tune_loggers import CSVLogger, JsonLogger, read_results, tf2_logger_creator_factory
 from tune_loggers.storage import pieces, publisher
+from tune_loggers.storage.location import Location
+from tune_loggers.storage.staging import Staging
 
 
 @pytest.fixture(autouse=True)
@@ -197,3 +200,57 @@ def test_a_mount_that_can_neither_append_nor_rename(tmp_path, monkeypatch):
                 logger.flush()
                 assert list(read_results(mount)["n"]) == list(range(n + 1))
     assert [int(row["n"]) for row in files.csv_rows(f"{mount}/run")] == list(range(50))
+
+
+def test_a_users_file_that_only_seemed_to_grow_is_right_after_close(tmp_path):
+    with tf2_logger_creator_factory("run", tmp_path.as_uri(), unique=False)({}) as logger:
+        for text in ("best=0.9" + "x" * 100, "best=0.1" + "x" * 200):
+            Path(logger.logdir, "best.txt").write_text(text)
+            logger.flush()
+    assert (tmp_path / "run/best.txt").read_text() == text
+
+
+def test_a_users_file_that_cannot_be_stored_holds_up_no_log(bucket, monkeypatch, warned):
+    def refuse(request, path):
+        if path.endswith("a.bin"):
+            raise PermissionError("refused")
+
+    monkeypatch.setattr(publisher, "PATIENCE_SECONDS", 0.2)
+    with open_run(bucket, [CSVLogger]) as logger:
+        bucket.before = refuse
+        Path(logger.logdir, "a.bin").write_text("x")
+        logger.on_result({"n": 1})
+        logger.flush()
+        assert stored(bucket) == [1]
+        assert "lacks the latest of a.bin (" in warned()[-1]
+        bucket.before = lambda request, path: None
+
+
+@pytest.mark.slow
+def test_a_logger_that_is_closed_in_the_middle_of_a_result_stores_everything(bucket, warned):
+    """As by a signal handler that saves a checkpoint when the machine is about to be taken away."""
+
+    class Interrupted(JsonLogger):
+        def on_row(self, row):
+            super().on_row(row)
+            Path(self.logdir, "model.pt").write_text("weights")
+            logger.close()
+
+    logger = open_run(bucket, [Interrupted])
+    logger.on_result({"n": 1})
+    assert (bucket.objects["b/run/model.pt"], stored(bucket), warned()) == (b"weights", [1], [])
+
+
+def test_stores_with_the_same_paths_have_their_own_local_copies(tmp_path):
+    stores = [fs.SubTreeFileSystem(str(tmp_path / name), fs.LocalFileSystem()) for name in "ab"]
+    stores += [fs.S3FileSystem(endpoint_override=f"127.0.0.1:{port}", region="us-east-1") for port in (1, 2)]
+    assert len({Staging(Location("runs", store)).home for store in stores}) == 4
+
+
+def test_a_dead_process_whose_id_is_in_use_again_is_no_user(bucket):
+    staging = Staging(Location("b/run", bucket.filesystem))
+    staging.enter("first")
+    assert staging.has_other_users("second")
+    (marker,) = staging.home.glob("user-*")
+    marker.rename(marker.with_name(f"user-{os.getpid()}-earlier-first"))
+    assert not staging.has_other_users("second")

@@ -283,6 +283,21 @@ def test_a_discarded_trial_is_replaced(tmp_path):
     assert sorted(statuses(tmp_path / "exp")) == ["finished", "replaced"]
 
 
+def test_a_trial_that_ends_with_the_whole_experiment_is_interrupted(tmp_path):
+    class StopsAll(tune.Stopper):
+        seen = 0
+
+        def __call__(self, trial_id, result):
+            self.seen += 1
+            return False
+
+        def stop_all(self):
+            return self.seen > 0
+
+    tune.run(Counting, "exp", stop=StopsAll(), storage_path=str(tmp_path), callbacks=logger_callbacks(), verbose=0)
+    assert statuses(tmp_path / "exp") == ["interrupted"]
+
+
 def test_users_loggers_and_callbacks_that_read_the_trials_files(storage, tmp_path, capfd):
     class Broken(Logger):
         def on_result(self, result=None):

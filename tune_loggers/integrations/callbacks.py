@@ -14,6 +14,7 @@ from ray.tune import logger as stock
 
 from tune_loggers.core.config import Config
 from tune_loggers.core.hparams import HParamColumns, config_cells
+from tune_loggers.core.names import ITERATION
 from tune_loggers.core.options import OptionKeywords, Options, checked_tags
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.record import FAILED, FINISHED, INTERRUPTED, PAUSED
@@ -52,6 +53,7 @@ class _Callback(stock.LoggerCallback):
     def _start_afresh(self) -> None:
         self._runs: dict[Any, TrialRun] = {}
         self._left_to_twin: WeakSet[Any] = WeakSet()
+        self._is_set_up = False
         self._watched: set[TrialRun] = set()
         self._unsettled = Unsettled(self._relay)
         self._columns = HParamColumns()
@@ -74,7 +76,7 @@ class _Callback(stock.LoggerCallback):
         self._unsettled.restore(state)
 
     def setup(self, *args: Any, **info: Any) -> None:
-        self._runs = {}
+        self._runs, self._is_set_up = {}, True
         lend_files_at_trial_ends(lambda trial: _runs.get(id(trial)))
 
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
@@ -146,8 +148,9 @@ class _Callback(stock.LoggerCallback):
         try:
             if run is None or run.is_closed:
                 trial.init_local_path()
+                is_new = self._is_set_up and not (self._unsettled.was_restored or trial.checkpoint or _has_run(trial))
                 run = _runs[id(trial)] = TrialRun(
-                    trial, self._relay, self._checked_options, self._tags, self._has_extras
+                    trial, self._relay, self._checked_options, self._tags, self._has_extras, is_new
                 )
             self._unsettled.opened(run)
             classes = self._classes or ([self._format] if self._format else [])
@@ -157,6 +160,10 @@ class _Callback(stock.LoggerCallback):
             return None
         self._runs[trial] = run
         return run
+
+
+def _has_run(trial: Any) -> bool:
+    return ITERATION in trial.last_result
 
 
 class CSVLoggerCallback(_Callback, stock.CSVLoggerCallback):

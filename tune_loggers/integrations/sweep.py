@@ -13,7 +13,7 @@ from weakref import WeakSet
 
 from tune_loggers.core.options import Options
 from tune_loggers.core.problems import Problems
-from tune_loggers.formats.record import ENDED, FAILED, FINISHED, REPLACED, RecordFile
+from tune_loggers.formats.record import ENDED, FAILED, FINISHED, INTERRUPTED, REPLACED, RecordFile
 from tune_loggers.integrations import ray_private
 from tune_loggers.integrations.trial_run import TrialRun, open_trial_mirror
 from tune_loggers.loggers.past import Past
@@ -35,6 +35,7 @@ class Unsettled:
         self._ended: WeakSet[Any] = WeakSet()
         self._earlier: dict[str, Any] = {}
         self._searched_at = time.monotonic()
+        self.was_restored = False
 
     def opened(self, run: TrialRun) -> None:
         if run.mirror:
@@ -60,6 +61,7 @@ class Unsettled:
 
     def restore(self, state: dict[str, Any]) -> None:
         self._earlier = {"unstored": [], "unfinished": [], **state}
+        self.was_restored = True
 
     def settle_earlier_trials(self, trials: list[Any], options: Options) -> None:
         """After ``Tuner.restore``: finish storing the trials that had ended, and mark those that Tune has discarded."""
@@ -72,7 +74,9 @@ class Unsettled:
         sweep = ray_private.stored_sweep(trials[0])
         self._unfinished.update(statuses.keys() & earlier["unfinished"])
         for name in {*earlier["unstored"], *earlier["unfinished"]}:
-            status = {"TERMINATED": FINISHED, "ERROR": FAILED, None: REPLACED}.get(statuses.get(name))
+            # With resume_unfinished=False, Tune calls the trials that it skips terminated too.
+            ended = INTERRUPTED if name in earlier["unfinished"] else FINISHED
+            status = {"TERMINATED": ended, "ERROR": FAILED, None: REPLACED}.get(statuses.get(name))
             if sweep and status and (status == REPLACED or name in earlier["unstored"]):
                 self._problems.attempt(partial(self._settle, sweep / name, status, options))
 

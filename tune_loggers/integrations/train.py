@@ -105,7 +105,7 @@ class _Fit:
             path, self._iteration = latest[-1] if latest else self._start
             self._is_restarting, self._since_restore = False, 0
             if run and (path or run.position.has_results):
-                run.restarting(Restart(REPLAYED, path, error=self._error))
+                run.restarting(Restart(REPLAYED if path else None, path, error=self._error))
             self._error = None
         self._iteration += 1
         self._since_restore += 1

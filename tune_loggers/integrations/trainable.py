@@ -109,8 +109,9 @@ class _Link:
                 self._is_inside = was_inside
             self._is_just_restored = self._is_just_restored or afterwards == self._restored
             if not was_inside and (run := run_of(self.logger)):
-                given = returned if afterwards == self._saved else next(iter([*args, *kwargs.values()]))
-                run.problems.attempt(partial(afterwards, run, _checkpoint_path(given)))
+                given = returned if afterwards == self._saved else next(iter([*args, *kwargs.values()]), None)
+                if path := _checkpoint_path(given):
+                    run.problems.attempt(partial(afterwards, run, path))
             return returned
 
         if method is not None:
@@ -234,10 +235,13 @@ def _summed_by_ray(result: dict[str, Any]) -> list[str]:
     return [total for total, own in totals.items() if total in result and result.get(own) is not None]
 
 
-def _checkpoint_path(given: Any) -> str:
-    """Of a path, a ``Checkpoint``, or what ``save`` returns."""
+def _checkpoint_path(given: Any) -> str | None:
+    """Of a path, a ``Checkpoint``, or what Ray's ``save`` returns. A user's own ``save`` may return anything."""
     checkpoint = getattr(given, "checkpoint", given)
-    path: str = os.fspath(getattr(checkpoint, "path", checkpoint))
+    named = getattr(checkpoint, "path", checkpoint)
+    if not isinstance(named, (str, os.PathLike)):
+        return None
+    path = os.fsdecode(named)
     if is_uri(path):
         return printable(path)
     is_local = getattr(getattr(checkpoint, "filesystem", None), "type_name", "local") == "local"

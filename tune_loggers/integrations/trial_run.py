@@ -41,14 +41,19 @@ class TrialRun:
     in a backlog. Should storage then turn out to hold earlier results, the backlog is logged again after them.
     """
 
-    def __init__(self, trial: Any, problems: Problems, options: Options, tags: Sequence[str], has_extras: bool) -> None:
+    def __init__(
+        self, trial: Any, problems: Problems, options: Options, tags: Sequence[str], has_extras: bool, is_new: bool
+    ) -> None:
+        """A trial that ``is_new`` can have no history, so the driver does not wait to ask storage for it."""
         self.trial = trial
         self.mirror: Mirror | None = None
         self._backlog: list[Callable[[], object]] | None = None
         if location := ray_private.stored_location(trial):
             self.mirror = open_trial_mirror(location, trial.trial_id, problems, options, has_extras)
             try:
-                self.mirror.connect()
+                self.mirror.may_divert = is_new and not self.mirror.has_leftovers
+                if not self.mirror.may_divert:
+                    self.mirror.connect()
             except OSError as error:
                 self._backlog = []
                 problems.report(f"Cannot store logs in {location.parent}; they wait on this machine", error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 # Subclasses are users' code, so the run is kept under a name that none of them will take.
-_RUN = "_tune_loggers_run"
+_RUN, _SEAT = "_tune_loggers_run", "_tune_loggers_seat"
+# What the built-in loggers keep of their open files, which a pickle leaves behind.
+_OPEN_STATE = re.compile(r"_(CSV|Json|TF2|Unified)Logger__")
 
 
 class Logger:
@@ -98,6 +101,23 @@ class Logger:
         """Finish the files, and report anything that could not be written."""
         if run := run_owned_by(self):
             run.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if not _OPEN_STATE.match(name)}
+        if run := run_of(self):
+            state[_SEAT] = run.options_for(self).keywords(), run.owner is self
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if run := run_of(self):
+            options, is_owner = vars(self).pop(_SEAT)
+            run.seat(self, Options(options), takes_rows=type(self).on_result is Logger.on_result)
+            run.owner = self if is_owner else run.owner
+            self._on_unpickled(run)
+
+    def _on_unpickled(self, run: Run) -> None:
+        """The built-in loggers open their files anew."""
 
     def __enter__(self) -> Self:
         return self

@@ -27,6 +27,8 @@ class CSVLogger(Logger):
         note = run.track(self, PROGRESS_FILE, lambda: self.__rows.file.count(), **how)  # noqa: PLW0108
         self.__rows: CsvRows = CsvRows(run.directory, options, run.past.dialect, note)
 
+    _on_unpickled = on_open
+
     def on_row(self, row: Row) -> None:
         self.__rows.write(row)
 

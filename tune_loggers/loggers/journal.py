@@ -18,6 +18,7 @@ from tune_loggers.formats.record import CHECKPOINT, CONFIGURED, ENDED, OPENED, P
 from tune_loggers.loggers.past import HOST, Past
 from tune_loggers.loggers.timeline import Position, Restart
 from tune_loggers.storage.directory import Directory
+from tune_loggers.storage.lock import process_mark
 from tune_loggers.storage.paths import is_uri
 
 # A config that changes with every result would make a line of each. Then only result.json has it.
@@ -60,7 +61,7 @@ class Journal:
 
     def opened(self, past: Past, config: Config, is_joining: bool) -> None:
         """Each callback that joins the run adds one of these, and only the first has the config."""
-        self._writer["pid"] = os.getpid()
+        self._writer |= {"pid": os.getpid(), "started": process_mark(os.getpid())}
         fields: dict[str, Any] = {"writer": self._writer, "files": self._how}
         if not is_joining:
             self._config, self._configs_from_results = config, 0

@@ -29,6 +29,8 @@ class JsonLogger(Logger):
         self.__trail = StepTrail(run.track(self, RESULT_FILE, self.__file.count), run.directory)
         run.write_params(self.config)
 
+    _on_unpickled = on_open
+
     def on_row(self, row: Row) -> None:
         line = json_line(row)
         self.__trail.follow(row)

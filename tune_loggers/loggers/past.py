@@ -18,7 +18,7 @@ from tune_loggers.formats.params import read_params
 from tune_loggers.formats.record import AXIS, CONFIGURED, ENDED, OPENED, Record
 from tune_loggers.formats.step_trail import steps_after
 from tune_loggers.storage.directory import Directory
-from tune_loggers.storage.lock import is_alive
+from tune_loggers.storage.lock import process_mark
 from tune_loggers.storage.pieces import join_in_place
 
 if TYPE_CHECKING:
@@ -106,4 +106,4 @@ class Past:
 
 def _is_alive_elsewhere(writer: Any) -> bool:
     pid = writer.get("pid") if isinstance(writer, dict) and writer.get("host") == HOST else None
-    return type(pid) is int and pid != os.getpid() and is_alive(pid)
+    return type(pid) is int and pid != os.getpid() and process_mark(pid) == writer.get("started", "")

@@ -71,6 +71,10 @@ class Run:
         self._is_open = self.is_closed = False
         directory.on_deleted = [self._open_again, self.params.write_again]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is one more writer of the same directory. Its loggers join it as they are unpickled."""
+        return _unopened, (self.directory, self.given_config, self.tags)
+
     def options_for(self, logger: Any) -> Options:
         """The options of ``logger``, as attributes. Their ``wants(tag)`` applies ``include`` and ``exclude``."""
         return self._seats[id(logger)].options
@@ -146,7 +150,9 @@ class Run:
         seats, others = [], []
         for logger in loggers:
             seat = self._seats.get(id(logger))
-            seats.append(seat) if seat and seat.takes_rows else others.append(logger)
+            seats.append(seat) if seat and seat.takes_rows and "on_result" not in vars(logger) else others.append(
+                logger
+            )
         deliver = partial(self.directory.lock.holding, self._fanout.deliver, seats, is_shared)
         if not others:
             return deliver
@@ -277,3 +283,9 @@ class Run:
             self.journal.file.close()
         self._fanout.large_values.close()
         self.params.outbox.close()
+
+
+def _unopened(directory: Directory, config: Any, tags: list[str]) -> Run:
+    run = Run(directory, config, tags=tags)
+    run.is_closed = True  # so that its first result opens it
+    return run

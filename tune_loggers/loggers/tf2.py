@@ -31,7 +31,9 @@ class TF2Logger(Logger):
         self.__events = events = EventRows(run.directory, options, run.past.events, run.tags)
         run.directory.lock.holding(events.begin, run.config.plain, run.hparam_columns)
         how = {name: getattr(options, name) for name in ("prefix", "include", "exclude")}
-        run.track(self, EVENTS, lambda: events.count, **how)
+        run.track(self, EVENTS, events.count, **how)
+
+    _on_unpickled = on_open
 
     @property
     def writer(self) -> Any:

@@ -55,6 +55,9 @@ class UnifiedLogger(Logger):
         self.loggers: list[Any] = run.start(self.__classes, run.options_for(self))
         self.__served: list[Any] | None = None
 
+    def _on_unpickled(self, run: Run) -> None:
+        self.__run, self.__served = run, None
+
     @property
     def writer(self) -> Any:
         """The `TF2Logger.writer` among these loggers."""

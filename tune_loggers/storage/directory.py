@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from tune_loggers.core.names import RECORD_FILE
 from tune_loggers.core.problems import Problems
@@ -33,6 +34,9 @@ class Directory:
         self.is_due = True
         #: Where the files end up.
         self.stored_at = self.path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Directory, (self.path, self.problems)
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)

@@ -38,6 +38,12 @@ class Stored:
     uploads: int = 0
     #: When each of the latest pieces was stored.
     times: list[float] = field(default_factory=list)
+    #: Whether a user's file has been added to on the guess that its middle has not changed.
+    is_guessed: bool = False
+
+    @property
+    def is_final(self) -> bool:
+        return len(self.pieces) <= 1 and not self.is_guessed
 
     @property
     def size(self) -> int:
@@ -98,7 +104,7 @@ class Ledger:
         old, edition = self.files.get(name, Stored()), edition_of(name, stream)
         has_only_grown = grows(name) and 0 < old.size <= signature[0]
         has_only_grown = has_only_grown and (edition, _tail(stream, old.size)) == (old.edition, old.tail)
-        if not is_log(name) and signature != old.signature and (is_last or signature[0] == old.size):
+        if not is_log(name) and (is_last or signature[0] == old.size):
             has_only_grown = False  # It may have been changed in the middle.
         start = old.size if has_only_grown else 0
         end = _end_of_records(name, stream, start, signature[0]) if is_log(name) else signature[0]
@@ -106,6 +112,7 @@ class Ledger:
             self.files[name] = Stored(**{**vars(old), "signature": signature})
             return
         new = Stored(signature, [Piece(0, end, 0)], edition, _tail(stream, end), old.uploads + 1, old.times)
+        new.is_guessed = has_only_grown and not is_log(name)
         there = old.pieces if has_only_grown else []
         if len(there) == 1 and end > start:
             try:

@@ -16,6 +16,7 @@ from tune_loggers.core import forks
 from tune_loggers.storage.paths import StrPath, is_uri, local_path
 
 _SECRET_IN_QUERY = re.compile(r"[?&][^=&]*(?:secret|key|token|sig|password)[^=&]*=([^&]+)", re.IGNORECASE)
+_WHERE_SETTINGS = ("endpoint_override", "endpoint_url", "account_name", "host", "port", "path")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Location:
     def __str__(self) -> str:
         scheme = self.source.partition(":")[0] if isinstance(self.source, str) else self.source.type_name
         return self.path if scheme in ("local", "file") else f"{'gs' if scheme == 'gcs' else scheme}://{self.path}"
+
+    @property
+    def identity(self) -> str:
+        """The same for the same stored directory, whatever the credentials, and different on another server."""
+        return f"{_server_of(self.filesystem)}:{self.path}"
 
     @property
     def parent(self) -> Location:
@@ -53,6 +59,17 @@ class Location:
             if isinstance(error, OSError) and text == str(error):
                 raise
             raise OSError(f"{type(error).__name__}: {text}") from None
+
+
+def _server_of(filesystem: Any) -> str:
+    if filesystem.type_name == "subtree":
+        return f"{_server_of(filesystem.base_fs)}:{filesystem.base_path}"
+    if hasattr(filesystem, "handler"):
+        settings = getattr(getattr(filesystem.handler, "fs", None), "storage_options", {})
+        settings = {**settings, **settings.get("client_kwargs", {})}
+    else:  # Its settings show only in how it is pickled.
+        settings = next((part for part in filesystem.__reduce__()[1] if isinstance(part, dict)), {})
+    return str([filesystem.type_name, *(settings.get(name) for name in _WHERE_SETTINGS)])
 
 
 def locate(path: StrPath, filesystem: Any = None) -> Location | None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from tune_loggers.core import forks
-from tune_loggers.core.problems import pass_on_signals
+from tune_loggers.core.problems import ignoring, pass_on_signals
 
 if sys.platform != "win32":
     from fcntl import LOCK_EX, LOCK_UN, flock
@@ -58,6 +58,15 @@ class Lock:
                         self._descriptor = None
                         os.close(opened)
 
+    def holding_if_free(self, action: Callable[[], _Result], seconds: float) -> _Result:
+        """Like `holding`, but after that long it goes ahead without, since the holder may be waiting for us."""
+        if not self._threads.acquire(timeout=seconds):
+            return action()
+        try:
+            return self.holding(action)
+        finally:
+            self._threads.release()
+
 
 _locks: WeakValueDictionary[str, Lock] = WeakValueDictionary()
 
@@ -67,12 +76,15 @@ def lock_on(file: str) -> Lock:
     return _locks.setdefault(os.path.realpath(file), Lock(file))
 
 
-def is_alive(pid: int) -> bool:
-    """Whether a process of this machine still runs."""
+def process_mark(pid: int) -> str | None:
+    """What tells a running process from any other that has had its id, or None if none has that id now."""
     if sys.platform == "win32":  # There, os.kill would end the process.
-        return pid == forks.pid
+        return "" if pid == forks.pid else None
+    with ignoring(OSError), open(f"/proc/{pid}/stat") as stat, open("/proc/sys/kernel/random/boot_id") as boot:
+        state, *fields = stat.read().rpartition(")")[2].split()
+        return None if state == "Z" else f"{boot.read(8)}.{fields[18]}"  # the boot, and the process's start time
     try:
         os.kill(pid, 0)
     except (OSError, OverflowError) as error:
-        return isinstance(error, PermissionError)
-    return True
+        return "" if isinstance(error, PermissionError) else None
+    return ""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from tune_loggers.core import forks
 from tune_loggers.core.names import PROGRESS_FILE, RECORD_FILE, is_log, is_ours
@@ -25,6 +25,7 @@ from tune_loggers.storage.store import Store
 
 _DISK_SECONDS = 1.0
 _RETRY_SECONDS = 0.5  # while somebody waits
+_LOCK_SECONDS = 1.0  # A signal handler that closes the logger holds the lock while it waits for us.
 _MAX_LOCKED_BYTES = 2**24  # Copying a user's larger file would hold up logging.
 
 
@@ -63,10 +64,15 @@ class Mirror(Directory):
         #: Whether to publish beside such a history without waiting for `start_over`.
         self.may_divert = False
         self._error: Exception | None = None
+        self.failing_since: float | None = None
+        self._must_sync = False
         self._warned = Problems() if problems.strict else problems  # The thread has no caller to raise to.
         self.after_fork()
         self.is_open = True
         forks.watchers.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _connected, (self.location, self.problems, self._upload_every, self._wanted)
 
     def after_fork(self) -> None:
         """A child takes part once it logs, so that it stores its rows whether or not its parent lives."""
@@ -89,7 +95,7 @@ class Mirror(Directory):
 
     def reopen(self) -> None:
         self._is_closing = False
-        self._staging.lock.holding(self._staging.enter, self._user)
+        self._staging.enter(self._user)
         self.is_open = True
         if not self._staging.ledger().is_known:  # The local copy has been removed.
             self.is_connected = False
@@ -98,6 +104,7 @@ class Mirror(Directory):
 
     def flush(self) -> None:
         if self.is_open:
+            self._must_sync = True
             self._ask()
             publisher.wait([self])
 
@@ -124,6 +131,10 @@ class Mirror(Directory):
         self._staging.ledger().save()
         self.is_connected = True
 
+    @property
+    def has_leftovers(self) -> bool:
+        return (self._staging.files / RECORD_FILE).exists()
+
     def connect(self, is_writing: bool = False) -> None:
         """Fetch the stored run, unless what a kill left here goes further. Raises ``OSError``."""
         self._staging.lock.holding(self._connect, is_writing)
@@ -139,7 +150,7 @@ class Mirror(Directory):
             self._move_stored_aside()
             stored = staging.download(self._store, self._wanted, self._wanted is not is_ours)
         is_foreign = not is_writing and self._is_foreign and self._is_foreign(staging.files)
-        if (staging.files / RECORD_FILE).exists() and (is_foreign or not staging.continues_downloads(stored)):
+        if self.has_leftovers and (is_foreign or not staging.continues_downloads(stored)):
             if is_writing:
                 self.unmerged = stored
                 return
@@ -193,6 +204,7 @@ class Mirror(Directory):
 
     def publish(self) -> float | None:
         asked, is_closing, self.is_due = self._asked, self._is_closing, False
+        must_sync, self._must_sync = self._must_sync, False
         try:
             if self.is_open and self.before_publishing:
                 self.before_publishing()
@@ -200,11 +212,14 @@ class Mirror(Directory):
                 self._connect_in_background(is_closing or self.may_divert)
             if self.is_open and self.is_connected:
                 self._publish(is_closing)
+            if must_sync:
+                self._store.sync(self._staging.ledger().files)
         except Exception as error:
-            self._error = error
+            self._must_sync |= must_sync
+            self._error, self.failing_since = error, self.failing_since or time.monotonic()
             self._warned.report(f"Cannot store logs in {self.location.parent}; they wait on this machine", error)
             return min(self._period, _RETRY_SECONDS) if self.is_waited_for else self._period
-        self._error = None
+        self._error = self.failing_since = None
         if self.is_connected or not self.is_open:
             self._answered = asked
         return self._upload_every * 0.9 if self.is_open else None  # Users' own files change without telling us.
@@ -249,7 +264,11 @@ class Mirror(Directory):
             return None
 
         with suppress(FileNotFoundError):
-            return self.lock.holding(copy) if os.path.getsize(self.file(name)) <= _MAX_LOCKED_BYTES else copy()
+            return (
+                self.lock.holding_if_free(copy, _LOCK_SECONDS)
+                if os.path.getsize(self.file(name)) <= _MAX_LOCKED_BYTES
+                else copy()
+            )
         return None
 
     def _upload(self, copies: dict[str, tuple[IO[bytes], list[int]] | None], is_closing: bool) -> None:
@@ -259,7 +278,7 @@ class Mirror(Directory):
             return
         is_last = is_closing and self._is_closing and not self._staging.has_other_users(self._user)
         names = set(filter(grows, self._changed(ledger)))
-        names.update(name for name, stored in ledger.files.items() if is_last and len(stored.pieces) > 1)
+        names.update(name for name, stored in ledger.files.items() if is_last and not stored.is_final)
         try:
             with ExitStack() as stack:
                 ready = dict(copies)
@@ -267,10 +286,7 @@ class Mirror(Directory):
                     with suppress(FileNotFoundError):
                         stream = stack.enter_context(open(self.file(name), "rb"))
                         ready[name] = stream, signature_of(os.fstat(stream.fileno()))
-                for name in sorted(ready, key=_upload_order):
-                    if content := ready[name]:
-                        ledger.upload(self._store, name, *content, is_last)
-                        publisher.progressed_at = time.monotonic()
+                self._upload_each(ledger, {name: content for name, content in ready.items() if content}, is_last)
             ledger.collect_garbage(self._store)
         finally:
             ledger.save()
@@ -279,6 +295,19 @@ class Mirror(Directory):
                 raise OSError(f"{changed[0]} is still being written")
             self.is_open = self._is_closing = False
             self._staging.remove() if is_last else self._staging.leave(self._user)
+
+    def _upload_each(self, ledger: Ledger, contents: dict[str, tuple[IO[bytes], list[int]]], is_last: bool) -> None:
+        failure = None
+        for name in sorted(contents, key=_upload_order):
+            try:
+                with publisher.uploading(contents[name][1][0]):
+                    ledger.upload(self._store, name, *contents[name], is_last)
+            except OSError as error:
+                if is_ours(name):
+                    raise
+                failure = failure or error  # One file of the user's that cannot be stored costs only itself.
+        if failure:
+            raise failure
 
     @property
     def is_waited_for(self) -> bool:
@@ -297,6 +326,12 @@ class Mirror(Directory):
         )
 
 
-def _upload_order(name: str) -> tuple[bool, bool, bool, str]:
-    """What rows rely on goes before them: the record, stored arrays, and the part of the CSV that was set aside."""
-    return name != RECORD_FILE, not name.startswith("tensors/"), name == PROGRESS_FILE, name
+def _connected(*arguments: Any) -> Mirror:
+    mirror = Mirror(*arguments)
+    mirror.connect()
+    return mirror
+
+
+def _upload_order(name: str) -> tuple[bool, bool, bool, bool, str]:
+    """Users' files go last. What rows rely on goes before them: the record, arrays, and set-aside parts of the CSV."""
+    return not is_ours(name), name != RECORD_FILE, not name.startswith("tensors/"), name == PROGRESS_FILE, name

@@ -7,7 +7,8 @@ import heapq
 import itertools
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from multiprocessing.util import Finalize
 from typing import Protocol
 
@@ -19,10 +20,14 @@ PATIENCE_SECONDS = 30.0
 #: How long they wait in all.
 MAX_WAIT_SECONDS = 600.0
 
+_SLOWEST_BYTES_A_SECOND = 2**20
 _POLL_SECONDS = 0.005
 
 
 class Job(Protocol):
+    #: Since when each round has failed, if the last one has.
+    failing_since: float | None
+
     def publish(self) -> float | None:
         """Do one round, without raising. Returns the seconds until the next, or None if there is none."""
 
@@ -49,7 +54,7 @@ class _Publisher:
         self._ends_with_process = False
         self._gave_up_at = float("-inf")
         #: When storage last took something.
-        self.progressed_at = 0.0
+        self._progressed_at = 0.0
 
     def schedule(self, job: Job, seconds: float) -> None:
         """Have a round of the job begin within ``seconds``."""
@@ -90,19 +95,29 @@ class _Publisher:
         if self._requests:  # It came in just now.
             self.schedule(self._requests.pop()[1], 0)
 
+    @contextmanager
+    def uploading(self, size: int) -> Iterator[None]:
+        """Storage says nothing while it takes a large file, so that counts as progress for as long as it may need."""
+        before, self._progressed_at = self._progressed_at, time.monotonic() + size / _SLOWEST_BYTES_A_SECOND
+        try:
+            yield
+            before = time.monotonic()
+        finally:
+            self._progressed_at = before
+
     def wait(self, jobs: Iterable[Job]) -> None:
         """Return once these have stored what they were asked to, or say what each lacks."""
         started, waiting = time.monotonic(), list(jobs)
         while waiting := [job for job in waiting if job.is_waited_for]:
             now = time.monotonic()
             # Having just given up, there is no point in waiting as long again for each further logger.
-            is_known_down = self.progressed_at < self._gave_up_at > started - PATIENCE_SECONDS
+            is_known_down = self._progressed_at < self._gave_up_at > started - PATIENCE_SECONDS
             patience = PATIENCE_SECONDS / 10 if is_known_down else PATIENCE_SECONDS
-            if now > max(started, self.progressed_at) + patience or now > started + MAX_WAIT_SECONDS:
-                self._gave_up_at = now
-                for job in waiting:
+            is_stuck = now > max(started, self._progressed_at) + patience or now > started + MAX_WAIT_SECONDS
+            for job in waiting:
+                if is_stuck or now > max(started, job.failing_since or now) + patience:
+                    self._gave_up_at = now
                     job.report_missing()
-                return
             if not self._running.locked():
                 waiting[0].publish()
             time.sleep(_POLL_SECONDS)

@@ -30,6 +30,8 @@ class RollingFile:
         self._file: files.Appender | None = None
         self._pid = forks.pid
         self._unsynced: list[str] = []
+        #: All that it has made.
+        self.paths: list[str] = []
         #: The file that took the last write, and its size after that.
         self.path = ""
         self.size = 0
@@ -57,6 +59,7 @@ class RollingFile:
                     raise
         self._file, self.path, self.size, self._pid, self._again = files.Appender(path), path, size, forks.pid, b""
         self._unsynced.append(path)
+        self.paths.append(path)
 
     def sync(self) -> None:
         for path in self._unsynced:

@@ -16,7 +16,7 @@ from tune_loggers.core import forks
 from tune_loggers.core.names import RECORD_FILE, is_log
 from tune_loggers.storage.ledger import Ledger, signature_of
 from tune_loggers.storage.location import Location
-from tune_loggers.storage.lock import is_alive, lock_on
+from tune_loggers.storage.lock import lock_on, process_mark
 from tune_loggers.storage.paths import safe_name
 from tune_loggers.storage.pieces import joined, whole_files
 from tune_loggers.storage.store import TEMPORARY, Store
@@ -37,11 +37,15 @@ def _root() -> Path:
     return root
 
 
+def _marker(user: str) -> str:
+    return f"user-{forks.pid}-{process_mark(forks.pid)}-{user}"
+
+
 class Staging:
     """Its place follows from the stored one's, so a run that is continued on this machine finds what a kill left."""
 
     def __init__(self, location: Location) -> None:
-        key = hashlib.sha256(f"{location.filesystem.type_name}:{location.path}".encode(errors="replace"))
+        key = hashlib.sha256(location.identity.encode(errors="replace"))
         self.home = _root() / key.hexdigest()[:16]
         self.files = self.home / "files" / safe_name(location.path.rpartition("/")[2])
         self.downloads = self.home / "downloads"
@@ -54,14 +58,16 @@ class Staging:
 
     def enter(self, user: str) -> None:
         self.files.mkdir(parents=True, exist_ok=True)
-        (self.home / f"user-{forks.pid}-{user}").touch()
+        (self.home / _marker(user)).touch()
 
     def leave(self, user: str) -> None:
-        (self.home / f"user-{forks.pid}-{user}").unlink(missing_ok=True)
+        (self.home / _marker(user)).unlink(missing_ok=True)
 
     def has_other_users(self, user: str) -> bool:
-        others = (name.split("-") for name in os.listdir(self.home) if name.startswith("user-"))
-        return any((int(pid), name) != (forks.pid, user) and is_alive(int(pid)) for _, pid, name in others)
+        others = (
+            name.split("-") for name in os.listdir(self.home) if name.startswith("user-") and name != _marker(user)
+        )
+        return any(process_mark(int(pid)) == mark for _, pid, mark, _ in others)
 
     def local_files(self) -> Iterator[tuple[str, list[int]]]:
         """The name and signature of each file, less temporary ones."""

@@ -83,6 +83,12 @@ class Store:
             raise
         return True
 
+    def sync(self, names: Iterable[str]) -> None:
+        """Bring files to the disk. A bucket has them safe already."""
+        for name in names if self.is_disk else ():
+            with suppress(PermissionError):  # A mounted bucket does not let a file be opened again.
+                files.sync(self._path(name))
+
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError), self.location.reaching() as filesystem:
             filesystem.delete_file(self._path(name))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -11,10 +12,11 @@ from tune_loggers.core.flatten import Row
 from tune_loggers.core.hparams import HParamColumns, config_cells
 from tune_loggers.core.names import CONFIG
 from tune_loggers.core.options import Options
+from tune_loggers.core.problems import ignoring
 from tune_loggers.formats.events import hparams
 from tune_loggers.formats.events.config_curves import ConfigCurves
 from tune_loggers.formats.events.encode import CONFIG_CHANGED, markdown_list, restart_records, summary_record
-from tune_loggers.formats.events.event_file import EventFile, FirstFiles, stamps
+from tune_loggers.formats.events.event_file import EventFile, FirstFiles, event_files, stamps
 from tune_loggers.formats.events.history import History
 from tune_loggers.formats.events.position import position_fields
 from tune_loggers.formats.events.summaries import Summaries
@@ -42,8 +44,8 @@ class EventRows:
         self.file = self._open_file(after=max(existing, default=""))
         self._outbox: Outbox[bytes] = Outbox(f"the event file in {directory.path}", self.file.write, directory.problems)
         self._summaries = Summaries(options, directory.problems, history.plugins)
-        #: How many results the files hold.
-        self.count = history.rows
+        self._count = history.rows
+        self._files_counted = set(event_files(directory.path))
         self._first_step: int | None = None
         self._last_step = history.step
         self._unmarked_restart: str | None = None
@@ -55,6 +57,14 @@ class EventRows:
 
             return TensorFlowFile(self._directory.path, on_deleted=self._recover)
         return EventFile(self._directory.path, on_deleted=self._recover, after=after)
+
+    def count(self) -> int:
+        """How many results the files hold. Other writers, such as forked children, each have a file of their own."""
+        with ignoring(OSError):
+            own = set(map(os.path.basename, self.file.paths))
+            if set(event_files(self._directory.path)) - own - self._files_counted:
+                self._count = max(self._count, History(self._directory.path).rows)
+        return self._count
 
     def begin(self, config: dict[str, Any], columns: HParamColumns) -> None:
         """Write the HParams row, unless the run has one, and the tags."""
@@ -93,7 +103,7 @@ class EventRows:
             summary += self._config_summary(self._curves.latest)
         if self._first_step is None:
             self._first_step = step
-        number, self.count, self._last_step = self.count, self.count + 1, step
+        number, self._count, self._last_step = self._count, self._count + 1, step
         records += summary_record(now, step, summary, position_fields(row.step_key, row.iteration, number))
         self._outbox.send(records, len(records))
 

@@ -26,6 +26,7 @@ class TensorFlowFile:
         self._on_deleted = on_deleted
         self._writer: Any = None
         self._path = ""
+        self.paths: list[str] = []
 
     @property
     def writer(self) -> Any:
@@ -39,6 +40,7 @@ class TensorFlowFile:
                 self._writer = tf.summary.create_file_writer(self._directory, max_queue=10_000)
             name = max(set(event_files(self._directory)) - before, default="")
             self._path = os.path.join(self._directory, name)
+            self.paths.append(self._path)
         return self._writer
 
     def write(self, records: bytes) -> None:
