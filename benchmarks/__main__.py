@@ -7,7 +7,19 @@ import os
 import platform
 from importlib.metadata import version
 
-NAMES = ["results", "release", "uploads", "tensorflow_loop", "sweep", "writers", "reading", "startup", "growth"]
+NAMES = [
+    "results",
+    "release",
+    "uploads",
+    "tensorflow_loop",
+    "sweep",
+    "writers",
+    "reading",
+    "startup",
+    "growth",
+    "media",
+    "answers",
+]
 
 
 def main():
