@@ -122,6 +122,8 @@ def test_the_chart_is_beside_a_wide_leaderboard(tmp_path):
     export_results(tmp_path, tmp_path / "out.xlsx", metric="loss", mode="min")
     sheet = openpyxl.load_workbook(tmp_path / "out.xlsx")["summary"]
     assert sheet._charts[0].anchor._from.col > sheet.max_column > 7
+    with zipfile.ZipFile(tmp_path / "out.xlsx") as book:
+        assert b">training_iteration<" in book.read("xl/charts/chart1.xml")
 
 
 def test_values_that_excel_cannot_hold(tmp_path, warned):

@@ -95,11 +95,12 @@ class _Sheet:
         self._sheet = book.add_worksheet(name)
         self._header = header
         self._plain = book.add_format()
-        self._widths = [len(title) + 4 for title in header]
+        self._indented = book.add_format({"indent": 1})  # Or text would run on from the number to its left.
+        self._widths = [len(title) + 5 for title in header]
         self.rows = 0
         self.too_long: set[str] = set()
         self._sheet.freeze_panes(1, 1)
-        self.add(header, book.add_format({"bold": True}))
+        self.add(header, book.add_format({"bold": True, "indent": 1}))
 
     def add(self, row: Sequence[Any], style: Any = None) -> None:
         for column, value in enumerate(row):
@@ -117,11 +118,11 @@ class _Sheet:
             self.too_long.add(self._header[column])
             text = f"({length:,} characters: too long for Excel)"
             length = len(text)
-        self._widths[column] = max(self._widths[column], length + 1)
+        self._widths[column] = max(self._widths[column], length + 3)
         if text.startswith("<r>") and text.endswith("</r>"):  # XlsxWriter would take this for its own XML.
             self._sheet.write_rich_string(self.rows, column, text[0], self._plain, text[1:])
         else:
-            self._sheet.write_string(self.rows, column, text, style)
+            self._sheet.write_string(self.rows, column, text, style or self._indented)
 
     def finish(self) -> None:
         self._sheet.autofilter(0, 0, self.rows - 1, len(self._header) - 1)
@@ -160,7 +161,7 @@ def _add_chart(book: Any, chart: Chart, column: int) -> None:
             {"name": name, "categories": steps, "values": values, "line": {"width": 1.5}, "marker": marker}
         )
     native.set_title({"name": ["chart", 0, len(header) - 1], "data": [header[-1]]})
-    native.set_x_axis({"name": ["chart", 0, 0], "name_data": [header[0]], "label_position": "low"})
+    native.set_x_axis({"name": ["chart", 0, 0], "data": [header[0]], "label_position": "low"})
     native.set_legend({"position": "bottom", "font": {"size": 8}})
     native.set_size({"width": 900, "height": 440 + 14 * len(lines)})
     book.get_worksheet_by_name("summary").insert_chart(1, column, native)
