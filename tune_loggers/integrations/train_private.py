@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ray.train.v2._internal.execution.callback import ControllerCallback
-from ray.train.v2._internal.execution.controller.controller import TrainController
 
 from tune_loggers.formats.record import FAILED, FINISHED, INTERRUPTED
 from tune_loggers.storage.location import Location
@@ -28,7 +27,7 @@ class Controller(ControllerCallback):
     @classmethod
     def calling(cls) -> Controller | None:
         owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-        return next((cls(owner) for owner in owners if isinstance(owner, TrainController)), None)
+        return next((cls(owner) for owner in owners if "_controller_callbacks" in getattr(owner, "__dict__", ())), None)
 
     @property
     def stored_at(self) -> Location:
