@@ -312,7 +312,7 @@ def test_without_the_extra_it_says_what_to_install(sweep):
         import sys, pytest, tune_loggers
         sys.modules["bokeh"] = sys.modules["sklearn"] = None
         for function in (tune_loggers.report_results, tune_loggers.parameter_importance):
-            with pytest.raises(ImportError, match="tune_loggers.report."):
+            with pytest.raises(ImportError, match="'report' extra"):
                 function(sys.argv[1], "loss", "min")
     """
     files.run_python(code, sweep)

@@ -109,6 +109,13 @@ def test_rays_state_knows_pending_trials_and_may_be_half_written(tmp_path, warne
     assert read_trials(tmp_path / "a")["status"].tolist() == ["paused"]
 
 
+def test_a_sweep_of_rays_in_which_no_trial_got_to_log(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a" / "error.txt").write_text('Failure # 1 (at)\n  File "f.py", line 1\nKeyError: 7\n')
+    write_state(tmp_path / "experiment_state-1.json", ("a", "x_00000", "ERROR"))
+    assert read_trials(tmp_path)[["status", "error"]].to_numpy().tolist() == [["failed", "KeyError: 7"]]
+
+
 def test_an_unreadable_trial_is_not_one_without_results(tmp_path, warned):
     trial(tmp_path / "a", [1])
     (tmp_path / "b").mkdir()

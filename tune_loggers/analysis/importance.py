@@ -111,7 +111,9 @@ def _shares(features: Sequence[Matrix], scores: Matrix) -> Matrix:
     try:
         from sklearn.ensemble import RandomForestRegressor
     except ImportError:
-        raise ImportError("Importance needs scikit-learn: pip install 'tune_loggers[report]'.") from None
+        raise ImportError(
+            "Importance needs scikit-learn: install the 'report' extra, or pip install scikit-learn."
+        ) from None
     random, inputs = np.random.default_rng(0), np.hstack(features)
     owners = np.repeat(np.arange(len(features)), [feature.shape[1] for feature in features])
     losses = np.zeros(len(features))

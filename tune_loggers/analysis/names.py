@@ -54,6 +54,8 @@ def short_names(trials: Sequence[TrialInfo]) -> dict[str, str]:
     for trial in trials:
         above, own = posixpath.split(trial.name)
         short[trial.name] = posixpath.join(above, trial.trial_id if trial.trial_id and trial.trial_id in own else own)
+    if len({posixpath.dirname(name) for name in short}) == 1:  # One sweep need not be named in every row.
+        short = {name: posixpath.basename(text) for name, text in short.items()}
     uses = Counter(short.values())
     return {name: text if uses[text] == 1 else name for name, text in short.items()}
 

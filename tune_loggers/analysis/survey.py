@@ -78,7 +78,7 @@ class Survey:
 
     def __iter__(self) -> Iterator[Found]:
         """One trial at a time, those with results first."""
-        return self._describe(self.reader.trials(self._progress))
+        return self._describe(self.reader.trials(self._progress, counts_empty=False))
 
     def refresh(self) -> list[Found]:
         """All trials, reading only what is new. What has not changed is the same object as before."""

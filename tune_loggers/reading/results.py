@@ -103,8 +103,8 @@ class Reader:
         """Those of all columns in the trials that have been read, wanted or not."""
         return self._request.names_seen
 
-    def trials(self, progress: bool = False) -> Iterator[Trial]:
-        """Each trial that has results. Only a few are in memory at a time."""
+    def trials(self, progress: bool = False, counts_empty: bool = True) -> Iterator[Trial]:
+        """Each trial that has results, a few in memory at a time. ``counts_empty`` says how many have none."""
         runs, tally, self.unreadable = self.runs, _Tally(), {}
         for run, outcome in zip(with_progress(runs, "Reading", progress), self._outcomes(runs), strict=True):
             if isinstance(outcome, Trial):
@@ -115,7 +115,7 @@ class Reader:
         if not tally.trials:
             example = f": {self._causes()}" if self.unreadable else f", such as {runs[0].name}"
             raise ValueError(f"No results could be read from the {len(runs)} run(s) found{example}.")
-        if empty := len(runs) - tally.trials - len(self.unreadable):
+        if counts_empty and (empty := len(runs) - tally.trials - len(self.unreadable)):
             log.info("%d of %d runs have no results.", empty, len(runs))
         if tally.superseded:
             log.info("Left out %d row(s) that a restore superseded; --all-rows keeps them.", tally.superseded)

@@ -236,6 +236,9 @@ def _run_directories(tree: Tree) -> list[str]:
     """Also those that could not be listed, so that they are reported as unreadable."""
     folders = tree.folders
     runs = {path for path, folder in folders.items() if folder.error or _has_logs(folder.stamps)}
+    for path, folder in folders.items():  # Under Ray's own loggers, a trial that fails at once leaves only its error.
+        if "error.txt" in folder.stamps and (sweep := folders.get(path.rpartition("/")[0])):
+            runs.update([path] * any(name.startswith("experiment_state") for name in sweep.stamps))
     if with_metrics := {path for path, folder in folders.items() if METRICS_FILE in folder.stamps}:
         # Above other runs, a metrics.csv is a summary of them, such as our own export.
         runs |= with_metrics - {above for path in runs | with_metrics for above in _ancestors(path)}

@@ -73,9 +73,8 @@ class LineFile(Generic[_Record]):
             return
         except BaseException as error:
             has_changed = isinstance(error, (files.FileChangedError, FileNotFoundError))
-            if not (
-                has_changed or getattr(error, "errno", None)
-            ):  # It is not the system's, and may have come anywhere.
+            is_the_systems = has_changed or getattr(error, "errno", None)
+            if not is_the_systems:  # Then it may have come anywhere, also in the middle of changing our state.
                 self._size = _UNKNOWN
             pass_on_signals(error)
             if not (tries and isinstance(error, Exception) and (has_changed or not permit)):
@@ -88,7 +87,7 @@ class LineFile(Generic[_Record]):
 
     def _catch_up(self) -> None:
         """Take in what others have done to the file. If they only added to it, only that is read."""
-        if not os.path.exists(self._path) and (self._size > 0 or not os.path.isdir(self._directory.path)):
+        if not os.path.exists(self._path) and (self._rows or not os.path.isdir(self._directory.path)):
             self._directory.recover()
         with open(self._path, "a+b") as stream:
             start, self._size = self._size, _UNKNOWN

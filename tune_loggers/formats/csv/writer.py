@@ -150,6 +150,7 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
         except ForeignDialectError as reason:
             stream.close()
             self._set_aside(str(reason))
+            self._rows = 0
             self._catch_up()
             return
         if found.doubtful:

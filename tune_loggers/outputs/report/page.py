@@ -31,7 +31,7 @@ _MAX_KEYS_IN_ANSWER = 8
 
 def require_extra() -> None:
     if missing := [name for name in ("bokeh", "jinja2", "sklearn") if not find_spec(name)]:
-        raise ImportError(f"The report needs {', '.join(missing)}: pip install 'tune_loggers[report]'.")
+        raise ImportError(f"The report needs {', '.join(missing)}: install the 'report' extra.")
 
 
 def render(findings: Findings, title: str | None, warnings: Sequence[str]) -> str:
