@@ -108,7 +108,8 @@ class Staging:
 
     def continues_downloads(self, stored: Ledger) -> bool:
         """Whether the local files are the stored run, gone further. Each opening elsewhere changes the record."""
-        if not any(is_log(name) for name in stored.files):
+        # Logs that we do not write, such as those of Ray's own loggers beside ours, say nothing.
+        if not any(is_log(name) and (self.files / name).exists() for name in stored.files):
             return not self.ledger().files  # Otherwise what was stored has been deleted, and is not wanted back.
         with suppress(OSError):
             return (self.files / RECORD_FILE).read_bytes().startswith((self.downloads / RECORD_FILE).read_bytes())
