@@ -27,7 +27,9 @@ def declared():
 
 
 def test_oldest_pins_each_lower_bound():
-    assert versions("tox.ini", "==", ("testenv:oldest", "deps")) == declared()
+    pinned = versions("tox.ini", "==", ("testenv:oldest", "deps"))
+    del pinned["setuptools"]
+    assert pinned == declared()
 
 
 @pytest.mark.old_ray

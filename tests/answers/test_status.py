@@ -192,7 +192,7 @@ def test_on_a_bucket(sweep, s3):
     from pyarrow import fs
 
     path = f"{s3.new_bucket()}/exp"
-    fs.copy_files(str(sweep), path, destination_filesystem=s3.filesystem)
+    fs.copy_files(str(sweep), path, destination_filesystem=s3.filesystem, use_threads=False)
     s3.filesystem.create_dir(f"{path}/a/checkpoint_000002")
     for frame in (read_trials(s3.uri(path)), read_trials(path, filesystem=s3.filesystem)):
         assert frame["status"].tolist() == ["finished", "finished", "failed", "running"]

@@ -254,7 +254,8 @@ def test_a_failed_reset_is_a_failure(tmp_path):
         def reset_config(self, new_config):
             return False
 
-    sweep(tmp_path, {}, stop=1, trainable=Unresettable, num_samples=2, reuse_actors=True, max_concurrent_trials=1)
+    one_at_a_time = tune.with_resources(Unresettable, {"cpu": 4})  # With max_concurrent_trials, Tune would hang.
+    sweep(tmp_path, {}, stop=1, trainable=one_at_a_time, num_samples=2, reuse_actors=True)
     assert statuses(tmp_path / "exp") == ["finished", "failed"]
 
 
