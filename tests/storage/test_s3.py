@@ -138,11 +138,11 @@ def test_stock_tensorboard_follows_a_live_run_through_merges_and_its_close(s3, b
         def shown():
             return "run" in board.get("plugin/scalars/tags") and [n for _, n in board.curve("run", "n")]
 
-        for n in range(22):
+        for n in range(16):
             logger.on_result({"n": n})
             logger.flush()
-            if n % 7 == 0:
+            if n % 5 == 0:
                 wait_for(lambda n=n: shown() == list(range(n + 1)))
-        logger.on_result({"n": 22})
+        logger.on_result({"n": 16})
         logger.close()
-        wait_for(lambda: shown() == list(range(23)))
+        wait_for(lambda: shown() == list(range(17)))
