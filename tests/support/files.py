@@ -97,8 +97,10 @@ def python_command(code, *arguments):
     return [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
 
 
-def run(command, **keywords):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=280, check=False, **keywords)
+def run(command, timeout=280, **keywords):
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=timeout, check=False, **keywords
+    )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done
 
