@@ -39,10 +39,10 @@ def test_export_flags(cli, tmp_path):
 
 
 def test_summary_prints_users_text_as_text(cli):
-    assert [line.split() for line in cli("summary exp --metric loss --mode min").stdout.splitlines()[1:]] == [
-        ["trial", "best", "best_step", "last", "status", "config/name", "config/seed"],
-        ["b", "0.5", "1", "0.5", "unknown", "x", "1"],
-        ["a", "1", "1", "3", "unknown", "[bold]\\x1b[2J", "0"],
+    assert [line.split() for line in cli("summary exp --metric loss --mode min").stdout.splitlines()] == [
+        ["trial", "best", "best_step", "last", "status", "config/name", "config/seed", "metric"],
+        ["b", "0.5", "1", "0.5", "unknown", "x", "1", "loss"],
+        ["a", "1", "1", "3", "unknown", "[bold]\\x1b[2J", "0", "loss"],
     ]
 
 

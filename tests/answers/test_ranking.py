@@ -111,20 +111,20 @@ def test_sweeps_with_the_same_config_and_seed_stay_apart(tmp_path, said):
     assert pd.read_csv(tmp_path / "out.csv")["trial"].tolist() == ["old: all trials", "new: all trials"]
 
 
-def test_sweeps_of_further_seeds_are_combined_and_that_is_said(tmp_path, said):
+def test_sweeps_of_further_seeds_are_combined_and_that_is_said(tmp_path, warned):
     grid(tmp_path / "first", {1: [4, 6]})
     grid(tmp_path / "more", {1: [1, 3]}, seeds=(2, 3))
     assert summarize_results(tmp_path, "loss", "min", over="seed")["count"].tolist() == [4]
-    assert "Combined trials of the sweeps first, more; --by sweep" in said()
+    assert "Combined trials of the sweeps first, more; --by sweep" in warned()[0]
     assert summarize_results(tmp_path, "loss", "min", over="seed", by="sweep")["best/mean"].tolist() == [2, 5]
 
 
-def test_repeats_and_seeds_without_a_number_are_not_silent(tmp_path, said):
+def test_repeats_and_seeds_without_a_number_are_not_silent(tmp_path, warned):
     for name, loss, seed in [("a", 1, 0), ("again", 2, 0), ("nan", math.nan, 1)]:
         trial(tmp_path / name, [loss], {"seed": seed})
     assert summarize_results(tmp_path, "loss", "min", over="seed")["count"].tolist() == [2]
-    assert "1 trial repeated the config and seed" in said()
-    assert "for want of a number for 'loss': nan" in said()
+    assert "1 trial repeated the config and seed" in warned()[0]
+    assert "for want of a number for 'loss': nan" in warned()[1]
 
 
 def test_runs_without_a_config_are_combined_over_trial(tmp_path):
@@ -147,6 +147,6 @@ def test_the_command_fits_100_columns_and_names_both_metrics(flags, tmp_path):
         "summary", tmp_path, "--metric", "loss", "--metric", "accuracy", "--mode", "min", *flags, columns=100
     )
     assert max(map(len, shown.stdout.splitlines())) <= 100
-    assert shown.stdout.startswith("Ranked by the lowest loss.")
+    assert shown.stderr.startswith("Ranked by the lowest loss.")
     assert "accuracy" in shown.stdout
     assert "a_long_hyperparameter_6=" in shown.stdout

@@ -129,8 +129,10 @@ class Criterion:
         if not self.window:
             standing.score = standing.best
             return best_row
+        legs = standing.curves[self.metric].legs
+        latest = values[legs == legs[-1]][-self.window :]  # Values before the last turn are those of other weights.
         with np.errstate(all="ignore"):
-            standing.score = standing.last if self.window == 1 else float(values[-self.window :].mean())
+            standing.score = standing.last if self.window == 1 else float(latest.mean())
         return int(rows[-1])
 
     def collect(self, survey: Survey) -> list[Standing]:

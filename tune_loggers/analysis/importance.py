@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -50,24 +51,40 @@ def importance(standings: Sequence[Standing], grouping: Grouping) -> Importance:
         columns[unused_name(SWEEP, columns)] = [standing.trial.sweep for standing in used]
     if len({standing.trial.part for standing in used}) > 1:  # Such as the curves of training and of validation.
         columns[unused_name("sub-run", columns)] = [standing.trial.part for standing in used]
-    features = {name: found for name, values in columns.items() if (found := _features(values)).size}
+    samples = _samples([values for values in columns.values() if _features(values).size], len(used))
+    per_sample = {name: [values[sample[0]] for sample in samples] for name, values in columns.items()}
+    features = {name: found for name, values in per_sample.items() if (found := _features(values)).size}
+    unit = "trials" if len(samples) == len(used) else "configs"
     if unique := [name for name in columns if name not in features]:
-        notes.append(f"Left out {listed(unique)}: no two trials share a value, and the values are not numbers.")
+        notes.append(f"Left out {listed(unique)}: no two {unit} share a value, and the values are not numbers.")
     shares, evident = np.full(len(features), np.nan), np.zeros(len(features), bool)
-    if len(used) < MIN_TRIALS:
-        notes.append(f"Importance takes at least {MIN_TRIALS} trials with a value.")
+    if len(samples) < MIN_TRIALS:
+        notes.append(f"Importance takes at least {MIN_TRIALS} {unit} with a value.")
     elif features:
-        scores = _ranks(floats_of(column_of([standing.score for standing in used])))
+        ranks = _ranks(floats_of(column_of([standing.score for standing in used])))
+        scores = _ranks(np.array([ranks[sample].mean() for sample in samples]))
         shares = _shares(list(features.values()), scores)
         if any(standing.has_turns for standing in used):
             notes.append("These trials took over each other's weights, so they cannot give evidence; see the lineage.")
         else:
             evident = find_evident(list(features.values()), scores)
-    if MIN_TRIALS <= len(used) < _FEW_TRIALS and features and not evident.any():
-        notes.append(f"With only {len(used)} trials, even a large effect may give no evidence.")
+    if MIN_TRIALS <= len(samples) < _FEW_TRIALS and features and not evident.any():
+        notes.append(f"With only {len(samples)} {unit}, even a large effect may give no evidence.")
     order = np.argsort(-shares, kind="stable")
     names = pa.array(list(features), pa.string()).take(order)
     return Importance(pa.table({"parameter": names, "importance": shares[order], "evident": evident[order]}), notes)
+
+
+def _samples(columns: Sequence[Sequence[Any]], count: int) -> list[list[int]]:
+    """The trials to average into each sample: seeds repeat a config's chance likeness to the parameter that matters.
+
+    In a full grid there is no such likeness, so each trial counts, and a few configs are enough for a test.
+    """
+    configs: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for index in range(count):
+        configs[tuple(identity(values[index]) for values in columns)].append(index)
+    is_grid = len(configs) == math.prod(len(set(map(identity, values))) for values in columns)
+    return [[index] for index in range(count)] if is_grid else list(configs.values())
 
 
 def is_numeric(values: Sequence[Any]) -> bool:

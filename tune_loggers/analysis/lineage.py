@@ -12,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from tune_loggers.analysis.curves import Criterion, Standing
 from tune_loggers.analysis.names import listed
-from tune_loggers.core.columns import STEP, concatenate, floats_of, is_config
+from tune_loggers.core.columns import STEP, concatenate, floats_of, is_config, values_of
 from tune_loggers.core.names import ITERATION, SINCE_RESTORE
 from tune_loggers.core.options import suggestion
 from tune_loggers.formats.record import CHECKPOINT, CONTINUED, EXPLOITED, RESET, RESTARTED, Entry
@@ -67,11 +68,22 @@ class Family:
         #: What makes the answers so far incomplete or uncertain.
         self.notes: dict[str, None] = {}
 
-    def lineage(self, name: str) -> list[Leg]:
-        """The oldest first."""
+    def winning_lineage(self, winner: Standing, criterion: Criterion) -> list[Leg]:
+        """That of the latest weights, unless the trial won with others that it later gave up."""
+        name = winner.trial.name
+        legs, rows = self.lineage(name), _deciding_rows(self.trials[name], winner, criterion)
+        is_held = any(leg.trial.name == name and leg.start <= row < leg.end for leg in legs for row in rows)
+        if is_held or not (rows and winner.has_turns):
+            return legs
+        note = f"{name} won at step {winner.step} with weights that it later gave up, so the lineage ends there."
+        self.notes[f"{note} Naming the trial in 'lineage' follows its latest weights."] = None
+        return self.lineage(name, rows[0] + 1)
+
+    def lineage(self, name: str, rows: int | None = None) -> list[Leg]:
+        """What led to a trial's weights after so many ``rows``, by default all. The oldest first."""
         legs: list[Leg] = []
         visited = set()
-        point: _Point | None = _Point(self.trials[name], self.trials[name].table.num_rows)
+        point: _Point | None = _Point(self.trials[name], rows or self.trials[name].table.num_rows)
         while point and point.rows and (point.trial.name, point.rows) not in visited:
             visited.add((point.trial.name, point.rows))
             trial, restarts = point.trial, _restarts(point.trial)
@@ -180,6 +192,14 @@ class Family:
                 donors = (name for name, tag in tags.items() if tag == exploit.donor_tag)
                 return next((self._by_folder.get(own.parent / name) for name in donors), None)
         return None
+
+
+def _deciding_rows(trial: Trial, standing: Standing, criterion: Criterion) -> list[int]:
+    """Found by step and value, since the ranking numbered the rows without those that were superseded."""
+    rows = np.flatnonzero(trial.table[STEP].to_numpy() == standing.step)
+    deciding = standing.last if criterion.window else standing.best
+    values = values_of(trial.table[criterion.metric].take(rows))
+    return [row for row, value in zip(rows.tolist(), values, strict=True) if value == deciding]
 
 
 def _numbers(trial: Trial, name: str) -> NDArray[np.float64]:

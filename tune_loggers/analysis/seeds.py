@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -108,7 +109,7 @@ class Grouping:
             sweeps = sorted({trials[index].sweep for group in mixed for index in group.members})
             self._note(f"Combined trials of the sweeps {listed(sweeps)}; --by sweep keeps them apart.")
         if unsound := [trial for trial in trials if trial.results and not trial.is_sound]:
-            self._note(f"Left {counted(len(unsound), 'failed or replaced trial')} out of the means.")
+            self._note(f"Left {counted(len(unsound), 'failed or replaced trial')} out of the means.", logging.INFO)
         return list(groups.values())
 
     def _are_sweeps_apart(self, trials: Sequence[TrialInfo], ignored: Sequence[str]) -> bool:
@@ -123,13 +124,14 @@ class Grouping:
             return len({trial.sweep for trial in trials}) > 1
         if SWEEP in ignored or len(set(in_sweeps)) == len(set(runs)):
             return False
-        self._note("Kept the sweeps apart, since they ran the same config and seed; --over sweep combines them.")
+        note = "Kept the sweeps apart, since they ran the same config and seed; --over sweep combines them."
+        self._note(note, logging.INFO)
         return True
 
-    def _note(self, text: str) -> None:
+    def _note(self, text: str, level: int = logging.WARNING) -> None:
         if text not in self.notes:
             self.notes.append(text)
-            log.info("%s", text)
+            log.log(level, "%s", text)
 
 
 class Moments:
@@ -172,9 +174,11 @@ def welch(first: tuple[float, float, int], second: tuple[float, float, int]) -> 
     (mean_a, std_a, count_a), (mean_b, std_b, count_b) = first, second
     if min(count_a, count_b) < 2 or not all(map(math.isfinite, (mean_a, std_a, mean_b, std_b))):
         return math.nan
+    if math.isclose(mean_a, mean_b, rel_tol=1e-12):  # Means of equal values differ by rounding, with no spread.
+        return 1.0
     error_a, error_b = std_a / math.sqrt(count_a), std_b / math.sqrt(count_b)
     if not (error := math.hypot(error_a, error_b)):
-        return float(mean_a == mean_b)
+        return 0.0
     freedom = 1 / ((error_a / error) ** 4 / (count_a - 1) + (error_b / error) ** 4 / (count_b - 1))
     return float(2 * stdtr(freedom, -abs(mean_a - mean_b) / error))
 

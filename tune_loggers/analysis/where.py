@@ -19,6 +19,8 @@ Where = str | Iterable[str] | None
 
 _CONDITION = re.compile(r"\s*([^=!<>]*[^=!<>\s])\s*(==|!=|<=|>=|=|<|>)(?![=<>])\s*(.*?)\s*", re.DOTALL)
 _JOINED = re.compile(r"(\s(and|or)\s|&&|\|\||,)\s*[\w/.]+\s*[=!<>]")
+# A quote inside a word is an apostrophe.
+_QUOTED = re.compile(r"""(?<!\w)("[^"]*"|'[^']*')""")
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _OWN_KEYS = ("status", "tag", "sweep", "trial")
@@ -43,7 +45,8 @@ class Filter:
         for condition in self._conditions:
             if repr(trial.config.get(condition.key)) != repr(trial.first_config.get(condition.key)):
                 self._changed.add(condition.key)
-        is_kept = all(condition.holds(trial) for condition in self._conditions)
+        verdicts = [condition.holds(trial) for condition in self._conditions]  # Each must see every trial.
+        is_kept = all(verdicts)
         self._has_kept |= is_kept
         return is_kept
 
@@ -54,8 +57,14 @@ class Filter:
                 raise ValueError(f"No trial has the config key {key!r}.{suggestion(key, known)}")
         for key in sorted(self._changed):
             log.warning("%s changed during some trials; --where goes by its latest value.", key)
+        for condition in self._conditions:
+            if condition.text_met is not None:
+                log.warning("%s leaves out trials whose value is text, such as %r.", condition.text, condition.text_met)
         if self._conditions and not (self._has_kept or may_be_empty):
             raise ValueError(f"No trial has {' and '.join(condition.text for condition in self._conditions)}.")
+        for condition in self._conditions:
+            for choice in condition.unmatched:
+                log.warning("In %s, %r matches no trial.", condition.text, choice)
 
 
 class _Condition:
@@ -65,12 +74,13 @@ class _Condition:
             raise ValueError(f"Cannot read the condition {text!r}: write KEY=VALUE, or use != < <= > or >=.")
         self.text, (key, self._sign, value) = text, parts.groups()
         self.key: str = key if key in _OWN_KEYS or key.startswith(CONFIG_PREFIX) else CONFIG_PREFIX + key
-        if len(value) > 1 and value[0] == value[-1] in "'\"":
-            self._choices = [value[1:-1]]
-        elif _JOINED.search(value):
+        if _JOINED.search(_masked(value)):
             raise ValueError(f"{text!r} looks like several conditions: repeat --where, or put the value in quotes.")
-        else:
-            self._choices = [value] if value.startswith("[") else [choice.strip() for choice in value.split(",")]
+        self._choices = _choices(value)
+        #: The choices that no trial has had so far. A status cannot be mistyped, and need not occur.
+        self.unmatched = [] if self._sign in _ORDERS or key == "status" else self._choices
+        #: Some text that an order comparison has met, as when YAML has read 1e-3 as text.
+        self.text_met: str | None = None
         self._bound = _parsed(value)
         if self._sign in _ORDERS and (key in _OWN_KEYS or not _is_number(self._bound)):
             raise ValueError(f"In {text!r}, {self._sign} needs a config key on its left and a number on its right.")
@@ -88,8 +98,29 @@ class _Condition:
         }
         values = own.get(self.key, [trial.config.get(self.key)])
         if self._sign in _ORDERS:
+            if isinstance(values[0], str):
+                self.text_met = values[0]
             return _is_number(values[0]) and bool(_ORDERS[self._sign](values[0], self._bound))
-        return any(_is(value, choice) for value in values for choice in self._choices) != (self._sign == "!=")
+        matched = {choice for choice in self._choices if any(_is(value, choice) for value in values)}
+        self.unmatched = [choice for choice in self.unmatched if choice not in matched]
+        return bool(matched) != (self._sign == "!=")
+
+
+def _masked(text: str) -> str:
+    """Of the same length, with whatever is in quotes blanked out."""
+    return _QUOTED.sub(lambda quoted: '"' * len(quoted[0]), text)
+
+
+def _choices(text: str) -> list[str]:
+    """Split at the commas outside quotes and brackets, and without the quotes."""
+    choices, start, depth = [], 0, 0
+    for at, character in enumerate(_masked(text)):
+        depth = max(depth + (character in "[({") - (character in "])}"), 0)
+        if character == "," and not depth:
+            choices.append(text[start:at].strip())
+            start = at + 1
+    choices.append(text[start:].strip())
+    return [choice[1:-1] if len(choice) > 1 and choice[0] == choice[-1] in "'\"" else choice for choice in choices]
 
 
 def _is_number(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import click
@@ -47,4 +48,7 @@ def _print(path: Any, metric: Any, mode: Any, rank_by: str, over: Any, by: Any, 
 
     reading = {name: others[name] for name in ("where", "step_key", "all_rows", "strict")}
     board = read_leaderboard(path, Criterion(metric, mode, rank_by), Grouping(over, by), top, progress=True, **reading)
-    click.echo("\n".join(leaderboard_lines(board, terminal_width())))
+    is_piped = not sys.stdout.isatty()  # A script finds the titles on the first line, and the winner on the second.
+    prose, table = leaderboard_lines(board, terminal_width(), names_metric=is_piped)
+    click.echo("\n".join(prose), err=is_piped)
+    click.echo("\n".join(table))

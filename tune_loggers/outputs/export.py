@@ -90,7 +90,7 @@ def export_results(
     is_workbook = target.ending == ".xlsx"
     if (metric or mode) and not (is_workbook and metric):
         raise ValueError("--metric, and --mode with it, are for .xlsx files; to choose columns, use --include.")
-    selection, grouping = Selection(include, exclude), Grouping(over, by)
+    selection, grouping = Selection(include, exclude, wall_time), Grouping(over, by)
     criterion = Criterion(metric, mode, rank_by) if metric else None
     metrics = criterion.metrics if criterion else []
     survey = Survey(

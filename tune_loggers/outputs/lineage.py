@@ -79,12 +79,12 @@ def trace(
         return name in LINEAGE_COLUMNS or name == metric or selection.keeps(name)
 
     path = as_list(path)  # It is gone through twice.
+    winner = None
     if trial is None and criterion:  # As the leaderboard has it, without the rows that restores superseded.
         with Survey(path, criterion.wants, where=where, **reading) as survey:
             winner = ranked(criterion.collect(survey), criterion)[0]
         if not has_rank(winner):
             raise ValueError(f"There is no winner: every trial has failed, or has no number for {metric!r}.")
-        trial = winner.trial.name
     with Survey(path, wants, all_rows=True, **reading) as survey:
         found = list(survey)
         if criterion:
@@ -93,7 +93,8 @@ def trace(
         keeps.check()
         selection.check(survey.reader.column_names)
         family = Family(results for _, results in found if results)
-        legs = family.lineage(find_trial(str(trial), chosen).name)
+        name = find_trial(winner.trial.name if winner else str(trial), chosen).name
+        legs = family.winning_lineage(winner, criterion) if winner and criterion else family.lineage(name)
         for note in family.notes:
             log.warning("%s", note)
     return legs, survey.trials

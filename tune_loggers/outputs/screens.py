@@ -43,7 +43,8 @@ def _first_that_fits(tables: Sequence[list[Column]], width: int) -> list[Column]
     return next((columns for columns in tables if natural_width(columns) <= width), tables[-1])
 
 
-def leaderboard_lines(board: Leaderboard, width: int) -> list[str]:
+def leaderboard_lines(board: Leaderboard, width: int, names_metric: bool) -> tuple[list[str], list[str]]:
+    """The prose and the table. A table that is to stand alone ``names_metric`` in a column, as a file does."""
     places = board.places
     shown = f" Showing {len(places):,} of {board.size:,} rows." if len(places) < board.size else ""
     heading = f"Ranked by the {board.criterion}. {counted(len(board.trials), 'trial')}: {status_counts(board.trials)}."
@@ -56,11 +57,12 @@ def leaderboard_lines(board: Leaderboard, width: int) -> list[str]:
     columns.append(Column("status", list(map(status_of, places))))
     if any(place.checkpoint for place in places):
         columns.append(Column("checkpoint", [_short_checkpoint(place, board) for place in places]))
-    chosen = _first_that_fits(list(_leaderboard_layouts(board, columns)), width)
+    metric = [Column("metric", [board.criterion.metric] * len(places))] if names_metric else []
+    chosen = _first_that_fits([layout + metric for layout in _leaderboard_layouts(board, columns)], width)
     lacks = [column.title for column in columns if column.title not in {kept.title for kept in chosen}]
     room = f"No room for {listed(lacks)}; -o writes every column." if lacks else None
     above = _paragraphs([heading + shown, board.verdict, checkpoint, room], width)
-    return [*above, *table_lines(chosen, width, errors=list(map(error_of, places)))]
+    return above, table_lines(chosen, width, errors=list(map(error_of, places)))
 
 
 def _leaderboard_layouts(board: Leaderboard, columns: list[Column]) -> Iterator[list[Column]]:

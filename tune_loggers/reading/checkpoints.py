@@ -76,8 +76,9 @@ def candidates(trial: Trial, row: int) -> Candidates:
     for mark in trial.marks:
         if mark.row == start and mark.entry.get("cause") == EXPLOITED and mark.entry.get("checkpoint"):
             saved.append(Checkpoint(resolved(trial, str(mark.entry["checkpoint"])), None))
-    # Checkpoints that no file ties to a row are known only to be no later than the last row.
-    is_any_earlier = not latest and start == 0 and row == len(steps) - 1
+    # Checkpoints that no file ties to a row are known only to be no later than the furthest row that was ever logged.
+    has_gone_back = trial.superseded or steps[row] < steps.max()
+    is_any_earlier = not latest and start == 0 and row == len(steps) - 1 and not has_gone_back
     return Candidates(saved, StoredPath.of(trial.run) if is_any_earlier else None)
 
 

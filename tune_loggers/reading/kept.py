@@ -35,6 +35,11 @@ def carried_over(earlier: list[Kept], runs: list[StoredRun]) -> list[Kept]:
         old, state = by_place.get((run.directory, run.only_file)), _state(run, stamps)
         run.followers, run.warned = (old.run.followers, old.run.warned) if old else ({}, set())
         carried.append(old if old and old.state == state and not old.is_due else Kept(run, state))
+    current = {run: kept.run for run, kept in zip(runs, carried, strict=True)}
+    for run, kept_run in current.items():
+        if kept_run is not run:  # Its relatives may have changed, and a sub-run has its parent's status.
+            kept_run.parent = current[run.parent] if run.parent else None
+            kept_run.children = [current[child] for child in run.children]
     return carried
 
 

@@ -80,9 +80,7 @@ class Statuses:
 
     def describe(self, run: StoredRun, trial: Trial | None, unreadable: str | None = None) -> TrialInfo:
         """The same object as last time, unless something has changed."""
-        owner = run  # A sub-run shares the fate of the trial that it is a part of.
-        while trial and trial.part and owner.parent and not owner.record and PARAMS_JSON not in owner.files:
-            owner = owner.parent
+        owner = _owner(run, trial) if trial else run
         rays = self._experiment(owner).trials.get(posixpath.basename(owner.directory))
         status = _status(owner, rays, trial)
         sources = (status, len(owner.record.entries), len(owner.folder.stamps), unreadable, trial and id(trial.table))
@@ -134,6 +132,16 @@ class Statuses:
             name = (not run.only_file and posixpath.dirname(run.name)) or valid_text(posixpath.basename(path))
             self._sweeps[path] = unused_name(name, self._sweeps.values())
         return self._sweeps[path]
+
+
+def _owner(run: StoredRun, trial: Trial) -> StoredRun:
+    """The trial whose fate a sub-run shares. A stray log above runs with their own hparams is not one."""
+    owner = run
+    while not (owner.record or PARAMS_JSON in owner.files):
+        if owner.parent is None:
+            return owner if trial.part else run
+        owner = owner.parent
+    return owner
 
 
 def _status(run: StoredRun, rays: RayTrial | None, trial: Trial | None) -> str:

@@ -109,6 +109,6 @@ def _descent(paths: Sequence[Any], board: Leaderboard, reading: dict[str, Any]) 
     metric = board.criterion.metric
     survey = Survey(paths, lambda name: name == metric or name in LINEAGE_COLUMNS, all_rows=True, **reading)
     family = Family(trial for _, trial in survey if trial)
-    stages = schedule(family.lineage(board.winner.members[0].trial.name), metric) if board.winner else []
+    stages = schedule(family.winning_lineage(board.winner.members[0], board.criterion), metric) if board.winner else []
     takeovers = [takeover for takeover in family.takeovers() if takeover.taker in board.short_names]
     return Descent(takeovers, stages, list(family.notes)) if takeovers or family.notes else None

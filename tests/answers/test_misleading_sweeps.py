@@ -1,0 +1,158 @@
+"""Sweeps on which the obvious calculation gives a wrong answer."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from support.answers import trial
+from support.logs import iterations, log
+
+from tune_loggers import SummaryWriter, cli, export_results, read_lineage, read_trials, summarize_results
+from tune_loggers.analysis import importance
+from tune_loggers.analysis.curves import Criterion, Standing
+from tune_loggers.analysis.seeds import Grouping
+from tune_loggers.analysis.survey import Survey
+from tune_loggers.loggers.timeline import Restart
+from tune_loggers.outputs.report.findings import gather
+from tune_loggers.reading.statuses import TrialInfo
+from tune_loggers.reading.stored_path import StoredPath
+
+
+@pytest.fixture
+def evident(monkeypatch):
+    """The evident parameters of a sweep in which only the first, ``lr``, matters. The forest is skipped."""
+    monkeypatch.setattr(importance, "_shares", lambda features, _: np.zeros(len(features)))
+
+    def find(points, seeds, random):
+        standings = []
+        for point in points:
+            for seed in range(seeds):
+                config = {f"config/{k}": v for k, v in zip(["lr", *"abc"], point, strict=False)} | {"config/seed": seed}
+                info = TrialInfo("t", "exp", StoredPath("t", None), "finished", first_config=config)
+                standings.append(Standing(info, {}, config, score=abs(point[0] - 0.4) + random.normal(0, 0.01)))
+        table = importance.importance(standings, Grouping("seed")).table
+        return {row["parameter"] for row in table.to_pylist() if row["evident"]}
+
+    return find
+
+
+def test_seeds_of_random_configs_are_no_evidence_for_unused_parameters(evident):
+    random = np.random.default_rng(0)
+    found = [evident(random.uniform(size=(12, 4)).tolist(), 5, random) for _ in range(40)]
+    assert sum(bool(names - {"lr"}) for names in found) <= 2
+    assert sum("lr" in names for names in found) >= 20
+
+
+def test_seeds_of_a_small_grid_are_evidence(evident):
+    random = np.random.default_rng(0)
+    assert evident([[0.1], [0.2], [0.4]], 3, random) == {"lr"}
+    assert evident([[lr, unused] for lr in (0.1, 0.2, 0.4) for unused in (0, 1)], 3, random) == {"lr"}
+
+
+def sub_run(directory, hparams=None):
+    with SummaryWriter(directory) as writer:
+        writer.add_scalar("loss", 0.01, 1)
+        if hparams:
+            writer.add_hparams(hparams, {}, run_name=".")
+    (directory / "run.jsonl").unlink(missing_ok=True)
+
+
+def test_a_sub_run_with_its_own_hparams_fails_with_its_trial(tmp_path):
+    trial(tmp_path / "exp/crashed", [2], {"lr": 1}, error=OSError())
+    trial(tmp_path / "exp/sound", [1], {"lr": 2})
+    sub_run(tmp_path / "exp/crashed/version_0", {"width": 8})
+    frame = summarize_results(tmp_path / "exp", "loss", "min")
+    assert frame["trial"].tolist() == ["sound", "crashed/version_0", "crashed"]
+    assert frame["status"].tolist() == ["finished", "failed", "failed"]
+    assert "sweep" not in frame
+
+
+def test_a_refresh_gives_a_sub_run_its_trials_new_status(tmp_path):
+    run = trial(tmp_path / "a", [2], {"lr": 1}, done=False)
+    (tmp_path / "a/params.json").write_text(json.dumps({"lr": 1}))
+    sub_run(tmp_path / "a/train")
+    survey = Survey(tmp_path, None)
+    assert [info.status for info, _ in survey.refresh()] == ["running", "running"]
+    run.end_with(OSError())
+    run.close()
+    assert [info.status for info, _ in survey.refresh()] == ["failed", "failed"]
+
+
+def test_rounding_is_no_lead(tmp_path):
+    for lr, seed in [(1, 0), (1, 1), (1, 2), (2, 0), (2, 1)]:
+        trial(tmp_path / f"{lr}_{seed}", [0.1], {"lr": lr, "seed": seed})
+    assert "p = 1," in summarize_results(tmp_path, "loss", "max", over="seed").attrs["verdict"]
+
+
+def test_wall_time_is_exported_beside_included_columns(tmp_path):
+    trial(tmp_path / "a", [1], timestamp=[1_700_000_000])
+    export_results(tmp_path, tmp_path / "out.csv", include="loss", wall_time=True)
+    assert list(pd.read_csv(tmp_path / "out.csv")) == ["trial", "step", "wall_time", "loss"]
+
+
+def test_the_second_line_of_a_piped_summary_is_the_winner(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("COLUMNS", raising=False)
+    trial(tmp_path / "a", [2])
+    trial(tmp_path / "b", [1], saves=[1])
+    cli.command.main(["summary", str(tmp_path), "--metric", "loss", "--mode", "min"], standalone_mode=False)
+    shown = capsys.readouterr()
+    assert shown.out.splitlines()[1].split() == ["b", "1", "1", "1", "finished", "checkpoint_000001", "loss"]
+    assert shown.err.startswith("Ranked by the lowest loss.")
+
+
+@pytest.fixture
+def exploited(tmp_path):
+    """The taker has the best result of all at step 3, and then logs another step 3 with the donor's weights."""
+    trial(tmp_path / "donor", [5, 4, 3], {"lr": 1}, saves=[2])
+    run = trial(tmp_path / "taker", [9, 8, 1, 9], {"lr": 9}, done=False)
+    run.restarting(Restart("exploited", str(tmp_path / "donor" / "checkpoint_000002"), "donor"))
+    run.configure({"lr": 2})
+    for step, loss in [(3, 3), (4, 2)]:
+        run.receive({"training_iteration": step, "loss": loss})
+    run.close()
+    return tmp_path
+
+
+def test_the_winners_lineage_has_the_winning_result(exploited, warned):
+    assert read_lineage(exploited, "taker")["loss"].tolist() == [5, 4, 3, 2]
+    assert read_lineage(exploited, metric="loss", mode="min", rank_by="last")["loss"].tolist() == [5, 4, 3, 2]
+    assert warned() == []
+    assert read_lineage(exploited, metric="loss", mode="min")["loss"].tolist() == [9, 8, 1]
+    assert "taker won at step 3 with weights that it later gave up" in warned()[0]
+    descent = gather(exploited, Criterion("loss", "min"), Grouping(None), None, None, {"filesystem": None}).descent
+    assert [(stage.trial, stage.value) for stage in descent.stages] == [("taker", 1)]
+    assert descent.notes == warned()[:1]
+
+
+def test_the_mean_of_the_last_values_stops_at_an_exploit(exploited):
+    assert summarize_results(exploited, "loss", "min", rank_by="last:3")["last_3"].tolist() == [2.5, 4]
+
+
+@pytest.mark.parametrize(
+    ("where", "expected", "warning"),
+    [
+        ('act="relu","tanh"', "ab", None),
+        ("act!='relu', \"tanh\"", "c", None),
+        ('act="x,y=1",relu', "ac", None),
+        ("layers!=[64,64],[32]", "c", None),
+        ("status!=failed", "abc", None),
+        ("act!=relu,tahn", "bc", "In act!=relu,tahn, 'tahn' matches no trial."),
+        (["act=relu", "layers=[64,64],[32]"], "a", None),
+        ("lr<0.5", "a", "lr<0.5 leaves out trials whose value is text, such as '1e-3'."),
+    ],
+)
+def test_choices_and_comparisons(where, expected, warning, tmp_path, warned):
+    trial(tmp_path / "a", [1], {"act": "relu", "layers": [64, 64], "lr": 0.1})
+    trial(tmp_path / "b", [1], {"act": "tanh", "layers": [32], "lr": "1e-3"})
+    trial(tmp_path / "c", [1], {"act": "x,y=1", "layers": [8], "lr": 1})
+    assert "".join(read_trials(tmp_path, where=where)["trial"]) == expected
+    assert warned() == ([warning] if warning else [])
+
+
+@pytest.mark.parametrize("all_rows", [False, True])
+def test_a_superseded_checkpoint_is_not_offered(all_rows, tmp_path):
+    log(tmp_path / "a", iterations(1, 2, 3, 4) + iterations(1, 2))
+    (tmp_path / "a" / "checkpoint_000000").mkdir()
+    frame = summarize_results(tmp_path, "loss", "max", rank_by="last", all_rows=all_rows)
+    assert frame["checkpoint"].isna().all()
