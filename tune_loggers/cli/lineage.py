@@ -30,7 +30,7 @@ def command(output: str | None, force: bool, **arguments: Any) -> None:
     from tune_loggers.outputs.lineage import trace
     from tune_loggers.outputs.screens import lineage_lines
     from tune_loggers.outputs.terminal import terminal_width
-    from tune_loggers.reading.results import Selection
+    from tune_loggers.reading.selection import Selection
 
     target = None if output is None else Output(output, None, False, force)
     legs, trials = trace(selection=Selection(None if target else [], None), progress=True, **arguments)

@@ -3,38 +3,34 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import IO, Any
 
-import numpy as np
 import pyarrow as pa
 
+from tune_loggers.analysis.combining import combine, numeric_metrics
 from tune_loggers.analysis.curves import Criterion, Direction, Metrics
 from tune_loggers.analysis.leaderboard import Leaderboard
-from tune_loggers.analysis.seeds import Group, Grouping, Moments, Over, on_grid, varying_keys
+from tune_loggers.analysis.seeds import Grouping, Over, varying_keys
 from tune_loggers.analysis.survey import Survey
 from tune_loggers.analysis.where import Where
 from tune_loggers.core.columns import (
     STEP,
     TRIAL,
     Union,
-    column_of,
     conform,
-    floats_of,
     is_config,
-    is_metric,
     values_of,
 )
-from tune_loggers.core.names import NOT_PLOTTED
 from tune_loggers.core.options import Globs
-from tune_loggers.core.problems import log
 from tune_loggers.outputs.destination import Output
 from tune_loggers.outputs.sheets import chart_of, overview, without_results
 from tune_loggers.outputs.summary import with_metric_named
 from tune_loggers.outputs.to_xlsx import Front
-from tune_loggers.reading.results import Selection, with_progress
+from tune_loggers.reading.progress import with_progress
 from tune_loggers.reading.runs import Paths
+from tune_loggers.reading.selection import Selection
 from tune_loggers.reading.statuses import Config, TrialInfo, config_at
 from tune_loggers.storage.paths import StrPath
 
@@ -166,12 +162,6 @@ class _Spool:
         return pa.ipc.open_stream(self.file.read(size)).read_all()
 
 
-def _numeric_metrics(table: pa.Table, selection: Selection) -> Iterable[str]:
-    """Ray's bookkeeping is left out, unless it was asked for by name."""
-    numeric = (field.name for field in table.schema if field.type not in (pa.string(), pa.null()))
-    return (name for name in filter(is_metric, numeric) if name not in NOT_PLOTTED or selection.includes_by_name(name))
-
-
 def _arranged(spool: _Spool, metrics: Sequence[str], varying_config: bool) -> pa.Schema:
     """The chosen metrics come first, if there are any, and then the config that varies."""
     varying = {*varying_keys(spool.configs), *spool.changing}
@@ -189,35 +179,12 @@ def _combined(
     groups = _Spool(spool.file, spool.notes_config)
     for group in with_progress(grouping.groups(trials), "Combining", progress):
         if members := [index for index in group.members if trials[index].results and trials[index].is_sound]:
-            groups.add(_combine(replace(group, members=members), spool, selection))
+            groups.add(combine(replace(group, members=members), spool.__getitem__, selection))
     if not len(groups):
         raise ValueError("Every trial has failed, so there is nothing to combine; leave out --over.")
     return groups
 
 
-def _combine(group: Group, trials: _Spool, selection: Selection) -> pa.Table:
-    """A row for each step that any member logged. Nothing is interpolated: the counts tell who took part."""
-    grid = np.empty(0, np.int64)
-    for index in group.members:
-        grid = np.union1d(grid, trials[index][STEP].to_numpy())
-    moments: dict[str, Moments] = {}
-    for index in group.members:
-        table = trials[index]
-        for name in _numeric_metrics(table, selection):
-            placed = on_grid(table[STEP].to_numpy(), floats_of(table[name]), grid)
-            moments.setdefault(name, Moments(len(grid))).add(placed)
-    if len(group.members) > 1 and moments and all(m.count.max() <= 1 for m in moments.values()):
-        log.warning("The trials of %r share no step, so each row has the values of one trial.", group.name)
-    columns = {TRIAL: pa.repeat(group.name, len(grid)), STEP: pa.array(grid)}
-    for name, moment in moments.items():
-        columns[f"{name}/mean"] = pa.array(moment.mean, mask=moment.count < 1)
-        columns[f"{name}/std"] = pa.array(moment.std, mask=moment.count < 2)
-        columns[f"{name}/count"] = pa.array(moment.count)
-    for key in filter(selection.keeps, group.config):
-        columns[key] = column_of([group.config[key]] * len(grid))
-    return pa.table(columns)
-
-
 def _last_values(table: pa.Table, selection: Selection) -> dict[str, Any]:
-    logged = {name: table[name].drop_null() for name in _numeric_metrics(table, selection)}
+    logged = {name: table[name].drop_null() for name in numeric_metrics(table, selection)}
     return {name: values_of(column[-1:])[0] for name, column in logged.items() if len(column)}

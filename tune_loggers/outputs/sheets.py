@@ -12,7 +12,7 @@ from tune_loggers.analysis.lines import Line, line_of, subjects_of
 from tune_loggers.analysis.seeds import SWEEP, Grouping, shown_keys
 from tune_loggers.core.columns import TRIAL, table_of
 from tune_loggers.outputs.to_xlsx import Chart
-from tune_loggers.reading.results import Selection
+from tune_loggers.reading.selection import Selection
 from tune_loggers.reading.statuses import TrialInfo
 
 _MAX_CHART_SERIES = 20

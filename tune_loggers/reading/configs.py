@@ -35,7 +35,7 @@ def with_recorded_config(table: pa.Table, numbers: NDArray[np.int64], run: Store
     changes = [(row, entry[CONFIG]) for row, entry in entries if isinstance(entry.get(CONFIG), dict)]
     if any(entry.get(CONFIG) for _, entry in run.record.about(file, PARTIAL)):
         run.warn(file, f"has results whose config kept changing, and only {RESULT_FILE} has every change")
-    if all(config == changes[0][1] for _, config in changes) and (params := _params(run)) is not None:
+    if all(config == changes[0][1] for _, config in changes) and (params := params_of(run)) is not None:
         changes = [(0, params)]  # The user may have added to it.
     return _with_configs(table, numbers, changes) if changes else table
 
@@ -46,7 +46,7 @@ def with_logged_config(table: pa.Table, numbers: NDArray[np.int64], run: StoredR
     if history in run.files and (changes := run.parse(history, _read_history)):
         return _with_configs(table, numbers, changes)
     if file == METRICS_FILE:
-        return _with_configs(table, numbers, [(0, _params(run) or _lightnings(run) or _config_of_relatives(run))])
+        return _with_configs(table, numbers, [(0, params_of(run) or _lightnings(run) or _config_of_relatives(run))])
     if run.under_pbt:
         run.warn(file, "does not say when PBT changed the config, so every row has the last one")
     return _with_configs(table, numbers, [(0, _unrecorded_params(run) or {})])
@@ -56,7 +56,7 @@ def _unrecorded_params(run: StoredRun) -> _Config | None:
     """What ``params.json`` held before the record began."""
     first = next(run.record.of_kind(OPENED), {})
     config = first.get("earlier_config", first.get(CONFIG))
-    return config if isinstance(config, dict) else _params(run)
+    return config if isinstance(config, dict) else params_of(run)
 
 
 def with_event_config(table: pa.Table, run: StoredRun, hparams: _Config | None) -> pa.Table:
@@ -121,7 +121,7 @@ def _read_history(data: bytes, warn: Warn) -> list[tuple[int, _Config]]:
     return [(e["row"], e[CONFIG]) for e in entries if type(e.get("row")) is int and type(e.get(CONFIG)) is dict]
 
 
-def _params(run: StoredRun) -> _Config | None:
+def params_of(run: StoredRun) -> _Config | None:
     return run.parse(PARAMS_JSON, _read_params) if PARAMS_JSON in run.files else None
 
 
@@ -161,6 +161,6 @@ def _config_of_relatives(run: StoredRun) -> _Config:
 def _config_for_children(parent: StoredRun) -> _Config:
     if parent.config_for_children is None:
         parent.config_for_children = (
-            _params(parent) or _lightnings(parent) or _hparams(parent) or _config_of_relatives(parent)
+            params_of(parent) or _lightnings(parent) or _hparams(parent) or _config_of_relatives(parent)
         )
     return parent.config_for_children

@@ -13,11 +13,11 @@ from tune_loggers.core.names import CONFIG
 from tune_loggers.core.problems import log
 from tune_loggers.core.values import ADDRESS
 from tune_loggers.formats.record import FAILED, FINISHED, PAUSED, REPLACED, RUNNING, UNKNOWN
+from tune_loggers.reading.runs import ERROR_FILE, PBT_FILE, STATE_PREFIX
 from tune_loggers.reading.stored_path import StoredPath
 
 #: A trial that Tune has made and not yet started. It has no directory, so only Ray's state can say this.
 PENDING = "pending"
-ERROR_FILE = "error.txt"
 
 _STATUSES = {"PENDING": PENDING, "RUNNING": RUNNING, "PAUSED": PAUSED, "TERMINATED": FINISHED, "ERROR": FAILED}
 
@@ -44,7 +44,7 @@ class Experiment:
 
     def refresh(self) -> None:
         """Read the files that have changed."""
-        names = sorted(n for n in self.folder.names() if n.startswith("experiment_state") and n.endswith(".json"))
+        names = sorted(n for n in self.folder.names() if n.startswith(STATE_PREFIX) and n.endswith(".json"))
         stamps = {name: self.folder.stamp(name) for name in names}
         if stamps == self._stamps:
             return
@@ -120,7 +120,7 @@ class Exploit(NamedTuple):
 def logged_exploits(sweep: StoredPath) -> list[Exploit]:
     """The lines of ``pbt_global.txt``. Its iterations can lag, so they are not used."""
     exploits = []
-    for line in sweep.read("pbt_global.txt").splitlines():
+    for line in sweep.read(PBT_FILE).splitlines():
         with suppress(ValueError, TypeError, RecursionError):
             target, donor, _, _, _, config = json.loads(line)
             exploits.append(Exploit(str(target), str(donor), flat_config(config)))

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import sys
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, Wanted, concatenate, is_config, is_metric, to_dataframe
+from tune_loggers.core.columns import WALL_TIME, Wanted, concatenate, is_config, to_dataframe
 from tune_loggers.core.decoding import UnreadableError
-from tune_loggers.core.options import Globs, TagFilter, as_globs, suggestion
+from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
 from tune_loggers.reading.kept import Kept, Outcome, carried_over
+from tune_loggers.reading.progress import with_progress
 from tune_loggers.reading.request import Request
 from tune_loggers.reading.runs import Paths, StoredRun, as_list, find_runs
+from tune_loggers.reading.selection import Selection
 from tune_loggers.reading.trial import Trial, read_trial
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_Item = TypeVar("_Item")
 
 _MAX_THREADS = 8
 
@@ -196,47 +195,3 @@ class _Tally:
             self.counted.append(trial.run)
         if has_times and trial.table[WALL_TIME].null_count:
             self.untimed.append(trial.run)
-
-
-def with_progress(items: Sequence[_Item], description: str, show: bool) -> Iterable[_Item]:
-    """The items, with a progress bar if standard error is a terminal."""
-    if not (show and sys.stderr.isatty()):
-        yield from items
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        yield from bar.track(items, description=description)
-
-
-class Selection:
-    """The columns that ``include`` and ``exclude`` keep."""
-
-    def __init__(self, include: Globs, exclude: Globs, wall_time: bool = False) -> None:
-        self._include = patterns = as_globs("include", include)
-        if patterns is not None and not any(pattern.startswith("config") for pattern in patterns):
-            patterns += ("config/*",)
-        self._wants = TagFilter(patterns, exclude)
-        self._kept: dict[str, bool] = dict.fromkeys([TRIAL, STEP] + [WALL_TIME] * wall_time, True)
-        self._applied: set[str] = set()
-
-    def keeps(self, name: str) -> bool:
-        if name not in self._kept:
-            self._kept[name] = self._wants(name)
-        return self._kept[name]
-
-    def includes_by_name(self, name: str) -> bool:
-        return name in (self._include or ())
-
-    def apply(self, trial: Trial) -> pa.Table:
-        self._applied.update(names := trial.table.column_names)
-        kept = [index for index, name in enumerate(names) if self.keeps(name)]
-        return trial.table if len(kept) == trial.table.num_columns else trial.table.select(kept)
-
-    def check(self, names: Iterable[str] = ()) -> None:
-        """Warn of each ``include`` pattern that matches none of these names, and nothing that was applied."""
-        known = self._applied.union(names)
-        for pattern in self._include or ():
-            if not any(map(TagFilter(pattern, None), known)):
-                log.warning("No column matches %r.%s", pattern, suggestion(pattern, filter(is_metric, known)))

@@ -40,6 +40,8 @@ _Parsed = TypeVar("_Parsed")
 
 #: What Lightning's ``CSVLogger`` writes.
 METRICS_FILE, HPARAMS_FILE = "metrics.csv", "hparams.yaml"
+#: What Ray writes beside the logs.
+ERROR_FILE, PBT_FILE, STATE_PREFIX = "error.txt", "pbt_global.txt", "experiment_state"
 
 _SMALL_BYTES = 2**16
 _READ_ERRORS = (OSError, ValueError, RecursionError, ArrowException)
@@ -206,9 +208,9 @@ def find_runs(paths: Paths, filesystem: Any = None) -> list[StoredRun]:
         for directory in directories:
             folder, above = tree.folders[directory], tree.folders.get(directory.rpartition("/")[0])
             if above is not None:
-                under_pbt = "pbt_global.txt" in above.stamps
+                under_pbt = PBT_FILE in above.stamps
             else:  # Unless it is above the root, a directory that is not listed has no files.
-                under_pbt = directory == tree.root and folder.has_neighbour("pbt_global.txt")
+                under_pbt = directory == tree.root and folder.has_neighbour(PBT_FILE)
             run = StoredRun("", folder, tree.file, under_pbt)
             found.setdefault((_kind(run), run.path(tree.file) if tree.file else directory), run)
     shared = posixpath.commonpath(["/" + root.lstrip("/") for root in roots]).strip("/")
@@ -237,8 +239,8 @@ def _run_directories(tree: Tree) -> list[str]:
     folders = tree.folders
     runs = {path for path, folder in folders.items() if folder.error or _has_logs(folder.stamps)}
     for path, folder in folders.items():  # Under Ray's own loggers, a trial that fails at once leaves only its error.
-        if "error.txt" in folder.stamps and (sweep := folders.get(path.rpartition("/")[0])):
-            runs.update([path] * any(name.startswith("experiment_state") for name in sweep.stamps))
+        if ERROR_FILE in folder.stamps and (sweep := folders.get(path.rpartition("/")[0])):
+            runs.update([path] * any(name.startswith(STATE_PREFIX) for name in sweep.stamps))
     if with_metrics := {path for path, folder in folders.items() if METRICS_FILE in folder.stamps}:
         # Above other runs, a metrics.csv is a summary of them, such as our own export.
         runs |= with_metrics - {above for path in runs | with_metrics for above in _ancestors(path)}

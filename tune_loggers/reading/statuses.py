@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import posixpath
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -17,8 +16,9 @@ from tune_loggers.core.names import CONFIG, PARAMS_JSON
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.formats import record
 from tune_loggers.formats.record import ENDED, FAILED, FINISHED, OPENED, REPLACED, RESTARTED, RUNNING, UNKNOWN
-from tune_loggers.reading.experiment import ERROR_FILE, PENDING, Experiment, RayTrial, flat_config, last_error
-from tune_loggers.reading.runs import StoredRun
+from tune_loggers.reading.configs import params_of
+from tune_loggers.reading.experiment import PENDING, Experiment, RayTrial, flat_config, last_error
+from tune_loggers.reading.runs import ERROR_FILE, StoredRun
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
 
@@ -96,7 +96,9 @@ class Statuses:
             _add_progress(info, trial)
             self._tables[run.name] = trial.table
         else:
-            info.first_config = info.config = flat_config(opened.get(CONFIG) or _params(run) or (rays and rays.config))
+            info.first_config = info.config = flat_config(
+                opened.get(CONFIG) or params_of(run) or (rays and rays.config)
+            )
         if unreadable:
             info.results, info.error = None, f"cannot be read: {unreadable}"
         self._known[run.name] = sources, info
@@ -175,11 +177,6 @@ def _one_line(error: Any) -> str | None:
         return None
     message = " ".join(str(error.get("message", "")).split())
     return valid_text(f"{error.get('type', 'Error')}: {message}".removesuffix(": "))
-
-
-def _params(run: StoredRun) -> Any:
-    with suppress(OSError, ValueError, RecursionError):
-        return json.loads(run.read(PARAMS_JSON)) if PARAMS_JSON in run.files else None
 
 
 def _last_written(run: StoredRun) -> float | None:

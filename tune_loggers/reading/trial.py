@@ -42,12 +42,8 @@ class Trial(NamedTuple):
     step_key: str | None = None
 
 
-def read_trial(run: StoredRun, request: Request | bool) -> Trial | None:
-    """Each stretch of the run comes from the best file that has it. None if there are no results.
-
-    In place of a request, ``all_rows`` may be given, which asks for every column.
-    """
-    request = Request(request, None, None, False) if isinstance(request, bool) else request
+def read_trial(run: StoredRun, request: Request) -> Trial | None:
+    """Each stretch of the run comes from the best file that has it. None if there are no results."""
     if run.folder.error:
         raise run.folder.error
     sources = Sources(run, request)
