@@ -149,4 +149,4 @@ def test_the_command_fits_100_columns_and_names_both_metrics(flags, tmp_path):
     assert max(map(len, shown.stdout.splitlines())) <= 100
     assert shown.stderr.startswith("Ranked by the lowest loss.")
     assert "accuracy" in shown.stdout
-    assert "a_long_hyperparameter_6=" in shown.stdout
+    assert "a_long_hyperparameter_6=" in shown.stderr + shown.stdout

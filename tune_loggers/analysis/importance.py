@@ -27,6 +27,8 @@ _FOLDS, _TREES, _SHUFFLES = 5, 30, 8
 _PERMUTATIONS = 1999
 # Under 5%, so that the steps after the first, which are not exact, have some room.
 _LEVEL = 0.04
+# With few samples those steps are further off: what is left of a finding can pass for another parameter.
+_SMALL_SWEEP, _LATER_LEVEL = 30, 0.02
 _MAX_PARAMETERS_PAIRED = 20
 # Pairs are many. Asking more of each, in standard deviations, leaves most of the test's power to single parameters.
 _PAIR_HANDICAP = 0.7
@@ -175,7 +177,8 @@ def find_evident(features: Sequence[Matrix], scores: Matrix) -> NDArray[np.bool_
         handicaps = np.array([[_PAIR_HANDICAP * (len(owners) - 1)] for owners, _ in bases])
         fits = _fits(samples, [basis for _, basis in bases], variance) - handicaps
         best = fits.max(axis=0)
-        if np.mean(best >= best[0] - 1e-9) > _LEVEL:
+        level = _LATER_LEVEL if evident.any() and len(scores) < _SMALL_SWEEP else _LEVEL
+        if np.mean(best >= best[0] - 1e-9) > level:
             return evident
         # Parameters that always change together tie, and nothing can tell which of them it is.
         for (owners, basis), fit in zip(bases, fits[:, 0], strict=True):

@@ -57,8 +57,9 @@ def leaderboard_lines(board: Leaderboard, width: int, names_metric: bool) -> tup
     columns.append(Column("status", list(map(status_of, places))))
     if any(place.checkpoint for place in places):
         columns.append(Column("checkpoint", [_short_checkpoint(place, board) for place in places]))
-    metric = [Column("metric", [board.criterion.metric] * len(places))] if names_metric else []
-    chosen = _first_that_fits([layout + metric for layout in _leaderboard_layouts(board, columns)], width)
+    chosen = _first_that_fits(list(_leaderboard_layouts(board, columns)), width)
+    if names_metric:  # Under COLUMNS, it must not take the room of what differs between the rows.
+        chosen = _first_that_fits([[*chosen, Column("metric", [board.criterion.metric] * len(places))], chosen], width)
     lacks = [column.title for column in columns if column.title not in {kept.title for kept in chosen}]
     room = f"No room for {listed(lacks)}; -o writes every column." if lacks else None
     above = _paragraphs([heading + shown, board.verdict, checkpoint, room], width)
