@@ -265,7 +265,7 @@ def test_an_error_that_tune_raises_is_a_failure(tmp_path):
     with pytest.raises(RuntimeError):
         tune.run(
             Counting,
-            "exp",
+            name="exp",
             config=config,
             storage_path=str(tmp_path),
             callbacks=logger_callbacks(),
@@ -295,7 +295,7 @@ def test_a_trial_that_ends_with_the_whole_experiment_is_interrupted(tmp_path):
         def stop_all(self):
             return self.seen > 0
 
-    tune.run(Counting, "exp", stop=StopsAll(), storage_path=str(tmp_path), callbacks=logger_callbacks(), verbose=0)
+    tune.run(Counting, name="exp", stop=StopsAll(), storage_path=str(tmp_path), callbacks=logger_callbacks(), verbose=0)
     assert statuses(tmp_path / "exp") == ["interrupted"]
 
 
