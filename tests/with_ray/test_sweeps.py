@@ -222,7 +222,16 @@ def test_exploits_that_keep_the_config_hide_no_row(callbacks, tmp_path):
             result = super().step()
             return {**result, "score": 100 if is_good else 0}
 
-    scheduler = PopulationBasedTraining(
+    class Brief(PopulationBasedTraining):
+        """Gives up after a few rounds: in each, the good trial waits seconds for a new actor."""
+
+        is_over = False
+
+        def on_trial_result(self, tune_controller, trial, result):
+            self.is_over |= result["score"] > 0 and result["training_iteration"] >= 6
+            return self.CONTINUE if self.is_over else super().on_trial_result(tune_controller, trial, result)
+
+    scheduler = Brief(
         time_attr="training_iteration",
         metric="score",
         mode="max",
