@@ -55,7 +55,10 @@ def running_trainable() -> Any:
 def stored_location(trial: Any) -> Location | None:
     """Where a trial's files are stored."""
     storage = getattr(trial, "storage", None)
-    return Location(storage.trial_fs_path, storage.storage_filesystem) if storage and storage.trial_dir_name else None
+    # Until it has a directory of its own, a trial that replaces another carries the other's name in its storage.
+    if not storage or not storage.trial_dir_name or getattr(trial, "relative_logdir", "") is None:
+        return None
+    return Location(storage.trial_fs_path, storage.storage_filesystem)
 
 
 def stored_sweep(trial: Any) -> Location | None:
