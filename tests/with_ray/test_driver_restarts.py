@@ -96,6 +96,9 @@ def test_a_sweep_that_the_first_release_began_is_restored(tmp_path):
     path = os.pathsep.join([str(release), os.environ["PYTHONPATH"]])
     seen, name = interrupted_sweep(tmp_path, signal.SIGINT, PYTHONPATH=path)
     assert not (tmp_path / "exp" / name / "run.jsonl").exists()
+    # As if the last sync had not happened: the rest is only in Tune's staging directory, which this cluster still has.
+    stored = tmp_path / "exp" / name / "result.json"
+    stored.write_text("".join(stored.read_text().splitlines(keepends=True)[:20]))
     tune.Tuner.restore(str(tmp_path / "exp"), Counting).fit()
     assert [ids[: len(seen)] for ids in logged_ids(tmp_path / "exp" / name)] == [seen] * 3
     assert list(read_results(tmp_path / "exp")["step"]) == list(range(1, 41))

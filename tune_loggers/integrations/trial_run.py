@@ -14,11 +14,22 @@ from pathlib import Path
 from typing import Any
 
 from tune_loggers.core.hparams import HParamColumns
-from tune_loggers.core.names import ITERATION, PROGRESS_FILE, RECORD_FILE, RESULT_FILE, is_of_this_run, is_ours
+from tune_loggers.core.names import (
+    ITERATION,
+    PARAMS_JSON,
+    PARAMS_PICKLE,
+    PROGRESS_FILE,
+    RECORD_FILE,
+    RESULT_FILE,
+    is_of_this_run,
+    is_ours,
+)
 from tune_loggers.core.options import Options
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, OPENED, REPLAYED, RESTARTED, Record
 from tune_loggers.integrations import ray_private
+from tune_loggers.loggers.csv import CSVLogger
+from tune_loggers.loggers.json import JsonLogger
 from tune_loggers.loggers.run import LoggerClass, Run
 from tune_loggers.loggers.timeline import Restart
 from tune_loggers.storage.directory import Directory
@@ -26,6 +37,9 @@ from tune_loggers.storage.location import Location
 from tune_loggers.storage.mirror import Mirror
 
 MAX_BACKLOG = 10_000
+
+# Event files are not among them, since a restored trial starts a new one.
+_REWRITTEN_FILES = {CSVLogger: [PROGRESS_FILE], JsonLogger: [RESULT_FILE, PARAMS_JSON, PARAMS_PICKLE]}
 
 # The start of a file with at least one whole record, where the records say which trial made them.
 _NAMES_ITS_TRIAL = {
@@ -53,6 +67,7 @@ class TrialRun:
             try:
                 self.mirror.may_divert = is_new and not self.mirror.has_leftovers
                 if not self.mirror.may_divert:
+                    self.mirror.store_unsynced(Path(trial.local_path))
                     self.mirror.connect()
             except OSError as error:
                 self._backlog = []
@@ -83,10 +98,19 @@ class TrialRun:
         self._do(self._join, id(callback), classes, options, columns)
 
     def _join(self, key: int, classes: Sequence[LoggerClass], options: Options, columns: HParamColumns) -> None:
+        self._remove_tunes_copies(classes)
         self.run.hparam_columns = columns
         self._loggers[key] = self.run.start(classes, options)
         self._receivers[key] = self.run.receiver(self._loggers[key], is_shared=True)
         self.run.open()
+
+    def _remove_tunes_copies(self, classes: Sequence[LoggerClass]) -> None:
+        """Ray's loggers, or an earlier release, may have begun the trial. Tune would sync what they left over ours."""
+        if self.mirror and self.mirror.is_connected:
+            for writer, names in _REWRITTEN_FILES.items():
+                if any(isinstance(kind, type) and issubclass(kind, writer) for kind in classes):
+                    for name in names:
+                        Path(self.trial.local_path, name).unlink(missing_ok=True)
 
     def log(self, callback: object, result: dict[str, Any]) -> None:
         self._state = "running"

@@ -6,8 +6,9 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -134,6 +135,16 @@ class Mirror(Directory):
     @property
     def has_leftovers(self) -> bool:
         return (self._staging.files / RECORD_FILE).exists()
+
+    def store_unsynced(self, directory: Path) -> None:
+        """Before `connect`: store the logs in Tune's own staging ``directory`` that go further than the stored ones."""
+        if not (logs := [path for path in directory.glob("*") if is_log(path.name)]):
+            return
+        sizes = self._store.sizes(recursive=False)
+        pieces = whole_files(sizes)
+        for path in logs:
+            if not pieces.get(path.name) and path.stat().st_size > sizes.get(path.name, 0):
+                self._store.put(path.name, partial(_blocks, path))
 
     def connect(self, is_writing: bool = False) -> None:
         """Fetch the stored run, unless what a kill left here goes further. Raises ``OSError``."""
@@ -330,6 +341,11 @@ def _connected(*arguments: Any) -> Mirror:
     mirror = Mirror(*arguments)
     mirror.connect()
     return mirror
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as stream:
+        yield from iter(partial(stream.read, 2**20), b"")
 
 
 def _upload_order(name: str) -> tuple[bool, bool, bool, bool, str]:
