@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from support import examples, files
@@ -263,7 +264,10 @@ def test_a_failed_reset_is_a_failure(tmp_path):
         def reset_config(self, new_config):
             return False
 
-    one_at_a_time = tune.with_resources(Unresettable, {"cpu": 4})  # With max_concurrent_trials, Tune would hang.
+    # With max_concurrent_trials, Tune would hang. It would also wait for all CPUs, since earlier sweeps may leak some.
+    one_at_a_time = tune.with_resources(
+        Unresettable, {"cpu": 0, "memory": int(ray.cluster_resources()["memory"] * 0.6)}
+    )
     sweep(tmp_path, {}, stop=1, trainable=one_at_a_time, num_samples=2, reuse_actors=True)
     assert statuses(tmp_path / "exp") == ["finished", "failed"]
 
