@@ -28,6 +28,7 @@ def stored_ppo():
 @cache
 def live_ppo():
     """Five results of real training: numpy scalars, and the whole config."""
+    import tensorflow  # noqa: F401  RLlib turns eager mode off if it is the first to import it.
     from ray.rllib.algorithms.ppo import PPOConfig
 
     config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0).evaluation(evaluation_interval=2)
