@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.ledger import Ledger, grows, signature_of
 from tune_loggers.storage.location import Location
 from tune_loggers.storage.paths import unique_stamp
-from tune_loggers.storage.pieces import whole_files
+from tune_loggers.storage.pieces import joined, whole_files
 from tune_loggers.storage.publisher import publisher
 from tune_loggers.storage.staging import NameFilter, Staging
 from tune_loggers.storage.store import Store
@@ -144,7 +144,7 @@ class Mirror(Directory):
         pieces = whole_files(sizes)
         for path in logs:
             if not pieces.get(path.name) and path.stat().st_size > sizes.get(path.name, 0):
-                self._store.put(path.name, partial(_blocks, path))
+                self._store.put(path.name, partial(joined, path.name, [], lambda name: (directory / name).open("rb")))
 
     def connect(self, is_writing: bool = False) -> None:
         """Fetch the stored run, unless what a kill left here goes further. Raises ``OSError``."""
@@ -341,11 +341,6 @@ def _connected(*arguments: Any) -> Mirror:
     mirror = Mirror(*arguments)
     mirror.connect()
     return mirror
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as stream:
-        yield from iter(partial(stream.read, 2**20), b"")
 
 
 def _upload_order(name: str) -> tuple[bool, bool, bool, bool, str]:
