@@ -11,7 +11,7 @@ from scipy import stats
 from support.answers import command, trial
 
 from tune_loggers import SummaryWriter, export_results, summarize_results
-from tune_loggers.analysis.seeds import Moments, welch
+from tune_loggers.analysis.spread import Moments, welch
 
 
 @pytest.fixture

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 
-from tune_loggers.analysis.seeds import Group, Moments, on_grid
-from tune_loggers.core.columns import STEP, TRIAL, column_of, floats_of, is_metric
+from tune_loggers.analysis.seeds import Group
+from tune_loggers.analysis.spread import Moments, on_grid
+from tune_loggers.core.columns import STEP, TRIAL, column_of, floats_of, numeric_metrics
 from tune_loggers.core.names import NOT_PLOTTED
 from tune_loggers.core.problems import log
 from tune_loggers.reading.selection import Selection
@@ -22,7 +23,7 @@ def combine(group: Group, table_at: Callable[[int], pa.Table], selection: Select
     moments: dict[str, Moments] = {}
     for index in group.members:
         table = table_at(index)
-        for name in numeric_metrics(table, selection):
+        for name in metrics_to_sum_up(table, selection):
             placed = on_grid(table[STEP].to_numpy(), floats_of(table[name]), grid)
             moments.setdefault(name, Moments(len(grid))).add(placed)
     if len(group.members) > 1 and moments and all(m.count.max() <= 1 for m in moments.values()):
@@ -37,7 +38,6 @@ def combine(group: Group, table_at: Callable[[int], pa.Table], selection: Select
     return pa.table(columns)
 
 
-def numeric_metrics(table: pa.Table, selection: Selection) -> Iterable[str]:
-    """Ray's bookkeeping is left out, unless it was asked for by name."""
-    numeric = (field.name for field in table.schema if field.type not in (pa.string(), pa.null()))
-    return (name for name in filter(is_metric, numeric) if name not in NOT_PLOTTED or selection.includes_by_name(name))
+def metrics_to_sum_up(table: pa.Table, selection: Selection) -> list[str]:
+    """The numeric metrics, without Ray's bookkeeping unless that was asked for by name."""
+    return [name for name in numeric_metrics(table) if name not in NOT_PLOTTED or selection.includes_by_name(name)]

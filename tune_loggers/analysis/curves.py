@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tune_loggers.analysis.names import metric_suggestion
 from tune_loggers.analysis.survey import Survey
-from tune_loggers.core.columns import MIXED, STEP, floats_of, values_of
+from tune_loggers.core.columns import MIXED, STEP, floats_of, has_column, may_hold_numbers, values_of
 from tune_loggers.core.problems import log
 from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.checkpoints import Candidates, candidates, turns
@@ -36,7 +36,7 @@ class Curve:
 
 @dataclass(eq=False)
 class Standing:
-    """Values are exact, and None where the trial has none."""
+    """How one trial did by a `Criterion`. Values are exact, and None where the trial has none."""
 
     trial: TrialInfo
     curves: dict[str, Curve]
@@ -152,10 +152,8 @@ class Criterion:
 
 
 def _rows_with_numbers(table: pa.Table, name: str) -> NDArray[np.intp]:
-    index = table.schema.get_field_index(name)
-    if index < 0 or table.column(index).type in (pa.string(), pa.null()):
+    if not (has_column(table, name) and may_hold_numbers((column := table[name]).type)):
         return np.empty(0, np.intp)
-    column = table.column(index)
     if column.type == MIXED:
         return np.flatnonzero([isinstance(value, (int, float)) for value in values_of(column)])
     if not column.null_count:

@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from tune_loggers.analysis.curves import Criterion, Standing
 from tune_loggers.analysis.names import listed, short_names, status_counts
-from tune_loggers.analysis.seeds import SWEEP, Group, Grouping, Moments, shown_keys, welch
+from tune_loggers.analysis.seeds import SWEEP, Group, Grouping, shown_keys
+from tune_loggers.analysis.spread import Moments, welch
 from tune_loggers.core.columns import TRIAL, column_of, floats_of, table_of
 from tune_loggers.core.problems import log
 from tune_loggers.core.values import unused_name

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tune_loggers.analysis.curves import Criterion, Standing
 from tune_loggers.analysis.names import listed
-from tune_loggers.core.columns import STEP, concatenate, floats_of, is_config, values_of
+from tune_loggers.core.columns import STEP, concatenate, floats_of, floats_under, values_of, with_config_last
 from tune_loggers.core.names import ITERATION, SINCE_RESTORE
 from tune_loggers.core.options import suggestion
 from tune_loggers.formats.record import CHECKPOINT, CONTINUED, EXPLOITED, RESET, RESTARTED, Entry
@@ -66,7 +66,11 @@ class Family:
         self.trials = {trial.name: trial for trial in trials}
         self._by_folder = {StoredPath.of(trial.run): trial for trial in self.trials.values()}
         #: What makes the answers so far incomplete or uncertain.
-        self.notes: dict[str, None] = {}
+        self.notes: list[str] = []
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def winning_lineage(self, winner: Standing, criterion: Criterion) -> list[Leg]:
         """That of the latest weights, unless the trial won with others that it later gave up."""
@@ -76,7 +80,7 @@ class Family:
         if is_held or not (rows and winner.has_turns):
             return legs
         note = f"{name} won at step {winner.step} with weights that it later gave up, so the lineage ends there."
-        self.notes[f"{note} Naming the trial in 'lineage' follows its latest weights."] = None
+        self._note(f"{note} Naming the trial in 'lineage' follows its latest weights.")
         return self.lineage(name, rows[0] + 1)
 
     def lineage(self, name: str, rows: int | None = None) -> list[Leg]:
@@ -94,7 +98,7 @@ class Family:
         for leg in legs:
             counts = _numbers(leg.trial, SINCE_RESTORE)[leg.start : leg.end]
             if not leg.trial.run.record and (np.diff(counts, prepend=0) > 1).any():
-                self.notes[f"Some results of {leg.trial.name} are missing from its file."] = None
+                self._note(f"Some results of {leg.trial.name} are missing from its file.")
         return legs[::-1]
 
     def takeovers(self) -> list[Takeover]:
@@ -122,14 +126,14 @@ class Family:
                 return saved[-1][1]
             owner = self._by_folder.get(folder.parent)
             if owner is None and (entry.get("cause") == EXPLOITED or not row):
-                self.notes[f"{trial.name} went on from {folder}, whose trial is not among those read."] = None
+                self._note(f"{trial.name} went on from {folder}, whose trial is not among those read.")
                 return None
         elif entry.get("cause") == RESET:
             return self._inferred_origin(trial, row) if trial.run.under_pbt else None
         if owner in (trial, None) and entry.get("cause") == CONTINUED:
             return _Point(trial, row)
         if owner is not trial:
-            self.notes[_INFERRED] = None
+            self._note(_INFERRED)
         return _last_before(owner or trial, trial, row)
 
     @cached_property
@@ -146,7 +150,7 @@ class Family:
         began_at = _numbers(trial, ITERATION)[row] - np.nan_to_num(_numbers(trial, SINCE_RESTORE)[row], nan=1)
         if began_at == 0:
             return None
-        self.notes[_INFERRED] = None
+        self._note(_INFERRED)
         point = self._origin_by_clock(trial, row)
         if point is None and (donor := self._donor_by_log(trial, row)):
             point = _last_before(donor, trial, row)
@@ -154,9 +158,7 @@ class Family:
             point = point if point and _numbers(donor, ITERATION)[point.rows - 1] == began_at else None
         if point is None:
             step = trial.table[STEP][row].as_py()
-            self.notes[f"The results that led to step {step} of {trial.name} are not in the files that were read."] = (
-                None
-            )
+            self._note(f"The results that led to step {step} of {trial.name} are not in the files that were read.")
             return None
         # Ray carries on from the donor's latest counters, but from its latest checkpoint, which may be older.
         saved = [rows for rows, _ in saves(point.trial) if rows <= point.rows]
@@ -203,8 +205,7 @@ def _deciding_rows(trial: Trial, standing: Standing, criterion: Criterion) -> li
 
 
 def _numbers(trial: Trial, name: str) -> NDArray[np.float64]:
-    table = trial.table
-    return floats_of(table[name]) if table.schema.get_field_index(name) >= 0 else np.full(table.num_rows, np.nan)
+    return floats_under(trial.table, name)
 
 
 def _restarts(trial: Trial) -> dict[int, Entry | None]:
@@ -230,8 +231,7 @@ def _last_before(owner: Trial, trial: Trial, row: int) -> _Point | None:
 
 
 def joined(legs: Sequence[Leg]) -> pa.Table:
-    table = concatenate([leg.table for leg in legs])
-    return table.select(sorted(table.column_names, key=is_config))
+    return with_config_last(concatenate([leg.table for leg in legs]))
 
 
 def find_trial(wanted: str, trials: Sequence[TrialInfo]) -> TrialInfo:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from tune_loggers.analysis.curves import Criterion, Curve, Standing
 from tune_loggers.analysis.names import label, listed, short_names
-from tune_loggers.analysis.seeds import Grouping, Moments, on_grid, varying_keys
+from tune_loggers.analysis.seeds import Grouping, varying_keys
+from tune_loggers.analysis.spread import Moments, on_grid
 from tune_loggers.analysis.text import spelt_out
 from tune_loggers.core.problems import log
 from tune_loggers.formats.record import REPLACED

@@ -48,6 +48,11 @@ def status_counts(trials: Iterable[TrialInfo]) -> str:
     return ", ".join(f"{counts[status]:,} {status}" for status in dict.fromkeys([*STATUSES, *counts]) if counts[status])
 
 
+def totals(trials: Sequence[TrialInfo]) -> str:
+    """Such as "5 trials: 4 finished, 1 failed"."""
+    return f"{counted(len(trials), 'trial')}: {status_counts(trials) or 'none yet'}"
+
+
 def short_names(trials: Sequence[TrialInfo]) -> dict[str, str]:
     """By full name. Ray's long directory names become the trial ids in them, wherever that leaves them distinct."""
     short = {}

@@ -26,6 +26,7 @@ EXACT_IN_FLOAT = 2**53
 #: Tells by its flat name whether a column is to be read.
 Wanted = Callable[[str], bool]
 
+_MAX_LOOSE_TABLES = 16
 _TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
 
 
@@ -69,6 +70,20 @@ def is_metric(name: str) -> bool:
     return name not in (TRIAL, STEP) and not is_config(name)
 
 
+def has_column(table: pa.Table, name: str) -> bool:
+    """Faster than looking in ``column_names``, which Arrow builds anew each time."""
+    return bool(table.schema.get_field_index(name) >= 0)
+
+
+def may_hold_numbers(kind: Any) -> bool:
+    """Whether a column of this type can be drawn or averaged. Flags count as 0 and 1."""
+    return kind not in (pa.string(), pa.null())
+
+
+def numeric_metrics(table: pa.Table) -> list[str]:
+    return [field.name for field in table.schema if is_metric(field.name) and may_hold_numbers(field.type)]
+
+
 def column_of(values: Sequence[Any]) -> pa.Array:
     """A column of plain values, where None is a gap."""
     kinds = set(map(type, values)) - {type(None)}
@@ -100,6 +115,11 @@ def floats_of(column: Any) -> NDArray[np.float64]:
     return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), float)
 
 
+def floats_under(table: pa.Table, name: str) -> NDArray[np.float64]:
+    """The numbers in the column of this name; all NaN if the table has no such column."""
+    return floats_of(table[name]) if has_column(table, name) else np.full(table.num_rows, np.nan)
+
+
 def _as_float(value: Any) -> float:
     try:
         return float(value) if isinstance(value, (int, float)) else np.nan
@@ -124,6 +144,10 @@ def table_of(rows: Iterable[Iterable[tuple[str, Any]]]) -> pa.Table:
 def table_with(columns: dict[str, Any], rows: int) -> pa.Table:
     """Like ``pa.table``, but it keeps its length when it has no columns."""
     return pa.table(columns) if columns else pa.table({"": pa.nulls(rows)}).select([])
+
+
+def with_config_last(table: pa.Table) -> pa.Table:
+    return table.select(sorted(table.column_names, key=is_config))
 
 
 class Union:
@@ -192,6 +216,11 @@ def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
         union.add(table)
     schema = union.schema()
     return pa.concat_tables([conform(table, schema) for table in tables])
+
+
+def compacted(tables: list[pa.Table]) -> list[pa.Table]:
+    """The same rows, as one table if they were in many. A live file is read a few rows at a time."""
+    return [concatenate(tables).combine_chunks()] if len(tables) > _MAX_LOOSE_TABLES else tables
 
 
 def to_dataframe(table: pa.Table) -> Any:

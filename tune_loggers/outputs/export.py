@@ -5,33 +5,27 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 
-from tune_loggers.analysis.combining import combine, numeric_metrics
+from tune_loggers.analysis.combining import combine, metrics_to_sum_up
 from tune_loggers.analysis.curves import Criterion, Direction, Metrics
 from tune_loggers.analysis.leaderboard import Leaderboard
 from tune_loggers.analysis.seeds import Grouping, Over, varying_keys
 from tune_loggers.analysis.survey import Survey
 from tune_loggers.analysis.where import Where
-from tune_loggers.core.columns import (
-    STEP,
-    TRIAL,
-    Union,
-    conform,
-    is_config,
-    values_of,
-)
+from tune_loggers.core.columns import STEP, TRIAL, conform, is_config, values_of
 from tune_loggers.core.options import Globs
 from tune_loggers.outputs.destination import Output
 from tune_loggers.outputs.sheets import chart_of, overview, without_results
+from tune_loggers.outputs.spool import Spool
 from tune_loggers.outputs.summary import with_metric_named
 from tune_loggers.outputs.to_xlsx import Front
 from tune_loggers.reading.progress import with_progress
 from tune_loggers.reading.runs import Paths
 from tune_loggers.reading.selection import Selection
-from tune_loggers.reading.statuses import Config, TrialInfo, config_at
+from tune_loggers.reading.statuses import TrialInfo
 from tune_loggers.storage.paths import StrPath
 
 
@@ -103,7 +97,7 @@ def export_results(
     standings, last_values = [], {}
     # Beside the output, since the temporary directory may be in memory.
     with survey, tempfile.TemporaryFile(dir=target.file.folder if target.file else None) as scratch:
-        spool = _Spool(scratch, notes_config=varying_config or bool(criterion))
+        spool = Spool(scratch, notes_config=varying_config or bool(criterion))
         for info, trial in survey:
             if trial:
                 spool.add(table := selection.apply(trial))
@@ -130,39 +124,7 @@ def export_results(
         survey.name_those_without_results()
 
 
-class _Spool:
-    """Tables parked in a file: the first row cannot be written until the last trial's columns are known."""
-
-    def __init__(self, file: IO[bytes], notes_config: bool) -> None:
-        self.union = Union()
-        self.file = file
-        self.notes_config = notes_config
-        #: If it `notes_config`: each table's first, and the keys that change within a table.
-        self.configs: list[Config] = []
-        self.changing: set[str] = set()
-        self._places: list[tuple[int, int]] = []
-
-    def add(self, table: pa.Table) -> None:
-        self.union.add(table)
-        if self.notes_config and table.num_rows:
-            self.configs.append(config_at(table, 0))
-            self.changing.update(name for name in self.configs[-1] if len(table[name].unique()) > 1)
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table)
-        start = self.file.seek(0, 2)
-        self._places.append((start, self.file.write(sink.getvalue())))
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-    def __getitem__(self, index: int) -> pa.Table:
-        start, size = self._places[index]
-        self.file.seek(start)
-        return pa.ipc.open_stream(self.file.read(size)).read_all()
-
-
-def _arranged(spool: _Spool, metrics: Sequence[str], varying_config: bool) -> pa.Schema:
+def _arranged(spool: Spool, metrics: Sequence[str], varying_config: bool) -> pa.Schema:
     """The chosen metrics come first, if there are any, and then the config that varies."""
     varying = {*varying_keys(spool.configs), *spool.changing}
     first = [TRIAL, STEP, *(name + end for name in metrics for end in ("", "/mean", "/std", "/count"))]
@@ -173,10 +135,10 @@ def _arranged(spool: _Spool, metrics: Sequence[str], varying_config: bool) -> pa
 
 
 def _combined(
-    spool: _Spool, trials: Sequence[TrialInfo], grouping: Grouping, selection: Selection, progress: bool
-) -> _Spool:
+    spool: Spool, trials: Sequence[TrialInfo], grouping: Grouping, selection: Selection, progress: bool
+) -> Spool:
     """``trials`` begins with those that have results, in the spool's order."""
-    groups = _Spool(spool.file, spool.notes_config)
+    groups = Spool(spool.file, spool.notes_config)
     for group in with_progress(grouping.groups(trials), "Combining", progress):
         if members := [index for index in group.members if trials[index].results and trials[index].is_sound]:
             groups.add(combine(replace(group, members=members), spool.__getitem__, selection))
@@ -186,5 +148,5 @@ def _combined(
 
 
 def _last_values(table: pa.Table, selection: Selection) -> dict[str, Any]:
-    logged = {name: table[name].drop_null() for name in numeric_metrics(table, selection)}
+    logged = {name: table[name].drop_null() for name in metrics_to_sum_up(table, selection)}
     return {name: values_of(column[-1:])[0] for name, column in logged.items() if len(column)}

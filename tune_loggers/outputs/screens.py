@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tune_loggers.analysis.leaderboard import Leaderboard, Place, error_of, status_of
 from tune_loggers.analysis.lineage import Leg, schedule
-from tune_loggers.analysis.names import counted, label, listed, short_names, status_counts
+from tune_loggers.analysis.names import counted, label, listed, short_names, totals
 from tune_loggers.analysis.seeds import varying_keys
 from tune_loggers.analysis.text import spelt_out
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL
@@ -47,7 +47,7 @@ def leaderboard_lines(board: Leaderboard, width: int, names_metric: bool) -> tup
     """The prose and the table. A table that is to stand alone ``names_metric`` in a column, as a file does."""
     places = board.places
     shown = f" Showing {len(places):,} of {board.size:,} rows." if len(places) < board.size else ""
-    heading = f"Ranked by the {board.criterion}. {counted(len(board.trials), 'trial')}: {status_counts(board.trials)}."
+    heading = f"Ranked by the {board.criterion}. {totals(board.trials)}."
     best = board.winner.checkpoint if board.winner else None
     checkpoint = f"Best checkpoint: {best.folder}" if best else None
     columns = [Column(TRIAL, [board.short_names.get(place.name, place.name) for place in places])]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tune_loggers.analysis.curves import Criterion, Standing
-from tune_loggers.analysis.names import counted, short_names, status_counts
+from tune_loggers.analysis.names import short_names, totals
 from tune_loggers.analysis.survey import Survey
 from tune_loggers.analysis.text import spelt_out
 from tune_loggers.outputs.terminal import Alarm, Column, folded, table_lines
@@ -61,12 +61,11 @@ class StatusView:
         return lines
 
     def _totals(self) -> str:
-        trials = self._survey.trials
-        totals = f"{counted(len(trials), 'trial')}: {status_counts(trials) or 'none yet'}"
+        line = totals(self._survey.trials)
         if self._criterion:
             lost = sum(_is_lost(standing.last) for standing in self._standings.values())
-            totals += f". Metric: {spelt_out(self._criterion.metric)}" + (f", not finite in {lost:,}" if lost else "")
-        return totals
+            line += f". Metric: {spelt_out(self._criterion.metric)}" + (f", not finite in {lost:,}" if lost else "")
+        return line
 
     def _urgency(self, trial: TrialInfo) -> tuple[bool, int]:
         is_fine = trial.status != "failed" and not (self._criterion and _is_lost(self._standings[trial].last))

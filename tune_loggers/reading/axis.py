@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import EXACT_IN_FLOAT, floats_of, in_force, values_of
+from tune_loggers.core.columns import EXACT_IN_FLOAT, floats_of, floats_under, has_column, in_force, values_of
 from tune_loggers.core.names import ITERATION
 from tune_loggers.formats.record import AXIS, Record
 from tune_loggers.formats.step_trail import steps_after
@@ -26,14 +26,15 @@ class Axis(NamedTuple):
 
 
 def guessed_axis(table: pa.Table, is_foreign: bool) -> Axis:
-    return Axis(*guess_steps(table, is_foreign), _iterations(table))
+    """For rows that no run record covers."""
+    return Axis(*guess_steps(table, is_foreign), floats_under(table, ITERATION))
 
 
 def recorded_axis(table: pa.Table, numbers: NDArray[np.int64], record: Record, file: str) -> Axis:
-    """By the record's entries about the axis."""
+    """The steps that the logger gave these rows of ``file``, from the record's entries about the axis."""
     entries = record.about(file, AXIS)
     chosen = in_force([(row, at) for at, (row, _) in enumerate(entries)], numbers, -1)
-    steps, iterations, key = np.empty(len(numbers), np.int64), _iterations(table).copy(), None
+    steps, iterations, key = np.empty(len(numbers), np.int64), floats_under(table, ITERATION).copy(), None
     bounds = [0, *(np.flatnonzero(np.diff(chosen)) + 1).tolist(), len(numbers)]
     for start, end in pairwise(bounds):
         rows = slice(start, end)
@@ -43,7 +44,7 @@ def recorded_axis(table: pa.Table, numbers: NDArray[np.int64], record: Record, f
             continue
         first_row, entry = entries[chosen[start]]
         offsets, key = numbers[rows] - first_row, entry["key"]
-        stated = table[key][rows] if key and _has(table, key) else None
+        stated = table[key][rows] if key and has_column(table, key) else None
         if stated is not None and _are_all_steps(stated):
             steps[rows] = stated.to_numpy()
         else:
@@ -54,24 +55,16 @@ def recorded_axis(table: pa.Table, numbers: NDArray[np.int64], record: Record, f
 
 
 def _are_all_steps(column: Any) -> bool:
-    """RLlib counts its steps in floats."""
+    """Whether every row has a number that can be its step. Floats can, since RLlib counts in them."""
     if column.type == pa.float64():
         return bool((np.abs(column.to_numpy()) < EXACT_IN_FLOAT).all())
     return bool(column.type == pa.int64() and not column.null_count)
-
-
-def _has(table: pa.Table, name: str) -> bool:
-    return bool(table.schema.get_field_index(name) >= 0)
-
-
-def _iterations(table: pa.Table) -> NDArray[np.float64]:
-    return floats_of(table[ITERATION]) if _has(table, ITERATION) else np.full(table.num_rows, np.nan)
 
 
 def logged_times(table: pa.Table) -> NDArray[np.float64]:
     """The times that the results themselves state, or NaN."""
     times = np.full(table.num_rows, np.nan)
     for key in TIME_KEYS:
-        if _has(table, key):
+        if has_column(table, key):
             times = np.where(np.isnan(times), floats_of(table[key]), times)
     return times

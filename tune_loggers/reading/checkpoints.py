@@ -50,7 +50,7 @@ def turns(trial: Trial) -> NDArray[np.int64]:
 
 
 def resolved(trial: Trial, path: str) -> StoredPath:
-    """A path of the run record."""
+    """The place that a path in the trial's run record names. It may be relative to the run, or a URI."""
     if not is_uri(path):
         return StoredPath.of(trial.run) / path
     # No connection is made to a place that only a file names: it is taken to be where the run is.
@@ -67,7 +67,7 @@ def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
 
 
 def candidates(trial: Trial, row: int) -> Candidates:
-    """Those at or before ``row``. What the trial saved before it took over other weights does not count."""
+    """The checkpoints at or before ``row``, less those that the trial saved before it took over other weights."""
     steps = trial.table[STEP].to_numpy()
     start = max([0, *(turn for turn in turns(trial).tolist() if turn <= row)])
     latest = {folder: rows for rows, folder in saves(trial)}  # A path that was saved to again holds the later state.
@@ -83,7 +83,7 @@ def candidates(trial: Trial, row: int) -> Candidates:
 
 
 def existing(wanted: Iterable[Candidates]) -> list[Checkpoint | None]:
-    """The first of each that has not been deleted."""
+    """For each set of candidates, the nearest checkpoint that has not been deleted."""
 
     @cache
     def names(folder: StoredPath) -> frozenset[str]:

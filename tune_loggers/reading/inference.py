@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import STEP, floats_of, is_config, values_of
+from tune_loggers.core.columns import STEP, floats_of, floats_under, is_config, values_of
 from tune_loggers.core.decoding import Warn
 from tune_loggers.core.names import ITERATION, SINCE_RESTORE, STEP_KEYS
 from tune_loggers.core.steps import next_step
@@ -87,11 +87,8 @@ def guess_current_rows(
     names = table.column_names
     if ITERATION not in names and SINCE_RESTORE not in names:
         return None
-
-    def numbers(name: str) -> NDArray[np.float64]:
-        return floats_of(table[name]) if name in names else np.full(table.num_rows, np.nan)
-
-    progress, since_restore = numbers(ITERATION if ITERATION in names else STEP), numbers(SINCE_RESTORE)
+    progress = floats_under(table, ITERATION if ITERATION in names else STEP)
+    since_restore = floats_under(table, SINCE_RESTORE)
     rows = np.flatnonzero(~np.isnan(progress))
     before, after = rows[:-1], rows[1:]
     # Without Ray's counter, only going backwards shows a restart: several results may share an iteration.
@@ -110,8 +107,8 @@ def guess_current_rows(
 
     keep = np.ones(table.num_rows, bool)
     new_config = config_changes(table)
-    clock = numbers("time_total_s")
-    started_at = clock - numbers("time_this_iter_s")
+    clock = floats_under(table, "time_total_s")
+    started_at = clock - floats_under(table, "time_this_iter_s")
     line: list[int] = []  # the kept rows since the last change of config
     for row in range(table.num_rows):
         is_exploit = row in restarts and (
@@ -139,6 +136,7 @@ def _is_shuffled(
 
 
 def config_changes(table: pa.Table) -> NDArray[np.bool_]:
+    """For each row, whether its config differs from that of the row before."""
     changes = np.zeros(table.num_rows, bool)
     for name in filter(is_config, table.column_names):
         if table[name].type != pa.null():

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from tune_loggers.core.columns import WALL_TIME, Wanted, concatenate, is_config, to_dataframe
+from tune_loggers.core.columns import WALL_TIME, Wanted, concatenate, to_dataframe, with_config_last
 from tune_loggers.core.decoding import UnreadableError
 from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
@@ -64,8 +64,7 @@ def read_results(
         superseded += trial.superseded
     selection.check(reader.column_names)
     reader.finish(strict)
-    table = concatenate(tables)
-    frame: pd.DataFrame = to_dataframe(table.select(sorted(table.column_names, key=is_config)))
+    frame: pd.DataFrame = to_dataframe(with_config_last(concatenate(tables)))
     frame.attrs.update(superseded_rows=superseded, unreadable=reader.unreadable)
     return frame
 

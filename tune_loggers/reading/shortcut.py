@@ -74,7 +74,7 @@ def _has_sizes_as_closed(run: StoredRun, files: list[str]) -> bool:
 
 
 def _ends_alike(run: StoredRun, rows: Rows) -> bool:
-    """Loggers that were constructed apart may have been given different results."""
+    """Whether both files end in the same result. Loggers that were constructed apart may have had different ones."""
     result = as_object(_last_line(run, rows.table.num_rows))
     if result is None:
         return False
@@ -93,7 +93,7 @@ def _is_same(logged: Any, cell: Any) -> bool:
 
 
 def _last_line(run: StoredRun, rows: int) -> bytes:
-    """Of ``result.json``. Nothing if it is in pieces."""
+    """The last of the ``rows`` lines of ``result.json``, or nothing if the file is in pieces."""
     size = run.folder.stamp(RESULT_FILE).size
     length = 2 * size // rows + 1
     with run.folder.open(RESULT_FILE) as stream:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import MIXED, STEP, Rows, is_config, nothing, row_numbers
+from tune_loggers.core.columns import MIXED, STEP, Rows, has_column, is_config, nothing, row_numbers
 from tune_loggers.core.decoding import Warn, ignore
 from tune_loggers.core.names import CONFIG, EVENTS, PROGRESS_FILE, RESULT_FILE, STEP_KEYS
 from tune_loggers.core.values import unused_name
@@ -82,7 +82,10 @@ class Sources:
         return list(self._event_parts(stretch)) if may_have_rows else []
 
     def _has_events_beyond_text(self, stretch: Stretch) -> bool:
-        """Writers that are open at once each number their own events, so a stretch may only seem to have some."""
+        """Whether the events may hold results that the text files lack.
+
+        Writers that are open at once each number their own events, so a stretch may only seem to have some.
+        """
         start, end = stretch.of(EVENTS)
         for file in (RESULT_FILE, PROGRESS_FILE) if start < end else ():
             if all(file in files for files in self._event_writers) and (texts := self._parsed(file)):
@@ -146,7 +149,7 @@ class Sources:
             yield Part(file, table, numbers, axis.iterations, times, axis.key, stretch.is_recorded)
 
     def _record_has_every_config(self, rows: Rows) -> bool:
-        """Then it is preferred to the results' own, so that ``result.json`` gives the same table as the others."""
+        """If so, its configs replace those inside the results, so that all of a run's files give the same table."""
         record, last = self._run.record, self._run.record.stretches()[-1]
         was_continued = not last.is_recorded and rows.table.num_rows > last.start.get(RESULT_FILE, 0)
         gave_up = any(entry.get(CONFIG) for entry in record.of_kind(PARTIAL))
@@ -191,7 +194,7 @@ class Sources:
         return np.where(np.isnan(times), found, times)
 
     def _check_has_steps(self, table: pa.Table, name: str) -> None:
-        """``include``, ``exclude`` or ``csv_fieldnames`` may have left them out of the CSV; the events tell."""
+        """Warn if the events show a step key that ``include``, ``exclude`` or ``csv_fieldnames`` kept from the CSV."""
         if name == PROGRESS_FILE and not set(STEP_KEYS) & set(table.column_names) and (key := self._event_step_key):
             advice = f"log {key!r} there too, or add JsonLogger"
             self._run.warn(name, f"has no step column, so its rows are counted and replayed ones are kept; {advice}")
@@ -252,7 +255,7 @@ def _as_logged(table: pa.Table, prefix: str) -> pa.Table:
 
 def with_first(table: pa.Table, name: str, column: Any, place: int = 0) -> pa.Table:
     """Put a column in front, or at ``place``. A metric of the same name becomes ``name (2)``."""
-    if table.schema.get_field_index(name) >= 0:
+    if has_column(table, name):
         names = table.column_names
         table = table.rename_columns([unused_name(name, names) if old == name else old for old in names])
     return table.add_column(place, name, column)

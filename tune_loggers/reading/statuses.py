@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tune_loggers.core.columns import STEP, is_config, values_of
+from tune_loggers.core.columns import STEP, has_column, is_config, values_of
 from tune_loggers.core.names import CONFIG, PARAMS_JSON
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.formats import record
@@ -31,7 +31,7 @@ STATUS_COLUMNS = frozenset({"done", "timestamp", "trial_id"})
 
 @dataclass(eq=False)
 class TrialInfo:
-    """It holds no results, so one can be kept for every trial of a large sweep."""
+    """A trial's description. It holds no results, so one can be kept for every trial of a large sweep."""
 
     name: str
     sweep: str
@@ -186,7 +186,7 @@ def _last_written(run: StoredRun) -> float | None:
 
 
 def _last(table: pa.Table, name: str) -> Any:
-    return values_of(table[name][-1:])[0] if table.schema.get_field_index(name) >= 0 else None
+    return values_of(table[name][-1:])[0] if has_column(table, name) else None
 
 
 def _add_progress(info: TrialInfo, trial: Trial) -> None:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from tune_loggers.core.columns import Rows, Wanted, concatenate, everything, row_numbers, table_with
+from tune_loggers.core.columns import Rows, Wanted, compacted, concatenate, everything, row_numbers, table_with
 from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, refuse
 from tune_loggers.core.names import ITERATION, LATE_COLUMN, RAY_TEXT_KEYS, SINCE_RESTORE
 from tune_loggers.core.values import unused_name, valid_text
@@ -22,7 +22,6 @@ from tune_loggers.formats.csv.layout import Layout, Section, find_layout, whole_
 from tune_loggers.formats.csv.text import unescape, unquote
 
 _QUOTED_DECIMAL_COMMA = re.compile(rb'"[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?"')
-_MAX_TABLES = 16
 
 
 class Cells(NamedTuple):
@@ -61,9 +60,7 @@ class CsvParser:
             self._is_plain = False
         if layout is None or not layout.rows:
             return 0
-        self._tables.append(self._cells(layout, self._wanted, self._problems.append))
-        if len(self._tables) > _MAX_TABLES:  # A live file comes a few rows at a time.
-            self._tables = [concatenate(self._tables).combine_chunks()]
+        self._tables = compacted([*self._tables, self._cells(layout, self._wanted, self._problems.append)])
         self._header = text[: text.index(b"\n") + 1]
         self._lines += text.count(b"\n") - 1
         return end

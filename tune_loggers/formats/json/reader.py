@@ -12,14 +12,23 @@ from typing import Any
 
 import pyarrow as pa
 
-from tune_loggers.core.columns import MIXED, Rows, Wanted, column_of, concatenate, everything, table_of, values_of
+from tune_loggers.core.columns import (
+    MIXED,
+    Rows,
+    Wanted,
+    column_of,
+    compacted,
+    concatenate,
+    everything,
+    table_of,
+    values_of,
+)
 from tune_loggers.core.decoding import Warn, as_utf8
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.names import ITERATION
 from tune_loggers.formats.json.with_arrow import Names, read_with_arrow
 
 _MAX_SALVAGE_TRIES = 300
-_MAX_TABLES = 16
 
 _decode_at = json.JSONDecoder().raw_decode
 
@@ -57,9 +66,7 @@ class JsonParser:
         end = data.rfind(b"\n") + 1
         if end:
             text = data[:end] if data.isascii() else as_utf8(data[:end], self._problems.append)
-            self._tables.append(self._table(text, _lines(text), self._damage))
-            if len(self._tables) > _MAX_TABLES:  # A live file comes a few rows at a time.
-                self._tables = [concatenate(self._tables).combine_chunks()]
+            self._tables = compacted([*self._tables, self._table(text, _lines(text), self._damage)])
         return end
 
     def result(self, rest: bytes, warn: Warn) -> Rows:

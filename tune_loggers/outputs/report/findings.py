@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from tune_loggers.analysis.names import is_bookkeeping, metric_suggestion, promi
 from tune_loggers.analysis.seeds import Grouping
 from tune_loggers.analysis.survey import Survey
 from tune_loggers.analysis.where import Where
-from tune_loggers.core.columns import concatenate, is_metric
+from tune_loggers.core.columns import concatenate, is_metric, numeric_metrics
 from tune_loggers.core.options import Globs, TagFilter, as_globs
 from tune_loggers.core.problems import log
 from tune_loggers.reading.runs import Paths, as_list
@@ -66,7 +66,10 @@ def gather(
         return is_metric(name) and (criterion.wants(name) or name in optional or is_included(name))
 
     with Survey(paths, wants, where=conditions, **reading) as survey:
-        standings = [criterion.standing(info, t, _numeric(t.table, wants) if t else ()) for info, t in survey]
+        standings = []
+        for info, trial in survey:
+            curves = list(filter(wants, numeric_metrics(trial.table))) if trial else []
+            standings.append(criterion.standing(info, trial, curves))
         if any(trial.results for trial in survey.trials):
             standings = criterion.checked(standings, survey)
         found = sorted({name for standing in standings for name in standing.curves})
@@ -91,12 +94,8 @@ def gather(
         )
 
 
-def _numeric(table: pa.Table, wants: Callable[[str], bool]) -> list[str]:
-    return [field.name for field in table.schema if field.type not in (pa.string(), pa.null()) and wants(field.name)]
-
-
 def _default_metrics(table: pa.Table, criterion: Criterion) -> list[str]:
-    names = _numeric(table, lambda name: is_metric(name) and not (is_bookkeeping(name) or criterion.wants(name)))
+    names = [name for name in numeric_metrics(table) if not (is_bookkeeping(name) or criterion.wants(name))]
     # By their values, so that a copy of another curve is passed over.
     curves = {str(table[name].to_pylist()): "" for name in criterion.metrics if name in table.schema.names}
     for name in sorted(names, key=prominence):
@@ -111,4 +110,4 @@ def _descent(paths: Sequence[Any], board: Leaderboard, reading: dict[str, Any]) 
     family = Family(trial for _, trial in survey if trial)
     stages = schedule(family.winning_lineage(board.winner.members[0], board.criterion), metric) if board.winner else []
     takeovers = [takeover for takeover in family.takeovers() if takeover.taker in board.short_names]
-    return Descent(takeovers, stages, list(family.notes)) if takeovers or family.notes else None
+    return Descent(takeovers, stages, family.notes) if takeovers or family.notes else None

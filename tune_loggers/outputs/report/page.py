@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tune_loggers.analysis.leaderboard import Leaderboard
-from tune_loggers.analysis.names import counted, label, listed, status_counts
+from tune_loggers.analysis.names import counted, label, listed, totals
 from tune_loggers.analysis.seeds import varying_keys
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.formats.record import FAILED, PAUSED, REPLACED, RUNNING
@@ -49,7 +49,7 @@ def render(findings: Findings, title: str | None, warnings: Sequence[str]) -> st
         made=f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC",
         board=board,
         answer=_answer(findings),
-        counts=f"{counted(len(board.trials), 'trial')}: {status_counts(board.trials)}.",
+        counts=f"{totals(board.trials)}.",
         notes=_notes(findings, warnings),
         has_curves=bool(curves.metrics),
         curves_note=curves.note,
