@@ -13,7 +13,7 @@ from tune_loggers.analysis.where import Filter, Where
 from tune_loggers.core.problems import log
 from tune_loggers.reading.checkpoints import CHECKPOINT_COLUMN
 from tune_loggers.reading.results import Reader
-from tune_loggers.reading.runs import Paths, as_list
+from tune_loggers.reading.search import Paths, as_list
 from tune_loggers.reading.statuses import STATUS_COLUMNS, Statuses, TrialInfo
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial

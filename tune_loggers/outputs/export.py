@@ -23,7 +23,7 @@ from tune_loggers.outputs.spool import Spool
 from tune_loggers.outputs.summary import with_metric_named
 from tune_loggers.outputs.to_xlsx import Front
 from tune_loggers.reading.progress import with_progress
-from tune_loggers.reading.runs import Paths
+from tune_loggers.reading.search import Paths
 from tune_loggers.reading.selection import Selection
 from tune_loggers.reading.statuses import TrialInfo
 from tune_loggers.storage.paths import StrPath

@@ -11,7 +11,7 @@ from tune_loggers.analysis.survey import Survey
 from tune_loggers.analysis.where import Where
 from tune_loggers.core.columns import to_dataframe
 from tune_loggers.core.problems import log
-from tune_loggers.reading.runs import Paths
+from tune_loggers.reading.search import Paths
 
 if TYPE_CHECKING:
     import pandas as pd

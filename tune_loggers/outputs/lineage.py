@@ -12,7 +12,7 @@ from tune_loggers.analysis.where import Filter, Where
 from tune_loggers.core.columns import to_dataframe
 from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
-from tune_loggers.reading.runs import Paths, as_list
+from tune_loggers.reading.search import Paths, as_list
 from tune_loggers.reading.selection import Selection
 from tune_loggers.reading.statuses import TrialInfo
 

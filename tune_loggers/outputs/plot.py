@@ -19,7 +19,7 @@ from tune_loggers.analysis.text import spelt_out
 from tune_loggers.analysis.where import Where
 from tune_loggers.core.problems import log
 from tune_loggers.outputs.destination import OutputFile
-from tune_loggers.reading.runs import Paths
+from tune_loggers.reading.search import Paths
 from tune_loggers.storage.paths import StrPath
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from tune_loggers.analysis.survey import Survey
 from tune_loggers.analysis.where import Where
 from tune_loggers.core.columns import to_dataframe
 from tune_loggers.outputs.destination import Output
-from tune_loggers.reading.runs import Paths
+from tune_loggers.reading.search import Paths
 from tune_loggers.storage.paths import StrPath
 
 if TYPE_CHECKING:

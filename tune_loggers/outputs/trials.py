@@ -13,7 +13,7 @@ from tune_loggers.core.columns import STEP, TRIAL, table_of, to_dataframe
 from tune_loggers.core.options import Globs, TagFilter, as_globs
 from tune_loggers.core.problems import log
 from tune_loggers.reading.checkpoints import Candidates, candidates, existing
-from tune_loggers.reading.runs import Paths
+from tune_loggers.reading.search import Paths
 
 if TYPE_CHECKING:
     import pandas as pd

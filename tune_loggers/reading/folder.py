@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,7 +16,10 @@ from pyarrow import fs
 
 from tune_loggers.storage.location import Location, locate, printable
 from tune_loggers.storage.paths import local_path
-from tune_loggers.storage.pieces import whole_files
+from tune_loggers.storage.pieces import edition_of, piece_name, start_of, whole_files
+
+#: How often to list a directory again for one read. The writer may merge a file's pieces after any listing.
+MAX_LISTINGS = 5
 
 
 class Stamp(NamedTuple):
@@ -35,6 +39,10 @@ class Folder:
     #: Why the directory could not be listed.
     error: OSError | None = None
 
+    def __truediv__(self, name: str) -> Folder:
+        """A directory in this one, not yet listed."""
+        return Folder(self.location and self.location / name, posixpath.join(self.path, name))
+
     @cached_property
     def pieces(self) -> dict[str, list[str]]:
         """The name of each file, with those of its further pieces; see `storage.pieces`."""
@@ -48,6 +56,40 @@ class Folder:
             status = os.stat(f"{self.path}/{name}")
             stamp = self.stamps[name] = Stamp(status.st_size, status.st_mtime_ns)
         return stamp
+
+    def piece_stamps(self, name: str) -> list[Stamp]:
+        """The stamp of a file, and of each of its further pieces."""
+        return [self.stamp(piece) for piece in (name, *self.pieces.get(name, ()))]
+
+    def size(self, name: str) -> int:
+        """Of a file with all its pieces; 0 if it was not listed."""
+        if name not in self.pieces:
+            return 0
+        return max([self.stamp(name).size, *(start_of(piece) + self.stamp(piece).size for piece in self.pieces[name])])
+
+    def blocks(
+        self, name: str, position: int, end: int, block_bytes: int, head: Callable[[], bytes] = bytes
+    ) -> Iterator[bytes]:
+        """A file's bytes from ``position`` to ``end``, through its pieces.
+
+        ``head`` gives the first line of a CSV file, which tells its pieces from those of a file that it replaced.
+        Raises ``FileNotFoundError`` if a piece is missing, as when the listing is out of date.
+        """
+        pieces = self.pieces.get(name, [])
+        for piece in (name, *pieces):
+            start = 0 if piece == name else start_of(piece)
+            if position >= end or (start and piece != piece_name(name, start, edition_of(name, io.BytesIO(head())))):
+                continue
+            if pieces and start + self.stamp(piece).size <= position:
+                continue
+            if start > position:
+                raise FileNotFoundError(f"{name} lacks its bytes from {position} to {start}")
+            with self.open(piece) as stream:
+                stop = min(start + stream.seek(0, os.SEEK_END), end)
+                stream.seek(min(position, stop) - start)
+                while position < stop and (block := stream.read(min(stop - position, block_bytes))):
+                    position += len(block)
+                    yield block
 
     @contextmanager
     def open(self, name: str) -> Iterator[IO[bytes]]:
@@ -89,10 +131,24 @@ class Tree(NamedTuple):
 def list_tree(path: str, filesystem: Any = None) -> Tree:
     """Every directory under a local path, a URI, or a path on ``filesystem``."""
     location = locate(path, filesystem)
-    tree = _local_tree(local_path(path).replace(os.sep, "/")) if location is None else _remote_tree(location)
-    if tree is None:
+    if location is None:
+        root = local_path(path).replace(os.sep, "/")
+        is_directory, is_file, stamp = os.path.isdir(root), os.path.isfile(root), None
+    else:
+        root = location.path
+        with location.reaching() as reached:
+            info = reached.get_file_info(root)
+        is_directory, is_file, stamp = info.type == fs.FileType.Directory, info.is_file, _stamp(info)
+    if is_file:
+        return _around_file(location and location.parent, root, stamp)
+    if not is_directory:
         raise FileNotFoundError(f"{printable(path)} does not exist.")
-    return tree
+    return Tree(root, folders_under(Folder(location, root)))
+
+
+def folders_under(top: Folder) -> dict[str, Folder]:
+    """The directory and all below it, listed, by path. In a bucket, only those that hold files."""
+    return _local_folders(top.path) if top.location is None else _remote_folders(top.location)
 
 
 def _stamp(info: Any) -> Stamp:
@@ -107,26 +163,18 @@ def _around_file(location: Location | None, path: str, stamp: Stamp | None) -> T
     return Tree(directory, {directory: folder}, name)
 
 
-def _remote_tree(location: Location) -> Tree | None:
-    root = location.path
+def _remote_folders(location: Location) -> dict[str, Folder]:
     with location.reaching() as filesystem:
-        own = filesystem.get_file_info(root)
-        if own.type == fs.FileType.NotFound:
-            return None
-        infos = [] if own.is_file else filesystem.get_file_info(fs.FileSelector(root, recursive=True))
-    if own.is_file:
-        return _around_file(location.parent, root, _stamp(own))
+        infos = filesystem.get_file_info(fs.FileSelector(location.path, recursive=True))
     stamps: dict[str, dict[str, Stamp | None]] = defaultdict(dict)
     for info in infos:
         if info.is_file:
             directory, name = posixpath.split(info.path)
             stamps[directory][name] = _stamp(info)
-    return Tree(root, {path: Folder(replace(location, path=path), path, own) for path, own in stamps.items()})
+    return {path: Folder(replace(location, path=path), path, own) for path, own in stamps.items()}
 
 
-def _local_tree(root: str) -> Tree | None:
-    if not os.path.isdir(root):
-        return _around_file(None, root, None) if os.path.isfile(root) else None
+def _local_folders(root: str) -> dict[str, Folder]:
     folders: dict[str, Folder] = {}
     visited = set()
     # Links come last, so that a directory that is also linked to keeps its own name.
@@ -151,4 +199,4 @@ def _local_tree(root: str) -> Tree | None:
             del folders[path]
         except OSError as error:
             folder.error = error
-    return Tree(root, folders)
+    return folders

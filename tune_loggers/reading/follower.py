@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import io
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,12 +10,10 @@ from typing import Generic, Protocol, TypeVar
 from google_crc32c import extend
 
 from tune_loggers.core.decoding import BLOCK_BYTES, Warn
-from tune_loggers.reading.folder import Folder, Stamp
-from tune_loggers.storage.pieces import edition_of, piece_name, start_of
+from tune_loggers.reading.folder import MAX_LISTINGS, Folder, Stamp
 
 _Parsed_co = TypeVar("_Parsed_co", covariant=True)
 
-_MAX_LISTINGS = 5
 _COMPARED_BYTES = 256
 
 
@@ -59,14 +55,14 @@ class Follower(Generic[_Parsed_co]):
 
     def read(self, folder: Folder, warn: Warn) -> _Parsed_co:
         with self._lock:
-            for _ in range(_MAX_LISTINGS):
+            for _ in range(MAX_LISTINGS):
                 with suppress(FileNotFoundError):
                     return self._read(folder, warn)
                 folder.list_again()  # Some pieces have been merged since they were listed.
             return self._read(folder, warn)
 
     def _read(self, folder: Folder, warn: Warn) -> _Parsed_co:
-        stamps = [folder.stamp(name) for name in (self._name, *folder.pieces.get(self._name, ()))]
+        stamps = folder.piece_stamps(self._name)
         if stamps != self._stamps:
             if self._size and not self._has_only_grown(folder, stamps):
                 self._start_again()
@@ -106,19 +102,4 @@ class Follower(Generic[_Parsed_co]):
         self._rest = data[self._parser.add(data) :]
 
     def _blocks(self, folder: Folder, position: int, end: int = 2**63) -> Iterator[bytes]:
-        """The file's bytes from ``position`` to ``end``, through its pieces."""
-        name, pieces = self._name, folder.pieces.get(self._name, [])
-        for piece in (name, *pieces):
-            start = 0 if piece == name else start_of(piece)
-            if start and piece != piece_name(name, start, edition_of(name, io.BytesIO(self._head))):
-                continue  # It belongs to a file that has been replaced.
-            if position >= end or (pieces and start + folder.stamp(piece).size <= position):
-                continue
-            if start > position:
-                raise FileNotFoundError(f"{name} lacks its bytes from {position} to {start}")
-            with folder.open(piece) as stream:
-                stop = min(start + stream.seek(0, os.SEEK_END), end)
-                stream.seek(min(position, stop) - start)
-                while position < stop and (block := stream.read(min(stop - position, BLOCK_BYTES))):
-                    position += len(block)
-                    yield block
+        return folder.blocks(self._name, position, end, BLOCK_BYTES, lambda: self._head)

@@ -19,7 +19,8 @@ from tune_loggers.core.problems import log
 from tune_loggers.reading.kept import Kept, Outcome, carried_over
 from tune_loggers.reading.progress import with_progress
 from tune_loggers.reading.request import Request
-from tune_loggers.reading.runs import Paths, StoredRun, as_list, find_runs
+from tune_loggers.reading.runs import StoredRun
+from tune_loggers.reading.search import Paths, as_list, find_runs
 from tune_loggers.reading.selection import Selection
 from tune_loggers.reading.trial import Trial, read_trial
 

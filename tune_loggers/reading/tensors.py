@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from contextlib import suppress
 from typing import Any
@@ -13,10 +14,12 @@ from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.records import DamagedRecordError, unframe
 from tune_loggers.formats.tensors import records as tensor_format
 from tune_loggers.formats.tensors.reader import Part, Place
-from tune_loggers.formats.tensors.records import DATA, FOLDER, Entry, Mode, as_mode
+from tune_loggers.formats.tensors.records import DATA, FOLDER, INDEX, Entry, Mode, as_mode
 from tune_loggers.formats.tensors.references import key_of
-from tune_loggers.formats.tensors.stored_files import StoredFiles
-from tune_loggers.storage.paths import StrPath
+from tune_loggers.reading.folder import MAX_LISTINGS, Folder, folders_under
+from tune_loggers.storage import files
+from tune_loggers.storage.location import Location, locate
+from tune_loggers.storage.paths import StrPath, local_path
 
 
 class TensorReader:
@@ -31,8 +34,14 @@ class TensorReader:
     """
 
     def __init__(self, logdir: StrPath, *, filesystem: Any = None) -> None:
-        self._files = StoredFiles(logdir, filesystem)
-        self.logdir = self._files.root
+        location = locate(logdir, filesystem)
+        self.logdir = str(location) if location else local_path(logdir)
+        if not (_is_directory(location) if location else os.path.isdir(self.logdir)):
+            raise FileNotFoundError(f"{self.logdir} is not a directory.")
+        self._root = Folder(location, location.path if location else self.logdir.replace(os.sep, "/"))
+        self._own = self._root / FOLDER
+        #: By path: this run's folder of tensors, and those of any runs below it that `load` has looked in.
+        self._folders = {self._own.path: self._own}
         self._problems = Problems()
         self._parts: dict[str, Part] = {}
         # name -> mode -> step -> worker
@@ -42,19 +51,23 @@ class TensorReader:
 
     def refresh(self) -> None:
         """Take in what has been written since. Listings do this, and so does a look-up that finds nothing."""
-        self._take_in(self._files.list(FOLDER))
+        self._take_in(self._own)
 
-    def _take_in(self, paths: list[str]) -> None:
-        for path in paths:
-            folder = posixpath.dirname(path)
-            if path.endswith(DATA) and posixpath.basename(folder) == FOLDER:
-                part = self._parts.get(path) or self._parts.setdefault(path, Part(self._files, path, self._problems))
-                with suppress(FileNotFoundError):  # A writer takes back a file that it could not fill.
-                    for place in part.new_places():
-                        if place.entry.key:
-                            self._places_by_key[place.entry.key] = place
-                        if folder == FOLDER:  # The names and steps of runs further down would clash.
-                            self._add(place, str(part.worker))
+    def _take_in(self, folder: Folder) -> None:
+        with suppress(FileNotFoundError, NotADirectoryError):  # The folder is made with the first tensor.
+            folder.list_again()
+        for name in [name for name in folder.pieces if name.endswith(DATA)]:
+            data = _StoredFile(folder, name)
+            if data.path not in self._parts:
+                index = _StoredFile(folder, name.removesuffix(DATA) + INDEX)
+                self._parts[data.path] = Part(data, index, self._problems)
+            part = self._parts[data.path]
+            with suppress(FileNotFoundError):  # A writer takes back a file that it could not fill.
+                for place in part.new_places():
+                    if place.entry.key:
+                        self._places_by_key[place.entry.key] = place
+                    if folder is self._own:  # The names and steps of runs further down would clash.
+                        self._add(place, str(part.worker))
 
     def _add(self, place: Place, worker: str) -> None:
         entry = place.entry
@@ -124,17 +137,19 @@ class TensorReader:
         if key not in self._places_by_key:
             self.refresh()
         if key not in self._places_by_key:
-            self._take_in(self._files.list("", recursive=True))
+            for path, folder in sorted(folders_under(self._root).items()):
+                if posixpath.basename(path) == FOLDER and not folder.error:
+                    self._take_in(self._folders.setdefault(path, folder))
         if key not in self._places_by_key:
             raise KeyError(f"{reference} is not in {self.logdir}: it is another run's, not yet uploaded, or lost.")
         return self._read(self._places_by_key[key])
 
     def _read(self, place: Place) -> NDArray[Any]:
-        record = self._files.read(place.path, place.start, place.end)
+        record = place.file.read(place.start, place.end)
         try:
             return tensor_format.to_array(*tensor_format.split_data(unframe(record)))
         except DamagedRecordError as error:
-            entry, path = place.entry, self._files.full_name(place.path)
+            entry, path = place.entry, place.file.path
             raise ValueError(f"{entry.name!r} at step {entry.step} is damaged in {path}: {error}.") from None
 
     def _modes(self, name: str) -> dict[str, dict[int, dict[str, Place]]]:
@@ -159,6 +174,39 @@ class TensorReader:
         if worker is not None and str(worker) not in workers:
             raise KeyError(f"Worker {worker!r} did not write {name!r} at step {step}; {sorted(workers)} did.")
         return workers[next(iter(workers)) if worker is None else str(worker)]
+
+
+class _StoredFile:
+    """The `GrowingFile` of this name in a folder."""
+
+    def __init__(self, folder: Folder, name: str) -> None:
+        self._folder, self._name = folder, name
+        self.path = posixpath.join(str(folder.location or folder.path), name)
+
+    def size(self) -> int:
+        return self._folder.size(self._name)
+
+    def read(self, start: int, end: int) -> bytes:
+        data = b""
+        for _ in range(MAX_LISTINGS):
+            with suppress(FileNotFoundError):
+                for block in self._folder.blocks(self._name, start + len(data), end, end - start):
+                    data += block
+            if start + len(data) >= end:
+                break
+            self._folder.list_again()
+            if self._name not in self._folder.pieces:
+                raise FileNotFoundError(f"{self.path} has been deleted.")
+        return data
+
+    def create_if_local(self, data: bytes) -> None:
+        if self._folder.location is None:
+            files.create(self.path, data)
+
+
+def _is_directory(location: Location) -> bool:
+    with location.reaching() as filesystem:
+        return bool(filesystem.get_file_info(location.path).type.name == "Directory")
 
 
 def _precedence(entry: Entry, mode: str) -> tuple[bool, bool, float]:

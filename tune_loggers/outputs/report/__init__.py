@@ -16,7 +16,7 @@ from tune_loggers.core.problems import log
 from tune_loggers.outputs.destination import OutputFile
 from tune_loggers.outputs.report.findings import gather
 from tune_loggers.outputs.report.page import render, require_extra
-from tune_loggers.reading.runs import Paths
+from tune_loggers.reading.search import Paths
 from tune_loggers.storage.paths import StrPath
 
 

@@ -20,7 +20,7 @@ from tune_loggers.analysis.where import Where
 from tune_loggers.core.columns import concatenate, is_metric, numeric_metrics
 from tune_loggers.core.options import Globs, TagFilter, as_globs
 from tune_loggers.core.problems import log
-from tune_loggers.reading.runs import Paths, as_list
+from tune_loggers.reading.search import Paths, as_list
 
 _MAX_DEFAULT_METRICS = 6
 _TRIALS_SAMPLED = 5
