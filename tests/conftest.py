@@ -41,6 +41,13 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture
+def staging(tmp_path, monkeypatch):
+    """A directory for the local copies of this test's stored runs alone."""
+    monkeypatch.setenv("TUNE_LOGGERS_STAGING", str(tmp_path / "staging"))
+    return tmp_path / "staging"
+
+
+@pytest.fixture
 def warned(caplog):
     """A function that returns the package's warnings and errors so far."""
     caplog.set_level(logging.WARNING, "tune_loggers")

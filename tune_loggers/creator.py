@@ -106,7 +106,7 @@ class LoggerCreator:
         name = f"{self._name}_{unique_stamp(random_bytes=4)}" if self._unique else self._name
         if location := checked_destination(self.local_dir, self._filesystem):
             wanted = None if self._unique else is_of_this_run
-            directory = open_mirror(location / name, Problems(options.strict), options.upload_every, wanted)
+            directory: Directory = open_mirror(location / name, Problems(options.strict), options.upload_every, wanted)
             columns = _bucket_columns.setdefault(str(location), columns)
         else:
             latest = _latest_runs(self.local_dir)

@@ -17,11 +17,7 @@ from tune_loggers.storage import pieces, publisher
 from tune_loggers.storage.location import Location
 from tune_loggers.storage.staging import Staging
 
-
-@pytest.fixture(autouse=True)
-def staging(tmp_path, monkeypatch):
-    monkeypatch.setenv("TUNE_LOGGERS_STAGING", str(tmp_path / "staging"))
-    return tmp_path / "staging"
+pytestmark = pytest.mark.usefixtures("staging")
 
 
 @pytest.fixture
@@ -248,9 +244,9 @@ def test_stores_with_the_same_paths_have_their_own_local_copies(tmp_path):
 
 
 def test_a_dead_process_whose_id_is_in_use_again_is_no_user(bucket):
-    staging = Staging(Location("b/run", bucket.filesystem))
-    staging.enter("first")
-    assert staging.has_other_users("second")
-    (marker,) = staging.home.glob("user-*")
+    first, second = (Staging(Location("b/run", bucket.filesystem)) for _ in range(2))
+    first.enter()
+    assert second.has_other_users()
+    (marker,) = first.home.glob("user-*")
     marker.rename(marker.with_name(f"user-{os.getpid()}-earlier-first"))
-    assert not staging.has_other_users("second")
+    assert not second.has_other_users()

@@ -13,13 +13,7 @@ from support.waiting import wait_for
 
 from tune_loggers import DistributedWriter, SummaryWriter
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def staging(tmp_path, monkeypatch):
-    monkeypatch.setenv("TUNE_LOGGERS_STAGING", str(tmp_path / "staging"))
-    return tmp_path / "staging"
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("staging")]
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ class Unsettled:
     def _settle(self, location: Location, status: str, options: Options) -> None:
         mirror = self._mirrors[_name(location)] = open_trial_mirror(location, None, self._problems, options)
         try:
-            mirror.connect()
+            mirror.takeover.connect()
         except OSError:
             mirror.abandon()
             raise

@@ -65,10 +65,10 @@ class TrialRun:
         if location := ray_private.stored_location(trial):
             self.mirror = open_trial_mirror(location, trial.trial_id, problems, options, has_extras)
             try:
-                self.mirror.may_divert = is_new and not self.mirror.has_leftovers
+                self.mirror.may_divert = is_new and not self.mirror.takeover.has_leftovers
                 if not self.mirror.may_divert:
-                    self.mirror.store_unsynced(Path(trial.local_path))
-                    self.mirror.connect()
+                    self.mirror.takeover.store_unsynced(Path(trial.local_path))
+                    self.mirror.takeover.connect()
             except OSError as error:
                 self._backlog = []
                 problems.report(f"Cannot store logs in {location.parent}; they wait on this machine", error)
@@ -106,7 +106,7 @@ class TrialRun:
 
     def _remove_tunes_copies(self, classes: Sequence[LoggerClass]) -> None:
         """Ray's loggers, or an earlier release, may have begun the trial. Tune would sync what they left over ours."""
-        if self.mirror and self.mirror.is_connected:
+        if self.mirror and self.mirror.takeover.is_connected:
             for writer, names in _REWRITTEN_FILES.items():
                 if any(isinstance(kind, type) and issubclass(kind, writer) for kind in classes):
                     for name in names:
@@ -178,7 +178,7 @@ class TrialRun:
             self._state = "ended"
             if self.mirror and self._backlog is not None and self._may_have_history():
                 with suppress(OSError):
-                    self.mirror.connect(is_writing=True)
+                    self.mirror.takeover.connect(is_writing=True)
             self.catch_up_with_storage()
             self._backlog = None
             self.run.problems.attempt(partial(self.run.set_status, status, error))
@@ -201,13 +201,13 @@ class TrialRun:
         """Act on what the publisher has learnt, if storage could not be reached at the start."""
         if self.mirror is None or self._backlog is None:
             return
-        if self.mirror.unmerged is not None:
+        if self.mirror.takeover.unmerged is not None:
             backlog, self._backlog = self._backlog, None
             self.run.call([logger for loggers in self._loggers.values() for logger in loggers], "close")
-            self.mirror.start_over()
+            self.mirror.takeover.start_over()
             self.run = self._new_run()
             self.run.problems.attempt(*backlog)
-        elif self.mirror.is_connected or len(self._backlog) > MAX_BACKLOG:
+        elif self.mirror.takeover.is_connected or len(self._backlog) > MAX_BACKLOG:
             self._backlog = None
             self.mirror.may_divert = True
 

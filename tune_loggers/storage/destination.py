@@ -10,15 +10,18 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from tune_loggers.core.names import is_ours
+from tune_loggers.core.names import is_of_this_run
 from tune_loggers.core.problems import Problems
 from tune_loggers.storage import files
-from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.paths import is_uri
 
 if TYPE_CHECKING:
     from tune_loggers.storage.location import Location
-    from tune_loggers.storage.staging import NameFilter
+    from tune_loggers.storage.mirror import Mirror
+    from tune_loggers.storage.takeover import NameFilter
+
+#: TensorBoard's list of a directory's embeddings, to which every writer adds.
+PROJECTOR_CONFIG = "projector_config.pbtxt"
 
 
 def checked_destination(path: str, filesystem: Any) -> Location | None:
@@ -39,13 +42,13 @@ def checked_destination(path: str, filesystem: Any) -> Location | None:
     return location
 
 
-def open_mirror(location: Location, problems: Problems, upload_every: float, wanted: NameFilter | None) -> Directory:
+def open_mirror(location: Location, problems: Problems, upload_every: float, wanted: NameFilter | None) -> Mirror:
     """A local copy of a stored directory, with the ``wanted`` files. None says that its name is new."""
     from tune_loggers.storage.mirror import Mirror
 
-    mirror = Mirror(location, problems, upload_every, wanted or is_ours)
+    mirror = Mirror(location, problems, upload_every, wanted or is_of_this_run)
     try:
-        mirror.connect() if wanted else mirror.start_empty()
+        mirror.takeover.connect() if wanted else mirror.takeover.start_empty()
     except OSError as error:
         mirror.abandon()
         raise OSError(f"Cannot fetch the run in {location} to continue it: {error}") from None

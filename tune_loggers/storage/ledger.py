@@ -54,6 +54,11 @@ def grows(name: str) -> bool:
     return is_log(name) or name.endswith(_GROWING)
 
 
+def has_lines(name: str) -> bool:
+    """Whether each record of this log ends with a line break."""
+    return name.endswith((".csv", ".json", ".jsonl"))
+
+
 def signature_of(stat: os.stat_result) -> list[int]:
     return [stat.st_size, stat.st_mtime_ns]
 
@@ -66,6 +71,8 @@ class Ledger:
         self.files: dict[str, Stored] = {}
         #: Pieces that have been merged, and are still to be deleted.
         self.garbage: list[str] = []
+        #: Stored files that have no local copy: those at the top of the directory, and event files anywhere in it.
+        self.unfetched: list[str] = []
         #: Where the files go, below the run's stored directory.
         self.folder = ""
         #: False until storage has been asked what it holds.
@@ -76,13 +83,15 @@ class Ledger:
             saved = json.load(stream)
             for name, fields in saved["files"].items():
                 self.files[name] = Stored(**{**fields, "pieces": [Piece(*piece) for piece in fields["pieces"]]})
-            self.garbage, self.folder, self.is_known = saved["garbage"], saved["folder"], True
+            self.garbage, self.folder, self.unfetched = saved["garbage"], saved["folder"], saved.get("unfetched", [])
+            self.is_known = True
         return self
 
     def save(self) -> None:
         files = {name: vars(stored) for name, stored in self.files.items()}
+        saved = {"files": files, "garbage": self.garbage, "folder": self.folder, "unfetched": self.unfetched}
         with open(f"{self._path}.tmp", "w") as stream:
-            stream.write(json.dumps({"files": files, "garbage": self.garbage, "folder": self.folder}))
+            stream.write(json.dumps(saved))
         os.replace(stream.name, self._path)
         self.is_known = True
 
@@ -175,7 +184,7 @@ def _end_of_records(name: str, stream: IO[bytes], start: int, size: int) -> int:
                 break
             start += length
         return start
-    if not name.endswith((".csv", ".json", ".jsonl")):
+    if not has_lines(name):
         return size
     while size > start:
         at = stream.seek(max(size - 2**16, start))

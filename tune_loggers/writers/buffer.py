@@ -105,11 +105,6 @@ class LocalBuffer(Buffer):
         self._flush_secs = flush_secs
         super().__init__(capacity)
 
-    def after_fork(self) -> None:
-        super().after_fork()
-        if self._folder:
-            self._folder.after_fork()
-
     def _drain_soon(self) -> None:
         mirror = self._folder and self._folder.mirror
         if mirror and self._flush_secs:  # Its next upload takes these calls along.

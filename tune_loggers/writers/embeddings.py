@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from tune_loggers.core.values import valid_text
 from tune_loggers.formats.events.pixels import encode_png, tile, to_pixels
+from tune_loggers.storage.destination import PROJECTOR_CONFIG
 from tune_loggers.storage.paths import distinct_name
-from tune_loggers.writers.folder import APPEND, PROJECTOR_CONFIG, REPLACE, Parcel
+from tune_loggers.writers.folder import APPEND, REPLACE, Parcel
 
 _MAX_SPRITE_SIDE = 8192  # TensorBoard's limit
 _SEPARATORS = re.compile(r"[\t\r\n]")

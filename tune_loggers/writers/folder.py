@@ -5,19 +5,21 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tune_loggers.core import forks
 from tune_loggers.core.problems import Problems
-from tune_loggers.formats.events.event_file import EventFile
+from tune_loggers.formats.events.event_file import EventFile, newest_by_directory
 from tune_loggers.storage import files
-from tune_loggers.storage.destination import checked_destination, open_mirror
-from tune_loggers.storage.directory import Directory
+from tune_loggers.storage.destination import PROJECTOR_CONFIG, checked_destination, open_mirror
 from tune_loggers.storage.location import printable
 from tune_loggers.storage.outbox import Outbox
 from tune_loggers.storage.paths import distinct_name, is_uri
 
+if TYPE_CHECKING:
+    from tune_loggers.storage.mirror import Mirror
+
 EVENTS, REPLACE, APPEND = "events", "replace", "append"
-PROJECTOR_CONFIG = "projector_config.pbtxt"
 
 
 class Parcel(NamedTuple):
@@ -41,17 +43,19 @@ class Folder:
         """With a URI or a ``filesystem``, the files are written to a local copy, and uploaded from there."""
         self.logdir = logdir
         self.is_uploaded = filesystem is not None or is_uri(logdir)
-        # Writers on other machines cannot see our files' names, and may begin in the same second.
-        self.suffix = f".{os.urandom(3).hex()}{suffix}" if self.is_uploaded else suffix
+        self._suffix = suffix
         self._destination = logdir, filesystem
         self._upload_every = upload_every
-        self.mirror: Directory | None = None
+        self.mirror: Mirror | None = None
         self._problems = Problems()
         self._outbox: Outbox[Parcel] = Outbox(f"the summaries in {printable(logdir)}", self._deliver, self._problems)
         self._runs: dict[str, EventFile] = {}
+        #: By directory, the last event file that may be in storage only. New ones must sort after it.
+        self._newest: dict[str, str] = {}
         self._unsynced: set[EventFile] = set()
         self._lock = threading.RLock()
         self._is_connected = False
+        forks.watchers.add(self)
 
     @property
     def is_behind(self) -> bool:
@@ -64,7 +68,13 @@ class Folder:
         elif self.is_uploaded and (location := checked_destination(*self._destination)):
             self.mirror = open_mirror(location, self._problems, self._upload_every, PROJECTOR_CONFIG.__eq__)
             self.logdir = self.mirror.path
+        if self.mirror:
+            self._note_taken(os.path.join(self.logdir, *name.split("/")) for name in self.mirror.stored_names())
         self._is_connected = True
+
+    def _note_taken(self, paths: Iterable[str]) -> None:
+        earlier = (os.path.join(directory, name) for directory, name in self._newest.items())
+        self._newest = newest_by_directory([*earlier, *paths])
 
     def write(self, parcels: Iterable[Parcel]) -> None:
         with self._lock:
@@ -79,10 +89,13 @@ class Folder:
             self.mirror.written()
         path = inside(self.logdir, parcel.path)
         if parcel.action == EVENTS:
-            file = self._runs.get(path) or self._runs.setdefault(path, EventFile(path, self.suffix))
+            file = self._runs.get(path) or self._new_run(path)
             file.write(parcel.data)
             self._unsynced.add(file)
             return
+        is_missing = parcel.action == APPEND and not os.path.exists(path)
+        if is_missing and self.mirror and parcel.path in self.mirror.stored_names():
+            self.mirror.recover()  # The file was deleted here, and a new one would replace the stored one.
         os.makedirs(os.path.dirname(path), exist_ok=True)
         if parcel.action == APPEND and os.path.exists(path):
             files.Appender(path).append(parcel.data, os.path.getsize(path))
@@ -92,6 +105,11 @@ class Folder:
             open(temporary, "wb") as stream,
         ):
             stream.write(parcel.data)
+
+    def _new_run(self, path: str) -> EventFile:
+        after = self._newest.get(path, "")
+        self._runs[path] = EventFile(path, self._suffix, after=after, is_partial_copy=self.is_uploaded)
+        return self._runs[path]
 
     def sync(self) -> None:
         with self._lock:
@@ -104,10 +122,15 @@ class Folder:
         """A later write begins new event files."""
         with self._lock:
             self._outbox.close()
-            self._runs.clear()
-            self._is_connected = False
+            self._leave_files()
         if self.mirror:
             self.mirror.close()
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()  # Another thread may have held it.
+        self._leave_files()
+
+    def _leave_files(self) -> None:
+        self._note_taken(file.path for file in self._runs.values())
+        self._runs.clear()
+        self._is_connected = False

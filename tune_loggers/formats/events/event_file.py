@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tune_loggers.core.names import is_event_file
 from tune_loggers.formats.events.encode import event_record
@@ -31,15 +31,20 @@ def stamps(directory: str) -> dict[str, int]:
     return {match.string: int(match[1]) for match in matches if match}
 
 
-def _next_name(directory: str, suffix: str, previous: str) -> str:
+def newest_by_directory(paths: Iterable[str]) -> dict[str, str]:
+    """The name of the last event file in each directory that these paths lead to."""
+    return {directory: name for directory, name in sorted(map(os.path.split, paths)) if _STAMPED.match(name)}
+
+
+def _next_name(directory: str, previous: str) -> str:
     """A name that sorts after the existing ones, short enough for a 225-character Windows folder."""
     newest = max([previous, *stamps(directory)])  # The previous file may be deleted here, but live on in storage.
     second = max(int(time.time()), int(stamped[1]) if (stamped := _STAMPED.match(newest)) else 0)
     for counter in range(256):
         name = f"{_STEM}{second:010d}.{counter:02x}"
         if name > newest:
-            return name + suffix
-    return f"{_STEM}{second + 1:010d}.00{suffix}"
+            return name
+    return f"{_STEM}{second + 1:010d}.00"
 
 
 def _version_record() -> bytes:
@@ -64,11 +69,21 @@ class EventFile(RollingFile):
     """The event files that one writer adds to a directory."""
 
     def __init__(
-        self, directory: str, suffix: str = "", on_deleted: Callable[[], bytes] | None = None, after: str = ""
+        self,
+        directory: str,
+        suffix: str = "",
+        on_deleted: Callable[[], bytes] | None = None,
+        after: str = "",
+        is_partial_copy: bool = False,
     ) -> None:
-        """Their names sort ``after`` that one, even once the directory has been emptied."""
+        """Their names sort ``after`` that one, even once the directory has been emptied.
+
+        If the directory ``is_partial_copy`` of a stored one, a name that is free here may be taken there.
+        Each name then gets a random part of its own.
+        """
 
         def next_path() -> str:
-            return os.path.join(directory, _next_name(directory, suffix, os.path.basename(self.path) or after))
+            name = _next_name(directory, os.path.basename(self.path) or after)
+            return os.path.join(directory, name + (f".{os.urandom(6).hex()}" if is_partial_copy else "") + suffix)
 
         super().__init__(next_path, _version_record, on_deleted)
