@@ -57,7 +57,9 @@ def trial(tmp_path):
     return trial
 
 
-def test_a_directory_begun_by_rays_loggers_and_torn(tmp_path):
+@pytest.mark.parametrize(("staging_is_gone", "ids"), [(True, [1, 2, 4]), (False, [1, 2, 3, 4])])
+def test_a_directory_begun_by_rays_loggers_and_torn(staging_is_gone, ids, tmp_path):
+    """The torn row is dropped, unless Tune's staging directory still has it whole."""
     trial = make_trial(tmp_path)
     rays = [stock.CSVLoggerCallback(), stock.JsonLoggerCallback(), stock.TBXLoggerCallback()]
     run(rays, trial, [1, 2, 3])
@@ -66,12 +68,23 @@ def test_a_directory_begun_by_rays_loggers_and_torn(tmp_path):
     for name in ("result.json", "progress.csv"):
         path = Path(trial.path, name)
         path.write_bytes(path.read_bytes()[:-6])
+    if staging_is_gone:
+        shutil.rmtree(trial.local_path)
+        os.mkdir(trial.local_path)
     ours = logger_callbacks(prefix="ray/tune")
     report(ours, trial, {"new": 1, "id": 4, "training_iteration": 4})
     end(ours, trial)
-    assert [row["id"] for row in files.json_rows(trial.path)] == [1, 2, 4]
-    assert [(row["id"], row["new"]) for row in files.csv_rows(trial.path)] == [("1", ""), ("2", ""), ("4", "1")]
+    assert [row["id"] for row in files.json_rows(trial.path)] == ids
+    cells = [(row["id"], row["new"]) for row in files.csv_rows(trial.path)]
+    assert cells == [(str(n), "1" if n == 4 else "") for n in ids]
     assert files.scalars(trial.path)["ray/tune/id"] == [(n, n) for n in (1, 2, 3, 4)]
+
+
+def test_a_longer_log_in_tunes_staging_does_not_replace_other_rows_of_ours(trial):
+    Path(trial.local_path, "result.json").write_text('{"id": 9, "training_iteration": 1}\n' * 20)
+    run(callbacks := logger_callbacks(), trial, [3])
+    end(callbacks, trial)
+    assert logged_ids(trial.path) == [[1, 2, 3]] * 3
 
 
 def test_the_callbacks_of_the_first_release_unpickle_and_continue(trial):
