@@ -259,3 +259,20 @@ def test_a_resaved_params_file(encoding, tmp_path):
     log(tmp_path, RESULTS[:1])
     (tmp_path / "params.json").write_bytes('{\r\n "name": "é"\r\n}\r\n'.encode(encoding))
     assert list(read_results(tmp_path)["config/name"]) == ["é"]
+
+
+@pytest.mark.parametrize(("logger", "name"), [(JsonLogger, "result.json"), (CSVLogger, "progress.csv")])
+def test_a_file_cut_at_a_lines_end_is_named(logger, name, tmp_path, warned):
+    path = log(tmp_path, [{"loss": loss} for loss in (5, 4, 3, 2)], loggers=[logger]) / name
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-1]))
+    assert list(read_results(tmp_path)["loss"]) == [5, 4, 3]
+    assert warned() == [f"{path.as_posix()} has only 3 of the 4 results that run.jsonl counts."]
+
+
+@pytest.mark.parametrize("logger", [JsonLogger, CSVLogger])
+@pytest.mark.parametrize("first", [{"a": 1}, {"a": 1, "b": 2}])
+def test_results_without_a_value_are_not_missing_ones(logger, first, tmp_path, warned):
+    results = [{}, first, {}, {"a": None}, {"a": ""}, {"a": " "}, {"x": 1}, {"a": 2}, {}]
+    for _ in range(2):
+        read_results(log(tmp_path, results, loggers=[logger], exclude="x"))
+    assert not any("has only" in message for message in warned())

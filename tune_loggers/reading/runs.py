@@ -174,6 +174,9 @@ class StoredRun:
             self.warn(name, f"cannot be read: {error}")
             return None
 
+    def has_warned_of(self, name: str) -> bool:
+        return any(message.startswith(f"{self.path(name)} ") for message in self.warned)
+
     def warn(self, name: str, problem: str) -> None:
         message = f"{self.path(name)} {problem}."
         if message not in self.warned:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tune_loggers.core.columns import MIXED, STEP, Rows, has_column, is_config, nothing, row_numbers
 from tune_loggers.core.decoding import Warn, ignore
-from tune_loggers.core.names import CONFIG, EVENTS, PROGRESS_FILE, RESULT_FILE, STEP_KEYS
+from tune_loggers.core.names import CONFIG, EVENTS, PROGRESS_FILE, RECORD_FILE, RESULT_FILE, STEP_KEYS
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.csv.dialect import Dialect
 from tune_loggers.formats.csv.reader import CsvParser, typed_rows
@@ -80,6 +80,14 @@ class Sources:
             self._has_events_beyond_text(stretch) if stretch.is_recorded else self._has_others_events(stretch)
         )
         return list(self._event_parts(stretch)) if may_have_rows else []
+
+    def warn_of_missing_rows(self) -> None:
+        """A file that was cut at a line's end, as by a copy that stopped, shows no damage. Only the record tells."""
+        counts = self._run.record.stretches()[-1].start
+        for file, texts in self._texts.items():
+            rows = sum(text.rows.table.num_rows + len(text.rows.lost) for text in texts)
+            if 0 < rows < counts.get(file, 0) and not self._run.has_warned_of(file):
+                self._run.warn(file, f"has only {rows} of the {counts[file]} results that {RECORD_FILE} counts")
 
     def _has_events_beyond_text(self, stretch: Stretch) -> bool:
         """Whether the events may hold results that the text files lack.

@@ -54,6 +54,7 @@ def read_trial(run: StoredRun, request: Request) -> Trial | None:
     table = without_addresses(concatenate([part.table for part in parts]))
     marks, superseded = _marks(run, parts), sources.superseded
     keep = np.ones(table.num_rows, bool) if request.all_rows else _current_rows(run, table, parts)
+    sources.warn_of_missing_rows()
     request.names_seen.update(sources.names, table.column_names)
     table = _with_chosen_axes(table, parts, request, sources.names)
     table = with_first(table, TRIAL, pa.repeat(run.name, table.num_rows))
