@@ -8,7 +8,16 @@ import pytest
 from support.answers import trial
 from support.logs import iterations, log
 
-from tune_loggers import SummaryWriter, cli, export_results, read_lineage, read_trials, summarize_results
+from tune_loggers import (
+    SummaryWriter,
+    cli,
+    export_results,
+    plot_results,
+    read_lineage,
+    read_trials,
+    report_results,
+    summarize_results,
+)
 from tune_loggers.analysis import importance
 from tune_loggers.analysis.curves import Criterion, Standing
 from tune_loggers.analysis.seeds import Grouping
@@ -156,3 +165,34 @@ def test_a_superseded_checkpoint_is_not_offered(all_rows, tmp_path):
     (tmp_path / "a" / "checkpoint_000000").mkdir()
     frame = summarize_results(tmp_path, "loss", "max", rank_by="last", all_rows=all_rows)
     assert frame["checkpoint"].isna().all()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_further_metric_is_of_the_same_step_in_either_of_lightnings_rows(order, tmp_path):
+    rows = ["step,train,val,rare", "0,,,7"]
+    for step, train, val in [(49, 1.0, 0.9), (99, 0.2, 0.1), (149, 0.05, 0.7)]:
+        rows += [f"{step},,{val},", f"{step},{train},,"][::order]
+    (tmp_path / "metrics.csv").write_text("\n".join([*rows, "150,,,8", ""]))
+    (row,) = summarize_results(tmp_path, ["val", "train", "rare"], "min").to_dict("records")
+    assert (row["best"], row["train"], row["rare"]) == (0.1, 0.2, 7)
+
+
+def test_a_further_metric_is_not_of_a_later_result_at_the_same_step(tmp_path):
+    log(tmp_path, [{"epoch": 1, "loss": 1}, {"epoch": 1, "loss": 2, "acc": 9}], step_key="epoch")
+    assert summarize_results(tmp_path, ["loss", "acc"], "min")["acc"].isna().all()
+
+
+def test_the_axis_does_not_silently_stand_in_for_a_metric_called_step(tmp_path, warned):
+    trial(tmp_path, [2, 1], step=[70, 80])
+    assert summarize_results(tmp_path, ["loss", "step (2)"], "min")["step (2)"][0] == 80
+    assert warned() == []
+    summarize_results(tmp_path, ["loss", "step"], "min")
+    assert "'step (2)'" in warned()[0]
+
+
+def test_a_mean_curve_names_the_seed_that_diverged(tmp_path, warned):
+    trial(tmp_path / "a", [3, 2, 1], {"seed": 0})
+    trial(tmp_path / "b", [3, 9, np.nan], {"seed": 1})
+    plot_results(tmp_path, "loss", over="seed")
+    assert warned() == ["The mean curves of 'loss' leave out the NaN or infinite values of b."]
+    assert "NaN or infinite values of b." in report_results(tmp_path, "loss", "min", over="seed").html

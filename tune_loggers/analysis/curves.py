@@ -109,10 +109,12 @@ class Criterion:
             return standing
         standing.step, standing.config = steps[row].item(), config_at(table, row)
         standing.checkpoints = candidates(trial, row)
-        start = turned[turned <= row].max(initial=0)  # Earlier values are those of other weights.
+        # A further metric must be of the same weights: since the last turn, and before the next turn or ranked value.
+        start = turned[turned <= row].max(initial=0)
+        end = min(later[later > row].min(initial=len(steps)) for later in (turned, rows[self.metric]))
         for name in self.metrics[1:]:
-            earlier = rows[name][(rows[name] >= start) & (rows[name] <= row)]
-            standing.further[name] = _exact(table[name], earlier[-1]) if earlier.size else None
+            beside = _row_beside(row, rows[name][(rows[name] >= start) & (rows[name] < end)], steps)
+            standing.further[name] = None if beside is None else _exact(table[name], beside)
         return standing
 
     def _score(self, standing: Standing, table: pa.Table, rows: NDArray[np.intp]) -> int | None:
@@ -141,6 +143,8 @@ class Criterion:
     def checked(self, standings: Sequence[Standing], survey: Survey) -> list[Standing]:
         """Without the sub-runs that are about other metrics. Raises if no trial has one of the metrics."""
         survey.require_results()
+        if STEP in self.metrics and f"{STEP} (2)" in survey.reader.column_names:
+            log.warning("'step' is the x axis; the metric that was logged under that name is 'step (2)'.")
         for name in self.metrics:
             if not any(standing.curves[name].steps.size for standing in standings):
                 if name in survey.reader.column_names:
@@ -159,6 +163,16 @@ def _rows_with_numbers(table: pa.Table, name: str) -> NDArray[np.intp]:
     if not column.null_count:
         return np.arange(len(column))
     return np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False))
+
+
+def _row_beside(row: int, others: NDArray[np.intp], steps: NDArray[Any]) -> int | None:
+    """Which of another metric's rows goes with ``row``: one at the same step, or else the last before it.
+
+    Lightning logs the validation and the training metrics of one step in two rows, in either order.
+    """
+    nearest = [*others[others <= row][-1:], *others[others > row][:1]]
+    chosen = [other for other in nearest if steps[other] == steps[row]] or [other for other in nearest if other < row]
+    return int(chosen[0]) if chosen else None
 
 
 def _exact(column: Any, row: int) -> Any:

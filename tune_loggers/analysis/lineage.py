@@ -243,8 +243,10 @@ def find_trial(wanted: str, trials: Sequence[TrialInfo]) -> TrialInfo:
         raise ValueError(f"Several trials match {wanted!r}: {listed([trial.name for trial in found])}.")
     if not found:
         raise ValueError(f"There is no trial {wanted!r}.{suggestion(wanted, (t.trial_id or t.name for t in trials))}")
+    if found[0].results is None:
+        raise ValueError(f"{found[0].name} {found[0].error}")  # The error begins with "cannot be read".
     if not found[0].results:
-        raise ValueError(f"No results of {found[0].name} can be read{f': {found[0].error}' if found[0].error else '.'}")
+        raise ValueError(f"{found[0].name} has no results{f': {found[0].error}' if found[0].error else '.'}")
     return found[0]
 
 

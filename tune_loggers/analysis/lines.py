@@ -55,6 +55,7 @@ def subjects_of(standings: Sequence[Standing], grouping: Grouping, criterion: Cr
 
 
 def _groups(standings: Sequence[Standing], grouping: Grouping, criterion: Criterion) -> list[Subject]:
+    warn_of_diverged_seeds(standings, criterion.metrics)
     subjects = []
     for group in grouping.groups([standing.trial for standing in standings]):
         members = [standings[index] for index in group.members if standings[index].trial.is_sound]
@@ -62,6 +63,16 @@ def _groups(standings: Sequence[Standing], grouping: Grouping, criterion: Criter
         failed = f", {len(group.members) - len(members)} failed" if len(members) < len(group.members) else ""
         subjects.append(Subject(f"{spelt_out(group.name)} (n={count}{failed})", members, True))
     return subjects
+
+
+def warn_of_diverged_seeds(standings: Sequence[Standing], metrics: Sequence[str]) -> None:
+    """A mean's line is of the finite values only, so it looks healthy where a seed has gone NaN."""
+    names = short_names([standing.trial for standing in standings])
+    for metric in metrics:
+        lost = [s.trial for s in standings if s.trial.is_sound and not np.isfinite(s.curves[metric].values).all()]
+        if lost:
+            message = "The mean curves of %r leave out the NaN or infinite values of %s."
+            log.warning(message, metric, listed([names[trial.name] for trial in lost]))
 
 
 def _trials(standings: Sequence[Standing]) -> list[Subject]:

@@ -31,7 +31,8 @@ _MAX_ERRORS_NAMED = 10
 class Survey:
     """Iterate over it inside a ``with`` block, whose end says what had to be left out.
 
-    ``columns`` tells which columns are wanted, and None reads all. The other arguments are the public ones.
+    ``columns`` tells which columns are wanted, and None reads all. Under ``may_be_empty``, it is an answer and not a
+    mistake if no trial meets the conditions. The other arguments are those of the public functions.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Survey:
         filesystem: Any = None,
         strict: bool = False,
         progress: bool = False,
+        may_be_empty: bool = False,
     ) -> None:
         def is_wanted(name: str) -> bool:
             return columns is None or name in STATUS_COLUMNS or name == CHECKPOINT_COLUMN or columns(name)
@@ -64,10 +66,9 @@ class Survey:
         self._statuses = Statuses()
         self._strict = strict
         self._progress = progress
+        self._may_be_empty = may_be_empty
         #: The trials that have been yielded.
         self.trials: list[TrialInfo] = []
-        #: Whether it is an answer that no trial meets the conditions, rather than a mistake.
-        self.may_be_empty = False
 
     def __enter__(self) -> Self:
         return self
@@ -94,7 +95,7 @@ class Survey:
                 yield info, trial
         if self._strict and self.reader.unreadable:  # Now, before any file is written.
             self.reader.finish(strict=True)
-        self._keeps.check(self.may_be_empty)
+        self._keeps.check(self._may_be_empty)
 
     def _all(self, trials: Iterable[Trial]) -> Iterator[Found]:
         read = set()

@@ -36,8 +36,7 @@ def command(path: Any, metric: str | None, mode: Any, watch: bool, every: float,
 
     if mode and not metric:
         raise click.UsageError("--mode needs a --metric.")
-    with Survey(path, lambda name: name == metric, **reading) as survey:
-        survey.may_be_empty = True
+    with Survey(path, lambda name: name == metric, may_be_empty=True, **reading) as survey:
         view = StatusView(survey, Criterion(metric, mode) if metric else None)
         view.refresh()
         if watch:

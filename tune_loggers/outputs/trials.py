@@ -50,10 +50,8 @@ def read_trials(
         raise ValueError("'mode' needs a 'metric'.")
     criterion = Criterion(metric, mode) if metric else None
     latest, standings = [], []
-    with Survey(
-        path, lambda name: name == metric, where=where, step_key=step_key, filesystem=filesystem, strict=strict
-    ) as survey:
-        survey.may_be_empty = True
+    reading: dict[str, Any] = {"where": where, "step_key": step_key, "filesystem": filesystem, "strict": strict}
+    with Survey(path, lambda name: name == metric, may_be_empty=True, **reading) as survey:
         for info, trial in survey:
             latest.append(candidates(trial, trial.table.num_rows - 1) if trial else Candidates(newest_in=info.folder))
             standings += [criterion.standing(info, trial)] if criterion else []

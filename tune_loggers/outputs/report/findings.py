@@ -13,6 +13,7 @@ from tune_loggers.analysis.curves import Criterion, Standing, axis_label
 from tune_loggers.analysis.importance import Importance, importance
 from tune_loggers.analysis.leaderboard import Leaderboard
 from tune_loggers.analysis.lineage import LINEAGE_COLUMNS, Family, Stage, Takeover, schedule
+from tune_loggers.analysis.lines import warn_of_diverged_seeds
 from tune_loggers.analysis.names import is_bookkeeping, metric_suggestion, prominence
 from tune_loggers.analysis.seeds import Grouping
 from tune_loggers.analysis.survey import Survey
@@ -78,6 +79,8 @@ def gather(
                 log.warning("No curve matches %r.%s", pattern, metric_suggestion(pattern, survey.reader.column_names))
         asked = list(dict.fromkeys([*criterion.metrics, *filter(is_included, found)]))
         board = Leaderboard(standings, criterion, grouping)
+        if grouping:
+            warn_of_diverged_seeds(standings, criterion.metrics)
         numbers = survey.reader.column_names - {field.name for field in sample.schema if field.type == pa.string()}
         has_exploits = any(standing.has_turns for standing in standings)
         return Findings(
