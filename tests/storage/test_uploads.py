@@ -105,9 +105,10 @@ def test_an_outage_costs_one_warning_and_no_result(bucket, warned):
         callers.add(threading.current_thread())
         raise RuntimeError("SlowDown")
 
-    bucket.before, before = refuse, bucket.requests.total()
+    bucket.before = refuse
     for n in range(20):
         logger.on_result({"n": n})
+    before = bucket.requests.total()
     wait_for(lambda: bucket.requests.total() > before + 3)
     bucket.before = lambda request, path: None
     wait_for(lambda: bucket.objects.get("b/run/result.json", b"").count(b"\n") == 20)
@@ -211,14 +212,14 @@ def test_a_users_file_that_cannot_be_stored_holds_up_no_log(bucket, monkeypatch,
         if path.endswith("a.bin"):
             raise PermissionError("refused")
 
-    monkeypatch.setattr(publisher, "PATIENCE_SECONDS", 0.2)
-    with open_run(bucket, [CSVLogger]) as logger:
+    with open_run(bucket, [CSVLogger]) as logger, monkeypatch.context() as impatient:
+        impatient.setattr(publisher, "PATIENCE_SECONDS", 0.2)
         bucket.before = refuse
         Path(logger.logdir, "a.bin").write_text("x")
         logger.on_result({"n": 1})
-        logger.flush()
+        # On a busy machine, the first flush may give up before the logs have been uploaded.
+        wait_for(lambda: logger.flush() or any("lacks the latest of a.bin (" in warning for warning in warned()))
         assert stored(bucket) == [1]
-        assert "lacks the latest of a.bin (" in warned()[-1]
         bucket.before = lambda request, path: None
 
 

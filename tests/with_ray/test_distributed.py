@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -14,8 +13,10 @@ import ray
 from ray import tune
 from ray.cluster_utils import Cluster
 from support import files
+from support.waiting import wait_for
 
 from tune_loggers import DistributedWriter, read_results
+from tune_loggers.storage.lock import process_mark
 from tune_loggers.writers import remote
 
 pytestmark = pytest.mark.slow
@@ -38,6 +39,10 @@ def cluster():
 
 def owner_of(writer):
     return writer._role.transport._actor
+
+
+def pid_of_owner(writer):
+    return ray.get(owner_of(writer).__ray_call__.remote(lambda _: os.getpid()))
 
 
 def test_four_workers_that_never_flush(tmp_path):
@@ -143,8 +148,9 @@ def test_a_dead_owner_is_an_error(tmp_path):
     writer = DistributedWriter(tmp_path)
     worker = Worker.remote(writer)
     ray.get([worker.write.remote("x", 1), worker.call.remote("flush")])
+    pid = pid_of_owner(writer)
     ray.kill(owner_of(writer))
-    time.sleep(1)
+    wait_for(lambda: process_mark(pid) is None)
     for call in (lambda: ray.get(worker.write.remote("x", 1)), lambda: writer.add_scalar("x", 1), writer.close):
         with pytest.raises(RuntimeError, match=r"owns the event file.*is dead"):
             call()
@@ -152,7 +158,7 @@ def test_a_dead_owner_is_an_error(tmp_path):
 
 def test_a_stalled_owner_holds_callers_back_and_then_times_out(tmp_path):
     writer = DistributedWriter(tmp_path, timeout=2)
-    pid = ray.get(owner_of(writer).__ray_call__.remote(lambda _: os.getpid()))
+    pid = pid_of_owner(writer)
     writer.add_scalar("x", 1.0, 0)
     os.kill(pid, signal.SIGSTOP)
     steps = iter(range(10**6))

@@ -4,6 +4,7 @@ import itertools
 import os
 import pickle
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -46,13 +47,17 @@ def test_flush_close_and_a_later_write(writer_class, by_uri, s3, run, stored, st
 
 
 def test_own_files_copies_and_uploads_without_a_flush(s3, run, stored, staging):
+    def has_all_tags():
+        with suppress(FileNotFoundError):  # A piece may be merged while the bucket is downloaded.
+            return len(files.scalars(stored())) == 3
+
     with SummaryWriter(s3.uri(run), upload_every=0.2) as writer:
         Path(writer.get_logdir(), "cfg.json").write_text("{}")
         writer.add_hparams({"lr": 1}, {"m": 2}, writer.get_logdir())
         with pickle.loads(pickle.dumps(writer)) as copy:
             copy.add_scalar("copy", 1, 1)
         writer.add_scalar("x", 1, 1)
-        wait_for(lambda: len(files.scalars(stored())) == 3)
+        wait_for(has_all_tags)
     assert (stored() / "cfg.json").read_text() == "{}"
     assert list(staging.iterdir()) == []
 
@@ -69,7 +74,7 @@ def test_a_fork_a_kill_and_an_exit_without_close(s3, run, stored, staging):
         import multiprocessing, os, sys
         sys.modules["torch"] = None  # tensorboardX would take seconds to import it.
         import tune_loggers
-        writer = tune_loggers.SummaryWriter(sys.argv[1], max_queue=2)
+        writer = tune_loggers.SummaryWriter(sys.argv[1], max_queue=2, upload_every=1000)
         writer.add_scalar(sys.argv[2], 1, 1)
         if sys.argv[2] == "killed":
             child = multiprocessing.get_context("fork").Process(target=writer.add_scalar, args=("child", 1, 1))
