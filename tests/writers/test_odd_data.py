@@ -111,6 +111,12 @@ def test_the_text_of_a_mapping_is_whole(tmp_path):
     assert text.decode() == f'- a: 1\n- b: {{"c":"d"}}\n- e: [{",".join("0" * 2000)}]'
 
 
+def test_an_embedding_of_no_points(tmp_path):
+    with SummaryWriter(tmp_path) as writer:
+        writer.add_embedding(np.zeros((0, 2)), label_img=np.zeros((0, 3, 2, 2)))
+    assert (tmp_path / "00000/default/tensors.tsv").read_text() == ""
+
+
 def test_a_label_with_a_line_break_stays_with_its_point(tmp_path):
     with SummaryWriter(tmp_path) as writer:
         writer.add_embedding(np.eye(2), ["a\nb", "c"])

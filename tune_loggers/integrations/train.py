@@ -159,9 +159,10 @@ class _Fit:
 
     def _ended(self, status: str, error: BaseException | None) -> None:
         self._problems.attempt(self._open)
-        actions = [getattr(self._logger, name) for name in ("flush", "close") if hasattr(self._logger, name)]
         if run := run_of(self._logger):
             actions = [partial(run.set_status, status, error and (self._error or error)), self._logger.close]
+        else:
+            actions = [getattr(self._logger, name) for name in ("flush", "close") if hasattr(self._logger, name)]
         self._problems.attempt(*actions)
 
 

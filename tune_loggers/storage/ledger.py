@@ -32,7 +32,7 @@ class Stored:
     #: The local file's size and time of change when it was last uploaded.
     signature: list[int] = field(default_factory=list)
     pieces: list[Piece] = field(default_factory=list)
-    #: By these two, a file that has only grown is told from one that was changed.
+    #: A checksum of a CSV's header, and the last stored bytes. If either differs, the file has not merely grown.
     edition: str = ""
     tail: str = ""
     uploads: int = 0
@@ -51,6 +51,7 @@ class Stored:
 
 
 def grows(name: str) -> bool:
+    """Whether a file of this name is expected to change only at its end, so that its new part is enough to upload."""
     return is_log(name) or name.endswith(_GROWING)
 
 
@@ -152,6 +153,7 @@ class Ledger:
 
 
 def _tidied(name: str, stored: Stored, is_last: bool) -> list[Piece]:
+    """The file's pieces after the merges that are due. The last upload merges all that TensorBoard can do without."""
     spared = 0
     if is_event_file(name):  # TensorBoard may still be on the piece before each recent one.
         recent = sum(time.time() - stored_at < _FOLLOWED_SECONDS for stored_at in stored.times)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from tune_loggers.core import forks
 from tune_loggers.core.names import PROGRESS_FILE, RECORD_FILE, is_log, is_ours
@@ -26,6 +26,13 @@ _DISK_SECONDS = 1.0
 _RETRY_SECONDS = 0.5  # while somebody waits
 _LOCK_SECONDS = 1.0  # A signal handler that closes the logger holds the lock while it waits for us.
 _MAX_LOCKED_BYTES = 2**24  # Copying a user's larger file would hold up logging.
+
+
+class _Snapshot(NamedTuple):
+    """An open file to upload, with its size and time of change when it was opened."""
+
+    stream: IO[bytes]
+    signature: list[int]
 
 
 class Mirror(Directory):
@@ -172,18 +179,18 @@ class Mirror(Directory):
                 self._staging.lock.holding(self._upload, copies, is_closing)
         finally:
             for copy in filter(None, copies.values()):
-                copy[0].close()
+                copy.stream.close()
 
-    def _copy(self, name: str) -> tuple[IO[bytes], list[int]] | None:
+    def _copy(self, name: str) -> _Snapshot | None:
         """A file as it is between two results, so that a database is not caught in mid-change."""
 
-        def copy() -> tuple[IO[bytes], list[int]] | None:
+        def copy() -> _Snapshot | None:
             with open(self.file(name), "rb") as stream:
                 signature = signature_of(os.fstat(stream.fileno()))
                 kept = tempfile.SpooledTemporaryFile(2**16, dir=str(self._staging.home))  # noqa: SIM115
                 shutil.copyfileobj(stream, kept)
                 if signature == signature_of(os.fstat(stream.fileno())):
-                    return kept, signature
+                    return _Snapshot(kept, signature)
             kept.close()  # It changed meanwhile, and is left to the next round.
             return None
 
@@ -195,7 +202,8 @@ class Mirror(Directory):
             )
         return None
 
-    def _upload(self, copies: dict[str, tuple[IO[bytes], list[int]] | None], is_closing: bool) -> None:
+    def _upload(self, copies: dict[str, _Snapshot | None], is_closing: bool) -> None:
+        """Upload the copies, and the growing files in place. The last user to close then removes the local copy."""
         ledger = self._staging.ledger()
         if not ledger.is_known:  # The local copy has been deleted, and the next result fetches it again.
             self.is_open = self.is_open and not is_closing
@@ -210,7 +218,7 @@ class Mirror(Directory):
                 for name in sorted(names, key=_upload_order, reverse=True):
                     with suppress(FileNotFoundError):
                         stream = stack.enter_context(open(self.file(name), "rb"))
-                        ready[name] = stream, signature_of(os.fstat(stream.fileno()))
+                        ready[name] = _Snapshot(stream, signature_of(os.fstat(stream.fileno())))
                 self._upload_each(ledger, {name: content for name, content in ready.items() if content}, is_last)
             ledger.collect_garbage(self._store)
         finally:
@@ -222,11 +230,11 @@ class Mirror(Directory):
             self.is_open = self._is_closing = False
             self._staging.remove() if is_last else self._staging.leave()
 
-    def _upload_each(self, ledger: Ledger, contents: dict[str, tuple[IO[bytes], list[int]]], is_last: bool) -> None:
+    def _upload_each(self, ledger: Ledger, contents: dict[str, _Snapshot], is_last: bool) -> None:
         failure = None
         for name in sorted(contents, key=_upload_order):
             try:
-                with publisher.uploading(contents[name][1][0]):
+                with publisher.uploading(contents[name].signature[0]):
                     ledger.upload(self._store, name, *contents[name], is_last)
             except OSError as error:
                 if is_ours(name):

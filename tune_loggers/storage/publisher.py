@@ -25,6 +25,8 @@ _POLL_SECONDS = 0.005
 
 
 class Job(Protocol):
+    """A directory to publish, in rounds that each upload what is new. `Mirror` is the one kind."""
+
     #: Since when each round has failed, if the last one has.
     failing_since: float | None
 

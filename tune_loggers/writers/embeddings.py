@@ -32,7 +32,7 @@ def embedding_parcels(
     if labels is not None:
         files["metadata.tsv"] = _labels(labels, header)
         config.append(f"metadata_path: {_quoted(f'{folder}/metadata.tsv')}")
-    if images is not None:
+    if images is not None and images.size:
         files["sprite.png"] = _sprite(images)
         sizes = [f"single_image_dim: {size}" for size in (images.shape[3], images.shape[2])]
         config += ["sprite {", f"image_path: {_quoted(f'{folder}/sprite.png')}", *sizes, "}"]

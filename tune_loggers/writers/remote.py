@@ -24,7 +24,7 @@ _BATCH_GAP_SECONDS = 0.002
 
 
 class Receiver(Folder):
-    """Its methods may be called from several threads."""
+    """Writes the batches of all senders. Its methods may be called from several threads."""
 
     def __init__(self, logdir: str, suffix: str, filesystem: Any = None, upload_every: float = 10) -> None:
         super().__init__(logdir, suffix, filesystem, upload_every)
@@ -70,9 +70,16 @@ class Sender(Buffer):
     """Has one batch in flight at a time, which keeps the order; a caller that gets ahead waits."""
 
     def __init__(
-        self, transport: Transport, is_root: bool, may_block: bool = True, on_burst: Callable[[Sender], object] = id
+        self,
+        transport: Transport,
+        is_root: bool,
+        may_block: bool = True,
+        on_burst: Callable[[Sender], object] | None = None,
     ) -> None:
-        """Without ``may_block``, even a lone call is left to the thread. ``on_burst`` is told when one is."""
+        """A call in a burst is left to a thread to send, and without ``may_block`` every call is.
+
+        ``on_burst`` is called whenever that happens. The root's `flush` and `close` also wait for other senders.
+        """
         self._transport = transport
         self._may_block = may_block
         self._on_burst = on_burst
@@ -93,7 +100,8 @@ class Sender(Buffer):
         if self._error or (self._may_block and time.monotonic() - self._sent_at > _BURST_SECONDS):
             self.drain()
             return
-        self._on_burst(self)
+        if self._on_burst:
+            self._on_burst(self)
         if self._thread_lock.acquire(blocking=False) and not start_thread(self._drain_burst):
             self._thread_lock.release()
             self.drain()

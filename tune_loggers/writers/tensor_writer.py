@@ -45,12 +45,13 @@ class TensorWriter:
         self.worker = str(worker)
         files.make_writable(os.path.join(self.logdir, FOLDER))
         self._histograms = histograms
+        self._events = Folder(self.logdir, "")
         self._start_afresh()
 
     def _start_afresh(self) -> None:
+        """A forked child does this too, since another thread may have been writing."""
         self._pid = forks.pid
         self._lock = threading.Lock()
-        self._events = Folder(self.logdir, "")
         self._files = TensorFiles(self.logdir, self.worker, Problems(), version=1)
 
     def write_tensor(
