@@ -5,8 +5,11 @@ import json
 import math
 import pickle
 import shutil
+import signal
 import sys
+from collections import OrderedDict
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,6 +20,7 @@ from support.logs import ALL, iterations, log, without_record
 
 import tune_loggers
 from tune_loggers import LOGGERS, CSVLogger, JsonLogger, Logger, TF2Logger, UnifiedLogger, read_results
+from tune_loggers.core.config import Config
 
 every_format = pytest.mark.parametrize("logger", ALL)
 
@@ -200,6 +204,15 @@ def test_a_config_that_is_changed_in_place_is_noticed(first, change, tmp_path):
     plain = [value.tolist() if isinstance(value, np.ndarray) else value for value in (first, first, change)]
     expected = [{"k": "int"} if isinstance(value, dict) else value for value in plain]
     assert repr([row["config"]["nested"]["value"] for row in files.json_rows(tmp_path)]) == repr(expected)
+
+
+def test_classes_enum_members_and_functions_in_a_config_are_told_apart():
+    first = {"kinds": [dict, OrderedDict], "signal": signal.SIGINT, "function": lambda: 1}
+    config = Config(first, is_watched=True)
+    assert config.matches(cloudpickle.loads(cloudpickle.dumps(first)))  # as it comes from a worker
+    changes = {"kinds": [OrderedDict, dict], "signal": signal.SIGTERM, "function": iterations}
+    for key, value in [*changes.items(), ("kinds", [dict, list]), ("kinds", [dict, tuple])]:
+        assert not config.matches({**first, key: value})
 
 
 @pytest.mark.parametrize("sweep", ["retry", "pbt"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
+from enum import Enum
 from functools import cached_property
 from types import FunctionType
 from typing import Any
@@ -12,7 +13,7 @@ from tune_loggers.core.json_text import to_json, to_params_json
 from tune_loggers.core.problems import pass_on_signals
 from tune_loggers.core.values import ADDRESS, Simplifier
 
-_NAMED = (type, FunctionType)
+_Memo = dict[int, tuple[int, Any]]
 
 
 class Config:
@@ -25,7 +26,7 @@ class Config:
         #: What had to be left out or renamed.
         self.notes = [f"In the config: {note}" for note in simplifier.notes]
         # One with notes is beyond a limit, and spelling it out might never end.
-        self._fingerprint = _fingerprint(given) if is_watched and not self.notes else None
+        self._fingerprint = _Fingerprint(given) if is_watched and not self.notes else None
 
     @cached_property
     def json(self) -> bytes:
@@ -38,29 +39,46 @@ class Config:
 
     def matches(self, given: Any) -> bool:
         """Whether ``given`` holds the same now. It is read afresh, since a dict may be changed in place."""
-        return self._fingerprint is not None and _fingerprint(given) == self._fingerprint
+        return self._fingerprint is not None and self._fingerprint.matches(given)
 
 
-class _Fingerprinter(pickle.Pickler):
-    """Spells out plain data at C speed, keeping apart all that the logs do: 1 and True, None and NaN, any two orders.
+class _Fingerprint:
+    """A config spelt out by pickle, which runs at C speed and keeps apart all that the logs do, such as 1 and True.
 
-    Nothing is ever loaded from it. Other objects are spelt as they would be logged, so none of them is pickled.
+    Nothing is ever loaded from it.
     """
 
+    def __init__(self, given: Any) -> None:
+        # Pickle's memo: what is in here is spelt as its number, without a call of Python code.
+        self._known: _Memo = {id(tuple): (0, tuple)}
+        self._spell(given, learn_into=self._known)
+        self._spelt = self._spell(given, learn_into={})
+
+    def matches(self, given: Any) -> bool:
+        return self._spelt is not None and self._spell(given, learn_into={}) == self._spelt
+
+    def _spell(self, given: Any, learn_into: _Memo) -> bytes | None:
+        try:
+            speller = _Speller(spelt := io.BytesIO())
+            speller.fast = True  # It need not remember which other parts are the same object.
+            speller.memo, speller.constants = self._known, learn_into
+            speller.dump(given)
+        except Exception as error:  # such as for a config that is nested too deeply
+            pass_on_signals(error)
+            return None
+        return spelt.getvalue()
+
+
+class _Speller(pickle.Pickler):
+    """Spells what is not plain data as it would be logged, so that none of the user's objects is pickled."""
+
+    #: Collects the classes and enum members, which are the same objects in every copy of a config.
+    constants: _Memo
+
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, _NAMED):
-            return NotImplemented if value is tuple else (tuple, (value.__name__,))
+        if type(value) is FunctionType:  # A lambda is another object in each result that a worker sends.
+            return tuple, (value.__name__,)
+        if isinstance(value, (type, Enum)):
+            self.constants.setdefault(id(value), (len(self.constants), value))
         plain = Simplifier().plain(value)
         return tuple, ([plain.dtype.str, plain.shape, plain.tobytes()] if hasattr(plain, "dtype") else [[plain]],)
-
-
-def _fingerprint(given: Any) -> bytes | None:
-    spelt = io.BytesIO()
-    try:
-        pickler = _Fingerprinter(spelt)
-        pickler.fast = True  # It need not remember which parts are the same object.
-        pickler.dump(given)
-    except Exception as error:  # such as for a config that is nested too deeply
-        pass_on_signals(error)
-        return None
-    return spelt.getvalue()

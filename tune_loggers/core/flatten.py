@@ -202,7 +202,7 @@ def flatten_apart_from_config(result: Mapping[Any, Any], last_config: Config | N
         row.notes = simplifier.notes + row.notes
         return row
     given = result.get(CONFIG)
-    if given is None or not (isinstance(given, Mapping) or hasattr(type(given), "to_dict")):
+    if given is None or not (isinstance(given, (dict, Mapping)) or hasattr(type(given), "to_dict")):
         return flatten(result)
     row = flatten({**result, CONFIG: None})
     row.config = last_config if last_config and last_config.matches(given) else Config(given, is_watched=True)
@@ -242,16 +242,15 @@ def _walk(
     if (depth >= MAX_DEPTH or len(outline) + len(mapping) > MAX_KEYS) and not is_plain:
         raise _IrregularError
     outline.append(tuple(mapping))
-    number_types = _NUMBER_TYPES
     for value in mapping.values():
-        kind = type(value)
-        if kind is float or kind in number_types:
+        if type(value) in _NUMBER_TYPES:
             numbers.append(value)
             continue
+        kind = type(value)
         if not (kind is dict or kind is bool or value is None or (kind is str and value.isascii()) or is_plain):
             value = _plain(value)  # noqa: PLW2901
             kind = type(value)
-            if kind in number_types:
+            if kind in _NUMBER_TYPES:
                 numbers.append(value)
                 continue
         outline.append(len(numbers))
