@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -78,6 +79,10 @@ def lock_on(file: str) -> Lock:
 
 def process_mark(pid: int) -> str | None:
     """What tells a running process from any other that has had its id, or None if none has that id now."""
+    return _own_mark(pid) if pid == forks.pid else _read_mark(pid)
+
+
+def _read_mark(pid: int) -> str | None:
     if sys.platform == "win32":  # There, os.kill would end the process.
         return "" if pid == forks.pid else None
     with ignoring(OSError), open(f"/proc/{pid}/stat") as stat, open("/proc/sys/kernel/random/boot_id") as boot:
@@ -88,3 +93,6 @@ def process_mark(pid: int) -> str | None:
     except (OSError, OverflowError) as error:
         return "" if isinstance(error, PermissionError) else None
     return ""
+
+
+_own_mark = lru_cache(maxsize=1)(_read_mark)  # It is slow to read in a process with many threads.

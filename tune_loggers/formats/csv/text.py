@@ -17,7 +17,7 @@ _FORMULA = re.compile(FORMULA_START)
 SPREADSHEET_FLAG = re.compile(rb"(?:^|,)(?:TRUE|FALSE)(?:,|\r?$)")
 # Semicolons, bars and tabs too: spreadsheets set up for them would split the cell there.
 _NEEDS_QUOTES = re.compile(r'[",;|\t\r\n]|^\s|^\ufeff')
-_SPECIAL = re.compile(r"""[",;|\t\r\n\0]|^['\s=+\-@\ufeff]""")
+_ORDINARY = re.compile(r'\w[^",;|\t\r\n\0]*')
 
 
 def text_cell(text: str, escape_formulas: bool = True) -> bytes:
@@ -25,7 +25,7 @@ def text_cell(text: str, escape_formulas: bool = True) -> bytes:
     >>> text_cell("plain"), text_cell('say "a,b"'), text_cell("=1+1")
     (b'plain', b'"say ""a,b""\"', b"'=1+1")
     """
-    if not _SPECIAL.search(text):
+    if _ORDINARY.fullmatch(text):
         return text.encode()
     text = text.replace("\0", "\\x00")  # pandas would cut the cell there
     if escape_formulas and _FORMULA.match(text):

@@ -17,17 +17,18 @@ _SIMPLE = frozenset({str, bool, type(None)})
 class _Template(NamedTuple):
     parts: list[bytes]  # keys and punctuation, with a gap for each value
     pick: Callable[[Sequence[bytes]], Sequence[bytes]]
+    config_position: int
 
 
 def json_line(row: Row) -> bytes:
-    template = row.shape.shared(_template)
+    parts, pick, config_position = row.shape.shared(_template)
     texts = row.texts()[0]
     if row.others:
         texts = texts + [dumps(v) if type(v) in _SIMPLE else to_json(v) for v in row.for_text]
-    if row.config is not None:
-        texts[row.shape.position(row.shape.leaves[row.shape.tree[CONFIG]])] = row.config.json
-    parts = template.parts.copy()
-    parts[1::2] = template.pick(texts)
+        if row.config is not None:
+            texts[config_position] = row.config.json
+    parts = parts.copy()
+    parts[1::2] = pick(texts)
     return b"".join(parts)
 
 
@@ -48,4 +49,5 @@ def _template(shape: Shape) -> _Template:
 
     add({key: child for key, child in shape.tree.items() if key != CSV_FIELDNAMES})
     parts[-1] += b"\n"
-    return _Template(parts, picker(positions))
+    config = shape.by_tag.get(CONFIG)
+    return _Template(parts, picker(positions), shape.position(config) if config else -1)
