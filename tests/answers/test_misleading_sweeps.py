@@ -196,3 +196,16 @@ def test_a_mean_curve_names_the_seed_that_diverged(tmp_path, warned):
     plot_results(tmp_path, "loss", over="seed")
     assert warned() == ["The mean curves of 'loss' leave out the NaN or infinite values of b."]
     assert "NaN or infinite values of b." in report_results(tmp_path, "loss", "min", over="seed").html
+
+
+def test_keras_training_and_validation_do_not_silently_pass_for_seeds(tmp_path, warned):
+    for seed in (0, 1):
+        for name, loss in [("train", 1), ("validation", 5)]:
+            with SummaryWriter(tmp_path / f"seed_{seed}" / name) as writer:
+                writer.add_scalar("loss", loss + seed, 1)
+    assert list(summarize_results(tmp_path, "loss", "min", over="sweep", where="trial=validation")["best/mean"]) == [
+        5.5
+    ]
+    assert not any("as if they were seeds" in message for message in warned())
+    summarize_results(tmp_path, "loss", "min", over="trial")
+    assert "train and validation as if they were seeds" in warned()[-1]

@@ -19,6 +19,8 @@ from tune_loggers.reading.statuses import Config, TrialInfo
 Over = str | Iterable[str] | None
 
 SWEEP = "sweep"
+# Keras logs one model's curves into these two directories. With no log above them, they look like two trials.
+_KERAS_RUNS = {"train", "validation"}
 
 
 def identity(value: Any) -> Any:
@@ -104,6 +106,8 @@ class Grouping:
         if mixed := [g for g in groups.values() if len({trials[index].sweep for index in g.members}) > 1]:
             sweeps = sorted({trials[index].sweep for group in mixed for index in group.members})
             self._note(f"Combined trials of the sweeps {listed(sweeps)}; --by sweep keeps them apart.")
+        if any({trials[index].folder.name for index in group.members} >= _KERAS_RUNS for group in groups.values()):
+            self._note("Combined runs named train and validation as if they were seeds; --where trial=... chooses one.")
         if unsound := [trial for trial in trials if trial.results and not trial.is_sound]:
             self._note(f"Left {counted(len(unsound), 'failed or replaced trial')} out of the means.", logging.INFO)
         return list(groups.values())
