@@ -153,6 +153,25 @@ def test_a_fetch_that_never_works_loses_nothing(ending, trial, outage, monkeypat
     assert logged_ids(continued) == [[3, 4, 5]] * 3
 
 
+@pytest.mark.parametrize("while_it_runs", [True, False])
+def test_rows_that_only_tunes_staging_has_outlast_an_outage_at_the_restart(while_it_runs, tmp_path):
+    trial, outage = make_trial(tmp_path), Unreachable()
+    rays = [stock.CSVLoggerCallback(), stock.JsonLoggerCallback()]
+    run(rays, trial, [1, 2])
+    end(rays, trial)
+    trial.storage.storage_filesystem = fs.PyFileSystem(outage)
+    outage.get_file_info_selector = outage.open_input_stream
+    run(ours := logger_callbacks(upload_every=0.05), trial, [3, 4])
+    outage.down = False
+    del outage.get_file_info_selector
+    if while_it_runs:
+        wait_for(lambda: ours[0].on_step_end(0, [trial]) or not ours[0]._runs[trial].waits_for_storage)
+    end(ours, trial)
+    shutil.copytree(trial.local_path, trial.path, dirs_exist_ok=True)  # as Tune does
+    assert [row["id"] for row in files.json_rows(trial.path)] == [1, 2, 3, 4]
+    assert [row["id"] for row in files.csv_rows(trial.path)] == ["1", "2", "3", "4"]
+
+
 def test_a_new_trial_that_runs_wholly_within_an_outage(tmp_path):
     trial, callbacks, outage = make_trial(tmp_path), logger_callbacks(), Unreachable()
     trial.storage.storage_filesystem = fs.PyFileSystem(outage)

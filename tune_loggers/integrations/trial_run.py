@@ -67,7 +67,7 @@ class TrialRun:
             try:
                 self.mirror.may_divert = is_new and not self.mirror.takeover.has_leftovers
                 if not self.mirror.may_divert:
-                    self.mirror.takeover.store_unsynced(Path(trial.local_path))
+                    self.mirror.takeover.unsynced = Path(trial.local_path)
                     self.mirror.takeover.connect()
             except OSError as error:
                 self._backlog = []

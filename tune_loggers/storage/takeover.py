@@ -51,6 +51,8 @@ class Takeover:
         self.is_connected = False
         #: What `connect` found, if storage has a history that the files being written here do not continue.
         self.unmerged: Ledger | None = None
+        #: Tune's own staging directory. `connect` first stores its logs, where they go further than the stored ones.
+        self.unsynced: Path | None = None
 
     @property
     def has_leftovers(self) -> bool:
@@ -64,8 +66,7 @@ class Takeover:
         self._staging.ledger().save()
         self.is_connected = True
 
-    def store_unsynced(self, directory: Path) -> None:
-        """Before `connect`: store the logs in Tune's own staging ``directory`` that go further than the stored ones."""
+    def _store_unsynced(self, directory: Path) -> None:
         if not (logs := [path for path in directory.glob("*") if is_log(path.name)]):
             return
         sizes = self._store.sizes(recursive=False)
@@ -93,6 +94,9 @@ class Takeover:
         staging.enter()  # again, since an earlier user may have been removing the local copy
         if self.is_connected:
             return
+        if self.unsynced:
+            self._store_unsynced(self.unsynced)
+            self.unsynced = None
         if staging.has_other_users() and (ledger := staging.ledger()).is_known:
             if any(map(self.wanted, ledger.unfetched)):  # A summary writer, say, has no use for a logger's files.
                 self.fetch_missing()
