@@ -188,6 +188,16 @@ def test_watch_shows_what_is_new_and_fits_the_screen(tmp_path):
 
 
 @pytest.mark.slow
+def test_watch_waits_for_a_sweep_that_has_not_begun(tmp_path):
+    def until(shown):
+        if "Waiting for a trial" in shown and not (tmp_path / "sweep").exists():
+            trial(tmp_path / "sweep" / "a", [1])
+        return "1 finished" in shown
+
+    assert "1 trial" in on_terminal("status", tmp_path / "sweep", "--watch", "--every", "0.1", until=until)
+
+
+@pytest.mark.slow
 def test_on_a_bucket(sweep, s3):
     from pyarrow import fs
 

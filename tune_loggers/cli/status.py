@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,6 +15,7 @@ from tune_loggers.analysis.text import spelt_out
 from tune_loggers.cli import options
 
 if TYPE_CHECKING:
+    from tune_loggers.analysis.survey import Survey
     from tune_loggers.outputs.status import StatusView
 
 
@@ -36,7 +39,8 @@ def command(path: Any, metric: str | None, mode: Any, watch: bool, every: float,
 
     if mode and not metric:
         raise click.UsageError("--mode needs a --metric.")
-    with Survey(path, lambda name: name == metric, may_be_empty=True, **reading) as survey:
+    open_survey = partial(Survey, path, lambda name: name == metric, may_be_empty=True, **reading)
+    with _once_a_trial_exists(open_survey, every) if watch else open_survey() as survey:
         view = StatusView(survey, Criterion(metric, mode) if metric else None)
         view.refresh()
         if watch:
@@ -45,6 +49,18 @@ def command(path: Any, metric: str | None, mode: Any, watch: bool, every: float,
         else:
             view.check_metric()
             click.echo("\n".join(view.lines(terminal_width())))
+
+
+def _once_a_trial_exists(open_survey: Callable[[], Survey], every: float) -> Survey:
+    """People start watching as they start the sweep, before Ray has made a directory."""
+    try:
+        return open_survey()
+    except FileNotFoundError as error:
+        click.echo(spelt_out(f"{error} Waiting for a trial; Ctrl-C ends this."), err=True)
+    while True:
+        time.sleep(every)
+        with suppress(FileNotFoundError):
+            return open_survey()
 
 
 def _watch(view: StatusView, every: float) -> None:
