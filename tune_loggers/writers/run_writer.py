@@ -15,13 +15,12 @@ from tensorboardX.proto.summary_pb2 import Summary
 
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.records import frame
-from tune_loggers.formats.events.summaries import own_tag
+from tune_loggers.formats.events.summaries import own_tag, plugin_of
 from tune_loggers.writers.buffer import Buffer
 from tune_loggers.writers.folder import EVENTS, Parcel, inside
 
 # These plugins find their data by a fixed tag, or (mesh) by a name that the caller has prefixed.
 _NEVER_PREFIXED = ("hparams", "custom_scalars", "mesh")
-_PLUGIN_OF_FIELD = {"simple_value": "scalars", "histo": "histograms", "image": "images", "audio": "audio"}
 
 
 class TagKinds:
@@ -75,7 +74,7 @@ class RunWriter(FileWriter):
     def _add(self, event: Any, step: Any, walltime: Any) -> None:
         event.step, event.wall_time = self.when(step if step is not None else event.step or None, walltime)
         for value in event.summary.value:
-            plugin = _PLUGIN_OF_FIELD.get(value.WhichOneof("value")) or value.metadata.plugin_data.plugin_name
+            plugin = plugin_of(value)
             if plugin not in _NEVER_PREFIXED:
                 tag = self._prefix + value.tag
                 # A tensor need name its plugin only the first time.

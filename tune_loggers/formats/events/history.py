@@ -16,14 +16,9 @@ from tune_loggers.formats.events import hparams
 from tune_loggers.formats.events.event_file import event_files
 from tune_loggers.formats.events.position import Position, read_position
 from tune_loggers.formats.events.records import RecordScanner
+from tune_loggers.formats.events.summaries import plugin_of
 
-_OLD_STYLE_PLUGINS = {"simple_value": "scalars", "histo": "histograms", "image": "images", "audio": "audio"}
 _SHORT_RECORD = 1024
-
-
-def plugin_of(value: Any) -> str:
-    """The plugin that shows a summary value; empty if only an earlier value of its tag says."""
-    return str(_OLD_STYLE_PLUGINS.get(value.WhichOneof("value")) or value.metadata.plugin_data.plugin_name)
 
 
 class History:

@@ -12,6 +12,8 @@ from tune_loggers.core.options import Globs, Options, TagFilter
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.encode import ScalarTemplate, scalar_summary, text_summary
 
+_OLD_STYLE_PLUGINS = {"simple_value": "scalars", "histo": "histograms", "image": "images", "audio": "audio"}
+
 
 class _Plan(NamedTuple):
     tags: list[str]
@@ -90,6 +92,11 @@ class Summaries:
 
     def _tag(self, key: str, plugin: str) -> str:
         return own_tag(self._prefix + key, plugin, self._plugins, self._problems)
+
+
+def plugin_of(value: Any) -> str:
+    """The plugin that shows a summary value; empty if only an earlier value of its tag says."""
+    return str(_OLD_STYLE_PLUGINS.get(value.WhichOneof("value")) or value.metadata.plugin_data.plugin_name)
 
 
 def own_tag(usual: str, plugin: str, plugins: dict[str, str], problems: Problems) -> str:
