@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import random
 import tracemalloc
 
 import pandas as pd
@@ -259,6 +260,19 @@ def test_a_resaved_params_file(encoding, tmp_path):
     log(tmp_path, RESULTS[:1])
     (tmp_path / "params.json").write_bytes('{\r\n "name": "é"\r\n}\r\n'.encode(encoding))
     assert list(read_results(tmp_path)["config/name"]) == ["é"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("logger", [JsonLogger, CSVLogger])
+def test_text_that_is_unlike_prose_does_not_mislead_the_decoding(logger, encoding, tmp_path, warned):
+    pieces, rng = ["é", "\x1b[32m", "→", "日本", "😀", "µ", "±", "€", "x", "…", "²"], random.Random(0)
+    notes = ["".join(rng.choices(pieces, k=rng.randint(1, 12))) for _ in range(60)]
+    for number, note in enumerate(notes):
+        directory = log(tmp_path / f"{number:02d}", [{"loss": 0.5, "note": note}], loggers=[logger])
+        path = directory / ("result.json" if logger is JsonLogger else "progress.csv")
+        path.write_bytes(path.read_bytes().decode().encode(encoding))
+    assert list(read_results(tmp_path)["note"]) == notes
+    assert not warned()
 
 
 @pytest.mark.parametrize(("logger", "name"), [(JsonLogger, "result.json"), (CSVLogger, "progress.csv")])

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
 
 #: Tells the user about a problem with the file being read.
 Warn = Callable[[str], None]
@@ -11,7 +15,7 @@ Warn = Callable[[str], None]
 #: How much of a file is parsed at a time.
 BLOCK_BYTES = 2**22
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1", "utf_16_le", "utf_16_be"]  # the likeliest first
 _NOT_ASCII = bytes(range(128, 256))
 
 
@@ -35,9 +39,14 @@ def as_utf8(data: bytes, warn: Warn) -> bytes:
     from charset_normalizer import from_bytes
 
     # Without its last bytes, since a file that is being written may end inside a character.
-    best = from_bytes(data.rstrip(_NOT_ASCII), cp_isolation=_ENCODINGS, threshold=math.inf, steps=1).best()
-    assert best is not None  # Any bytes are Latin-1.
-    if not best.encoding.startswith("utf"):
+    possible = from_bytes(data.rstrip(_NOT_ASCII), cp_isolation=_ENCODINGS, threshold=math.inf, steps=1)
+    encoding = min(possible, key=_oddness).encoding  # There is always one: any bytes are Latin-1.
+    if not encoding.startswith("utf"):
         warn("is not UTF-8, so it is read as Windows-1252; check its accented letters")
-    text = data.decode(best.encoding, "replace").removeprefix("\ufeff").encode()
+    text = data.decode(encoding, "replace").removeprefix("\ufeff").encode()
     return data if text == data else text
+
+
+def _oddness(reading: CharsetMatch) -> tuple[int, int]:
+    """A log starts with a brace or a column's name. The library ranks by likeness to prose, which a log is not."""
+    return sum(not "\0" < character < "\x80" for character in str(reading)[:2]), _ENCODINGS.index(reading.encoding)
