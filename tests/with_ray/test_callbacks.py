@@ -184,6 +184,18 @@ def test_a_new_trial_that_runs_wholly_within_an_outage(tmp_path):
     assert logged_ids(trial.path) == [[1, 2]] * 3
 
 
+def test_a_pause_that_comes_steps_after_the_trials_last_result_is_recorded(tmp_path):
+    """Synchronous PBT pauses a trial that is still saving, when another one reports."""
+    trial, callbacks = make_trial(tmp_path), logger_callbacks()
+    run(callbacks, trial, [1])
+    for status in ("RUNNING", "RUNNING", "PAUSED", "PAUSED"):
+        trial.status = status
+        for callback in callbacks:
+            callback.on_step_end(0, [trial])
+    assert [entry["status"] for entry in files.record(local_copy(trial), "ended")] == ["paused"]
+    end(callbacks, trial)
+
+
 def test_a_subclass_of_a_callback_decides_what_its_own_file_gets(tmp_path):
     class Sparse(CSVLoggerCallback):
         def log_trial_result(self, iteration, trial, result):

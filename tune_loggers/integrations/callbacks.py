@@ -97,20 +97,19 @@ class _Callback(stock.LoggerCallback):
     def log_trial_save(self, trial: Any) -> None:
         if run := self._runs.get(trial):
             run.saved()
-            self._watched.add(run)
 
     def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         if run := self._runs.get(trial):
             run.failed_and_retries()
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        """Tune has no hook for a pause, so the trials that something happened to in this step are looked at."""
-        if self._watched:
-            for run in self._watched:
-                run.catch_up_with_storage()
-                if run.trial.status == "PAUSED":
-                    run.paused()
-            self._watched = {run for run in self._watched if run.waits_for_storage}
+        """Tune has no hook for a pause, and one trial's result may pause another, so each running one is looked at."""
+        for run in [run for run in self._watched if run.trial.status == "PAUSED" or run.waits_for_storage]:
+            run.catch_up_with_storage()
+            if run.trial.status == "PAUSED":
+                run.paused()
+                if not run.waits_for_storage:
+                    self._watched.discard(run)
         for trial in self._unsettled.failed_unannounced(trials):
             self.on_trial_error(iteration, trials, trial)
 
