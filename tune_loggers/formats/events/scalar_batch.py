@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from itertools import chain
+from operator import itemgetter
 
 import numpy as np
 from google_crc32c import value as crc32c
@@ -26,11 +26,13 @@ def scalar_records(scalars: Sequence[tuple[bytes, float, int, float]]) -> bytes:
     """A record for each ``(scalar_head(tag), value, step, wall_time)``."""
     if not scalars:
         return b""
-    heads, values, steps, wall_times = zip(*scalars, strict=True)
+    # zip(*scalars) would make an iterator for each, and so keep the garbage collector busy.
+    heads, values, steps, wall_times = (map(itemgetter(place), scalars) for place in range(4))
     openings = np.empty(len(scalars), _OPENING)
-    openings["wall_time_field"], openings["wall_time"], openings["step_field"] = WALL_TIME_FIELD, wall_times, STEP_FIELD
+    openings["wall_time_field"], openings["step_field"] = WALL_TIME_FIELD, STEP_FIELD
+    openings["wall_time"] = np.fromiter(wall_times, "<f8", len(scalars))
     with np.errstate(over="ignore"):
-        floats = np.array(values, "<f8").astype("<f4")
+        floats = np.fromiter(values, "<f8", len(scalars)).astype("<f4")
     fields = zip(openings.view("V10").tolist(), map(varint, steps), heads, floats.view("V4").tolist(), strict=True)
     return _framed(list(map(b"".join, fields)))
 
@@ -46,4 +48,6 @@ def sound_records(data: bytes) -> tuple[list[bytes], int]:
 
 def _framed(payloads: list[bytes]) -> bytes:
     checksums = masked(np.fromiter(map(crc32c, payloads), "<u4", len(payloads))).view("V4").tolist()
-    return b"".join(chain.from_iterable(zip(map(header, map(len, payloads)), payloads, checksums, strict=True)))
+    parts = [b""] * (3 * len(payloads))
+    parts[0::3], parts[1::3], parts[2::3] = map(header, map(len, payloads)), payloads, checksums
+    return b"".join(parts)
