@@ -183,7 +183,10 @@ class TrialRun:
             self._backlog = None
             self.run.problems.attempt(partial(self.run.set_status, status, error))
         loggers = self._loggers.pop(id(callback))
-        self.run.call(loggers, "close") if self._loggers else self.run.close(loggers, wait=False)
+        if self._loggers:
+            self.run.call(loggers, "close")
+        else:
+            self.run.close(loggers, wait=False)
 
     @property
     def is_closed(self) -> bool:

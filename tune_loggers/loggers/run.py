@@ -150,9 +150,10 @@ class Run:
         seats, others = [], []
         for logger in loggers:
             seat = self._seats.get(id(logger))
-            seats.append(seat) if seat and seat.takes_rows and "on_result" not in vars(logger) else others.append(
-                logger
-            )
+            if seat and seat.takes_rows and "on_result" not in vars(logger):
+                seats.append(seat)
+            else:
+                others.append(logger)
         deliver = partial(self.directory.lock.holding, self._fanout.deliver, seats, is_shared)
         if not others:
             return deliver
@@ -237,7 +238,10 @@ class Run:
 
     def end_with(self, error: BaseException) -> None:
         """Ctrl-C and ``sys.exit`` interrupt a run, and any other error fails it."""
-        self.set_status(FAILED, error) if isinstance(error, Exception) else self.set_status(INTERRUPTED)
+        if isinstance(error, Exception):
+            self.set_status(FAILED, error)
+        else:
+            self.set_status(INTERRUPTED)
 
     def pause(self) -> None:
         """Record that the run has paused. It stays open, and goes on with its next restart."""

@@ -48,7 +48,10 @@ def open_mirror(location: Location, problems: Problems, upload_every: float, wan
 
     mirror = Mirror(location, problems, upload_every, wanted or is_of_this_run)
     try:
-        mirror.takeover.connect() if wanted else mirror.takeover.start_empty()
+        if wanted:
+            mirror.takeover.connect()
+        else:
+            mirror.takeover.start_empty()
     except OSError as error:
         mirror.abandon()
         raise OSError(f"Cannot fetch the run in {location} to continue it: {error}") from None

@@ -228,7 +228,10 @@ class Mirror(Directory):
             if is_last and (changed := self._staging.changed(ledger)):
                 raise OSError(f"{changed[0]} is still being written")
             self.is_open = self._is_closing = False
-            self._staging.remove() if is_last else self._staging.leave()
+            if is_last:
+                self._staging.remove()
+            else:
+                self._staging.leave()
 
     def _upload_each(self, ledger: Ledger, contents: dict[str, _Snapshot], is_last: bool) -> None:
         failure = None
