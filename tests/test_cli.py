@@ -5,29 +5,34 @@ import sys
 from contextlib import suppress
 
 import pytest
+from support import cli as in_process
 from support import files
 from support.logs import iterations, log
-
-pytestmark = pytest.mark.slow
 
 COMMAND = [sys.executable, "-m", "tune_loggers"]
 
 
 @pytest.fixture
-def cli(tmp_path):
+def cli(tmp_path, monkeypatch):
     log(tmp_path / "exp/a", iterations(1, 2, 3) + iterations(2, 3), {"seed": 0, "name": "[bold]\x1b[2J"})
     log(tmp_path / "exp/b", iterations(1, loss=0.5), {"seed": 1, "name": "x"})
     (tmp_path / "empty").mkdir()
     (tmp_path / "taken.csv").write_text("old")
 
-    def run(line, command=COMMAND):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, command=None):
+        """In this process, unless a ``command`` is given to start another."""
+        if command is None:
+            return in_process.call(*line.split())
         return subprocess.run([*command, *line.split()], cwd=tmp_path, capture_output=True, text=True, check=False)
 
     return run
 
 
+@pytest.mark.slow
 def test_export_to_standard_output(cli):
-    done = cli("export exp --include loss --exclude config/name")
+    done = cli("export exp --include loss --exclude config/name", COMMAND)
     assert done.stdout == "trial,step,loss,config/seed\na,1,1,0\na,2,2,0\na,3,3,0\nb,1,0.5,1\n"
     assert done.stderr == "Left out 2 row(s) that a restore superseded; --all-rows keeps them.\n"
 
@@ -81,14 +86,22 @@ def test_a_mistake_is_one_line(line, message, cli, tmp_path):
     assert (tmp_path / "taken.csv").read_text() == "old"
 
 
+@pytest.mark.slow
+def test_a_mistake_ends_the_process_with_an_error(cli):
+    done = cli("export nowhere", COMMAND)
+    assert (done.returncode, done.stdout, done.stderr) == (1, "", "error: nowhere does not exist.\n")
+
+
+@pytest.mark.slow
 def test_a_missing_extra_is_one_line(cli):
     without = files.python_command(
-        "import sys; sys.modules['matplotlib'] = None; import tune_loggers.cli as c; c.main()"
+        "import runpy, sys; sys.modules['matplotlib'] = None; runpy.run_module('tune_loggers', run_name='__main__')"
     )
     (error,) = cli("plot exp --metric loss -o out.png", without).stderr.splitlines()
     assert "'plot' extra" in error
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy(cli):
     done = cli("export --help", [sys.executable, "-X", "importtime", "-m", "tune_loggers"])
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
@@ -97,6 +110,7 @@ def test_help_imports_nothing_heavy(cli):
     assert not {"ray", "pandas", "numpy", "pyarrow"} & imported
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(cli, tmp_path):
     ours, theirs = pty.openpty()
     command = [*COMMAND, "export", "exp", "-o", "out.csv"]
@@ -110,6 +124,7 @@ def test_a_terminal_gets_a_progress_bar(cli, tmp_path):
     assert b"Writing" in shown
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_no_error(tmp_path):
     log(tmp_path, iterations(*range(1, 20_000)))
     with subprocess.Popen([*COMMAND, "export", tmp_path], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as export:

@@ -8,10 +8,9 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support import files
+from support import cli, files
 
 import tune_loggers
-from tune_loggers.core.options import Options
 
 PAGES = [files.ROOT / "README.md", files.ROOT / "CONTRIBUTING.md", *sorted((files.ROOT / "docs").glob("*.md"))]
 
@@ -23,12 +22,14 @@ def blocks(page, language):
 @pytest.mark.slow
 @pytest.mark.full
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_samples_run(page, tmp_path):
+def test_samples_run(page, tmp_path, monkeypatch):
     (tmp_path / "samples.py").write_text("\n".join(blocks(page, "python")))
     files.run([sys.executable, "samples.py"], cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
     for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("tune-loggers") and " board " not in line and "--watch" not in line:  # Those never end.
-            files.run([sys.executable, "-m", "tune_loggers", *shlex.split(line)[1:]], cwd=tmp_path)
+            done = cli.call(*shlex.split(line)[1:])
+            assert done.returncode == 0, (line, done.stderr)
 
 
 def test_ci_runs_the_readmes_test_command():
@@ -60,6 +61,8 @@ def test_the_reference_is_current_and_every_argument_is_described():
                 assert parameter.name in method.__doc__, (name, key)
 
 
-def test_every_option_is_described():
+def test_every_option_is_described(tmp_path):
+    options = vars(tune_loggers.tf2_logger_creator_factory("a", tmp_path))["_options"]  # as users' pickles have them
+    assert "upload_every" in options
     manual = (files.ROOT / "docs" / "logging.md").read_text()
-    assert all(f"`{option}`" in manual and option in tune_loggers.Logger.__doc__ for option in Options({}).keywords())
+    assert all(f"`{option}`" in manual and option in tune_loggers.Logger.__doc__ for option in options)

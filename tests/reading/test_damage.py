@@ -4,7 +4,9 @@ import csv
 import io
 import json
 import random
+import tempfile
 import tracemalloc
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -15,25 +17,25 @@ from support.logs import log
 from tensorboard.compat.proto import event_pb2
 
 from tune_loggers import CSVLogger, JsonLogger, TF2Logger, read_results
-from tune_loggers.core.columns import everything
-from tune_loggers.core.decoding import UnreadableError
-from tune_loggers.formats.csv.dialect import Dialect
-from tune_loggers.formats.csv.reader import CsvParser, typed_rows
-from tune_loggers.formats.events import records
-from tune_loggers.formats.events.reader import EventParser
-from tune_loggers.formats.events.table import event_table
-from tune_loggers.formats.json.reader import JsonParser
-from tune_loggers.formats.record import Record
 
 RESULTS = [{"n": n, "note": 'é, "q"\nx', "ok": n > 11, "in": {"n": 0}, "loss": n / 8 - 1} for n in range(10, 15)]
 
 
-def parse(parser, data):
-    return parser.result(data[parser.add(data) :], str)
+def read_file(name, data):
+    """The rows of a run that has only this file, and the reason if there are none."""
+    with tempfile.TemporaryDirectory() as root:
+        Path(root, name).write_bytes(data)
+        try:
+            return read_results(root, all_rows=True).to_dict("records"), ""
+        except ValueError as error:
+            refusal = str(error)
+    assert refusal.startswith("No results could be read")
+    assert "Error" not in refusal, "the reader crashed"
+    return [], refusal
 
 
 def all_events(data):
-    return event_table([parse(EventParser(), data)], all_rows=True, has_record=False).table
+    return read_file("events.out.tfevents.1", data)[0]
 
 
 @pytest.mark.parametrize(("logger", "pattern"), [(JsonLogger, "result.json"), (CSVLogger, "*.csv"), (TF2Logger, "ev*")])
@@ -83,7 +85,7 @@ def test_one_bad_trial_does_not_fail_the_rest(tmp_path, warned):
 def test_a_false_length_allocates_nothing(tmp_path):
     (path,) = files.event_files(log(tmp_path, RESULTS, loggers=[TF2Logger]))
     whole = path.read_bytes()
-    path.write_bytes(records.header(2**31) + records.header(2**60) + whole)
+    path.write_bytes(files.record_header(2**31) + files.record_header(2**60) + whole)
     read_results(tmp_path)  # so that imports are not counted
     tracemalloc.start()
     try:
@@ -111,23 +113,29 @@ def damage(data, edits):
     return data
 
 
+def scalar_record(step, tag):
+    summary = {"value": [{"tag": tag, "simple_value": step / 2}]}
+    return files.framed(event_pb2.Event(wall_time=1, step=step, summary=summary).SerializeToString())
+
+
+OF_MANY_LENGTHS = [scalar_record(n, "t" * (10 * n + 1)) for n in range(11)]
+
+
 @settings(max_examples=300)
 @given(EDITS)
 def test_fuzzed_records_give_exactly_the_untouched_ones(edits):
-    payloads = [bytes([n]) * (10 * n) for n in range(1, 12)]
-    data = damage(b"".join(map(records.frame, payloads)), edits)
-    assert list(records.RecordScanner(io.BytesIO(data), len(data))) == [p for p in payloads if records.frame(p) in data]
+    data = damage(b"".join(OF_MANY_LENGTHS), edits)
+    assert [row["step"] for row in all_events(data)] == [n for n, known in enumerate(OF_MANY_LENGTHS) if known in data]
 
 
 @given(EDITS)
 def test_a_fuzzed_event_file_gives_exactly_the_untouched_scalars(edits):
     def record(step):
-        summary = {"value": [{"tag": f"t{step % 2}", "simple_value": step / 2}]}
-        return records.frame(event_pb2.Event(wall_time=1, step=step, summary=summary).SerializeToString())
+        return scalar_record(step, f"t{step % 2}")
 
     steps = [-3, 0, 1, 2, 127, 128, 2**20]
     data = damage(b"".join(map(record, steps)), edits)
-    found = [(row["step"], row[f"t{row['step'] % 2}"]) for row in all_events(data).to_pylist()]
+    found = [(row["step"], row[f"t{row['step'] % 2}"]) for row in all_events(data)]
     assert found == [(step, step / 2) for step in steps if record(step) in data]
 
 
@@ -139,18 +147,15 @@ def sample(tmp_path_factory):
 @settings(max_examples=400)
 @given(edits=EDITS)
 def test_fuzzed_text_files_never_crash(sample, edits):
-    table = parse(JsonParser(), damage((sample / "result.json").read_bytes(), edits)).table
-    assert table.num_rows >= 20 - 2 * len(edits)
-    try:
-        cells = parse(CsvParser(), damage((sample / "progress.csv").read_bytes(), edits))
-        typed_rows(cells, everything, Dialect(Record()), 0, str).table.validate(full=True)
-    except UnreadableError as refusal:
-        assert "header" in str(refusal) or "thousands" in str(refusal)  # noqa: PT017
+    rows, _ = read_file("result.json", damage((sample / "result.json").read_bytes(), edits))
+    assert len(rows) >= 20 - 2 * len(edits)
+    rows, refusal = read_file("progress.csv", damage((sample / "progress.csv").read_bytes(), edits))
+    assert rows or "header" in refusal or "thousands" in refusal
 
 
 @given(st.lists(st.binary(max_size=30)))
 def test_fuzzed_events_never_crash(payloads):
-    assert all_events(b"".join(map(records.frame, payloads * 3))).num_rows <= 3 * len(payloads)
+    assert len(all_events(b"".join(map(files.framed, payloads * 3)))) <= 3 * len(payloads)
 
 
 def resave(rows, separator=",", decimal=".", end="\r\n", before="", gap=False, encoding="utf-8", cut=False, **style):

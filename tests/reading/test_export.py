@@ -10,10 +10,10 @@ import openpyxl
 import pandas as pd
 import pytest
 from support import files
+from support.limits import set_limit
 from support.logs import log
 
 from tune_loggers import JsonLogger, SummaryWriter, export_results, plot_results, read_results, summarize_results
-from tune_loggers.outputs import to_xlsx
 
 LOSSES = {(0.5, 0): [4, 2, 3], (0.5, 1): [6, 4], (0.25, 0): [3, 1, math.nan], (0.25, 1): [5, 3, 2.5]}
 
@@ -107,7 +107,7 @@ def test_the_summary_sheet_without_a_metric(sweep, tmp_path):
 
 
 def test_rows_beyond_a_sheet_go_on_the_next(sweep, tmp_path, monkeypatch):
-    monkeypatch.setattr(to_xlsx, "MAX_ROWS", 6)
+    set_limit(monkeypatch, "MAX_ROWS", 6)
     export_results(sweep, path := tmp_path / "out.xlsx")
     sheets = pd.read_excel(path, None)
     assert {name: len(sheet) for name, sheet in sheets.items()} == {

@@ -8,9 +8,7 @@ import pytest
 from pyarrow import fs
 from support.logs import ALL, iterations, log, without_record
 
-from tune_loggers import CSVLogger, JsonLogger, SummaryWriter, TF2Logger, read_results
-from tune_loggers.formats.json.reader import JsonParser
-from tune_loggers.reading.results import Reader
+from tune_loggers import CSVLogger, JsonLogger, SummaryWriter, TF2Logger, plot_results, read_results
 
 LIGHTNING = "epoch,step,train_loss,val_loss\n0,49,0.5,\n0,49,,0.75\n1,99,0.25,\n"
 
@@ -52,7 +50,7 @@ def test_a_fractional_epoch_stays_one(tmp_path):
 def test_row_numbers_are_said_once(tmp_path, warned):
     for name in "abc":
         write(tmp_path / name / "progress.csv", "loss\n0.5\n0.25\n")
-    assert [trial.step_key for trial in Reader(tmp_path).trials()] == [None] * 3
+    assert list(read_results(tmp_path)["step"]) == [1, 2] * 3
     (warning,) = warned()
     assert "3 trial(s), such as a, are only row numbers" in warning
 
@@ -75,10 +73,10 @@ def test_lightning_inside_a_trial_is_a_sub_run(tmp_path):
     write(inside / "metrics.csv", LIGHTNING)
     write(inside / "hparams.yaml", "lr: 2\n")
     write(tmp_path / "t" / "metrics.csv", "other\n1\n")
-    trial, sub_run = Reader(tmp_path).trials()
-    assert "other" not in trial.table.column_names
-    assert sub_run.part == "lightning_logs/version_0"
-    assert sub_run.table.select(["config/seed", "config/lr"]).to_pylist()[0] == {"config/seed": 3, "config/lr": 2}
+    frame = read_results(tmp_path)
+    assert "other" not in frame
+    assert list(frame["trial"].unique()) == ["t", "t/lightning_logs/version_0"]
+    assert rows(frame, "config/seed", "config/lr")[1] == [3, 2]
 
 
 def test_hparams_yaml_builds_no_object(tmp_path, warned):
@@ -209,7 +207,8 @@ def test_any_column_can_be_the_step(logger, tmp_path):
     frame = read_results(tmp_path, include="loss", step_key="hours")
     assert frame.iloc[:, 1:].to_numpy().tolist() == [[n / 4, n] for n in (1, 2, 3, 4)]
     assert list(read_results(tmp_path, step_key="training_iteration")["step"]) == [1, 2, 3, 4]
-    assert [trial.step_key for trial in Reader(tmp_path).trials()] == ["timesteps_total"]
+    assert list(read_results(tmp_path)["step"]) == [9, 18, 27, 36]
+    assert plot_results(tmp_path, "loss").axes[0].get_xlabel() == "timesteps_total"
 
 
 def test_a_trial_without_the_chosen_column_is_named(tmp_path, warned):
@@ -237,8 +236,10 @@ def test_wall_time(tmp_path, warned):
 def test_a_trial_that_runs_out_of_memory_is_named(tmp_path, monkeypatch, caplog):
     for name in "abc":
         log(tmp_path / name, [{name: 1}])
-    add = JsonParser.add
-    monkeypatch.setattr(JsonParser, "add", lambda self, data: add(self, data) if b'"a"' in data else bytes(2**62))
+    too_large, real_open = [str(tmp_path / name / "result.json") for name in "bc"], open
+    monkeypatch.setattr(
+        "builtins.open", lambda path, *a, **k: bytes(2**62) if path in too_large else real_open(path, *a, **k)
+    )
     caplog.set_level(logging.INFO, "tune_loggers")
     frame = read_results(tmp_path)
     assert (list(frame["trial"]), frame.attrs["unreadable"]) == (["a"], {"b": "MemoryError", "c": "MemoryError"})

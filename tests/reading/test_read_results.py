@@ -1,19 +1,20 @@
 import json
 import math
 import shutil
+from unittest import mock
 
 import numpy as np
 import pandas as pd
+import pyarrow.json
 import pytest
 from pyarrow import fs
 from support import files
+from support.limits import set_limit
 from support.logs import ALL, iterations, log, without_record
+from support.reads import Reads
+from support.tables import exactly
 
 from tune_loggers import CSVLogger, JsonLogger, SummaryWriter, TF2Logger, UnifiedLogger, read_results
-from tune_loggers.core.columns import everything
-from tune_loggers.formats.json import reader as json_results
-from tune_loggers.formats.json.with_arrow import Names, read_with_arrow
-from tune_loggers.reading.runs import StoredRun
 
 every_format = pytest.mark.parametrize("logger", ALL)
 text_formats = pytest.mark.parametrize("logger", [JsonLogger, CSVLogger])
@@ -102,25 +103,25 @@ def test_values_stay_exact(logger, tmp_path, warned):
         [{"a": [[1], []], "b": {"c": None, "d": math.nan}}, {"b": {"d": 0.1}, "e": ["x"]}],
     ],
 )
-def test_arrow_and_python_read_json_alike(rows, monkeypatch):
-    data = "".join(json.dumps(row) + "\n" for row in rows for _ in range(10)).encode()
-    either = parse_json(data)
-    monkeypatch.setattr(json_results, "read_with_arrow", lambda *arguments: int("not a number"))
-    assert repr(either.to_pydict()) == repr(parse_json(data).to_pydict())
+def test_arrow_and_python_read_json_alike(rows, tmp_path, monkeypatch, warned):
+    (tmp_path / "result.json").write_text("".join(json.dumps(row) + "\n" for row in rows for _ in range(10)))
+    either = exactly(tmp_path)
+    monkeypatch.setattr(pyarrow.json, "read_json", mock.Mock(side_effect=pyarrow.ArrowInvalid))
+    assert either == exactly(tmp_path)
+    assert all("only row numbers" in warning for warning in warned())
 
 
-def parse_json(data):
-    parser = json_results.JsonParser()
-    return parser.result(data[parser.add(data) :], pytest.fail).table
-
-
-def test_results_with_nan_dates_and_lists_take_the_fast_path():
-    data = (files.DATA / "ppo_cartpole_results.jsonl").read_bytes() * 2
-    data += b'{"x": -Infinity, "in": {"day": "2020-01-02"}, "list": [0.5, 0.25]}\n' * 10
-    table = read_with_arrow(data, data.splitlines(), everything, Names())
-    assert (table["in/day"][-1].as_py(), table["list"][-1].as_py()) == ("2020-01-02", "[0.5,0.25]")
-    assert table["x"].to_pylist() == [None] * 10 + [-math.inf] * 10
-    assert math.isnan(table["learners/default_policy/num_trainable_parameters"][1].as_py())
+def test_results_with_nan_dates_and_lists_take_the_fast_path(tmp_path, monkeypatch):
+    data = (files.DATA / "ppo_cartpole_results.jsonl").read_bytes() * 20
+    data += b'{"x": -Infinity, "in": {"day": "2020-01-02"}, "list": [0.5, 0.25]}\n' * 100
+    (tmp_path / "result.json").write_bytes(data)
+    monkeypatch.setattr(json, "loads", parsed_by_python := mock.Mock(wraps=json.loads))
+    frame = read_results(tmp_path, all_rows=True)
+    assert parsed_by_python.call_count < 50
+    assert frame[["in/day", "list"]].iloc[-1].tolist() == ["2020-01-02", "[0.5,0.25]"]
+    texts = {name: texts for name, *_, texts in exactly(tmp_path, all_rows=True)}
+    assert texts["x"] == ("",) * 100 + ("-inf",) * 100
+    assert texts["learners/default_policy/num_trainable_parameters"][1].lower() == "nan"
 
 
 def test_types_are_reconciled_across_trials(tmp_path):
@@ -219,7 +220,7 @@ def test_include_and_exclude(tmp_path, warned):
 
 
 def test_a_set_aside_file_and_late_columns_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("tune_loggers.formats.csv.writer._FREE_REWRITE_BYTES", 0)
+    set_limit(monkeypatch, "_FREE_REWRITE_BYTES", 0)
     (tmp_path / "progress.csv").write_text("k0;x\n0,5;1\n")
     running = CSVLogger({}, tmp_path)
     for n in range(1, 60):
@@ -338,7 +339,6 @@ def test_many_sub_runs_do_not_each_read_all_the_others(tmp_path, monkeypatch):
     with SummaryWriter(tmp_path) as writer:
         writer.add_scalar("x", 1)
         writer.add_scalars("accuracy", dict.fromkeys(map(str, range(50)), 1))
-    reads, follow = [], StoredRun.follow
-    monkeypatch.setattr(StoredRun, "follow", lambda *arguments: reads.append(1) or follow(*arguments))
+    reads = Reads(tmp_path, monkeypatch)
     assert len(read_results(tmp_path)) == 51
-    assert len(reads) < 10 * 51
+    assert 51 <= reads.opens.total() < 10 * 51

@@ -5,6 +5,7 @@ import math
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -12,14 +13,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import files
+from support.limits import set_limit
 from support.logs import ALL, iterations, log, without_record
+from support.reads import Reads
+from support.tables import exactly, names, select
 from tensorboard.compat.proto import event_pb2
 
 from tune_loggers import CSVLogger, JsonLogger, TF2Logger, UnifiedLogger, read_results
-from tune_loggers.core.columns import is_config
-from tune_loggers.formats.events import forms, records
-from tune_loggers.reading import shortcut, sources
-from tune_loggers.reading.results import Reader
 
 TEXTS = ["a", "007", "1", "True", "nan", "null", "NaN", "=1", "'=1", "2020-01-02", 'é,"\n', "[1]", "0x10", " ", "0,5"]
 KINDS = [
@@ -50,46 +50,36 @@ def openings(draw):
     return drawn
 
 
-def exactly(table):
-    """Tells NaN from a gap, and 1 from True."""
-    return [(field.name, field.type, repr(table[field.name].to_pylist())) for field in table.schema]
-
-
-def table_of(path, **options):
-    (trial,) = Reader(path, **options).trials()
-    return trial.table
-
-
 @pytest.fixture
-def csv_reads(monkeypatch):
-    """Whether each read took the CSV in place of the JSON, which small files may now do too."""
-    taken = []
+def takes_csv(monkeypatch):
+    """Tells whether a run is read from its CSV in place of its JSON, which small files may now be too."""
+    set_limit(monkeypatch, "_SMALL_BYTES", 0)
+    reads = Reads("", monkeypatch)
 
-    def spy(*arguments):
-        rows = shortcut.complete_csv(*arguments)
-        taken.append(rows is not None)
-        return rows
+    def check(logdir):
+        reads.clear()
+        read_results(logdir)
+        return reads.bytes[Path(logdir, "result.json")] < Path(logdir, "result.json").stat().st_size
 
-    monkeypatch.setattr("tune_loggers.reading.runs._SMALL_BYTES", 0)
-    monkeypatch.setattr(sources, "complete_csv", spy)
-    return taken
+    return check
 
 
 @pytest.mark.slow
-def test_csv_and_json_give_the_same_table(csv_reads):
+def test_csv_and_json_give_the_same_table(takes_csv):
     @settings(max_examples=120, deadline=None, derandomize=True)
     @given(openings(), st.sampled_from(["a", "in/b", "step (2)", "run_id"]), st.booleans())
     def check(drawn, metric, escape_formulas):
         with tempfile.TemporaryDirectory() as root:
             for config, results in drawn:
                 log(root, results, config, loggers=[CSVLogger, JsonLogger], escape_formulas=escape_formulas)
-            from_csv, one_from_csv = table_of(root), table_of(root, columns=metric.__eq__)
-            assert csv_reads[-1]
+            from_csv, one_from_csv = exactly(root), exactly(root, include=metric)
+            # The JSON's last line is always read, and of a few lines that can be all.
+            assert takes_csv(root) or sum(len(results) for _, results in drawn) < 9
             Path(root, "progress.csv").unlink()
-            assert exactly(from_csv) == exactly(table_of(root))
-            assert exactly(one_from_csv) == exactly(table_of(root, columns=metric.__eq__))
-            assert exactly(one_from_csv) == exactly(from_csv.select(one_from_csv.column_names))
-            assert (metric in one_from_csv.column_names) == (metric in from_csv.column_names)
+            assert from_csv == exactly(root)
+            assert one_from_csv == exactly(root, include=metric)
+            assert one_from_csv == select(from_csv, names(one_from_csv))
+            assert (metric in names(one_from_csv)) == (metric in names(from_csv))
 
     check()
 
@@ -101,10 +91,10 @@ RESULTS = [{**result, "loss": 1 / result["loss"], "acc": 0.25} for result in ite
     ("options", "extra"),
     [({"exclude": "acc"}, {}), ({}, {"csv_fieldnames": ["loss"]}), ({}, {"note": ""}), ({}, {"config": "text"})],
 )
-def test_a_csv_that_left_something_out_is_not_chosen(options, extra, tmp_path, csv_reads):
+def test_a_csv_that_left_something_out_is_not_chosen(options, extra, tmp_path, takes_csv):
     frame = read_results(log(tmp_path, [{**result, **extra} for result in RESULTS], **options))
     assert list(frame["acc"]) == [0.25] * 7
-    assert csv_reads == [False]
+    assert not takes_csv(tmp_path)
 
 
 def rounded(text):
@@ -124,16 +114,17 @@ def rounded(text):
         lambda text: text[:-2],
     ],
 )
-def test_a_changed_csv_is_not_chosen(edit, tmp_path, csv_reads, warned):
+def test_a_changed_csv_is_not_chosen(edit, tmp_path, takes_csv, warned):
     expected = read_results(log(tmp_path, RESULTS))
+    assert takes_csv(tmp_path)
     path = tmp_path / "progress.csv"
     path.write_bytes(edit(path.read_text()).encode())
     pd.testing.assert_frame_equal(read_results(tmp_path), expected, check_exact=True)
-    assert csv_reads == [True, False]
+    assert not takes_csv(tmp_path)
     assert not warned()
 
 
-def test_results_that_only_the_json_has_are_read(tmp_path, csv_reads):
+def test_results_that_only_the_json_has_are_read(tmp_path, takes_csv):
     log(tmp_path / "other_loggers", RESULTS[:3])
     log(tmp_path / "other_loggers", RESULTS[3:], loggers=[JsonLogger])
     path = log(tmp_path / "other_program", RESULTS[:6]) / "result.json"
@@ -141,7 +132,7 @@ def test_results_that_only_the_json_has_are_read(tmp_path, csv_reads):
     assert list(read_results(tmp_path)["step"]) == [*range(1, 8)] * 2
 
 
-def test_a_damaged_record_cannot_vouch_for_the_csv(tmp_path, csv_reads):
+def test_a_damaged_record_cannot_vouch_for_the_csv(tmp_path, takes_csv):
     path = log(tmp_path, [{**RESULTS[0], "note": ""}, *RESULTS[1:]]) / "run.jsonl"
     path.write_text(path.read_text().replace('"partial"', "\0"))
     assert read_results(tmp_path)["note"][0] == ""
@@ -149,19 +140,17 @@ def test_a_damaged_record_cannot_vouch_for_the_csv(tmp_path, csv_reads):
 
 @pytest.mark.parametrize("has_record", [True, False])
 @pytest.mark.parametrize("loggers", [ALL, *([logger] for logger in ALL)])
-def test_blocks_and_columns_do_not_change_the_table(loggers, has_record, tmp_path, monkeypatch, csv_reads):
+def test_blocks_and_columns_do_not_change_the_table(loggers, has_record, tmp_path, monkeypatch, takes_csv):
     for numbers in (range(1, 40), range(30, 60)):
         extra = [{"note": 'é,"\n', f"k{n // 20}": [0.5, n], "odd": math.nan if n % 2 else n} for n in numbers]
         log(tmp_path, map(dict.__or__, iterations(*numbers), extra), {"lr": 1}, loggers=loggers, prefix="p")
-    whole = table_of(tmp_path if has_record else without_record(tmp_path))
-    for module in ("reading.follower", "formats.csv.intact"):
-        monkeypatch.setattr(f"tune_loggers.{module}.BLOCK_BYTES", 97)
-    assert exactly(table_of(tmp_path)) == exactly(whole)
-    one = table_of(tmp_path, columns=lambda name: name.endswith("odd"))
-    assert one.num_rows == 59
-    assert exactly(one) == exactly(
-        whole.select(["trial", "step", one.column_names[2], *filter(is_config, whole.column_names)])
-    )
+    whole = exactly(tmp_path if has_record else without_record(tmp_path))
+    set_limit(monkeypatch, "BLOCK_BYTES", 97)
+    assert exactly(tmp_path) == whole
+    one = exactly(tmp_path, include="*odd")
+    assert len(one[0][-1]) == 59
+    configs = [name for name in names(whole) if name.startswith("config/")]
+    assert one == select(whole, ["trial", "step", names(one)[2], *configs])
 
 
 SCALARS = st.lists(st.tuples(st.sampled_from(["a", "b", "cc"]), st.sampled_from([0, 1, 200, -1])), max_size=40)
@@ -170,32 +159,40 @@ SCALARS = st.lists(st.tuples(st.sampled_from(["a", "b", "cc"]), st.sampled_from(
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(SCALARS, st.booleans())
 def test_events_read_as_arrays_match_protobuf(scalars, all_rows):
-    def record(index, tag, step):
+    """Events that differ only in their numbers are read as arrays. Those of lengths of their own are not."""
+
+    def record(index, tag, step, padding):
         tensor = {"dtype": "DT_FLOAT", "float_val": [index]}
-        values = [{"tag": tag, "simple_value": index / 2}, {"tag": "h", "histo": {"min": index + 1}}]
+        values = [{"tag": tag, "simple_value": index / 2}, {"tag": "h" + padding, "histo": {"min": index + 1}}]
         values.append({"tag": "t", "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "scalars"}}})
         event = event_pb2.Event(wall_time=index + 1, step=step, summary={"value": values})
-        return records.frame(event.SerializeToString())
+        return files.framed(event.SerializeToString())
 
-    with tempfile.TemporaryDirectory() as root, pytest.MonkeyPatch.context() as patch:
-        data = b"".join(record(index, *scalar) for index, scalar in enumerate([("a", 1), *scalars]))
+    def table(padding):
+        data = b"".join(record(index, *scalar, padding * index) for index, scalar in enumerate([("a", 1), *scalars]))
         Path(root, "events.out.tfevents.1").write_bytes(data)
-        as_arrays = table_of(root, all_rows=all_rows, wall_time=True)
-        patch.setattr(forms, "batches", lambda payloads: ())
-        assert exactly(as_arrays) == exactly(table_of(root, all_rows=all_rows, wall_time=True))
+        return exactly(root, all_rows=all_rows, wall_time=True)
+
+    with tempfile.TemporaryDirectory() as root:
+        assert table("") == table("h" * 20)
 
 
-def test_our_events_are_read_as_arrays(tmp_path):
-    (path,) = files.event_files(log(tmp_path, iterations(*range(1, 300)), loggers=[TF2Logger]))
-    payloads = list(records.RecordScanner(io.BytesIO(path.read_bytes()), path.stat().st_size))
-    assert sum(len(batch.indices) for batch in forms.batches(payloads)) >= 295
-    assert list(read_results(tmp_path)["loss"]) == [*range(1, 300)]
+def test_our_events_are_read_as_arrays(tmp_path, monkeypatch):
+    def parsed_by_protobuf(logdir, results):
+        log(logdir, iterations(*range(1, results + 1)), loggers=[TF2Logger])
+        with monkeypatch.context() as patch:
+            patch.setattr(event_pb2, "Event", spy := mock.Mock(wraps=event_pb2.Event))
+            assert list(read_results(logdir)["loss"]) == [*range(1, results + 1)]
+        return spy.FromString.call_count
+
+    assert 0 < parsed_by_protobuf(tmp_path / "long", 599) == parsed_by_protobuf(tmp_path / "short", 299) < 30
 
 
 PEAK = """
-    import sys, tracemalloc, pyarrow, pandas, tune_loggers.reading.results as results
+    import sys, tracemalloc, pyarrow, pandas, tune_loggers
+    read_results = tune_loggers.read_results  # so that imports are not counted
     tracemalloc.start()
-    frame = results.read_results(sys.argv[1], include="loss")
+    frame = read_results(sys.argv[1], include="loss")
     print(frame["loss"].count(), tracemalloc.get_traced_memory()[1] + pyarrow.default_memory_pool().max_memory())
 """
 

@@ -9,13 +9,12 @@ import pytest
 from pyarrow import fs
 from support import examples, files
 from support.faults import Bucket
+from support.limits import set_limit
 from support.logs import ALL
 from support.waiting import wait_for
 
 from tune_loggers import CSVLogger, JsonLogger, read_results, tf2_logger_creator_factory
-from tune_loggers.storage import pieces, publisher
-from tune_loggers.storage.location import Location
-from tune_loggers.storage.staging import Staging
+from tune_loggers.storage import pieces  # Only the plan of a week, which is too long to upload, uses it.
 
 pytestmark = pytest.mark.usefixtures("staging")
 
@@ -119,7 +118,7 @@ def test_an_outage_costs_one_warning_and_no_result(bucket, warned):
 
 
 def test_close_gives_up_on_storage_that_hangs_and_says_where_the_copy_is(bucket, warned, monkeypatch):
-    monkeypatch.setattr(publisher, "PATIENCE_SECONDS", 0.3)
+    set_limit(monkeypatch, "PATIENCE_SECONDS", 0.3)
     logger, answers = open_run(bucket), threading.Event()
     bucket.before = lambda request, path: answers.wait()
     try:
@@ -213,7 +212,7 @@ def test_a_users_file_that_cannot_be_stored_holds_up_no_log(bucket, monkeypatch,
             raise PermissionError("refused")
 
     with open_run(bucket, [CSVLogger]) as logger, monkeypatch.context() as impatient:
-        impatient.setattr(publisher, "PATIENCE_SECONDS", 0.2)
+        set_limit(impatient, "PATIENCE_SECONDS", 0.2)
         bucket.before = refuse
         Path(logger.logdir, "a.bin").write_text("x")
         logger.on_result({"n": 1})
@@ -238,16 +237,25 @@ def test_a_logger_that_is_closed_in_the_middle_of_a_result_stores_everything(buc
     assert (bucket.objects["b/run/model.pt"], stored(bucket), warned()) == (b"weights", [1], [])
 
 
-def test_stores_with_the_same_paths_have_their_own_local_copies(tmp_path):
-    stores = [fs.SubTreeFileSystem(str(tmp_path / name), fs.LocalFileSystem()) for name in "ab"]
-    stores += [fs.S3FileSystem(endpoint_override=f"127.0.0.1:{port}", region="us-east-1") for port in (1, 2)]
-    assert len({Staging(Location("runs", store)).home for store in stores}) == 4
+@pytest.mark.slow
+def test_stores_with_the_same_paths_have_their_own_local_copies(s3, tmp_path):
+    stores, path = [], s3.new_bucket()
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        stores.append(fs.SubTreeFileSystem(str(tmp_path / name), fs.LocalFileSystem()))
+    for endpoint in (s3.endpoint, s3.endpoint.replace("127.0.0.1", "localhost")):
+        stores.append(fs.S3FileSystem(endpoint_override=endpoint, scheme="http", region="us-east-1"))
+    local_copies = set()
+    for store in stores:
+        with tf2_logger_creator_factory("run", path, unique=False, filesystem=store)({}) as logger:
+            local_copies.add(logger.logdir)
+    assert len(local_copies) == 4
 
 
-def test_a_dead_process_whose_id_is_in_use_again_is_no_user(bucket):
-    first, second = (Staging(Location("b/run", bucket.filesystem)) for _ in range(2))
-    first.enter()
-    assert second.has_other_users()
-    (marker,) = first.home.glob("user-*")
-    marker.rename(marker.with_name(f"user-{os.getpid()}-earlier-first"))
-    assert not second.has_other_users()
+def test_a_dead_process_whose_id_is_in_use_again_is_no_user(bucket, staging):
+    with open_run(bucket) as first:
+        open_run(bucket).close()
+        assert os.path.exists(first.logdir)
+        (marker,) = staging.glob("*/user-*")
+        marker.with_name(f"user-{os.getpid()}-earlier-first").touch()
+    assert not list(staging.iterdir())

@@ -1,6 +1,7 @@
 """Read logs back with other people's readers."""
 
 import csv
+import io
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from tensorboard.compat.proto import event_pb2
 from tensorboard.compat.tensorflow_stub import errors, pywrap_tensorflow
 from tensorboard.plugins.hparams import plugin_data_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util import tensor_util
 
 ROOT = Path(__file__).parents[2]
@@ -42,6 +44,17 @@ def record(logdir, kind):
 
 def params(logdir):
     return json.loads(Path(logdir, "params.json").read_text())
+
+
+def framed(payload):
+    """A record of an event file, by TensorBoard's own writer."""
+    RecordWriter(stream := io.BytesIO()).write(payload)
+    return stream.getvalue()
+
+
+def record_header(length):
+    packed = length.to_bytes(8, "little")
+    return packed + pywrap_tensorflow.masked_crc32c(packed).to_bytes(4, "little")
 
 
 def event_files(logdir):

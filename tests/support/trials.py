@@ -1,12 +1,10 @@
 """Real Tune trials outside a Tuner. They need a running Ray, which holds their staging area."""
 
+import os
 from pathlib import Path
 
 from ray.train._internal.storage import StorageContext
 from ray.tune.experiment import Trial
-
-from tune_loggers.integrations import ray_private
-from tune_loggers.storage.staging import Staging
 
 
 def make_trial(storage_path, config=None):
@@ -23,7 +21,8 @@ def report(callbacks, trial, result):
 
 def local_copy(trial):
     """Where the callbacks write a trial's files, before they are published."""
-    return Staging(ray_private.stored_location(trial)).files
+    staging = Path(os.environ["TUNE_LOGGERS_STAGING"])
+    return next(staging.glob(f"*/files/{Path(trial.path).name}"), staging / "none")
 
 
 def end_experiment(callbacks, trials=()):

@@ -1,7 +1,7 @@
-import io
 import json
 import math
 import pickle
+import tempfile
 import threading
 
 import numpy as np
@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from support import files
 from support.waiting import wait_for
 from tensorboard.compat.proto import event_pb2, graph_pb2
+from tensorboardX.summary import scalar as scalar_summary
 
 from tune_loggers import SummaryWriter
-from tune_loggers.formats.events import encode, records, scalar_batch
 
 RNG = np.random.default_rng(0)
 IMAGE, LABELS, SCORES = RNG.integers(0, 256, (3, 8, 8), np.uint8), RNG.integers(0, 2, 50), RNG.random(50)
@@ -57,15 +57,20 @@ def test_it_writes_what_tensorboardx_writes(tmp_path):
 
 @given(st.lists(st.tuples(st.text(), st.floats(), st.integers(-(2**63), 2**63 - 1), st.floats(0, 1e10)), max_size=40))
 def test_the_fast_path_is_what_protobuf_reads(scalars):
-    expected = [
-        event_pb2.Event(wall_time=time, step=step, summary={"value": [{"tag": tag, "simple_value": encode.float32(x)}]})
-        for tag, x, step, time in scalars
-    ]
-    data = scalar_batch.scalar_records(
-        [(scalar_batch.scalar_head(tag), x, step, time) for tag, x, step, time in scalars]
-    )
-    found = [event_pb2.Event.FromString(payload) for payload in records.RecordScanner(io.BytesIO(data), len(data))]
-    assert list(map(str, found)) == list(map(str, expected))
+    with np.errstate(over="ignore"):
+        expected = [
+            event_pb2.Event(
+                wall_time=time,
+                step=step,
+                summary={"value": [{"tag": scalar_summary(tag, 0).value[0].tag, "simple_value": np.float32(x)}]},
+            )
+            for tag, x, step, time in scalars
+        ]
+    with tempfile.TemporaryDirectory() as root:
+        with SummaryWriter(root) as writer:
+            for scalar in scalars:
+                writer.add_scalar(*scalar)
+        assert [str(event) for event in files.events(root) if event.summary.value] == list(map(str, expected))
 
 
 def test_only_the_directory_appears_before_the_first_write(tmp_path, monkeypatch):

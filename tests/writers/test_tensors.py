@@ -12,7 +12,6 @@ from hypothesis.extra import numpy as arrays
 from support import files
 
 from tune_loggers import Mode, TensorReader, TensorWriter
-from tune_loggers.formats.events import records
 
 
 def assert_same(found, expected):
@@ -120,7 +119,7 @@ def test_mistakes(call, message, tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     TensorWriter(tmp_path)
     opening = {"format": "tune_loggers.tensors", "version": 3, "worker": "w"}
-    (tmp_path / "tensors" / "0.data").write_bytes(records.frame(json.dumps(opening).encode()))
+    (tmp_path / "tensors" / "0.data").write_bytes(files.framed(json.dumps(opening).encode()))
     with pytest.raises(ValueError, match="upgrade"):
         TensorReader(tmp_path)
 
@@ -173,7 +172,7 @@ def test_reading_while_it_runs_and_after_a_kill(tmp_path):
 def test_a_torn_tensor_is_not_searched(tmp_path):
     with TensorWriter(tmp_path) as writer:
         writer.write_tensor("x", 1, 0)
-        writer.write_tensor("x", np.frombuffer(records.frame(b"not a tensor") * 9, np.uint8), 1)
+        writer.write_tensor("x", np.frombuffer(files.framed(b"not a tensor") * 9, np.uint8), 1)
     (path,) = tmp_path.rglob("*.data")
     path.write_bytes(path.read_bytes()[:-9])
     assert TensorReader(tmp_path).steps("x") == [0]
