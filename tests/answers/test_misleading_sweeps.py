@@ -22,7 +22,6 @@ from tune_loggers.analysis import importance
 from tune_loggers.analysis.curves import Criterion, Standing
 from tune_loggers.analysis.seeds import Grouping
 from tune_loggers.analysis.survey import Survey
-from tune_loggers.loggers.timeline import Restart
 from tune_loggers.outputs.report.findings import gather
 from tune_loggers.reading.statuses import TrialInfo
 from tune_loggers.reading.stored_path import StoredPath
@@ -83,8 +82,7 @@ def test_a_refresh_gives_a_sub_run_its_trials_new_status(tmp_path):
     sub_run(tmp_path / "a/train")
     survey = Survey(tmp_path, None)
     assert [info.status for info, _ in survey.refresh()] == ["running", "running"]
-    run.end_with(OSError())
-    run.close()
+    run.close(OSError())
     assert [info.status for info, _ in survey.refresh()] == ["failed", "failed"]
 
 
@@ -115,10 +113,9 @@ def exploited(tmp_path):
     """The taker has the best result of all at step 3, and then logs another step 3 with the donor's weights."""
     trial(tmp_path / "donor", [5, 4, 3], {"lr": 1}, saves=[2])
     run = trial(tmp_path / "taker", [9, 8, 1, 9], {"lr": 9}, done=False)
-    run.restarting(Restart("exploited", str(tmp_path / "donor" / "checkpoint_000002"), "donor"))
-    run.configure({"lr": 2})
+    run.exploit("donor", 2, {"lr": 2})
     for step, loss in [(3, 3), (4, 2)]:
-        run.receive({"training_iteration": step, "loss": loss})
+        run.log({"training_iteration": step, "loss": loss})
     run.close()
     return tmp_path
 

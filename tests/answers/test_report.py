@@ -198,7 +198,8 @@ def test_sweeps_are_told_apart(tmp_path, opened):
 
 def test_users_text_stays_text(tmp_path, opened):
     root = tmp_path / "<b>{{1+1}}"
-    trial(root / "=1+1<i>", [1], {HOSTILE: HOSTILE, "__proto__": "=cmd()"}, tags=[HOSTILE], **{HOSTILE: [1]})
+    trial(root / "a", [1], {HOSTILE: HOSTILE, "__proto__": "=cmd()"}, tags=[HOSTILE], **{HOSTILE: [1]})
+    (root / "a").rename(root / "=1+1<i>")
     trial(root / "b", [2], {HOSTILE: "x", "__proto__": 1}, error=ValueError(HOSTILE), **{HOSTILE: [2]})
     with opened(report_results(root, HOSTILE, "min", title=HOSTILE, where=f"trial!='{HOSTILE}'")) as page:
         names(page).first.get_by_role("button").click()
@@ -239,14 +240,11 @@ def test_odd_sweeps_give_a_sensible_page(case, over, tmp_path, opened):
 
 
 def test_pbt(tmp_path, opened):
-    from tune_loggers.loggers.timeline import Restart
-
     trial(tmp_path / "exp" / "donor", [5, 4, 3], {"lr": 1}, saves=[2])
     checkpoint = str(tmp_path / "exp" / "donor" / "checkpoint_000002")
     run = trial(tmp_path / "exp" / "taker", [9, 9, 9], {"lr": 9}, done=False)
-    run.restarting(Restart("exploited", checkpoint, "donor"))
-    run.configure({"lr": 2})
-    run.receive({"training_iteration": 3, "loss": 1})
+    run.exploit("donor", 2, {"lr": 2})
+    run.log({"training_iteration": 3, "loss": 1})
     run.close()
     with opened(report_results(tmp_path / "exp", "loss", "min")) as page:
         rows = [row.split() for row in page.locator("#schedule tbody tr").all_inner_texts()]

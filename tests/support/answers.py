@@ -1,32 +1,69 @@
 """Small sweeps, written by the real loggers, and the command that is asked about them."""
 
+import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
-from tune_loggers import JsonLogger, Run
-from tune_loggers.core.options import Options
-from tune_loggers.core.problems import Problems
-from tune_loggers.storage.directory import Directory
+from tune_loggers import JsonLogger, UnifiedLogger, tf2_logger_creator_factory
 
 
-def trial(directory, losses, config=None, *, error=None, saves=(), tags=(), done=True, **more):
+class Trial:
+    """A run. What only Tune knows, such as a checkpoint, is added to its record as docs/formats.md has it."""
+
+    def __init__(self, directory, config, tags=()):
+        self.directory, self.rows = directory, 0
+        if tags:  # Only a creator takes tags, but it would change an awkward name.
+            options = {"loggers": [JsonLogger], "unique": False, "tags": tags}
+            self.logger = tf2_logger_creator_factory(directory.name, directory.parent, **options)(config)
+        else:
+            self.logger = UnifiedLogger(config, directory, loggers=[JsonLogger])
+
+    def log(self, result):
+        self.logger.on_result(result)
+        self.rows += 1
+
+    def record(self, kind, **fields):
+        entry = {"entry": kind, "time": time.time(), "rows": {"result.json": self.rows}, **fields}
+        with open(self.directory / "run.jsonl", "a") as record:
+            record.write(json.dumps(entry) + "\n")
+
+    def save(self, step):
+        (self.directory / f"checkpoint_{step:06d}").mkdir()
+        self.record("checkpoint", path=f"checkpoint_{step:06d}", step=step, iteration=step)
+
+    def exploit(self, donor, step, config):
+        """Go on from the checkpoint that ``donor`` saved at ``step``."""
+        self.logger.update_config(config)
+        checkpoint = f"../{donor}/checkpoint_{step:06d}"
+        self.record(
+            "restarted", cause="exploited", step=step + 1, iteration=step + 1, checkpoint=checkpoint, donor=donor
+        )
+
+    def close(self, error=None, **ending):
+        with suppress(type(error) if error else ()), self.logger:
+            if error:
+                raise error
+        *lines, last = (self.directory / "run.jsonl").read_bytes().splitlines(keepends=True)
+        (self.directory / "run.jsonl").write_bytes(
+            b"".join(lines) + json.dumps(json.loads(last) | ending).encode() + b"\n"
+        )
+
+
+def trial(directory, losses, config=None, *, error=None, saves=(), tags=(), done=True, stopped=False, **more):
     """Log a loss at each iteration, with a checkpoint after those in ``saves``. ``more`` are further curves."""
-    directory.mkdir(parents=True, exist_ok=True)
-    run = Run(Directory(str(directory), Problems()), config or {}, tags=tags)
-    loggers = run.start([JsonLogger], Options({}))
-    run.open()
-    run.receive = run.receiver(loggers)  # A test may go on with a run that is not done.
+    run = Trial(directory, config or {}, tags)
     for step, loss in enumerate(losses, 1):
         result = {name: values[step - 1] for name, values in more.items() if values[step - 1] is not None}
-        run.receive({"training_iteration": step, "loss": loss, **result})
+        run.log({"training_iteration": step, "loss": loss, **result})
         if step in saves:
-            (checkpoint := directory / f"checkpoint_{step:06d}").mkdir()
-            run.saved(str(checkpoint))
-    if done:
-        run.end_with(error) if error else run.set_status("finished")
-        run.close(loggers)
+            run.save(step)
+    if done and error:
+        run.close(error)
+    elif done:
+        run.close(status="finished", **({"stopped": True} if stopped else {}))
     return run
 
 
