@@ -73,6 +73,18 @@ def test_the_fast_path_is_what_protobuf_reads(scalars):
         assert [str(event) for event in files.events(root) if event.summary.value] == list(map(str, expected))
 
 
+@pytest.mark.parametrize("call", [lambda w: w.add_scalar("x", 1), lambda w: w.add_text("t", "a")])
+def test_file_writer_is_none_from_close_until_the_next_call(call, tmp_path):
+    writer = SummaryWriter(tmp_path)
+    for _ in range(2):
+        call(writer)
+        assert writer.file_writer.get_logdir() == str(tmp_path)
+        writer.close()
+        writer.flush()
+        assert writer.file_writer is None
+    assert sum(len(event.summary.value) for event in files.events(tmp_path)) == 2
+
+
 def test_only_the_directory_appears_before_the_first_write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with SummaryWriter(comment="_x") as unused, SummaryWriter("off", write_to_disk=False) as off:

@@ -13,9 +13,8 @@ from tune_loggers.storage.destination import checked_destination
 from tune_loggers.storage.location import printable
 from tune_loggers.storage.paths import StrPath
 from tune_loggers.writers.buffer import Buffer
-from tune_loggers.writers.folder import Folder
-from tune_loggers.writers.remote import Receiver
-from tune_loggers.writers.router import Router, serve
+from tune_loggers.writers.remote import Receiver, Router, serve
+from tune_loggers.writers.summary_files import SummaryFiles
 from tune_loggers.writers.summary_writer import SummaryWriter
 
 # So that a copy made in the root's own process, as Tune makes of a config, stays tied to it.
@@ -44,14 +43,14 @@ class DistributedWriter(SummaryWriter):
         self._init_unconnected(os.urandom(16).hex(), timeout, "", logdir, *args, **kwargs)
         _roots[self._address.name] = self
         if self._settings["write_to_disk"]:
-            folder = Folder(*self._address.folder)
-            if folder.is_uploaded:  # The local copy is the owner's to make.
+            files = SummaryFiles(*self._address.folder)
+            if files.is_uploaded:  # The local copy is the owner's to make.
                 checked_destination(self._path, self._address.filesystem)
             else:
-                self._make_directory(folder)
+                self._make_directory(files)
             self._become(RootWithoutRay(self._buffer, self._address).when_passed_on())
 
-    def _begin(self, folder: Folder) -> None:
+    def _begin(self, files: SummaryFiles) -> None:
         """Left until its role is known: mostly another process has the files."""
 
     def _init_unconnected(self, name: str, timeout: float, prefix: str, *args: Any, **kwargs: Any) -> None:

@@ -13,8 +13,7 @@ from tune_loggers.core.problems import Problems
 from tune_loggers.integrations import last_calls
 from tune_loggers.integrations.owner import Address, OwnerTransport, ray_is_usable
 from tune_loggers.writers.buffer import Buffer
-from tune_loggers.writers.remote import Sender
-from tune_loggers.writers.router import Router, RouterTransport
+from tune_loggers.writers.remote import Router, RouterTransport, Sender
 
 _LINGER_SECONDS = 30  # how long an owner outlives its closed root, for workers that are late
 

@@ -14,7 +14,7 @@ from tune_loggers.core.values import MAX_TEXT_ELEMENTS, SINGLE_TYPES, SMALL_ELEM
 from tune_loggers.storage.directory import Directory
 
 if TYPE_CHECKING:
-    from tune_loggers.formats.tensors.results import ResultArrays
+    from tune_loggers.formats.tensors.writer import ResultArrays
 
 _ADVISE_ABOVE_BYTES = 10**6
 _ADVICE = "The option arrays='files' stores large arrays in a binary file instead."
@@ -88,7 +88,7 @@ class LargeValues:
             return None
 
     def _stored(self, value: Any, tag: str, step: int) -> Any:
-        from tune_loggers.formats.tensors.results import ResultArrays  # It needs numpy, which plain numbers do not.
+        from tune_loggers.formats.tensors.writer import ResultArrays  # It needs numpy, which plain numbers do not.
 
         self._arrays = self._arrays or ResultArrays(self._directory.path, self._directory.problems)
         return self._arrays.with_references(value, tag, step)

@@ -13,9 +13,8 @@ from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.records import DamagedRecordError, unframe
 from tune_loggers.formats.tensors import records as tensor_format
-from tune_loggers.formats.tensors.reader import Part, Place
-from tune_loggers.formats.tensors.records import DATA, FOLDER, INDEX, Entry, Mode, as_mode
-from tune_loggers.formats.tensors.references import key_of
+from tune_loggers.formats.tensors.reader import IndexedFile, StoredTensor
+from tune_loggers.formats.tensors.records import DATA, FOLDER, INDEX, Entry, Mode, as_mode, key_of
 from tune_loggers.reading.folder import MAX_LISTINGS, Folder, folders_under
 from tune_loggers.storage import files
 from tune_loggers.storage.location import Location, locate
@@ -43,10 +42,10 @@ class TensorReader:
         #: By path: this run's folder of tensors, and those of any runs below it that `load` has looked in.
         self._folders = {self._own.path: self._own}
         self._problems = Problems()
-        self._parts: dict[str, Part] = {}
+        self._files: dict[str, IndexedFile] = {}
         # name -> mode -> step -> worker
-        self._places: dict[str, dict[str, dict[int, dict[str, Place]]]] = {}
-        self._places_by_key: dict[str, Place] = {}
+        self._tensors: dict[str, dict[str, dict[int, dict[str, StoredTensor]]]] = {}
+        self._tensors_by_key: dict[str, StoredTensor] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -58,28 +57,28 @@ class TensorReader:
             folder.list_again()
         for name in [name for name in folder.pieces if name.endswith(DATA)]:
             data = _StoredFile(folder, name)
-            if data.path not in self._parts:
+            if data.path not in self._files:
                 index = _StoredFile(folder, name.removesuffix(DATA) + INDEX)
-                self._parts[data.path] = Part(data, index, self._problems)
-            part = self._parts[data.path]
+                self._files[data.path] = IndexedFile(data, index, self._problems)
+            file = self._files[data.path]
             with suppress(FileNotFoundError):  # A writer takes back a file that it could not fill.
-                for place in part.new_places():
-                    if place.entry.key:
-                        self._places_by_key[place.entry.key] = place
+                for tensor in file.new_tensors():
+                    if tensor.entry.key:
+                        self._tensors_by_key[tensor.entry.key] = tensor
                     if folder is self._own:  # The names and steps of runs further down would clash.
-                        self._add(place, str(part.worker))
+                        self._add(tensor, str(file.worker))
 
-    def _add(self, place: Place, worker: str) -> None:
-        entry = place.entry
+    def _add(self, tensor: StoredTensor, worker: str) -> None:
+        entry = tensor.entry
         for mode, step in {Mode.GLOBAL.value: entry.step, entry.mode: entry.mode_step}.items():
-            workers = self._places.setdefault(entry.name, {}).setdefault(mode, {}).setdefault(step, {})
+            workers = self._tensors.setdefault(entry.name, {}).setdefault(mode, {}).setdefault(step, {})
             if worker not in workers or _precedence(entry, mode) >= _precedence(workers[worker].entry, mode):
-                workers[worker] = place
+                workers[worker] = tensor
 
     def names(self) -> list[str]:
         """Every tensor's name, sorted."""
         self.refresh()
-        return sorted(self._places)
+        return sorted(self._tensors)
 
     def steps(self, name: str, mode: Mode = Mode.GLOBAL) -> list[int]:
         """The steps at which a tensor was written, sorted.
@@ -122,42 +121,42 @@ class TensorReader:
             mode: The phase of the run.
             worker: Needed only where several wrote it.
         """
-        place = self._find(name, step, mode, worker)
-        if place.entry.dtype is None:
+        tensor = self._find(name, step, mode, worker)
+        if tensor.entry.dtype is None:
             raise ValueError(f"Only the shape of {name!r} was stored at step {step}; use shape().")
-        return self._read(place)
+        return self._read(tensor)
 
     def load(self, reference: str) -> NDArray[Any]:
         """The array that a result refers to under ``arrays="files"``, from this run or any below ``logdir``.
 
         Args:
-            reference: The text that ``progress.csv``, ``result.json`` or `read_results` has in the array's place.
+            reference: The text that ``progress.csv``, ``result.json`` or `read_results` has in the array's tensor.
         """
         key = key_of(reference)
-        if key not in self._places_by_key:
+        if key not in self._tensors_by_key:
             self.refresh()
-        if key not in self._places_by_key:
+        if key not in self._tensors_by_key:
             for path, folder in sorted(folders_under(self._root).items()):
                 if posixpath.basename(path) == FOLDER and not folder.error:
                     self._take_in(self._folders.setdefault(path, folder))
-        if key not in self._places_by_key:
+        if key not in self._tensors_by_key:
             raise KeyError(f"{reference} is not in {self.logdir}: it is another run's, not yet uploaded, or lost.")
-        return self._read(self._places_by_key[key])
+        return self._read(self._tensors_by_key[key])
 
-    def _read(self, place: Place) -> NDArray[Any]:
-        record = place.file.read(place.start, place.end)
+    def _read(self, tensor: StoredTensor) -> NDArray[Any]:
+        record = tensor.file.read(tensor.start, tensor.end)
         try:
             return tensor_format.to_array(*tensor_format.split_data(unframe(record)))
         except DamagedRecordError as error:
-            entry, path = place.entry, place.file.path
+            entry, path = tensor.entry, tensor.file.path
             raise ValueError(f"{entry.name!r} at step {entry.step} is damaged in {path}: {error}.") from None
 
-    def _modes(self, name: str) -> dict[str, dict[int, dict[str, Place]]]:
-        if name not in self._places:
-            raise KeyError(f"There is no tensor named {name!r}.{suggestion(name, self._places)}")
-        return self._places[name]
+    def _modes(self, name: str) -> dict[str, dict[int, dict[str, StoredTensor]]]:
+        if name not in self._tensors:
+            raise KeyError(f"There is no tensor named {name!r}.{suggestion(name, self._tensors)}")
+        return self._tensors[name]
 
-    def _find(self, name: str, step: int, mode: Mode, worker: str | int | None) -> Place:
+    def _find(self, name: str, step: int, mode: Mode, worker: str | int | None) -> StoredTensor:
         mode = as_mode(mode)
         try:
             return self._look_up(name, step, mode, worker)
@@ -165,7 +164,7 @@ class TensorReader:
             self.refresh()
         return self._look_up(name, step, mode, worker)
 
-    def _look_up(self, name: str, step: int, mode: Mode, worker: str | int | None) -> Place:
+    def _look_up(self, name: str, step: int, mode: Mode, worker: str | int | None) -> StoredTensor:
         workers = self._modes(name).get(mode.value, {}).get(step)
         if not workers:
             raise KeyError(f"{name!r} has no step {step} in Mode.{mode.name}; steps() lists them.")

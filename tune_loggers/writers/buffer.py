@@ -12,7 +12,7 @@ from typing import Any
 from tune_loggers.core import forks
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.scalar_batch import scalar_records
-from tune_loggers.writers.folder import EVENTS, Folder, Parcel
+from tune_loggers.writers.summary_files import EVENTS, PendingWrite, SummaryFiles
 
 MAX_BUFFERED_BYTES = 4 * 2**20
 
@@ -20,57 +20,64 @@ MAX_BUFFERED_BYTES = 4 * 2**20
 class Buffer:
     """A queue that any thread may add to without a lock.
 
-    An item is a `Parcel`, or the plain tuple of a scalar for the main run (see `scalar_records`).
-    Whoever appends to ``pending`` calls `attend` if its length has reached ``alarm``.
+    An item is a `PendingWrite`, or the plain tuple of a scalar for the main run (see `scalar_records`).
+    Whoever appends to ``pending`` calls `wake` if its length has reached ``wake_at``. That is 1 while the queue is
+    empty, so that the first item starts a timer, and then ``capacity``.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        #: Set by the writer as it closes, and cleared by the next item.
+        self.is_closed = False
         self.after_fork()
         forks.watchers.add(self)
 
     def after_fork(self) -> None:
         """Start empty: what was pending is the parent's to write."""
         self.pending: deque[Any] = deque()
-        self.alarm = 1
+        self.wake_at = 1
         self._bytes = 0
         self._lock = threading.RLock()
 
-    def add(self, parcel: Parcel) -> None:
-        self.pending.append(parcel)
-        self._bytes += len(parcel.data)
-        if len(self.pending) >= self.alarm or self._bytes > MAX_BUFFERED_BYTES:
-            self.attend()
+    def add(self, write: PendingWrite) -> None:
+        self.pending.append(write)
+        self._bytes += len(write.data)
+        if len(self.pending) >= self.wake_at or self._bytes > MAX_BUFFERED_BYTES:
+            self.wake()
 
-    def attend(self) -> None:
+    def wake(self) -> None:
+        """Send the items now if the queue is full, and otherwise see that they are sent soon."""
+        self.is_closed = False
         if len(self.pending) >= self.capacity or self._bytes > MAX_BUFFERED_BYTES:
             self.drain()
         else:
-            self.alarm = self.capacity
+            self.wake_at = self.capacity
             self._drain_soon()
 
     def drain(self) -> None:
-        """Hand on all that is pending."""
+        """Send all that is pending."""
         with self._lock:
-            self._hand_on(self._take())
+            self._send(self._take())
 
-    def _take(self) -> list[Parcel]:
-        # The alarm is set first, so that an item either is taken here or rings it.
-        self.alarm, self._bytes = 1, 0
+    def _take(self) -> list[PendingWrite]:
+        # Reset first: an item that another thread adds meanwhile is then either taken here, or calls `wake`.
+        self.wake_at, self._bytes = 1, 0
         items = list(map(deque.popleft, repeat(self.pending, len(self.pending))))
-        parcels = []
+        writes = []
         for kind, group in groupby(items, type):
             if kind is tuple:
                 scalars = list(group)
-                parcels.append(Parcel(EVENTS, "", scalar_records(scalars), len(scalars)))
+                writes.append(PendingWrite(EVENTS, "", scalar_records(scalars), len(scalars)))
             else:
-                parcels += group
-        return _merged(parcels)
+                writes += group
+        return _merged(writes)
 
     def _drain_soon(self) -> None:
+        """Have `drain` called in time, without the caller's waiting for it."""
         raise NotImplementedError
 
-    def _hand_on(self, parcels: list[Parcel]) -> None:
+    def _send(self, writes: list[PendingWrite]) -> None:
+        """Pass the writes to whatever owns the files."""
         raise NotImplementedError
 
     def release(self) -> None:
@@ -85,50 +92,50 @@ class Buffer:
         raise NotImplementedError
 
 
-def _merged(parcels: list[Parcel]) -> list[Parcel]:
-    """One parcel of events for each run, so one write."""
-    runs: dict[str, list[Parcel]] = {}
-    for parcel in parcels:
-        if parcel.action == EVENTS:
-            runs.setdefault(parcel.path, []).append(parcel)
+def _merged(writes: list[PendingWrite]) -> list[PendingWrite]:
+    """Join the events of each run, so that its file is written to once."""
+    runs: dict[str, list[PendingWrite]] = {}
+    for write in writes:
+        if write.action == EVENTS:
+            runs.setdefault(write.path, []).append(write)
     events = (
-        Parcel(EVENTS, run, b"".join(p.data for p in own), sum(p.calls for p in own)) for run, own in runs.items()
+        PendingWrite(EVENTS, run, b"".join(p.data for p in own), sum(p.calls for p in own)) for run, own in runs.items()
     )
-    return [*events, *(parcel for parcel in parcels if parcel.action != EVENTS)]
+    return [*events, *(write for write in writes if write.action != EVENTS)]
 
 
 class LocalBuffer(Buffer):
-    """Writes to a `Folder`, or nowhere, at most ``flush_secs`` after a call."""
+    """Writes to `SummaryFiles`, or nowhere, at most ``flush_secs`` after a call."""
 
-    def __init__(self, folder: Folder | None, capacity: int, flush_secs: float) -> None:
-        self._folder = folder
+    def __init__(self, files: SummaryFiles | None, capacity: int, flush_secs: float) -> None:
+        self._files = files
         self._flush_secs = flush_secs
         super().__init__(capacity)
 
     def _drain_soon(self) -> None:
-        mirror = self._folder and self._folder.mirror
+        mirror = self._files and self._files.mirror
         if mirror and self._flush_secs:  # Its next upload takes these calls along.
             mirror.before_publishing = self.drain
             mirror.written()
         else:
             _timer.schedule(self, self._flush_secs)
 
-    def _hand_on(self, parcels: list[Parcel]) -> None:
-        if self._folder:
-            self._folder.write(parcels)
-            if self._folder.is_behind and threading.main_thread().is_alive():
+    def _send(self, writes: list[PendingWrite]) -> None:
+        if self._files:
+            self._files.write(writes)
+            if self._files.is_behind and threading.main_thread().is_alive():
                 _timer.schedule(self, max(self._flush_secs, 1))
 
     def flush(self) -> None:
         self.drain()
-        if self._folder:
-            self._folder.sync()
+        if self._files:
+            self._files.sync()
 
     def close(self) -> None:
         self.drain()
         _timer.cancel(self)
-        if self._folder:
-            self._folder.close()
+        if self._files:
+            self._files.close()
 
 
 class _Timer:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import numbers
+import wave
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -16,7 +18,6 @@ from tune_loggers.core.pictures import is_picture, pixels_of
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.pixels import encode_video, to_pixels
 from tune_loggers.writers.arguments import also_in_torchs_order, as_array, clean_tag
-from tune_loggers.writers.audio import as_frames, audio_fields
 from tune_loggers.writers.run_writer import RunWriter
 
 
@@ -155,10 +156,10 @@ class MediaMethods(tensorboardX.SummaryWriter):
             sample_rate: Frames a second.
             walltime: Seconds since the epoch; by default, now.
         """
-        frames = as_frames(as_array(snd_tensor))
+        frames = _as_frames(as_array(snd_tensor))
         if not ((frames >= -1) & (frames <= 1)).all():
             self._problems.report(f"{tag!r} has samples that are not between -1 and 1; they are clipped.")
-        audio = Summary.Audio(**audio_fields(frames, sample_rate))
+        audio = Summary.Audio(**_audio_fields(frames, sample_rate))
         self._main.add_summary(Summary(value=[Summary.Value(tag=tag, audio=audio)]), global_step, walltime)
         self._get_comet_logger().log_audio(snd_tensor, sample_rate, tag, step=global_step)
 
@@ -175,3 +176,30 @@ def _with_axes(images: Any, axes: str) -> tuple[NDArray[Any], str]:
     if isinstance(images, (list, tuple)) and images and all(map(is_picture, images)):
         return np.stack(list(map(pixels_of, images))), "NHWC"
     return as_array(images), axes
+
+
+def _as_frames(sound: NDArray[Any]) -> NDArray[Any]:
+    """With the axes time and channel. tensorboardX takes those; torch takes one channel, in any shape."""
+    if sound.ndim == 2 and sound.shape[1] in (1, 2):
+        return sound
+    if sound.squeeze().ndim > 1:
+        raise ValueError(f"Sound needs the shape (frames,), (1, frames) or (frames, 2), not {sound.shape}.")
+    return sound.reshape(-1, 1)
+
+
+def _audio_fields(frames: NDArray[Any], sample_rate: int) -> dict[str, Any]:
+    """A ``Summary.Audio`` of samples from -1 to 1."""
+    samples = (np.nan_to_num(frames.astype(float)).clip(-1, 1) * np.iinfo(np.int16).max).astype("<i2")
+    encoded = io.BytesIO()
+    with wave.open(encoded, "wb") as file:
+        file.setnchannels(frames.shape[1])
+        file.setsampwidth(samples.itemsize)
+        file.setframerate(sample_rate)
+        file.writeframes(samples.tobytes())
+    return {
+        "sample_rate": sample_rate,
+        "num_channels": frames.shape[1],
+        "length_frames": len(frames),
+        "encoded_audio_string": encoded.getvalue(),
+        "content_type": "audio/wav",
+    }

@@ -1,42 +1,50 @@
-"""Many senders, one receiver that owns the files. A transport carries the calls between them."""
+"""Many senders, one receiver that owns the files. Ray, or a user's own message bus, carries the calls."""
 
 from __future__ import annotations
 
+import itertools
 import os
+import queue
 import threading
 import time
+from base64 import b64decode, b64encode
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Any, Protocol
 
 from tune_loggers.core.problems import log
 from tune_loggers.writers.buffer import Buffer, start_thread
-from tune_loggers.writers.folder import Folder, Parcel
+from tune_loggers.writers.summary_files import PendingWrite, SummaryFiles
 
 #: Calls a method of the `Receiver`, and returns when it has run. Raises ``RuntimeError`` if it is gone.
 Transport = Callable[..., Any]
 
 BATCH_CALLS = 10_000
-# A call this soon after a batch is left to a thread. Any other is sent before it returns.
+# Calls that come this soon after a batch are gathered, and sent by a thread. Any other is sent before it returns.
 _BURST_SECONDS = 0.25
-# So a sender that has been silent for well over that long has nothing on its way.
+# A sender that has been silent for this long has no gathered calls left to send.
 _SILENCE_SECONDS = 1.0
 _BATCH_GAP_SECONDS = 0.002
 
+_BATCH = "tune_loggers_batch"
+_WRITTEN = "tune_loggers_written"
+_RESEND_SECONDS = 1.0
 
-class Receiver(Folder):
+
+class Receiver(SummaryFiles):
     """Writes the batches of all senders. Its methods may be called from several threads."""
 
     def __init__(self, logdir: str, suffix: str, filesystem: Any = None, upload_every: float = 10) -> None:
         super().__init__(logdir, suffix, filesystem, upload_every)
         self._active: dict[str, tuple[int, float]] = {}  # by sender: its batches, and the time of the last
 
-    def receive(self, sender: str, parcels: list[Parcel], then: str) -> bool:
+    def receive(self, sender: str, writes: list[PendingWrite], then: str) -> bool:
         """Tells whether all is written, as opposed to held after a failure.
 
         ``then`` is "more" if the sender may have further calls on their way, "sync", or empty.
         """
         with self._lock:
-            self.write(parcels)
+            self.write(writes)
             batches, _ = self._active.pop(sender, (0, 0))
             now = time.monotonic()
             self._active = {name: seen for name, seen in self._active.items() if now - seen[1] < _SILENCE_SECONDS}
@@ -46,7 +54,7 @@ class Receiver(Folder):
             super().sync()
         return not self.is_behind
 
-    def settle(self) -> None:
+    def _wait_for_senders(self) -> None:
         """Wait for the calls that other senders have made, but not yet sent."""
         for sender, (batches_before, _) in dict(self._active).items():
             while True:
@@ -58,16 +66,16 @@ class Receiver(Folder):
                 time.sleep(0.01)
 
     def sync(self) -> None:
-        self.settle()
+        self._wait_for_senders()
         super().sync()
 
     def close(self) -> None:
-        self.settle()
+        self._wait_for_senders()
         super().close()
 
 
 class Sender(Buffer):
-    """Has one batch in flight at a time, which keeps the order; a caller that gets ahead waits."""
+    """Sends one batch at a time, which keeps the order. A caller that fills the next batch meanwhile has to wait."""
 
     def __init__(
         self,
@@ -115,19 +123,19 @@ class Sender(Buffer):
                     self.drain()
                 except Exception as error:
                     log.error("%s", error)
-                    self._error = error  # for the next call
+                    self._error = error  # The next call raises it.
             self._thread_lock.release()
             if self._error or not (self.pending and self._thread_lock.acquire(blocking=False)):
                 return
 
-    def _hand_on(self, parcels: list[Parcel], then: str = "more") -> None:
+    def _send(self, writes: list[PendingWrite], then: str = "more") -> None:
         error, self._error = self._error, None
-        if parcels or (then != "more" and self._has_sent):
+        if writes or (then != "more" and self._has_sent):
             try:
-                self._is_written = self._transport("receive", self._name, parcels, then)
+                self._is_written = self._transport("receive", self._name, writes, then)
             except RuntimeError as failure:
                 self._sent_at = float("-inf")  # From here on, every call is sent at once, and raises.
-                lost = sum(parcel.calls for parcel in parcels)
+                lost = sum(write.calls for write in writes)
                 raise RuntimeError(f"{failure} {lost} call(s) may not have been written.") from failure
             self._has_sent = True
             self._sent_at = time.monotonic() if then == "more" else float("-inf")
@@ -136,7 +144,7 @@ class Sender(Buffer):
 
     def _finish(self, then: str, root_call: str) -> None:
         with self._lock:
-            self._hand_on(self._take(), then)
+            self._send(self._take(), then)
             if self._is_root:
                 self._transport(root_call)
             if not self._is_written:
@@ -146,10 +154,69 @@ class Sender(Buffer):
         """Send what is left, and tell the receiver to expect no more."""
         with self._lock:
             if self.pending or time.monotonic() - self._sent_at < _SILENCE_SECONDS:
-                self._hand_on(self._take(), "")
+                self._send(self._take(), "")
 
     def flush(self) -> None:
         self._finish("sync", "sync")
 
     def close(self) -> None:
         self._finish("", "close")
+
+
+class Router(Protocol):
+    @property
+    def is_active(self) -> Any: ...
+
+    def on(self, event: str, fn: Callable[..., Any], /) -> Any: ...
+
+    def emit(self, event: str, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+def serve(router: Router, receiver: Receiver) -> None:
+    """Write what the senders on this bus emit."""
+    written: dict[str, int] = {}
+    lock = threading.Lock()
+
+    def on_batch(sender: str, number: int, writes: list[list[Any]], then: str) -> None:
+        with lock:
+            if number > written.get(sender, 0):
+                decoded = [PendingWrite(action, path, b64decode(data), calls) for action, path, data, calls in writes]
+                receiver.receive(sender, decoded, then)
+                written[sender] = number
+        router.emit(_WRITTEN, sender, number, not receiver.is_behind)
+
+    router.on(_BATCH, on_batch)
+
+
+class RouterTransport:
+    """Carries ``receive``, the one call that a sender other than the root makes, over a user's message bus.
+
+    Batches are sent again until they are acknowledged, and are written once. Messages hold only text, numbers and
+    lists, so that any bus can carry them.
+    """
+
+    def __init__(self, router: Router, timeout: float) -> None:
+        self._router = router
+        self._timeout = timeout
+        self._waiting: dict[tuple[str, int], queue.Queue[bool]] = {}
+        self._numbers = itertools.count(1)
+        router.on(_WRITTEN, self._on_written)
+
+    def _on_written(self, sender: str, number: int, is_written: bool) -> None:
+        if answers := self._waiting.get((sender, number)):
+            answers.put(is_written)
+
+    def __call__(self, method: str, sender: str, writes: list[PendingWrite], then: str) -> bool:
+        encoded = [[action, path, b64encode(data).decode(), calls] for action, path, data, calls in writes]
+        number, deadline = next(self._numbers), time.monotonic() + self._timeout
+        answers = self._waiting[sender, number] = queue.Queue()
+        try:
+            while time.monotonic() < deadline:
+                self._router.emit(_BATCH, sender, number, encoded, then)
+                with suppress(queue.Empty):
+                    return answers.get(timeout=min(_RESEND_SECONDS, self._timeout))
+        except Exception as error:
+            raise RuntimeError(f"The router failed ({error!r}).") from error
+        finally:
+            del self._waiting[sender, number]
+        raise RuntimeError(f"No writer answered on the router in {self._timeout:g} s; one needs is_writer=True.")

@@ -17,7 +17,7 @@ from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.records import frame
 from tune_loggers.formats.events.summaries import own_tag, plugin_of
 from tune_loggers.writers.buffer import Buffer
-from tune_loggers.writers.folder import EVENTS, Parcel, inside
+from tune_loggers.writers.summary_files import EVENTS, PendingWrite, inside
 
 # These plugins find their data by a fixed tag, or (mesh) by a name that the caller has prefixed.
 _NEVER_PREFIXED = ("hparams", "custom_scalars", "mesh")
@@ -40,7 +40,7 @@ class _Defaults(threading.local):
 
 
 class RunWriter(FileWriter):
-    """Turns tensorboardX's events into parcels for one run."""
+    """Turns tensorboardX's events into pending writes for one run."""
 
     def __init__(self, buffer: Buffer, logdir: str, run: str, prefix: str, kinds: TagKinds) -> None:
         # FileWriter.__init__ is skipped: it opens a file and starts a thread.
@@ -83,12 +83,12 @@ class RunWriter(FileWriter):
 
     def add_records(self, records: bytes) -> None:
         self.open()
-        self._buffer.add(Parcel(EVENTS, self._run, records))
+        self._buffer.add(PendingWrite(EVENTS, self._run, records))
 
     def open(self) -> None:
         opening, self.opening = self.opening, b""
         if opening:
-            self._buffer.add(Parcel(EVENTS, self._run, opening, 0))
+            self._buffer.add(PendingWrite(EVENTS, self._run, opening, 0))
 
     def flush(self) -> None:
         self.open()

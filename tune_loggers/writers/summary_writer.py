@@ -25,11 +25,10 @@ from tune_loggers.storage.paths import StrPath, is_uri, local_path, safe_name
 from tune_loggers.writers.arguments import also_in_torchs_order, as_float, as_markdown, clean_tag
 from tune_loggers.writers.array_methods import ArrayMethods
 from tune_loggers.writers.buffer import Buffer, LocalBuffer
-from tune_loggers.writers.folder import Folder
-from tune_loggers.writers.graph_methods import GraphMethods
-from tune_loggers.writers.graphs import RawGraph
+from tune_loggers.writers.graph_methods import GraphMethods, RawGraph
 from tune_loggers.writers.media_methods import MediaMethods
 from tune_loggers.writers.run_writer import RunWriter, TagKinds
+from tune_loggers.writers.summary_files import SummaryFiles
 
 _MAX_CACHED_TAGS = 100_000
 
@@ -89,37 +88,46 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         self._problems = Problems()
         self._kinds = TagKinds(self._problems)
         self._hparam_columns = HParamColumns()
-        folder = Folder(self._path, self._settings["filename_suffix"], filesystem, upload_every)
+        files = SummaryFiles(self._path, self._settings["filename_suffix"], filesystem, upload_every)
         self.log_dir = self.logdir
         self._purge = b"" if purge_step is None else restart_records(time(), int(purge_step))
         self._purged_runs: set[str] = set()
-        self._use(self._local_buffer(folder))
+        self._use(self._local_buffer(files))
         self._main.opening = self._purge
-        self._begin(folder)
+        self._begin(files)
 
-    def _begin(self, folder: Folder) -> None:
-        self._make_directory(folder)
+    def _begin(self, files: SummaryFiles) -> None:
+        self._make_directory(files)
         self._main.open()
 
-    def _make_directory(self, folder: Folder) -> None:
+    def _make_directory(self, files: SummaryFiles) -> None:
         """At once, since programs put files of their own in ``logdir``."""
         if not self._settings["write_to_disk"]:
             return
-        if folder.is_uploaded:
-            folder.connect()
+        if files.is_uploaded:
+            files.connect()
         else:
             with suppress(OSError):  # The first write meets the same error, reports it, and is retried.
-                os.makedirs(folder.logdir, exist_ok=True)
-        if folder.is_uploaded or str(self.logdir).startswith("~"):
-            self.logdir = self.log_dir = folder.logdir
+                os.makedirs(files.logdir, exist_ok=True)
+        if files.is_uploaded or str(self.logdir).startswith("~"):
+            self.logdir = self.log_dir = files.logdir
+
+    @property
+    def file_writer(self) -> Any:
+        # None from `close` until the next call, as in torch, whose users tell by it whether a writer is closed.
+        return None if self._buffer.is_closed else self._file_writer
+
+    @file_writer.setter
+    def file_writer(self, file_writer: Any) -> None:
+        self._file_writer = file_writer
 
     def get_logdir(self) -> Any:
         """The log directory. For a bucket, it is the local copy, whose files are uploaded."""
         return self.log_dir
 
-    def _local_buffer(self, folder: Folder) -> Buffer:
+    def _local_buffer(self, files: SummaryFiles) -> Buffer:
         settings = self._settings
-        return LocalBuffer(folder if settings["write_to_disk"] else None, settings["max_queue"], settings["flush_secs"])
+        return LocalBuffer(files if settings["write_to_disk"] else None, settings["max_queue"], settings["flush_secs"])
 
     def _use(self, buffer: Buffer) -> None:
         """Send the calls from here on to this buffer."""
@@ -128,7 +136,7 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         if before:
             self._main.opening, before.opening = before.opening, b""
         self.all_writers = {self._main.get_logdir(): self._main}
-        #: The tags whose scalars can take the fast path.
+        #: By tag, the encoded start of a scalar's summary, which `add_scalar` reuses.
         self._heads: dict[str, bytes] = {}
         self._has_defaults = False
         self._release_when_dropped(buffer)
@@ -187,8 +195,8 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
             global_step, walltime = self._main.when(global_step, walltime)
         buffer = self._buffer
         buffer.pending.append((head, scalar_value, global_step, walltime))
-        if len(buffer.pending) >= buffer.alarm:
-            buffer.attend()
+        if len(buffer.pending) >= buffer.wake_at:
+            buffer.wake()
 
     def _new_head(self, tag: str) -> bytes:
         self._main.open()
@@ -292,7 +300,7 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
             global_step: The place on the x axis.
             walltime: Seconds since the epoch.
         """
-        self._has_defaults = True  # for good, since another thread may be inside such a block
+        self._has_defaults = True  # It is never reset, since another thread may be inside such a block
         with self._main.use_metadata(global_step=global_step, walltime=walltime):
             yield self
 
@@ -304,6 +312,7 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         """Write what is buffered. A later call begins a new event file."""
         self._main.open()
         self._close_buffer()
+        self._buffer.is_closed = True
         if self._uses_comet:
             self._get_comet_logger().end()
             self._comet_logger = None

@@ -23,7 +23,7 @@ from tune_loggers.formats.tensors.records import FOLDER, MAX_TENSOR_BYTES, Entry
 from tune_loggers.formats.tensors.writer import TensorFiles
 from tune_loggers.storage import files
 from tune_loggers.storage.paths import StrPath, distinct_name, local_path
-from tune_loggers.writers.folder import EVENTS, Folder, Parcel
+from tune_loggers.writers.summary_files import EVENTS, PendingWrite, SummaryFiles
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -45,7 +45,7 @@ class TensorWriter:
         self.worker = str(worker)
         files.make_writable(os.path.join(self.logdir, FOLDER))
         self._histograms = histograms
-        self._events = Folder(self.logdir, "")
+        self._events = SummaryFiles(self.logdir, "")
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -76,7 +76,7 @@ class TensorWriter:
         self._write(entry, values)
         if self._histograms and array.size and (array.dtype.kind in "biuf" or isinstance(entry.dtype, dict)):
             record = summary_record(entry.time, entry.mode_step, histogram_summary(valid_text(name), Numbers(array)))
-            self._events.write([Parcel(EVENTS, f"{distinct_name(self.worker)}/{entry.mode}", record)])
+            self._events.write([PendingWrite(EVENTS, f"{distinct_name(self.worker)}/{entry.mode}", record)])
 
     def write_shape(
         self, name: str, shape: Iterable[int | None], step: int, mode: Mode = Mode.GLOBAL, mode_step: int | None = None

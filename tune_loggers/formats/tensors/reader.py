@@ -29,7 +29,7 @@ class GrowingFile(Protocol):
     def create_if_local(self, data: bytes) -> None: ...
 
 
-class Place(NamedTuple):
+class StoredTensor(NamedTuple):
     """Where a tensor's record is."""
 
     entry: Entry
@@ -38,7 +38,7 @@ class Place(NamedTuple):
     end: int
 
 
-class Part:
+class IndexedFile:
     """One data file with its index, and how far each has been read."""
 
     def __init__(self, data: GrowingFile, index: GrowingFile, problems: Problems) -> None:
@@ -47,26 +47,26 @@ class Part:
         self._problems = problems
         self._data_read = self._index_read = 0
 
-    def new_places(self) -> list[Place]:
+    def new_tensors(self) -> list[StoredTensor]:
         """The tensors since the last call. A call that raises skips none."""
         size = self._data.size()
         if size <= self._data_read or (self.worker is None and not self._read_opening(size)):
             return []
-        places, data_read, index_read = [], self._data_read, self._index_read
-        for place, index_end in self._indexed():
-            if place.end > size:
+        tensors, data_read, index_read = [], self._data_read, self._index_read
+        for tensor, index_end in self._indexed():
+            if tensor.end > size:
                 break
             index_read = index_end
-            if place.start >= data_read:
-                places += [*self._scanned(data_read, place.start)[0], place]
-                data_read = place.end
+            if tensor.start >= data_read:
+                tensors += [*self._scanned(data_read, tensor.start)[0], tensor]
+                data_read = tensor.end
         rest, self._data_read = self._scanned(data_read, size)
         self._index_read = index_read
         if rest and not self._index.size():
-            records = b"".join(tensor_format.index_record(place.entry, place.start, place.end) for place in rest)
+            records = b"".join(tensor_format.index_record(tensor.entry, tensor.start, tensor.end) for tensor in rest)
             with suppress(OSError):  # The store may be read-only, or its writer may have been quicker.
                 self._index.create_if_local(records)
-        return places + rest
+        return tensors + rest
 
     def _read_opening(self, size: int) -> bool:
         scanner = RecordScanner(cast("IO[bytes]", _Stream(self._data)), size)
@@ -84,7 +84,7 @@ class Part:
         self.worker, self._data_read = opening["worker"], scanner.end
         return True
 
-    def _indexed(self) -> Iterator[tuple[Place, int]]:
+    def _indexed(self) -> Iterator[tuple[StoredTensor, int]]:
         """Each new record of the index, and where it ends there."""
         new = b""
         with suppress(FileNotFoundError):
@@ -92,15 +92,17 @@ class Part:
         scanner = RecordScanner(io.BytesIO(new), len(new))
         for payload in scanner:
             entry, start, end = tensor_format.split_index(payload)
-            yield Place(entry, self._data, start, end), self._index_read + scanner.end
+            yield StoredTensor(entry, self._data, start, end), self._index_read + scanner.end
 
-    def _scanned(self, start: int, until: int) -> tuple[list[Place], int]:
+    def _scanned(self, start: int, until: int) -> tuple[list[StoredTensor], int]:
         """The records between two offsets, which the index lacks, and where the last of them ends."""
         scanner = RecordScanner(cast("IO[bytes]", _Stream(self._data)), until, start, trust_lengths=True)
-        places = [Place(tensor_format.split_data(p)[0], self._data, scanner.start, scanner.end) for p in scanner]
+        tensors = [
+            StoredTensor(tensor_format.split_data(p)[0], self._data, scanner.start, scanner.end) for p in scanner
+        ]
         if scanner.damaged:
             self._problems.report(f"{self._data.path} is damaged; the tensors at the damage are left out.")
-        return places, scanner.end
+        return tensors, scanner.end
 
 
 class _Stream:

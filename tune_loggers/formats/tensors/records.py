@@ -1,10 +1,12 @@
-"""The tensor store's format, which ``docs/guarantees.md`` describes."""
+"""The tensor store's format, which ``docs/formats.md`` describes, and the references to it in CSV and JSON."""
 
 from __future__ import annotations
 
 import enum
 import json
 import math
+import os
+import re
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,6 +23,8 @@ VERSION = 2
 MAX_TENSOR_BYTES = 2**32 - 2**20  # Readers find records again after damage by their length's zero bytes.
 #: The dtype of an array of ``bytes`` objects, which is what TensorFlow makes of a string tensor.
 BYTES = "bytes"
+
+_REFERENCE = re.compile(r"<array \w+ [\dx]+ ([0-9a-f]{20})>")
 
 
 class Mode(enum.Enum):
@@ -141,3 +145,23 @@ def _with_tuples(description: Any) -> Any:
         (name if isinstance(name, str) else tuple(name), _with_tuples(kind), *map(tuple, shape))
         for name, kind, *shape in description
     ]
+
+
+def new_key() -> str:
+    """Random, so that no restore, replay or other writer needs to know which keys are taken."""
+    return os.urandom(10).hex()
+
+
+def reference_to(array: Any, key: str) -> str:
+    return f"<array {array.dtype.name} {'x'.join(map(str, array.shape))} {key}>"
+
+
+def key_of(reference: Any) -> str:
+    """The key in a reference.
+
+    >>> key_of("<array uint8 64x64x3 0123456789abcdef0123>")
+    '0123456789abcdef0123'
+    """
+    if isinstance(reference, str) and (found := _REFERENCE.fullmatch(reference)):
+        return found[1]
+    raise ValueError(f"{reference!r:.80} is not a reference such as '<array uint8 64x64x3 ...>'.")

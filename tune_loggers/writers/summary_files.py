@@ -22,12 +22,13 @@ if TYPE_CHECKING:
 EVENTS, REPLACE, APPEND = "events", "replace", "append"
 
 
-class Parcel(NamedTuple):
-    """Records for the run at ``path`` below the log directory, or the contents of a file there."""
+class PendingWrite(NamedTuple):
+    """``EVENTS`` for the run at ``path`` below the log directory, or data to ``REPLACE`` or ``APPEND`` to a file."""
 
     action: str
     path: str
     data: bytes
+    #: How many of the user's calls it holds, which are counted if it is lost.
     calls: int = 1
 
 
@@ -36,8 +37,8 @@ def inside(logdir: str, path: str) -> str:
     return os.path.join(logdir, *(distinct_name(part) for part in path.split("/") if part not in ("", ".")))
 
 
-class Folder:
-    """Writes parcels. It creates nothing before the first, and holds those that fail."""
+class SummaryFiles:
+    """Makes the pending writes. It creates no file before the first, and holds those that fail for a retry."""
 
     def __init__(self, logdir: str, suffix: str, filesystem: Any = None, upload_every: float = 10) -> None:
         """With a URI or a ``filesystem``, the files are written to a local copy, and uploaded from there."""
@@ -48,7 +49,9 @@ class Folder:
         self._upload_every = upload_every
         self.mirror: Mirror | None = None
         self._problems = Problems()
-        self._outbox: Outbox[Parcel] = Outbox(f"the summaries in {printable(logdir)}", self._deliver, self._problems)
+        self._outbox: Outbox[PendingWrite] = Outbox(
+            f"the summaries in {printable(logdir)}", self._deliver, self._problems
+        )
         self._runs: dict[str, EventFile] = {}
         #: By directory, the last event file that may be in storage only. New ones must sort after it.
         self._newest: dict[str, str] = {}
@@ -76,35 +79,35 @@ class Folder:
         earlier = (os.path.join(directory, name) for directory, name in self._newest.items())
         self._newest = newest_by_directory([*earlier, *paths])
 
-    def write(self, parcels: Iterable[Parcel]) -> None:
+    def write(self, writes: Iterable[PendingWrite]) -> None:
         with self._lock:
             self._outbox.retry()
-            for parcel in parcels:
-                self._outbox.send(parcel, len(parcel.data), parcel.calls)
+            for write in writes:
+                self._outbox.send(write, len(write.data), write.calls)
 
-    def _deliver(self, parcel: Parcel) -> None:
+    def _deliver(self, write: PendingWrite) -> None:
         if not self._is_connected:
             self.connect()
         if self.mirror:
             self.mirror.written()
-        path = inside(self.logdir, parcel.path)
-        if parcel.action == EVENTS:
+        path = inside(self.logdir, write.path)
+        if write.action == EVENTS:
             file = self._runs.get(path) or self._new_run(path)
-            file.write(parcel.data)
+            file.write(write.data)
             self._unsynced.add(file)
             return
-        is_missing = parcel.action == APPEND and not os.path.exists(path)
-        if is_missing and self.mirror and parcel.path in self.mirror.stored_names():
+        is_missing = write.action == APPEND and not os.path.exists(path)
+        if is_missing and self.mirror and write.path in self.mirror.stored_names():
             self.mirror.recover()  # The file was deleted here, and a new one would replace the stored one.
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        if parcel.action == APPEND and os.path.exists(path):
-            files.Appender(path).append(parcel.data, os.path.getsize(path))
+        if write.action == APPEND and os.path.exists(path):
+            files.Appender(path).append(write.data, os.path.getsize(path))
             return
         with (
             files.replacing(path, os.path.join(os.path.dirname(path), ".replacing.tmp")) as temporary,
             open(temporary, "wb") as stream,
         ):
-            stream.write(parcel.data)
+            stream.write(write.data)
 
     def _new_run(self, path: str) -> EventFile:
         after = self._newest.get(path, "")
