@@ -94,6 +94,22 @@ def test_the_callbacks_of_the_first_release_unpickle_and_continue(trial):
     assert logged_ids(trial.path) == [[1, 2, 3]] * 3
 
 
+@pytest.mark.parametrize("sample", ["callbacks", "callbacks_in_use"])
+def test_the_callbacks_of_release_3a27815_unpickle_and_continue(sample, trial):
+    """Tune pickles them before it starts, and their state with each snapshot."""
+    stored = pickle.loads((files.DATA / "pickles_v2" / f"{sample}.pkl").read_bytes())
+    callbacks, states = stored if sample == "callbacks_in_use" else (stored, [])
+    for callback, state in zip(callbacks, states, strict=False):
+        callback.set_state(state)
+    for callback in callbacks:
+        callback.setup()
+        callback.on_step_begin(0, [trial])
+    run(callbacks, trial, [3])
+    end(callbacks, trial)
+    assert logged_ids(trial.path) == [[1, 2, 3]] * 3
+    assert files.values(trial.path, "text")["tags"] == [(0, b"- a")]
+
+
 def test_live_files_reach_a_disk_without_tune_and_lie_outside_its_sync(trial):
     run(callbacks := logger_callbacks(), trial, [3])
     wait_until_stored(trial, [1, 2, 3])
