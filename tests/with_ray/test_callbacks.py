@@ -102,7 +102,6 @@ def test_the_callbacks_of_release_3a27815_unpickle_and_continue(sample, trial):
     for callback, state in zip(callbacks, states, strict=False):
         callback.set_state(state)
     for callback in callbacks:
-        callback.setup()
         callback.on_step_begin(0, [trial])
     run(callbacks, trial, [3])
     end(callbacks, trial)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import ray
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
+from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, PopulationBasedTraining
 from support import examples, files
 from support.board import LOADERS, Board
 from support.sweeps import Witness, logged_ids, sweep
@@ -257,6 +257,39 @@ def test_exploits_that_keep_the_config_hide_no_row(callbacks, tmp_path):
 
 def statuses(experiment):
     return [files.record(path.parent, "ended")[-1]["status"] for path in sorted(experiment.glob("*/run.jsonl"))]
+
+
+class Stopping(FIFOScheduler):
+    """Stops one trial at its result, as ASHA does, and another while it is paused, as HyperBand does."""
+
+    def on_trial_result(self, tune_controller, trial, result):
+        return {"scheduler": self.STOP, "paused": self.PAUSE}.get(trial.config["ending"], self.CONTINUE)
+
+    def choose_trial_to_run(self, tune_controller):
+        for trial in tune_controller.get_trials():
+            if trial.status == "PAUSED":
+                tune_controller.stop_trial(trial)
+        return super().choose_trial_to_run(tune_controller)
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ({"goal/met": 1}, {"scheduler": True, "paused": True, "goal": None, "done": None, "return": None}),
+        (lambda _, result: result.get("goal") == {"met": 1}, {"goal": True, "done": None, "silent return": None}),
+    ],
+)
+def test_the_record_says_whether_a_scheduler_or_a_stopper_ended_a_trial(stop, expected, tmp_path):
+    def train(config):
+        for _ in range(0 if config["ending"] == "silent return" else 2):
+            tune.report({"goal": {"met": int(config["ending"] == "goal")}, "done": config["ending"] == "done"})
+
+    options = {"storage_path": str(tmp_path), "callbacks": logger_callbacks(), "verbose": 0, "reuse_actors": True}
+    space = {"ending": tune.grid_search(list(expected))}
+    trials = tune.run(train, config=space, stop=stop, scheduler=Stopping(), max_concurrent_trials=2, **options).trials
+    ends = {trial.config["ending"]: files.record(trial.path, "ended")[-1] for trial in trials}
+    assert {ending: entry.get("stopped") for ending, entry in ends.items()} == expected
+    assert {entry["status"] for entry in ends.values()} == {"finished"}
 
 
 def test_a_failed_reset_is_a_failure(tmp_path):

@@ -14,6 +14,7 @@ from ray import tune
 from ray.tune.callback import CallbackList
 
 from tune_loggers.core.errors import error_in_traceback
+from tune_loggers.core.names import DONE
 from tune_loggers.storage.location import Location
 
 #: Up to Ray 2.54, a Trainable takes a logger creator and drives the logger itself.
@@ -80,6 +81,22 @@ def trial_that_raised(error: BaseException | None) -> Any:
     """With ``fail_fast="raise"``, Tune raises a trial's error without telling any callback whose it is."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
     return next((frame.f_locals["trial"] for frame in frames if frame.f_code.co_name == "_trial_task_failure"), None)
+
+
+def is_stopping_at_this_result(trial: Any) -> bool:
+    """From ``on_trial_result``: whether a scheduler or a stopper has decided that this result is the trial's last.
+
+    Callbacks see ``done=True`` whoever decided. Only the controller still has the result as the trial sent it.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "_process_trial_result" and "flat_result" in frame.f_locals:
+            return bool(frame.f_locals["result"].get(DONE)) and not trial.should_stop(frame.f_locals["flat_result"])
+    return False
+
+
+def was_stopped_between_results(trial: Any) -> bool:
+    """From ``on_trial_complete``: HyperBand stops trials that are paused. Any other ending marks the last result."""
+    return hasattr(trial, "last_result") and not trial.last_result.get(DONE)
 
 
 def wrap_trial_ends(around: Callable[..., None]) -> None:

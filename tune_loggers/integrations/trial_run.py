@@ -15,6 +15,7 @@ from typing import Any
 
 from tune_loggers.core.hparams import HParamColumns
 from tune_loggers.core.names import (
+    DONE,
     ITERATION,
     PARAMS_JSON,
     PARAMS_PICKLE,
@@ -26,7 +27,7 @@ from tune_loggers.core.names import (
 )
 from tune_loggers.core.options import Options
 from tune_loggers.core.problems import Problems
-from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, OPENED, REPLAYED, RESTARTED, Record
+from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, FINISHED, OPENED, REPLAYED, RESTARTED, Record
 from tune_loggers.integrations import ray_private
 from tune_loggers.loggers.csv import CSVLogger
 from tune_loggers.loggers.json import JsonLogger
@@ -84,6 +85,7 @@ class TrialRun:
         self._restart: Restart | None = None
         self._error: dict[str, str] | None = None
         self._state = "new"
+        self._is_stopping = False
         self._first_iteration: Any = None
 
     def _do(self, action: Callable[..., object], *arguments: Any) -> None:
@@ -114,6 +116,8 @@ class TrialRun:
 
     def log(self, callback: object, result: dict[str, Any]) -> None:
         self._state = "running"
+        if isinstance(result, dict) and result.get(DONE) is True:
+            self._is_stopping = ray_private.is_stopping_at_this_result(self.trial)
         if self._backlog is not None:
             with suppress(Exception):  # Its arrays are the caller's. What cannot be copied is kept as it is.
                 result = copy.deepcopy(result)
@@ -181,7 +185,8 @@ class TrialRun:
                     self.mirror.takeover.connect(is_writing=True)
             self.catch_up_with_storage()
             self._backlog = None
-            self.run.problems.attempt(partial(self.run.set_status, status, error))
+            stopped = status == FINISHED and (self._is_stopping or ray_private.was_stopped_between_results(self.trial))
+            self.run.problems.attempt(partial(self.run.set_status, status, error, stopped))
         loggers = self._loggers.pop(id(callback))
         if self._loggers:
             self.run.call(loggers, "close")

@@ -100,9 +100,11 @@ class Journal:
         earlier = {entry.get("path"): entry for entry in past.record.of_kind(CHECKPOINT)}
         return (earlier | self._checkpoints).get(self.relative(path))
 
-    def ended(self, status: str, error: dict[str, str] | None, position: Position, closed: bool) -> None:
+    def ended(self, status: str, error: dict[str, str] | None, stopped: bool, position: Position, closed: bool) -> None:
         writer = {**self._writer, "pid": os.getpid()}  # A forked child that closes leaves its parent's run open.
         fields: dict[str, Any] = {"writer": writer, "status": status, "closed": closed}
+        if stopped:
+            fields["stopped"] = True
         if position.has_results:
             fields |= {"step_key": position.key or None, "step": position.step, "iteration": position.iteration}
         if closed and PROGRESS_FILE in self._counters:

@@ -66,7 +66,7 @@ class Run:
         self._loggers: list[Any] = []
         self._first_positions: dict[str | None, Position] = {}
         self._config_in_params: Config | None = None
-        self._status: tuple[str, dict[str, str] | None] | None = None
+        self._status: tuple[str, dict[str, str] | None, bool] | None = None
         #: Neither is true before the first opening.
         self._is_open = self.is_closed = False
         directory.on_deleted = [self._open_again, self.params.write_again]
@@ -231,9 +231,11 @@ class Run:
         """Record that a checkpoint of the latest result is at ``path``."""
         self.directory.lock.holding(self.journal.saved, path, self._fanout.position, counters)
 
-    def set_status(self, status: str, error: BaseException | dict[str, str] | None = None) -> None:
-        """Say how the run ended, just before it is closed."""
-        self._status = status, describe_error(error) if isinstance(error, BaseException) else error
+    def set_status(
+        self, status: str, error: BaseException | dict[str, str] | None = None, stopped: bool = False
+    ) -> None:
+        """Say how the run ended, just before it is closed. It was ``stopped`` if a scheduler or a stopper ended it."""
+        self._status = status, describe_error(error) if isinstance(error, BaseException) else error, stopped
         self._announce(status)
 
     def end_with(self, error: BaseException) -> None:
@@ -245,7 +247,7 @@ class Run:
 
     def pause(self) -> None:
         """Record that the run has paused. It stays open, and goes on with its next restart."""
-        self.directory.lock.holding(self.journal.ended, PAUSED, None, self._fanout.position, False)
+        self.directory.lock.holding(self.journal.ended, PAUSED, None, False, self._fanout.position, False)
         self._announce(PAUSED)
 
     def _announce(self, status: str) -> None:
