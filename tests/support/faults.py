@@ -73,7 +73,12 @@ class Bucket(fs.FSSpecHandler):
     def get_file_info_selector(self, selector):
         self._request("list", selector.base_dir)
         below = [path for path in list(self.objects) if path.startswith(f"{selector.base_dir}/")]
-        return [self._info(p) for p in below if selector.recursive or "/" not in p[len(selector.base_dir) + 1 :]]
+        if not below and not selector.allow_not_found:
+            raise FileNotFoundError(selector.base_dir)
+        if not selector.recursive:
+            depth = selector.base_dir.count("/") + 2
+            below = dict.fromkeys("/".join(path.split("/")[:depth]) for path in below)
+        return list(map(self._info, below))
 
     def normalize_path(self, path):
         return path

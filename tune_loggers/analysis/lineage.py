@@ -64,7 +64,7 @@ class Family:
 
     def __init__(self, trials: Iterable[Trial]) -> None:
         self.trials = {trial.name: trial for trial in trials}
-        self._by_folder = {StoredPath.of(trial.run): trial for trial in self.trials.values()}
+        self._by_folder = {trial.run.folder: trial for trial in self.trials.values()}
         #: What makes the answers so far incomplete or uncertain.
         self.notes: list[str] = []
 
@@ -179,7 +179,7 @@ class Family:
         return None
 
     def _relatives(self, trial: Trial) -> list[Trial]:
-        sweep = StoredPath.of(trial.run).parent
+        sweep = trial.run.folder.parent
         return [trial, *(other for at, other in self._by_folder.items() if at.parent == sweep and other is not trial)]
 
     def _donor_by_log(self, trial: Trial, row: int) -> Trial | None:
@@ -187,7 +187,7 @@ class Family:
         config = config_at(trial.table, row)
         if row and config == config_at(trial.table, row - 1):
             return trial
-        own = StoredPath.of(trial.run)
+        own = trial.run.folder
         tags = {name: known.tag for name, known in Experiment(own.parent).trials.items()}
         for exploit in logged_exploits(own.parent):
             if exploit.target_tag == tags.get(own.name) and exploit.new_config.items() <= config.items():

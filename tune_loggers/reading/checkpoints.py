@@ -52,7 +52,7 @@ def turns(trial: Trial) -> NDArray[np.int64]:
 def resolved(trial: Trial, path: str) -> StoredPath:
     """The place that a path in the trial's run record names. It may be relative to the run, or a URI."""
     if not is_uri(path):
-        return StoredPath.of(trial.run) / path
+        return trial.run.folder / path
     # No connection is made to a place that only a file names: it is taken to be where the run is.
     location = locate(printable(path), trial.run.filesystem) if trial.run.filesystem else None
     return StoredPath(location.path if location else printable(path), trial.run.filesystem)
@@ -79,7 +79,7 @@ def candidates(trial: Trial, row: int) -> Candidates:
     # Checkpoints that no file ties to a row are known only to be no later than the furthest row that was ever logged.
     has_gone_back = trial.superseded or steps[row] < steps.max()
     is_any_earlier = not latest and start == 0 and row == len(steps) - 1 and not has_gone_back
-    return Candidates(saved, StoredPath.of(trial.run) if is_any_earlier else None)
+    return Candidates(saved, trial.run.folder if is_any_earlier else None)
 
 
 def existing(wanted: Iterable[Candidates]) -> list[Checkpoint | None]:

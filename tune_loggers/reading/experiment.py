@@ -14,7 +14,7 @@ from tune_loggers.core.problems import log
 from tune_loggers.core.values import ADDRESS
 from tune_loggers.formats.record import FAILED, FINISHED, PAUSED, REPLACED, RUNNING, UNKNOWN
 from tune_loggers.reading.runs import ERROR_FILE, PBT_FILE, STATE_PREFIX
-from tune_loggers.reading.stored_path import StoredPath
+from tune_loggers.reading.stored_path import Stamp, StoredPath
 
 #: A trial that Tune has made and not yet started. It has no directory, so only Ray's state can say this.
 PENDING = "pending"
@@ -38,20 +38,23 @@ class Experiment:
     def __init__(self, folder: StoredPath) -> None:
         self.folder = folder
         self.trials: dict[str, RayTrial] = {}
-        self._stamps: dict[str, tuple[float, int]] = {}
+        self._stamps: dict[str, Stamp] = {}
         self._states: dict[str, dict[str, RayTrial]] = {}
         self.refresh()
 
     def refresh(self) -> None:
         """Read the files that have changed."""
         names = sorted(n for n in self.folder.names() if n.startswith(STATE_PREFIX) and n.endswith(".json"))
-        stamps = {name: self.folder.stamp(name) for name in names}
+        try:
+            stamps = {name: self.folder.stamp(name) for name in names}
+        except OSError:  # One has been deleted since the listing. The next refresh sees the others.
+            return
         if stamps == self._stamps:
             return
         for name in names:
             if stamps[name] != self._stamps.get(name):
                 try:
-                    self._states[name] = _parse_state(self.folder.read(name), stamps[name][0])
+                    self._states[name] = _parse_state(self.folder.read(name), stamps[name].modified_ns / 1e9)
                 except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                     if name not in self._states:  # Ray does not write it atomically, so it may be half written.
                         log.warning("%s cannot be read, so some statuses may be out of date.", self.folder / name)

@@ -10,7 +10,7 @@ from typing import Generic, Protocol, TypeVar
 from google_crc32c import extend
 
 from tune_loggers.core.decoding import BLOCK_BYTES, Warn
-from tune_loggers.reading.folder import MAX_LISTINGS, Folder, Stamp
+from tune_loggers.reading.stored_path import MAX_LISTINGS, Stamp, StoredPath
 
 _Parsed_co = TypeVar("_Parsed_co", covariant=True)
 
@@ -53,7 +53,7 @@ class Follower(Generic[_Parsed_co]):
         #: The first and the last bytes that were read, and those that the parser has not taken.
         self._head = self._tail = self._rest = b""
 
-    def read(self, folder: Folder, warn: Warn) -> _Parsed_co:
+    def read(self, folder: StoredPath, warn: Warn) -> _Parsed_co:
         with self._lock:
             for _ in range(MAX_LISTINGS):
                 with suppress(FileNotFoundError):
@@ -61,7 +61,7 @@ class Follower(Generic[_Parsed_co]):
                 folder.list_again()  # Some pieces have been merged since they were listed.
             return self._read(folder, warn)
 
-    def _read(self, folder: Folder, warn: Warn) -> _Parsed_co:
+    def _read(self, folder: StoredPath, warn: Warn) -> _Parsed_co:
         stamps = folder.piece_stamps(self._name)
         if stamps != self._stamps:
             if self._size and not self._has_only_grown(folder, stamps):
@@ -74,13 +74,13 @@ class Follower(Generic[_Parsed_co]):
             self._stamps = stamps
         return self._parser.result(self._rest, warn)
 
-    def _has_only_grown(self, folder: Folder, stamps: list[Stamp]) -> bool:
+    def _has_only_grown(self, folder: StoredPath, stamps: list[Stamp]) -> bool:
         if len(stamps) == len(self._stamps) == 1 and stamps[0].size <= self._stamps[0].size:
             return False
         known = ((0, self._head), (self._size - len(self._tail), self._tail))
         return all(b"".join(self._blocks(folder, start, start + len(data))) == data for start, data in known)
 
-    def _read_on(self, folder: Folder) -> None:
+    def _read_on(self, folder: StoredPath) -> None:
         waiting: list[bytes] = []
         for block in self._blocks(folder, self._size):
             if self._size == len(self._head):  # A CSV file's header is compared whole, since it grows at its end.
@@ -101,5 +101,5 @@ class Follower(Generic[_Parsed_co]):
         waiting.clear()
         self._rest = data[self._parser.add(data) :]
 
-    def _blocks(self, folder: Folder, position: int, end: int = 2**63) -> Iterator[bytes]:
+    def _blocks(self, folder: StoredPath, position: int, end: int = 2**63) -> Iterator[bytes]:
         return folder.blocks(self._name, position, end, BLOCK_BYTES, lambda: self._head)

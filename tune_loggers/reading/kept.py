@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tune_loggers.core.names import PARAMS_JSON
-from tune_loggers.reading.folder import Stamp
 from tune_loggers.reading.runs import StoredRun
+from tune_loggers.reading.stored_path import Stamp
 from tune_loggers.reading.trial import Trial
 
 #: A trial, or why it could not be read, or None if it has no results.

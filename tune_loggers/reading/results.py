@@ -20,7 +20,7 @@ from tune_loggers.reading.kept import Kept, Outcome, carried_over
 from tune_loggers.reading.progress import with_progress
 from tune_loggers.reading.request import Request
 from tune_loggers.reading.runs import StoredRun
-from tune_loggers.reading.search import Paths, as_list, find_runs
+from tune_loggers.reading.search import REQUESTS_AT_ONCE, Paths, as_list, find_runs
 from tune_loggers.reading.selection import Selection
 from tune_loggers.reading.trial import Trial, read_trial
 
@@ -162,7 +162,7 @@ class Reader:
     def _outcomes(self, runs: Sequence[StoredRun]) -> Iterator[Outcome]:
         """Threads read ahead: both waiting for storage and Arrow's parsers release the interpreter."""
         is_remote = any(run.folder.location for run in runs)
-        threads = _MAX_THREADS if is_remote else min(pa.cpu_count() + 1, _MAX_THREADS)
+        threads = REQUESTS_AT_ONCE if is_remote else min(pa.cpu_count() + 1, _MAX_THREADS)
         with ThreadPoolExecutor(threads) as pool:
             futures = (pool.submit(self._read, run) for run in runs)
             reading = deque(islice(futures, threads + 1))

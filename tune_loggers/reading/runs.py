@@ -6,12 +6,12 @@ import posixpath
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar, cast
 
 from pyarrow import ArrowException
 
-from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, ignore
+from tune_loggers.core.decoding import BLOCK_BYTES, UnreadableError, Warn, as_utf8, ignore
 from tune_loggers.core.names import (
     EVENTS,
     PARAMS_JSON,
@@ -27,8 +27,8 @@ from tune_loggers.core.problems import log
 from tune_loggers.formats.csv.survey import set_aside_files
 from tune_loggers.formats.events.records import HEADER_SIZE, header
 from tune_loggers.formats.record import Record
-from tune_loggers.reading.folder import Folder, Stamp
 from tune_loggers.reading.follower import Follower, Parser, WholeFile
+from tune_loggers.reading.stored_path import Stamp, StoredPath
 
 _Parsed = TypeVar("_Parsed")
 
@@ -41,12 +41,25 @@ _SMALL_BYTES = 2**16
 _READ_ERRORS = (OSError, ValueError, RecursionError, ArrowException)
 
 
+class unlocked_cached_property(Generic[_Parsed]):  # noqa: N801
+    """Before Python 3.12, ``cached_property`` has one lock for all instances, so runs would be read one at a time."""
+
+    def __init__(self, compute: Callable[[Any], _Parsed]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type) -> _Parsed:
+        if instance is None:  # It is asked for on the class, as by help().
+            return cast("_Parsed", self)
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        return value
+
+
 @dataclass(eq=False)
 class StoredRun:
     """A directory with logs, or one log file."""
 
     name: str
-    folder: Folder
+    folder: StoredPath
     #: The file whose own path was given, if one was.
     only_file: str | None
     under_pbt: bool
@@ -69,14 +82,14 @@ class StoredRun:
     @property
     def filesystem(self) -> Any:
         """None for local files."""
-        return self.folder.location and self.folder.location.filesystem
+        return self.folder.filesystem
 
     @property
     def files(self) -> list[str]:
         only = self.only_file
         return [name for name in self.folder.pieces if only is None or name == only or _describes(name, only)]
 
-    @cached_property
+    @unlocked_cached_property
     def logs(self) -> dict[str, list[str]]:
         """The files that hold results, in order, under the name that the run record has for their format."""
         files, only = self.files, self.only_file
@@ -114,7 +127,7 @@ class StoredRun:
         """Whether it has a record, and no line of that is damaged."""
         return self._record_and_soundness[1]
 
-    @cached_property
+    @unlocked_cached_property
     def _record_and_soundness(self) -> tuple[Record, bool]:
         def read(data: bytes, _: Warn) -> tuple[Record, bool]:
             record = Record(data)
@@ -138,7 +151,8 @@ class StoredRun:
         return max(stamp.modified_ns for stamp in self.folder.piece_stamps(name)) / 1e9
 
     def is_small(self, name: str) -> bool:
-        return self.folder.stamp(name).size < _SMALL_BYTES
+        """Whether reading all of it costs less than looking at another file too. In a bucket, that is a request."""
+        return self.folder.stamp(name).size < (BLOCK_BYTES if self.folder.location else _SMALL_BYTES)
 
     def stamps(self) -> dict[str, Stamp]:
         """Those of all files that the run's table may depend on."""

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import os
 import posixpath
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from tune_loggers.core.names import PROGRESS_FILE, RECORD_FILE, RESULT_FILE
 from tune_loggers.core.values import unused_name, valid_text
-from tune_loggers.reading.folder import Tree, list_tree
 from tune_loggers.reading.runs import ERROR_FILE, METRICS_FILE, PBT_FILE, STATE_PREFIX, StoredRun, is_usual_log
+from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.storage.location import printable
 from tune_loggers.storage.paths import StrPath
 
 Paths = StrPath | Iterable[StrPath]
+
+#: How many listings or trials to ask a bucket for at a time.
+REQUESTS_AT_ONCE = 16
+
+_CHECKPOINT_PREFIX = "checkpoint_"
+_SAMPLED_DIRECTORIES = 3
 
 
 def as_list(paths: Paths) -> list[str]:
@@ -29,20 +38,16 @@ def find_runs(paths: Paths, filesystem: Any = None) -> list[StoredRun]:
     found: dict[tuple[str, str], StoredRun] = {}
     roots = []
     for path in given:
-        tree = list_tree(path, filesystem)
-        directories = [tree.root] if tree.file else _run_directories(tree)
+        root, file = _listed(path, filesystem)
+        folders = {root.path: root} if file else folders_under(root)
+        directories = [root.path] if file else _run_directories(folders)
         if not directories:
             wanted = f"{RESULT_FILE}, {PROGRESS_FILE}, {METRICS_FILE} or event file"
             raise FileNotFoundError(f"No {wanted} was found under {printable(path)}.")
-        roots.append(posixpath.dirname(tree.root) if tree.root in directories and not tree.file else tree.root)
+        roots.append(root.parent.path if root.path in directories and not file else root.path)
         for directory in directories:
-            folder, above = tree.folders[directory], tree.folders.get(directory.rpartition("/")[0])
-            if above is not None:
-                under_pbt = PBT_FILE in above.stamps
-            else:  # Unless it is above the root, a directory that is not listed has no files.
-                under_pbt = directory == tree.root and folder.has_neighbour(PBT_FILE)
-            run = StoredRun("", folder, tree.file, under_pbt)
-            found.setdefault((_kind(run), run.path(tree.file) if tree.file else directory), run)
+            run = StoredRun("", folders[directory], file, _is_under_pbt(directory, root, folders))
+            found.setdefault((_kind(run), run.path(file) if file else directory), run)
     shared = posixpath.commonpath(["/" + root.lstrip("/") for root in roots]).strip("/")
     names: set[str] = set()
     for (kind, path), run in found.items():
@@ -55,6 +60,109 @@ def find_runs(paths: Paths, filesystem: Any = None) -> list[StoredRun]:
     return list(found.values())
 
 
+def _listed(path: str, filesystem: Any) -> tuple[StoredPath, str | None]:
+    """The directory at a path or, if that is a file's, the directory around it and the file's name."""
+    given = StoredPath.given(path, filesystem)
+    try:
+        given.list_again()
+    except (FileNotFoundError, NotADirectoryError):
+        if not (around := given.parent).has_file(given.name):
+            raise FileNotFoundError(f"{printable(path)} does not exist.") from None
+    except OSError as error:
+        if not (around := given.parent).has_file(given.name):
+            if given.location:
+                raise
+            given.error = error
+            return given, None
+    else:
+        return given, None
+    with suppress(OSError):  # One may be allowed to read a file, and not to list its directory.
+        around.list_again()
+    return around, given.name
+
+
+def folders_under(top: StoredPath) -> dict[str, StoredPath]:
+    """A directory that has been listed and all below it, by path, but for the checkpoints of runs."""
+    return _remote_folders(top) if top.location else _local_folders(top)
+
+
+def _to_search(folder: StoredPath) -> list[StoredPath]:
+    """The directories in this one. A run's checkpoints can hold very many files, and copies of its logs."""
+    is_run = bool(folder.directories) and _has_logs(folder.stamps)
+    return [folder / name for name in folder.directories if not (is_run and name.startswith(_CHECKPOINT_PREFIX))]
+
+
+def _local_folders(top: StoredPath) -> dict[str, StoredPath]:
+    folders, visited = {}, set()
+    # Links come last, so that a directory that is also linked to keeps its own name.
+    direct, linked = [(top, os.path.realpath(top.path))], list[tuple[StoredPath, str]]()
+    while direct or linked:
+        folder, real = (direct or linked).pop()
+        if real in visited:
+            continue
+        visited.add(real)
+        folders[folder.path] = folder if folder is top else _with_listing(folder)
+        for child in _to_search(folder):
+            if folder.directories[child.name]:
+                linked.append((child, os.path.realpath(child.path)))
+                linked.sort(key=lambda link: link[0].path, reverse=True)
+            else:
+                direct.append((child, os.path.join(real, child.name)))
+    return folders
+
+
+def _remote_folders(top: StoredPath) -> dict[str, StoredPath]:
+    """Each listing is a request, of up to a thousand entries.
+
+    Listing a whole tree at once is cheapest, unless it has checkpoints. So that is done where a few of a directory's
+    children turn out to hold only files, and otherwise each child is listed by itself.
+    """
+    folders, level = {top.path: top}, [top]
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        while level:
+            unlisted: list[StoredPath] = []
+            for folder in level:
+                children = _to_search(folder)
+                if len(children) == len(folder.directories) > 2 * _SAMPLED_DIRECTORIES:
+                    sample = children[:: len(children) // _SAMPLED_DIRECTORIES][:_SAMPLED_DIRECTORIES]
+                    if not any(child.directories for child in pool.map(_with_listing, sample)):
+                        folders |= _listed_at_once(folder)
+                        continue
+                unlisted += children
+            level = list(pool.map(_with_listing, unlisted))
+            folders |= {folder.path: folder for folder in level}
+    return folders
+
+
+def _with_listing(folder: StoredPath) -> StoredPath:
+    try:
+        folder.list_again()
+    except FileNotFoundError:  # It has just been deleted.
+        pass
+    except OSError as error:
+        folder.error = error
+    return folder
+
+
+def _listed_at_once(top: StoredPath) -> dict[str, StoredPath]:
+    assert top.location is not None
+    entries = defaultdict(list)
+    for info in top.location.entries(recursive=True):
+        entries[posixpath.dirname(info.path)].append(info)
+    folders = {path: StoredPath(path, top.source) for path in entries}
+    for path, folder in folders.items():
+        folder.set_listing(entries[path])
+    return folders
+
+
+def _is_under_pbt(directory: str, root: StoredPath, folders: dict[str, StoredPath]) -> bool:
+    if directory == root.path:
+        with suppress(OSError):  # The directory above may be out of bounds.
+            return root.parent.has_file(PBT_FILE)
+    above = folders.get(directory.rpartition("/")[0])
+    return above is not None and PBT_FILE in above.stamps
+
+
 def _kind(run: StoredRun) -> str:
     return getattr(run.filesystem, "type_name", "")
 
@@ -64,9 +172,8 @@ def _ancestors(path: str) -> Iterator[str]:
         yield path
 
 
-def _run_directories(tree: Tree) -> list[str]:
+def _run_directories(folders: dict[str, StoredPath]) -> list[str]:
     """Also those that could not be listed, so that they are reported as unreadable."""
-    folders = tree.folders
     runs = {path for path, folder in folders.items() if folder.error or _has_logs(folder.stamps)}
     for path, folder in folders.items():  # Under Ray's own loggers, a trial that fails at once leaves only its error.
         if ERROR_FILE in folder.stamps and (sweep := folders.get(path.rpartition("/")[0])):
@@ -74,8 +181,8 @@ def _run_directories(tree: Tree) -> list[str]:
     if with_metrics := {path for path, folder in folders.items() if METRICS_FILE in folder.stamps}:
         # Above other runs, a metrics.csv is a summary of them, such as our own export.
         runs |= with_metrics - {above for path in runs | with_metrics for above in _ancestors(path)}
-    # A trial's checkpoints may hold copies of its logs.
-    return sorted(path for path in runs if (path.rpartition("/checkpoint_")[0] or None) not in runs)
+    # A listing of a whole tree has the checkpoints too.
+    return sorted(path for path in runs if (path.rpartition(f"/{_CHECKPOINT_PREFIX}")[0] or None) not in runs)
 
 
 def _has_logs(names: Iterable[str]) -> bool:

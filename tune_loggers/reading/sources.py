@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ from tune_loggers.reading.axis import Axis, guessed_axis, logged_times, recorded
 from tune_loggers.reading.configs import with_event_config, with_logged_config, with_recorded_config
 from tune_loggers.reading.inference import with_rays_spelling
 from tune_loggers.reading.request import Request
-from tune_loggers.reading.runs import StoredRun
+from tune_loggers.reading.runs import StoredRun, unlocked_cached_property
 from tune_loggers.reading.shortcut import complete_csv
 
 
@@ -100,7 +100,7 @@ class Sources:
                 return self._events.results > sum(text.rows.table.num_rows for text in texts)
         return True
 
-    @cached_property
+    @unlocked_cached_property
     def _event_writers(self) -> list[Any]:
         """The files of each writer that has logged events."""
         by_writer = {str(entry.get("writer")): entry.get("files", ()) for entry in self._run.record.of_kind(OPENED)}
@@ -111,6 +111,8 @@ class Sources:
         names, count = self._run.logs.get(file, ()), 0
         if file != PROGRESS_FILE or file in self._texts or stretch.is_recorded or not stretch.start.get(file):
             return False
+        if self._run.folder.size(file) == self._run.record.entries[-1].get("sizes", {}).get(file):
+            return True
         with suppress(OSError, ValueError):
             for cells in (self._run.follow(name, partial(CsvParser, nothing), nothing, ignore) for name in names):
                 count += cells.table.num_rows + len(cells.lost)
@@ -207,7 +209,7 @@ class Sources:
             advice = f"log {key!r} there too, or add JsonLogger"
             self._run.warn(name, f"has no step column, so its rows are counted and replayed ones are kept; {advice}")
 
-    @cached_property
+    @unlocked_cached_property
     def _event_files(self) -> list[Scalars]:
         run, files = self._run, []
         for name in run.logs.get(EVENTS, ()):
@@ -218,7 +220,7 @@ class Sources:
                     run.failures[name] = "it is damaged"
         return files
 
-    @cached_property
+    @unlocked_cached_property
     def _events(self) -> EventTable:
         return event_table(self._event_files, self._request.all_rows, has_record=bool(self._run.record))
 

@@ -89,7 +89,7 @@ class Statuses:
             return known[1]
         openings = [entry for entry in owner.record.of_kind(OPENED) if CONFIG in entry]
         opened = openings[-1] if openings else {}
-        info = TrialInfo(run.name, self._sweep(owner), StoredPath.of(run), status, error=_error(owner, status))
+        info = TrialInfo(run.name, self._sweep(owner), run.folder, status, error=_error(owner, status))
         info.trial_id = rays.trial_id if rays else opened.get("trial_id")
         info.tags = list(dict.fromkeys(str(tag) for entry in openings for tag in entry.get("tags") or ()))
         if trial:
@@ -123,7 +123,7 @@ class Statuses:
     def _experiment(self, run: StoredRun) -> Experiment:
         path = run.directory.rpartition("/")[0]
         if path not in self._experiments:
-            self._experiments[path] = Experiment(StoredPath.of(run).parent)
+            self._experiments[path] = Experiment(run.folder.parent)
         return self._experiments[path]
 
     def _sweep(self, run: StoredRun) -> str:
@@ -168,7 +168,7 @@ def _error(run: StoredRun, status: str) -> str | None:
     error = run.record.last(ENDED).get("error") if status != RUNNING else None
     retries = [entry["error"] for entry in run.record.of_kind(RESTARTED) if entry.get("error")]
     if not error and (status == FAILED or (ERROR_FILE in run.folder.stamps and not retries)):
-        error = last_error(StoredPath.of(run))
+        error = last_error(run.folder)
     return _one_line(error or (retries[-1] if retries else None))
 
 

@@ -1,38 +1,64 @@
-"""Look at what lies beside the logs, such as checkpoints and Ray's own files, on any file system."""
+"""A directory on any file system, and its files as they were when it was listed."""
 
 from __future__ import annotations
 
+import io
 import os
 import posixpath
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any, NamedTuple
 
-from pyarrow import ArrowException, fs
+import pyarrow as pa
 
 from tune_loggers.core.values import valid_text
-from tune_loggers.reading.runs import StoredRun
+from tune_loggers.storage.location import Location, locate
+from tune_loggers.storage.paths import StrPath, local_path
+from tune_loggers.storage.pieces import edition_of, piece_name, start_of, whole_files
+
+#: How often to list a directory again for one read. The writer may merge a file's pieces after any listing.
+MAX_LISTINGS = 5
+
+_SCHEMES = {"s3": "s3://", "gcs": "gs://", "abfs": "abfs://", "hdfs": "hdfs://"}
+_TEXT_FILES = (".json", ".jsonl", ".csv")
 
 
-@dataclass(frozen=True)
+class Stamp(NamedTuple):
+    """A file whose stamp is the same has not changed."""
+
+    size: int
+    modified_ns: int
+
+
+@dataclass(unsafe_hash=True)
 class StoredPath:
-    """A directory. One that is missing or out of bounds is taken to be empty."""
+    """It knows no files until it has been listed. Two are equal if their paths are."""
 
     path: str
-    #: None for local files.
-    filesystem: Any = field(compare=False, repr=False)
+    #: A file system, or a URI that names one. None for local files, since pyarrow cannot name all of those.
+    source: Any = field(default=None, compare=False, repr=False)
+    #: By file name. A bucket's listing has the stamps; those of local files are None until they are asked for.
+    stamps: dict[str, Stamp | None] = field(default_factory=dict, init=False, compare=False, repr=False)
+    #: The name of each file, with those of its further pieces; see `storage.pieces`.
+    pieces: dict[str, list[str]] = field(default_factory=dict, init=False, compare=False, repr=False)
+    #: The names of the directories in it, and whether each is a link.
+    directories: dict[str, bool] = field(default_factory=dict, init=False, compare=False, repr=False)
+    #: Why a search could not list it.
+    error: OSError | None = field(default=None, init=False, compare=False, repr=False)
 
     @classmethod
-    def of(cls, run: StoredRun) -> StoredPath:
-        return cls(run.directory, run.filesystem)
+    def given(cls, path: StrPath, filesystem: Any = None) -> StoredPath:
+        """A user's local path, URI, or path on ``filesystem``."""
+        location = locate(path, filesystem)
+        return cls(location.path, location.source) if location else cls(local_path(path).replace(os.sep, "/"))
 
     def __truediv__(self, path: str) -> StoredPath:
-        return StoredPath(posixpath.normpath(posixpath.join(self.path, path)), self.filesystem)
+        return StoredPath(posixpath.normpath(posixpath.join(self.path, path)), self.source)
 
     def __str__(self) -> str:
         """As Ray takes it: a path, or a URI for the kinds of bucket that have one."""
-        scheme = {"s3": "s3://", "gcs": "gs://", "abfs": "abfs://", "hdfs": "hdfs://"}
-        return scheme.get(getattr(self.filesystem, "type_name", ""), "") + valid_text(self.path)
+        return _SCHEMES.get(getattr(self.filesystem, "type_name", ""), "") + valid_text(self.path)
 
     @property
     def name(self) -> str:
@@ -40,33 +66,146 @@ class StoredPath:
 
     @property
     def parent(self) -> StoredPath:
-        return StoredPath(posixpath.dirname(self.path), self.filesystem)
+        return StoredPath(posixpath.dirname(self.path), self.source)
+
+    @property
+    def location(self) -> Location | None:
+        """None for local files."""
+        return None if self.source is None else Location(self.path, self.source)
+
+    @property
+    def filesystem(self) -> Any:
+        """None for local files."""
+        return self.location and self.location.filesystem
+
+    def list_again(self) -> None:
+        """Raises ``OSError`` if the directory is missing or out of bounds."""
+        if self.location:
+            self.set_listing(self.location.entries())
+            return
+        stamps: dict[str, Stamp | None] = {}
+        directories = {}
+        with os.scandir(self.path) as entries:
+            for entry in entries:
+                if entry.is_dir():
+                    directories[entry.name] = entry.is_symlink()
+                else:
+                    stamps[entry.name] = None
+        self.stamps, self.pieces, self.directories = stamps, whole_files(stamps), directories
+
+    def set_listing(self, infos: list[Any]) -> None:
+        """Take pyarrow's ``FileInfo`` of each entry."""
+        self.stamps = {info.base_name: Stamp(info.size, info.mtime_ns or 0) for info in infos if info.is_file}
+        self.pieces = whole_files(self.stamps)
+        self.directories = {info.base_name: False for info in infos if not info.is_file}
 
     def names(self) -> list[str]:
-        with suppress(OSError, ValueError, ArrowException):
-            if self.filesystem is None:
-                return os.listdir(self.path)
-            return [info.base_name for info in self.filesystem.get_file_info(fs.FileSelector(self.path))]
+        """List it again, and return all that it holds. One that is missing or out of bounds is taken to be empty."""
+        with suppress(OSError, ValueError):
+            self.list_again()
+            return [*self.stamps, *self.directories]
         return []
 
-    def stamp(self, name: str) -> tuple[float, int]:
-        """When a file last changed, and its size."""
+    def has_file(self, name: str) -> bool:
+        """Ask for one file without a listing, which one may not be allowed to make. If it exists, it can be read."""
         path = posixpath.join(self.path, name)
-        with suppress(OSError, ValueError, ArrowException):
-            if self.filesystem is None:
-                found = os.stat(path)
-                return found.st_mtime, found.st_size
-            info = self.filesystem.get_file_info(path)
-            return (info.mtime_ns or 0) / 1e9, info.size or 0
-        return 0, 0
+        if self.location:
+            with self.location.reaching() as filesystem:
+                info = filesystem.get_file_info(path)
+            is_file, stamp = bool(info.is_file), Stamp(info.size, info.mtime_ns or 0)
+        else:
+            is_file, stamp = os.path.isfile(path), None
+        if is_file:
+            self.stamps[name] = stamp
+            self.pieces.setdefault(name, [])
+        return is_file
+
+    def stamp(self, name: str) -> Stamp:
+        stamp = self.stamps.get(name)
+        if stamp is None:
+            if self.location:
+                raise FileNotFoundError(f"{self.location / name} does not exist")
+            status = os.stat(f"{self.path}/{name}")
+            stamp = self.stamps[name] = Stamp(status.st_size, status.st_mtime_ns)
+        return stamp
+
+    def piece_stamps(self, name: str) -> list[Stamp]:
+        """The stamp of a file, and of each of its further pieces."""
+        return [self.stamp(piece) for piece in (name, *self.pieces.get(name, ()))]
+
+    def size(self, name: str) -> int:
+        """Of a file with all its pieces; 0 if it was not listed."""
+        if name not in self.pieces:
+            return 0
+        return max([self.stamp(name).size, *(start_of(piece) + self.stamp(piece).size for piece in self.pieces[name])])
 
     def read(self, name: str) -> bytes:
-        """Nothing, if the file cannot be read."""
-        path = posixpath.join(self.path, name)
-        with suppress(OSError, ValueError, ArrowException):
-            if self.filesystem is None:
-                with open(path, "rb") as file:
-                    return file.read()
-            with self.filesystem.open_input_stream(path, compression=None) as stream:
-                return bytes(stream.read())
+        """A file that is never in pieces, such as one of Ray's. Nothing, if it cannot be read."""
+        with suppress(OSError, ValueError), self.open(name) as stream:
+            return bytes(stream.read())
         return b""
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        """A stream that can seek."""
+        path = posixpath.join(self.path, name)
+        if self.location:
+            with self.location.reaching() as filesystem, filesystem.open_input_file(path) as stream:
+                yield stream
+        else:
+            with open(path, "rb") as stream:
+                yield stream
+
+    def blocks(
+        self, name: str, position: int, end: int, block_bytes: int, head: Callable[[], bytes] = bytes
+    ) -> Iterator[bytes]:
+        """A file's bytes from ``position`` to ``end``, through its pieces.
+
+        ``head`` gives the first line of a CSV file, which tells its pieces from those of a file that it replaced.
+        Raises ``FileNotFoundError`` if a piece is missing, as when the listing is out of date.
+        """
+        pieces = self.pieces.get(name, [])
+        for piece in (name, *pieces):
+            start = 0 if piece == name else start_of(piece)
+            if position >= end or (start and piece != piece_name(name, start, edition_of(name, io.BytesIO(head())))):
+                continue
+            if pieces and start + self.stamp(piece).size <= position:
+                continue
+            if start > position:
+                raise FileNotFoundError(f"{name} lacks its bytes from {position} to {start}")
+            if start == position and (text := self._whole_text(name, piece, min(end - start, block_bytes))):
+                position += len(text)
+                yield text
+                continue
+            with self.open(piece) as stream:
+                stop = min(start + stream.seek(0, os.SEEK_END), end)
+                stream.seek(min(position, stop) - start)
+                while position < stop and (block := stream.read(min(stop - position, block_bytes))):
+                    position += len(block)
+                    yield block
+
+    def _whole_text(self, name: str, piece: str, max_bytes: int) -> bytes | None:
+        """A small piece of a text file on S3, in one request. None if it has to be opened, which takes two."""
+        if getattr(self.filesystem, "type_name", "") != "s3" or not name.endswith(_TEXT_FILES):
+            return None
+        size = self.stamp(piece).size
+        lines = _lines_of(self.filesystem, posixpath.join(self.path, piece), size) if 0 < size <= max_bytes else []
+        # The lines have lost their ends. They are trusted only if line feeds give the listed size again, and if no
+        # end can have been part of a value: of a quoted cell, or of a character in UTF-16.
+        text = b"\n".join(lines) + (b"" if lines[-1:] == [b"}"] else b"\n")  # So params.json ends.
+        has_open_quote = name.endswith(".csv") and any(line.count(b'"') % 2 for line in lines)
+        return text if lines and len(text) == size and not has_open_quote and b"\0" not in text else None
+
+
+def _lines_of(filesystem: Any, path: str, size: int) -> list[bytes]:
+    """pyarrow asks S3 for the size of each file that it opens. Only its datasets can be told the size instead."""
+    from pyarrow import csv, dataset
+
+    one_column = dataset.CsvFileFormat(
+        csv.ParseOptions(delimiter="\x01", quote_char=False, ignore_empty_lines=False),
+        read_options=csv.ReadOptions(column_names=["line"], block_size=size + 1),
+    )
+    with suppress(OSError, TypeError, pa.ArrowException):  # Before version 15, pyarrow has no `file_size`.
+        fragment = one_column.make_fragment(path, filesystem, file_size=size)
+        return list(fragment.to_table(schema=pa.schema({"line": pa.binary()}), use_threads=False)["line"].to_pylist())
+    return []

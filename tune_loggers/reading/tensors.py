@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 from contextlib import suppress
 from typing import Any
@@ -15,9 +14,9 @@ from tune_loggers.formats.events.records import DamagedRecordError, unframe
 from tune_loggers.formats.tensors import records as tensor_format
 from tune_loggers.formats.tensors.reader import IndexedFile, StoredTensor
 from tune_loggers.formats.tensors.records import DATA, FOLDER, INDEX, Entry, Mode, as_mode, key_of
-from tune_loggers.reading.folder import MAX_LISTINGS, Folder, folders_under
+from tune_loggers.reading.search import folders_under
+from tune_loggers.reading.stored_path import MAX_LISTINGS, StoredPath
 from tune_loggers.storage import files
-from tune_loggers.storage.location import Location, locate
 from tune_loggers.storage.paths import StrPath, local_path
 
 
@@ -33,11 +32,12 @@ class TensorReader:
     """
 
     def __init__(self, logdir: StrPath, *, filesystem: Any = None) -> None:
-        location = locate(logdir, filesystem)
-        self.logdir = str(location) if location else local_path(logdir)
-        if not (_is_directory(location) if location else os.path.isdir(self.logdir)):
-            raise FileNotFoundError(f"{self.logdir} is not a directory.")
-        self._root = Folder(location, location.path if location else self.logdir.replace(os.sep, "/"))
+        self._root = StoredPath.given(logdir, filesystem)
+        self.logdir = str(self._root.location or local_path(logdir))
+        try:
+            self._root.list_again()
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(f"{self.logdir} is not a directory.") from None
         self._own = self._root / FOLDER
         #: By path: this run's folder of tensors, and those of any runs below it that `load` has looked in.
         self._folders = {self._own.path: self._own}
@@ -52,7 +52,7 @@ class TensorReader:
         """Take in what has been written since. Listings do this, and so does a look-up that finds nothing."""
         self._take_in(self._own)
 
-    def _take_in(self, folder: Folder) -> None:
+    def _take_in(self, folder: StoredPath) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):  # The folder is made with the first tensor.
             folder.list_again()
         for name in [name for name in folder.pieces if name.endswith(DATA)]:
@@ -136,6 +136,7 @@ class TensorReader:
         if key not in self._tensors_by_key:
             self.refresh()
         if key not in self._tensors_by_key:
+            self._root.list_again()
             for path, folder in sorted(folders_under(self._root).items()):
                 if posixpath.basename(path) == FOLDER and not folder.error:
                     self._take_in(self._folders.setdefault(path, folder))
@@ -178,7 +179,7 @@ class TensorReader:
 class _StoredFile:
     """The `GrowingFile` of this name in a folder."""
 
-    def __init__(self, folder: Folder, name: str) -> None:
+    def __init__(self, folder: StoredPath, name: str) -> None:
         self._folder, self._name = folder, name
         self.path = posixpath.join(str(folder.location or folder.path), name)
 
@@ -201,11 +202,6 @@ class _StoredFile:
     def create_if_local(self, data: bytes) -> None:
         if self._folder.location is None:
             files.create(self.path, data)
-
-
-def _is_directory(location: Location) -> bool:
-    with location.reaching() as filesystem:
-        return bool(filesystem.get_file_info(location.path).type.name == "Directory")
 
 
 def _precedence(entry: Entry, mode: str) -> tuple[bool, bool, float]:

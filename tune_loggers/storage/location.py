@@ -47,6 +47,15 @@ class Location:
     def __truediv__(self, name: str) -> Location:
         return replace(self, path=posixpath.join(self.path, name))
 
+    def entries(self, recursive: bool = False) -> list[Any]:
+        """pyarrow's ``FileInfo`` of what the directory holds now. Raises ``FileNotFoundError`` if there is none."""
+        from pyarrow.fs import FileSelector
+
+        with self.reaching() as filesystem:
+            if hasattr(fsspec := _fsspec_of(filesystem), "invalidate_cache"):
+                fsspec.invalidate_cache()
+            return list(filesystem.get_file_info(FileSelector(self.path, recursive=recursive)))
+
     @contextmanager
     def reaching(self) -> Iterator[Any]:
         """Yield the file system. Whatever it raises becomes an ``OSError`` without secrets."""
@@ -59,6 +68,13 @@ class Location:
             if isinstance(error, OSError) and text == str(error):
                 raise
             raise OSError(f"{type(error).__name__}: {text}") from None
+
+
+def _fsspec_of(filesystem: Any) -> Any:
+    """The fsspec file system that pyarrow's wraps, or None."""
+    while filesystem.type_name == "subtree":
+        filesystem = filesystem.base_fs
+    return getattr(getattr(filesystem, "handler", None), "fs", None)
 
 
 def _server_of(filesystem: Any) -> str:
