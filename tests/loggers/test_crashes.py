@@ -13,7 +13,7 @@ from support import files
 from support.logs import ALL, log
 
 from tune_loggers import CSVLogger, JsonLogger, UnifiedLogger, read_results
-from tune_loggers.storage import outbox
+from tune_loggers.storage import append as outbox
 
 
 def logged(logdir):

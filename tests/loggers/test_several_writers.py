@@ -12,7 +12,8 @@ import pytest
 from support import files
 from support.logs import ALL, iterations, log
 
-from tune_loggers import CSVLogger, JsonLogger, UnifiedLogger, read_results, tf2_logger_creator_factory
+import tune_loggers
+from tune_loggers import CSVLogger, JsonLogger, Logger, UnifiedLogger, read_results, tf2_logger_creator_factory
 from tune_loggers.formats.csv import writer as csv_writer
 from tune_loggers.formats.json import writer as json_writer
 
@@ -83,15 +84,12 @@ def test_threads(shared, tmp_path):
     assert sorted(read_results(tmp_path)["n"]) == [*range(1600)]
 
 
-TOUCHING_FILES = ("files.py", "line_file.py", "lock.py", "outbox.py", "rolling_file.py", "writer.py", "run.py")
-
-
 def at_line(number, handler):
-    """Calls ``handler`` as Python would a signal's, before the ``number``th of the lines that touch files."""
+    """Calls ``handler`` as Python would a signal's, before the ``number``th of the package's lines that run."""
     seen = set()
 
     def trace(frame, event, argument):
-        if not frame.f_code.co_filename.endswith(TOUCHING_FILES):
+        if not frame.f_code.co_filename.startswith(tune_loggers.__path__[0]):
             return None
         seen.add((frame.f_code, frame.f_lineno))
         if event == "line" and len(seen) > number:
@@ -103,8 +101,19 @@ def at_line(number, handler):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("handler_does", "keys"), [("log", {}), ("log and close", {"new": 1}), ("raise", {"new": 1})])
-def test_a_handler_at_every_line_of_on_result(handler_does, keys, tmp_path, warned):
+@pytest.mark.parametrize(
+    ("handler_does", "keys"),
+    [
+        ("log", {}),
+        ("log and flush", {}),
+        ("log and flush", {"new": 1}),
+        ("log and close", {"new": 1}),
+        ("raise", {"new": 1}),
+    ],
+)
+def test_a_handler_at_every_line_of_on_result(handler_does, keys, tmp_path, warned, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # It would take most of the time.
+    log(tmp_path / "warm", [{"n": 1}, {"n": 2, **keys}])  # Later runs then all pass through the same lines.
     for number in range(10**6):
         logger = UnifiedLogger({}, logdir := tmp_path / str(number), loggers=ALL)
         logger.on_result({"n": 1})
@@ -115,10 +124,10 @@ def test_a_handler_at_every_line_of_on_result(handler_does, keys, tmp_path, warn
             if handler_does == "raise":
                 raise TimeoutError
             logger.on_result({"n": 3, "handlers": 1})
-            if handler_does == "log and close":
-                logger.close()
-            assert 3 in [row["n"] for row in files.json_rows(logdir)]  # It may end the process now.
-            assert "1" in [row["handlers"] for row in files.csv_rows(logdir)]
+            if handler_does != "log":
+                logger.close() if handler_does == "log and close" else logger.flush()
+                assert 3 in [row["n"] for row in files.json_rows(logdir)]  # It may end the process now.
+                assert "1" in [row["handlers"] for row in files.csv_rows(logdir)]
 
         try:
             at_line(number, handler)
@@ -130,10 +139,14 @@ def test_a_handler_at_every_line_of_on_result(handler_does, keys, tmp_path, warn
             sys.settrace(None)
         if not seen:
             break
+        assert handler_does == "raise" or [row["n"] for row in files.json_rows(logdir)].count(3) == 1, number
         logger.on_result({"n": 4})
         logger.close()
         allowed = [[1, 4], [1, 2, 4]] if handler_does == "raise" else [[1, 2, 3, 4]]
-        assert all(found in allowed for found in logged(logdir)), (number, logged(logdir))
+        found = logged(logdir)
+        assert all(values in allowed for values in found), (number, found)
+        counted = files.record(logdir, "ended")[-1]["rows"]
+        assert [counted["progress.csv"], counted["result.json"]] == [len(found[0]), len(found[1])], number
         assert not warned(), number
     assert number > 50
 
@@ -163,25 +176,39 @@ def test_real_signals_after_a_fork(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_real_alarm_reaches_the_caller(tmp_path):
-    code = """
+@pytest.mark.parametrize(
+    ("first", "error"),
+    [("pass", "TimeoutError"), ("del signum, frame", "TimeoutError"), ("del signum, frame", "KeyError")],
+)
+def test_a_real_alarm_reaches_the_caller(first, error, tmp_path):
+    code = f"""
         import itertools, signal, sys
         from support.logs import ALL, UnifiedLogger
-        def handler(signal_number, frame):
-            raise TimeoutError
+        def handler(signum, frame):
+            {first}
+            raise {error}
         signal.signal(signal.SIGALRM, handler)
-        logger, numbers = UnifiedLogger({}, sys.argv[1], loggers=ALL), itertools.count()
+        logger, numbers = UnifiedLogger({{}}, sys.argv[1], loggers=ALL), itertools.count()
         for attempt in range(100):
             try:
                 signal.setitimer(signal.ITIMER_REAL, 0.002)
                 for _ in range(20_000):
-                    logger.on_result({"n": next(numbers)})
+                    logger.on_result({{"n": next(numbers)}})
                 sys.exit("the error was swallowed")
-            except TimeoutError:
+            except {error}:
                 pass
     """
     assert files.run_python(code, tmp_path).stderr == ""
     assert all(len(found) == len(set(found)) for found in logged(tmp_path))
+
+
+def test_a_loggers_own_timeout_does_not_stop_training(tmp_path, warned):
+    class Remote(Logger):
+        def on_row(self, row):
+            raise TimeoutError("timed out")
+
+    assert logged(log(tmp_path, [{"n": 1}], loggers=[Remote, *ALL])) == [[1]] * 3
+    assert warned() == ["Remote could not log a result (TimeoutError: timed out)"]
 
 
 @pytest.mark.parametrize("fault", ["close", "write and truncation"])
@@ -217,7 +244,7 @@ def test_a_write_that_fails_late_is_stored_once(fault, tmp_path, monkeypatch):
 def test_writers_that_take_turns_read_only_what_is_new(logger, tmp_path, monkeypatch):
     turns = [logger({}, log(tmp_path, iterations(*range(1, 100)), loggers=[logger])) for _ in range(2)]
     starts = []
-    module, name = (csv_writer, "survey") if logger is CSVLogger else (json_writer, "_scan")
+    module, name = (csv_writer, "scan_existing") if logger is CSVLogger else (json_writer, "_scan")
     scan = getattr(module, name)
     monkeypatch.setattr(module, name, lambda *arguments: starts.append(arguments[-1]) or scan(*arguments))
     for n in range(100, 120):

@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 import ray
 from pyarrow import fs
+from ray import tune
 from ray.tune import logger as stock
+from ray.tune.callback import CallbackList
 from support import files
 from support.logs import iterations
 from support.sweeps import logged_ids
@@ -20,7 +22,7 @@ from support.trials import end_experiment, local_copy, make_trial, report
 from support.waiting import wait_for
 from tensorboard.plugins.hparams import api_pb2
 
-from tune_loggers import CSVLoggerCallback, logger_callbacks
+from tune_loggers import CSVLogger, CSVLoggerCallback, logger_callbacks, read_results
 from tune_loggers.integrations import trial_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
@@ -222,17 +224,66 @@ def test_a_subclass_of_a_callback_decides_what_its_own_file_gets(tmp_path):
     assert logged_ids(trial.path) == [[1, 2, 3], [1, 3], [1, 2, 3]]
 
 
-def test_a_reused_or_edited_dict_is_never_mistaken_for_the_last(tmp_path):
-    trial, callbacks = make_trial(tmp_path), logger_callbacks()
-    result = {"nested": {}}
-    for count in (1, 2):
+@pytest.mark.parametrize("position", [0, 1])
+def test_a_reused_or_edited_dict_is_never_mistaken_for_the_last(position, tmp_path):
+    class Adding(tune.Callback):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            if result["nested"]["n"] == 3:
+                result["added"] = 1
+
+    trial, ours = make_trial(tmp_path), logger_callbacks()
+    callbacks, result = CallbackList([*ours[:position], Adding(), *ours[position:]]), {"nested": {}}
+    callbacks.setup()
+    callbacks.on_trial_start(iteration=0, trials=[trial], trial=trial)
+    for count in (1, 2, 3):
         result["nested"]["n"] = count
-        report(callbacks, trial, result)
-    report(callbacks[:1], trial, result)
-    result["added"] = 1
-    report(callbacks[1:], trial, result)
+        callbacks.on_trial_result(iteration=0, trials=[trial], trial=trial, result=result)
+    end(ours, trial)
+    assert files.json_rows(trial.path) == [{"nested": {"n": 1}}, {"nested": {"n": 2}}, {"nested": {"n": 3}, "added": 1}]
+    assert ("added" in files.csv_rows(trial.path)[0]) == (position == 0)
+    assert list(read_results(trial.path)["added"].dropna()) == [1]
+
+
+def test_the_callbacks_flatten_a_result_once_between_them(tmp_path):
+    class Counted:
+        def __float__(self):
+            reads.append(self)
+            return 0.5
+
+    reads = []
+    run(callbacks := logger_callbacks(), trial := make_trial(tmp_path), [1])
+    report(callbacks, trial, {"id": 2, "training_iteration": 2, "x": Counted()})
     end(callbacks, trial)
-    assert files.json_rows(trial.path) == [{"nested": {"n": 1}}, {"nested": {"n": 2}}, result]
+    assert logged_ids(trial.path) == [[1, 2]] * 3
+    assert len(reads) == 1
+
+
+def test_a_subclass_that_overrides_a_step_hook_costs_no_pause(tmp_path):
+    class Deaf(CSVLoggerCallback):
+        def on_step_end(self, iteration, trials, **info):
+            calls.append(iteration)
+
+    calls = []
+    run(callbacks := [Deaf(), *logger_callbacks()[1:]], trial := make_trial(tmp_path), [1])
+    trial.status = "PAUSED"
+    for callback in callbacks:
+        callback.on_step_end(7, [trial])
+    assert calls == [7]
+    assert [entry["status"] for entry in files.record(local_copy(trial), "ended")] == ["paused"]
+    end(callbacks, trial)
+
+
+def test_a_row_that_waits_for_a_slow_logger_is_stored_within_the_usual_period(tmp_path):
+    class Slow(CSVLogger):
+        def on_row(self, row):
+            time.sleep(
+                2.5 if row.step == 2 else 0
+            )  # Uploads run meanwhile. Unless it is asked, the next is an hour away.
+            super().on_row(row)
+
+    run(callbacks := logger_callbacks(loggers=[Slow], upload_every=3600), trial := make_trial(tmp_path), [1, 2])
+    wait_until_stored(trial, [1, 2])
+    end(callbacks, trial)
 
 
 def test_an_ended_trial_leaves_nothing_behind(tmp_path):

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from tune_loggers.core.json_text import to_json, to_params_json
-from tune_loggers.core.problems import pass_on_signals
+from tune_loggers.core.problems import raise_if_from_signal
 from tune_loggers.core.values import ADDRESS, Simplifier
 
 _Memo = dict[int, tuple[int, Any]]
@@ -64,7 +64,7 @@ class _Fingerprint:
             speller.memo, speller.constants = self._known, learn_into
             speller.dump(given)
         except Exception as error:  # such as for a config that is nested too deeply
-            pass_on_signals(error)
+            raise_if_from_signal(error)
             return None
         return spelt.getvalue()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import signal
 from collections.abc import Callable
 from itertools import pairwise
 from traceback import walk_tb
@@ -13,15 +14,21 @@ log = logging.getLogger("tune_loggers")
 MAX_WARNINGS = 1000
 
 
-def pass_on_signals(error: BaseException) -> None:
+def raise_if_from_signal(error: BaseException) -> None:
     """Raise a caught error again if a signal handler raised it: it is the program's, not a fault of logging.
 
-    Python hands a handler the frame that it interrupts, and nothing else is called that way.
+    Its type cannot tell: a handler may raise anything, and a logger's or a bucket's own ``TimeoutError`` must
+    not stop training. So this looks for a handler among the calls that the error came through.
     """
-    for (interrupted, _), (frame, _) in pairwise(walk_tb(error.__traceback__)):
-        for value in frame.f_locals.values():
-            if value is interrupted or (type(value) is tuple and value and value[-1] is interrupted):
-                raise error
+    if isinstance(error, OSError) and error.errno is not None:  # A system call has failed.
+        return
+    handlers = map(signal.getsignal, signal.valid_signals())
+    installed = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
+    for (caller, _), (frame, _) in pairwise(walk_tb(error.__traceback__)):
+        # One that has uninstalled itself is known by its last argument, which is the frame that it interrupted.
+        values = (value[-1] if type(value) is tuple and value else value for value in frame.f_locals.values())
+        if frame.f_code in installed or any(value is caller for value in values):
+            raise error
 
 
 class ignoring:  # noqa: N801
@@ -36,7 +43,7 @@ class ignoring:  # noqa: N801
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not isinstance(error, self._kinds):
             return False
-        pass_on_signals(error)
+        raise_if_from_signal(error)
         return True
 
 
@@ -50,7 +57,7 @@ class Problems:
     def report(self, message: str, error: Exception | None = None) -> None:
         """Warn, unless the same message was reported before."""
         if error is not None:
-            pass_on_signals(error)
+            raise_if_from_signal(error)
         if self.strict:
             raise error or ValueError(message)
         if message in self._reported or len(self._reported) >= MAX_WARNINGS:
@@ -73,7 +80,7 @@ class Problems:
             try:
                 action()
             except Exception as error:
-                pass_on_signals(error)
+                raise_if_from_signal(error)
                 errors.append((getattr(action, "func", action), error))
         for action, failure in errors:
             self.report(f"{getattr(action, '__qualname__', 'A logger')} failed", failure)

@@ -18,7 +18,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 from tune_loggers.core.pictures import Picture, is_picture
-from tune_loggers.core.problems import pass_on_signals
+from tune_loggers.core.problems import raise_if_from_signal
 
 MAX_DEPTH = 64
 MAX_KEYS = 100_000  # in one mapping
@@ -55,7 +55,7 @@ def describe(value: Any) -> str:
     try:
         return valid_text(value.__name__ if isinstance(value, _NAMED) else ADDRESS.sub("", str(value)))
     except Exception as error:
-        pass_on_signals(error)
+        raise_if_from_signal(error)
         return f"<{type(value).__name__}>"
 
 
@@ -122,7 +122,7 @@ class Simplifier:
             self._budget = budget - MAX_TEXT_ELEMENTS // 10
             return self._replace(path, f"more than {MAX_TEXT_ELEMENTS:,} elements")
         except Exception as error:
-            pass_on_signals(error)
+            raise_if_from_signal(error)
             self.notes.append(f"{path!r} could not be read ({describe(error)}), so it is logged as text.")
             return describe(value)
 
@@ -233,7 +233,7 @@ class Simplifier:
                 try:
                     value = mapping[key]
                 except Exception as error:
-                    pass_on_signals(error)
+                    raise_if_from_signal(error)
                     value = self._replace(inner, f"reading it raised {type(error).__name__}")
                 copy[name] = self.plain(value, inner, depth + 1)
         finally:

@@ -13,8 +13,8 @@ from tune_loggers.core.names import PARAMS_JSON, PARAMS_PICKLE
 from tune_loggers.core.problems import ignoring
 from tune_loggers.core.values import MAX_DEPTH, describe
 from tune_loggers.storage import files
+from tune_loggers.storage.append import RetryBuffer
 from tune_loggers.storage.directory import Directory
-from tune_loggers.storage.outbox import Outbox
 
 
 def read_params(directory: Directory) -> Any:
@@ -25,32 +25,34 @@ def read_params(directory: Directory) -> Any:
 
 
 class ParamsFiles:
-    """Keeps both files at the latest config. Whoever calls `write` holds the directory's lock."""
+    """Keeps both files at the latest config. All but `sync` need the directory's lock."""
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._problems = directory.problems
         self._contents: dict[str, bytes] = {}
-        self.outbox: Outbox[None] = Outbox(f"the params in {directory.path}", self._deliver, self._problems)
+        self.retries: RetryBuffer[None] = RetryBuffer(
+            f"the params in {directory.path}", self._replace_both, self._problems
+        )
 
     def write(self, config: Any, plain: dict[str, Any]) -> None:
         self._contents = {PARAMS_JSON: to_params_json(plain), PARAMS_PICKLE: self._pickle(config, plain)}
         self.write_again()
 
     def write_again(self) -> None:
-        if self.outbox:
-            self.outbox.retry()
+        if self.retries.held:  # The held write takes the latest contents.
+            self.retries.retry()
         elif self._contents:
-            self.outbox.send(None, 0)
-        if self.outbox:
-            self._directory.repairs.append(self.write_again)
+            self.retries.send(None, 0)
 
-    def _deliver(self, _: None) -> None:
+    def retry(self) -> None:
+        self.retries.retry()
+
+    def _replace_both(self, _: None) -> None:
         for name, content in self._contents.items():
             self._directory.replace(name, [content])
 
     def sync(self) -> None:
-        self._directory.lock.holding(self.outbox.retry)
         for name in self._contents:
             files.sync(self._directory.file(name))
 

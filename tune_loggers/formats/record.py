@@ -47,8 +47,8 @@ class RecordFile(JsonLines):
         self.send(line, len(line))
         self._directory.written()
 
-    def _append(self, record: bytes) -> None:
-        super()._append(record if self._size else _FIRST_LINE + record)
+    def _add(self, record: bytes) -> None:
+        super()._add(record if self.size else _FIRST_LINE + record)
 
 
 class Stretch(NamedTuple):

@@ -35,8 +35,14 @@ _Relay = Problems  # Earlier pickles of the callbacks name this, for what the th
 # By the trial's id. Callbacks that Ray builds from RAY_TUNE_CALLBACKS know nothing of each other, and meet here.
 _runs: WeakValueDictionary[int, TrialRun] = WeakValueDictionary()
 
+# What `_start_afresh` sets, and a pickle leaves out.
+_LIVE_STATE = {"_runs", "_left_to_twin", "_callback_before", "_watched", "_waiting_for_storage"}
+_LIVE_STATE |= {"_unsettled", "_columns", "_seen", "_checked_options"}
+
 
 class _Callback(stock.LoggerCallback):
+    """Of several of these in a row, the first writes each result for all, and watches the trials for all."""
+
     #: The built-in logger whose files this callback writes.
     _format: ClassVar[LoggerClass | None] = None
     # What `logger_callbacks` sets. Earlier pickles have none of them.
@@ -54,15 +60,17 @@ class _Callback(stock.LoggerCallback):
         self._runs: dict[Any, TrialRun] = {}
         self._left_to_twin: WeakSet[Any] = WeakSet()
         self._is_set_up = False
-        self._watched: set[TrialRun] = set()
+        self._callback_before: object = None
+        #: The trials whose pauses this callback records: running ones, unless an earlier callback sees to them.
+        self._watched: set[Any] = set()
+        self._waiting_for_storage: set[TrialRun] = set()
         self._unsettled = Unsettled(self._relay)
         self._columns = HParamColumns()
         self._seen: WeakSet[Any] = WeakSet()
         self._checked_options = Options(self._options)
 
     def __getstate__(self) -> dict[str, Any]:
-        live = ("_runs", "_left_to_twin", "_watched", "_unsettled", "_columns", "_seen", "_checked_options")
-        return {name: value for name, value in vars(self).items() if name not in live}
+        return {name: value for name, value in vars(self).items() if name not in _LIVE_STATE}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -77,6 +85,7 @@ class _Callback(stock.LoggerCallback):
 
     def setup(self, *args: Any, **info: Any) -> None:
         self._runs, self._is_set_up = {}, True
+        self._callback_before = ray_private.callback_before(self)
         lend_files_at_trial_ends(lambda trial: _runs.get(id(trial)))
 
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
@@ -87,12 +96,14 @@ class _Callback(stock.LoggerCallback):
             run.configure(self, trial.config)
         if run := run or self._open(trial):
             run.started()
-            self._watched.add(run)
+            if run.watcher is self:
+                self._watched.add(trial)
 
     def log_trial_result(self, iteration: int, trial: Any, result: dict[str, Any]) -> None:
         if run := self._runs.get(trial) or self._open(trial):
             run.log(self, result)
-            self._watched.add(run)
+            if run.watcher is self:
+                self._watched.add(trial)
 
     def log_trial_save(self, trial: Any) -> None:
         if run := self._runs.get(trial):
@@ -104,12 +115,13 @@ class _Callback(stock.LoggerCallback):
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         """Tune has no hook for a pause, and one trial's result may pause another, so each running one is looked at."""
-        for run in [run for run in self._watched if run.trial.status == "PAUSED" or run.waits_for_storage]:
+        for run in list(self._waiting_for_storage):
             run.catch_up_with_storage()
-            if run.trial.status == "PAUSED":
-                run.paused()
-                if not run.waits_for_storage:
-                    self._watched.discard(run)
+            if not run.waits_for_storage:
+                self._waiting_for_storage.remove(run)
+        for trial in [trial for trial in self._watched if trial.status == "PAUSED"]:
+            self._watched.remove(trial)
+            self._runs[trial].paused()
         for trial in self._unsettled.failed_unannounced(trials):
             self.on_trial_error(iteration, trials, trial)
 
@@ -121,7 +133,8 @@ class _Callback(stock.LoggerCallback):
         self._unsettled.ended(trial, status)
         if run is not None:
             del self._runs[trial]
-            self._watched.discard(run)
+            self._watched.discard(trial)
+            self._waiting_for_storage.discard(run)
             reason = error or (ray_private.trial_error(trial) if status == FAILED else None)
             self._relay.attempt(partial(run.leave, self, status, reason))
 
@@ -141,7 +154,8 @@ class _Callback(stock.LoggerCallback):
     def _open(self, trial: Any) -> TrialRun | None:
         run = _runs.get(id(trial))
         # Ray adds the callbacks of RAY_TUNE_CALLBACKS even to the same ones given in code. Only one may write.
-        if trial in self._left_to_twin or (run and not run.is_closed and self._format and self._format in run.formats):
+        formats = [other._format for other in run.callbacks] if run and not run.is_closed else []
+        if trial in self._left_to_twin or (self._format and self._format in formats):
             self._left_to_twin.add(trial)
             return None
         try:
@@ -153,12 +167,28 @@ class _Callback(stock.LoggerCallback):
                 )
             self._unsettled.opened(run)
             classes = self._classes or ([self._format] if self._format else [])
-            run.join(self, self._format, classes, self._checked_options, self._columns)
+            follows = bool(run.callbacks) and self._follows(run.callbacks[-1])
+            run.join(self, follows, classes, self._checked_options, self._columns)
         except Exception as error:
             self._relay.report(f"{type(self).__name__} cannot log {trial}", error)
             return None
         self._runs[trial] = run
+        if run.watcher is None or not run.watcher._has_stock("on_step_end"):  # An override may never pass the call on.
+            run.watcher = self
+        if run.waits_for_storage:
+            self._waiting_for_storage.add(run)
         return run
+
+    def _follows(self, previous: _Callback) -> bool:
+        """Whether no code of the user's can come between the previous callback's result and this one's."""
+        if not all(callback._has_stock("on_trial_result", "log_trial_result") for callback in (previous, self)):
+            return False
+        if self._callback_before is None:  # Tune does not call it directly, so go by what `logger_callbacks` made.
+            return previous._relay is self._relay
+        return previous is self._callback_before
+
+    def _has_stock(self, *hooks: str) -> bool:
+        return all(getattr(getattr(self, hook), "__func__", None) is getattr(_Callback, hook) for hook in hooks)
 
 
 def _has_run(trial: Any) -> bool:
@@ -236,7 +266,7 @@ def logger_callbacks(
 ) -> list[stock.LoggerCallback]:
     """The callbacks that replace Ray's default loggers: ``RunConfig(callbacks=logger_callbacks())``.
 
-    They flatten each result once between them, so put a callback that edits results before them all.
+    They flatten and write each result once between them, unless another callback stands in between.
 
     Args:
         loggers: Further classes, as a creator takes them. One is constructed for each trial, and its files

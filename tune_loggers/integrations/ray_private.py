@@ -6,6 +6,7 @@ import inspect
 import traceback
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -101,8 +102,18 @@ def was_stopped_between_results(trial: Any) -> bool:
 
 def wrap_trial_ends(around: Callable[..., None]) -> None:
     """From a callback's ``setup``: have ``around(hook, **info)`` stand in for the hooks of all callbacks together."""
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "setup")
-    callbacks = next((owner for owner in owners if isinstance(owner, CallbackList)), None)
+    callbacks = _callback_list()
     for name in ("on_trial_complete", "on_trial_error"):
         if callbacks is not None and name not in vars(callbacks):
             setattr(callbacks, name, partial(around, getattr(callbacks, name)))
+
+
+def callback_before(callback: object) -> object:
+    """From a callback's ``setup``: the one that Tune calls just before it, or None."""
+    callbacks = getattr(_callback_list(), "_callbacks", [])
+    return next((before for before, other in pairwise(callbacks) if other is callback), None)
+
+
+def _callback_list() -> CallbackList | None:
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "setup")
+    return next((owner for owner in owners if isinstance(owner, CallbackList)), None)

@@ -16,7 +16,7 @@ from tune_loggers.core.problems import Problems
 from tune_loggers.formats.record import ENDED, FAILED, FINISHED, INTERRUPTED, REPLACED, RecordFile
 from tune_loggers.integrations import ray_private
 from tune_loggers.integrations.trial_run import TrialRun, open_trial_mirror
-from tune_loggers.loggers.past import Past
+from tune_loggers.loggers.existing_logs import ExistingLogs
 from tune_loggers.storage.location import Location
 from tune_loggers.storage.mirror import Mirror
 from tune_loggers.storage.publisher import publisher
@@ -87,10 +87,10 @@ class Unsettled:
         except OSError:
             mirror.abandon()
             raise
-        past = Past(mirror)
-        if past.record and past.record.status != status:
-            error = past.record.last(ENDED).get("error")
-            RecordFile(mirror).add(ENDED, past.rows, status=status, **({"error": error} if error else {}))
+        existing = ExistingLogs(mirror)
+        if existing.record and existing.record.status != status:
+            error = existing.record.last(ENDED).get("error")
+            RecordFile(mirror).add(ENDED, existing.rows, status=status, **({"error": error} if error else {}))
         mirror.close(wait=False)
 
     def wait_for_storage(self) -> None:

@@ -126,7 +126,7 @@ class _Fit:
         path = None
         if controller and controller.latest_checkpoint is not reported:  # Ray has registered that one already.
             path = _path(controller.latest_checkpoint, run)
-        name, entries = self.context.run_config.name, list(run.past.record.of_kind(CHECKPOINT)) if run else []
+        name, entries = self.context.run_config.name, list(run.existing.record.of_kind(CHECKPOINT)) if run else []
         for entry in reversed(entries):
             stored = posixpath.normpath(posixpath.join(run.directory.stored_at, entry["path"])) if run else ""
             if stored == path or entry["path"] == path or (not path and stored.split("/")[-2:-1] == [name]):
@@ -151,7 +151,7 @@ class _Fit:
             return
         run = run_of(self._logger)
         path = _path(checkpoint, run)
-        earlier = (run.journal.checkpoint(path, run.past) if run else None) or {}
+        earlier = (run.record.checkpoint(path, run.existing) if run else None) or {}
         iteration, step = self._checkpoints.get(path) or (earlier["reports"], earlier["step"])
         result = {**metrics, ITERATION: earlier.get("iteration", iteration), **_about(checkpoint)}
         with run.at_earlier_step(step) if run else nullcontext():
@@ -174,7 +174,7 @@ def _about(checkpoint: Any) -> dict[str, Any]:
 def _path(checkpoint: Any, run: Run | None) -> str:
     """With its file system's scheme, unless it is stored near the logs."""
     path: str = checkpoint.path.rstrip("/")
-    is_near = run is not None and run.journal.relative(path) != path
+    is_near = run is not None and run.record.relative(path) != path
     return path if is_near or not hasattr(checkpoint, "filesystem") else str(Location(path, checkpoint.filesystem))
 
 

@@ -126,7 +126,7 @@ class _Link:
         self._offsets = {}
         if self._trainable.iteration == 0:
             # A checkpoint that the record does not know is taken to be the latest, which hides no result.
-            saved = run.journal.checkpoint(path, run.past) or {"iteration": run.position.iteration}
+            saved = run.record.checkpoint(path, run.existing) or {"iteration": run.position.iteration}
             self._offsets = {ITERATION: saved.get("iteration") or 0, **saved.get("counters", {})}
             if "path" not in saved and run.position.key == TIMESTEPS:
                 self._offsets[TIMESTEPS] = run.position.step

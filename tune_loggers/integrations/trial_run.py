@@ -9,6 +9,7 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from tune_loggers.core.names import (
 )
 from tune_loggers.core.options import Options
 from tune_loggers.core.problems import Problems
-from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, FINISHED, OPENED, REPLAYED, RESTARTED, Record
+from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, FINISHED, OPENED, PARTIAL, REPLAYED, RESTARTED, Record
 from tune_loggers.integrations import ray_private
 from tune_loggers.loggers.csv import CSVLogger
 from tune_loggers.loggers.json import JsonLogger
@@ -47,6 +48,19 @@ _NAMES_ITS_TRIAL = {
     PROGRESS_FILE: re.compile(rb"(?:[^\n]*,)?trial_id(?:,[^\n]*|\r)?\n[^\n]+\n"),
     RESULT_FILE: re.compile(rb'[^\n]*"trial_id":[^\n]*\n'),
 }
+
+
+@dataclass(eq=False)
+class _Share:
+    """One callback's part of a trial."""
+
+    loggers: list[Any]
+    #: The callbacks that Tune gives the same result next. This one writes it for them.
+    followers: list[_Share] = field(default_factory=list)
+    #: Its own loggers and theirs.
+    all_loggers: list[Any] = field(default_factory=list)
+    #: The result that an earlier callback has just written for this one.
+    written: object = None
 
 
 class TrialRun:
@@ -76,10 +90,12 @@ class TrialRun:
         directory = self.mirror or Directory(trial.local_path, problems, is_private=True)
         self._new_run = partial(Run, directory, trial.config, trial=trial, tags=tags)
         self.run = self._new_run()
-        #: Which built-in formats the callbacks that have joined write.
-        self.formats: set[object] = set()
-        self._loggers: dict[int, list[Any]] = {}
-        self._receivers: dict[int, Callable[[dict[str, Any]], None]] = {}
+        #: Those that have joined, in order.
+        self.callbacks: list[Any] = []
+        self._shares: dict[int, _Share] = {}  # by the callback's id
+        #: The one of them that looks for a pause at each of Tune's steps.
+        self.watcher: Any = None
+        self._may_differ = False
         #: The checkpoint that the trial last saved or started from. PBT puts another object in its place.
         self._checkpoint: Any = None
         self._restart: Restart | None = None
@@ -94,16 +110,24 @@ class TrialRun:
         action(*arguments)
 
     def join(
-        self, callback: object, kind: object, classes: Sequence[LoggerClass], options: Options, columns: HParamColumns
+        self, callback: object, follows: bool, classes: Sequence[LoggerClass], options: Options, columns: HParamColumns
     ) -> None:
-        self.formats.add(kind)
-        self._do(self._join, id(callback), classes, options, columns)
+        """A callback that ``follows`` is given each result just as the one that joined before it was."""
+        previous = id(self.callbacks[-1]) if follows else 0
+        self.callbacks.append(callback)
+        self._do(self._join, id(callback), previous, classes, options, columns)
 
-    def _join(self, key: int, classes: Sequence[LoggerClass], options: Options, columns: HParamColumns) -> None:
+    def _join(
+        self, key: int, previous: int, classes: Sequence[LoggerClass], options: Options, columns: HParamColumns
+    ) -> None:
         self._remove_tunes_copies(classes)
         self.run.hparam_columns = columns
-        self._loggers[key] = self.run.start(classes, options)
-        self._receivers[key] = self.run.receiver(self._loggers[key], is_shared=True)
+        loggers, leader = self.run.start(classes, options), self._shares.get(previous)
+        share = self._shares[key] = _Share(loggers, all_loggers=loggers.copy())
+        for earlier in self._shares.values():
+            if leader is earlier or leader in earlier.followers:
+                earlier.followers.append(share)
+                earlier.all_loggers += loggers
         self.run.open()
 
     def _remove_tunes_copies(self, classes: Sequence[LoggerClass]) -> None:
@@ -115,25 +139,32 @@ class TrialRun:
                         Path(self.trial.local_path, name).unlink(missing_ok=True)
 
     def log(self, callback: object, result: dict[str, Any]) -> None:
+        """Write a result for this callback and its followers, unless that is done already."""
+        share = self._shares[id(callback)]
+        written, share.written = share.written, None
+        if written is result:
+            return
+        for follower in share.followers:
+            follower.written = result
         self._state = "running"
         if isinstance(result, dict) and result.get(DONE) is True:
             self._is_stopping = ray_private.is_stopping_at_this_result(self.trial)
+        if callback is not self.callbacks[0] and not self._may_differ:  # The CSV may lack what this one is given.
+            self._may_differ = True
+            self._do(lambda: self.run.locked(self.run.record.add, PARTIAL, [PROGRESS_FILE]))
         if self._backlog is not None:
             with suppress(Exception):  # Its arrays are the caller's. What cannot be copied is kept as it is.
                 result = copy.deepcopy(result)
             self._first_iteration = self._first_iteration or result.get(ITERATION, 1)
-            self._backlog.append(partial(self._log, id(callback), result))
-        self._receivers[id(callback)](result)
-
-    def _log(self, key: int, result: dict[str, Any]) -> None:
-        self._receivers[key](result)
+            self._backlog.append(lambda: self.run.log(result, self._shares[id(callback)].all_loggers))
+        self.run.log(result, share.all_loggers)
 
     def configure(self, callback: object, config: Any) -> None:
         self._do(self._configure, id(callback), config)
 
     def _configure(self, key: int, config: Any) -> None:
         self.run.configure(config)
-        self.run.call(self._loggers[key], "update_config", config)
+        self.run.call(self._shares[key].loggers, "update_config", config)
 
     # Each callback passes on the events below, and only the first to do so counts.
 
@@ -159,9 +190,9 @@ class TrialRun:
             return checkpoint is not self._checkpoint
         # A new driver has only paths to go by. Another trial's is an exploit, unless the trial has been there before.
         own, sweep = self.run.directory.stored_at, posixpath.dirname(self.run.directory.stored_at)
-        last = self.run.past.record.last(CHECKPOINT, RESTARTED)
+        last = self.run.existing.record.last(CHECKPOINT, RESTARTED)
         is_anothers = posixpath.dirname(posixpath.dirname(path)) == sweep and posixpath.dirname(path) != own
-        return is_anothers and last.get("checkpoint") != self.run.journal.relative(path)
+        return is_anothers and last.get("checkpoint") != self.run.record.relative(path)
 
     def saved(self) -> None:
         checkpoint = self.trial.checkpoint
@@ -187,15 +218,15 @@ class TrialRun:
             self._backlog = None
             stopped = status == FINISHED and (self._is_stopping or ray_private.was_stopped_between_results(self.trial))
             self.run.problems.attempt(partial(self.run.set_status, status, error, stopped))
-        loggers = self._loggers.pop(id(callback))
-        if self._loggers:
+        loggers = self._shares.pop(id(callback)).loggers
+        if self._shares:
             self.run.call(loggers, "close")
         else:
             self.run.close(loggers, wait=False)
 
     @property
     def is_closed(self) -> bool:
-        return self._state == "ended" and not self._loggers
+        return self._state == "ended" and not self._shares
 
     def _may_have_history(self) -> bool:
         """Only then is it worth having the driver wait for storage once more."""
@@ -211,7 +242,7 @@ class TrialRun:
             return
         if self.mirror.takeover.unmerged is not None:
             backlog, self._backlog = self._backlog, None
-            self.run.call([logger for loggers in self._loggers.values() for logger in loggers], "close")
+            self.run.call([logger for share in self._shares.values() for logger in share.loggers], "close")
             self.mirror.takeover.start_over()
             self.run = self._new_run()
             self.run.problems.attempt(*backlog)

@@ -18,9 +18,9 @@ from tune_loggers.storage.paths import StrPath, local_path
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-# Subclasses are users' code, so the run is kept under a name that none of them will take.
-_RUN, _SEAT = "_tune_loggers_run", "_tune_loggers_seat"
-# What the built-in loggers keep of their open files, which a pickle leaves behind.
+# Subclasses are users' code, so the run is kept under a name that none of them will take. Pickles hold both names.
+_RUN, _OPTIONS = "_tune_loggers_run", "_tune_loggers_seat"
+# The built-in loggers' own attributes begin with two underscores for the same reason. A pickle leaves them out.
 _OPEN_STATE = re.compile(r"_(CSV|Json|TF2|Unified)Logger__")
 
 
@@ -55,12 +55,12 @@ class Logger:
             run = Run(Directory(logdir, Problems(checked.strict)), config, trial=trial)
             run.owner = self
         vars(self)[_RUN] = run
-        run.seat(self, checked, takes_rows=type(self).on_result is Logger.on_result)
+        run.add(self, checked, takes_rows=type(self).on_result is Logger.on_result)
         self.config = config
         self.logdir: str = os.fspath(run.directory.path)
         self.trial = trial
         self._init()
-        if run.owner is self and run.journal.has_files:
+        if run.owner is self and run.record.has_files:
             run.open()
 
     def _init(self) -> None:
@@ -105,14 +105,14 @@ class Logger:
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if not _OPEN_STATE.match(name)}
         if run := run_of(self):
-            state[_SEAT] = run.options_for(self).keywords(), run.owner is self
+            state[_OPTIONS] = run.options_for(self).keywords(), run.owner is self
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if run := run_of(self):
-            options, is_owner = vars(self).pop(_SEAT)
-            run.seat(self, Options(options), takes_rows=type(self).on_result is Logger.on_result)
+            options, is_owner = vars(self).pop(_OPTIONS)
+            run.add(self, Options(options), takes_rows=type(self).on_result is Logger.on_result)
             run.owner = self if is_owner else run.owner
             self._on_unpickled(run)
 

@@ -1,12 +1,36 @@
-"""``progress.csv``."""
+"""``progress.csv``: a flattened result as the cells of one row."""
 
 from __future__ import annotations
 
-from tune_loggers.core.flatten import Row
-from tune_loggers.core.names import PROGRESS_FILE
-from tune_loggers.formats.csv.rows import CsvRows
+from functools import partial
+from typing import Any, NamedTuple
+
+from tune_loggers.core.flatten import Plans, Row, Shape, flatten_plain
+from tune_loggers.core.json_text import to_json
+from tune_loggers.core.names import CONFIG, CSV_FIELDNAMES, ITERATION, LATE_COLUMN, PROGRESS_FILE
+from tune_loggers.core.options import Globs, TagFilter
+from tune_loggers.core.values import unused_name
+from tune_loggers.formats.axis import AxisRecorder
+from tune_loggers.formats.csv.dialect import TEXT, ColumnKinds
+from tune_loggers.formats.csv.text import text_cell
+from tune_loggers.formats.csv.writer import CellOrder, CsvFile
+from tune_loggers.formats.record import PARTIAL
 from tune_loggers.loggers.base import Logger
 from tune_loggers.loggers.run import Run
+
+
+class _Columns(NamedTuple):
+    """The columns that a shape of result fills. A row's cells are its numbers, and then its other values."""
+
+    positions: dict[str, int]
+    #: The column name and tag of each other value, and its slot if the result has it.
+    others: list[tuple[str, str, int | None]]
+    has_numbers: bool
+    #: False if a value of the result has no column, or one under another name.
+    is_whole: bool
+    #: Whether the result has ``csv_fieldnames``, and whether it has ``config``.
+    has_fieldnames: bool
+    has_config: bool
 
 
 class CSVLogger(Logger):
@@ -22,18 +46,122 @@ class CSVLogger(Logger):
     """
 
     def on_open(self, run: Run) -> None:
-        options, self.__problems = run.options_for(self), run.problems
-        how = {name: getattr(options, name) for name in ("escape_formulas", "include", "exclude")}
-        note = run.track(self, PROGRESS_FILE, lambda: self.__rows.file.count(), **how)  # noqa: PLW0108
-        self.__rows: CsvRows = CsvRows(run.directory, options, run.past.dialect, note)
+        self.__run, self.__options = run, run.options_for(self)
+        # Adds an entry to the run record, for what the cells themselves cannot say.
+        self.__record = partial(run.record.add, files=[PROGRESS_FILE])
+        self.__kinds = ColumnKinds(run.existing.dialect, self.__record)
+        self.__file = run.directory.lock.holding(
+            CsvFile, run.directory, self.__options.escape_formulas, self.__kinds.current
+        )
+        self.__axis = AxisRecorder(self.__record, run.directory)
+        self.__fieldnames: tuple[str, ...] = ()
+        self.__plans = Plans(self.__plan)
+        self.__is_whole = True
+        run.track(self, PROGRESS_FILE, self.__file.count, "escape_formulas", "include", "exclude")
+        run.directory.on_reset.append(self.__record_again)
 
     _on_unpickled = on_open
 
     def on_row(self, row: Row) -> None:
-        self.__rows.write(row)
+        (positions, others, has_numbers, is_whole, has_fieldnames, has_config), order = self.__plans[row.shape]
+        if has_fieldnames and self.__fix_columns(row.get(CSV_FIELDNAMES)):
+            return CSVLogger.on_row(self, row)
+        texts, non_finite = row.texts()
+        cells = texts.copy()
+        if non_finite:
+            for index, text in non_finite.items():
+                cells[index] = text
+        size = 64 * len(cells)  # roughly their memory
+        for name, tag, slot in others:
+            cell = self.__cell(name, _setting(row, tag) if slot is None else row.for_text[slot])
+            size += 64 + len(cell)
+            cells.append(cell)
+        if self.__kinds.unrecorded:
+            self.__kinds.record()
+            self.__plans.clear()  # Making a plan is when its numbers are seen.
+        if has_numbers or any(cells[len(texts) :]):
+            self.__axis.follow(row, row.step_key in positions, ITERATION in positions)
+        else:  # Readers do not count a blank row.
+            is_whole = False
+        if not is_whole or (has_config and row.config is None):  # The record lacks a config that is no mapping.
+            self.__record_partial()
+        cells.append(b"")
+        self.__file.send((order, cells), size)
 
     def flush(self) -> None:
-        self.__problems.attempt(self.__rows.file.sync, super().flush)
+        self.__run.problems.attempt(partial(self.__run.locked, self.__file.retry), self.__file.sync, super().flush)
 
     def close(self) -> None:
-        self.__problems.attempt(self.__rows.file.close, super().close)
+        self.__run.problems.attempt(partial(self.__run.locked, self.__file.close), super().close)
+
+    def __cell(self, name: str, value: Any) -> bytes:
+        if type(value) is str:
+            if self.__kinds.current.get(name) != TEXT:
+                self.__kinds.see(name, value)
+            if not value or "\0" in value:
+                self.__record_partial()
+            return text_cell(value, self.__options.escape_formulas)
+        if value is None:
+            return b""
+        if type(value) is bool:
+            self.__kinds.see(name, value)
+            return b"True" if value else b"False"
+        text = to_json(value)
+        return text if isinstance(value, (int, float)) else text_cell(text.decode())
+
+    def __record_partial(self) -> None:
+        if self.__is_whole:
+            self.__is_whole = False
+            self.__record(PARTIAL)
+
+    def __record_again(self) -> None:
+        """The record may have been deleted, with all that it was told."""
+        self.__is_whole = True
+        self.__kinds.unrecorded.update(self.__kinds.current)
+
+    def __fix_columns(self, fieldnames: Any) -> bool:
+        """Take on a result's ``csv_fieldnames``, and tell whether the columns changed."""
+        names = tuple(map(str, fieldnames)) if isinstance(fieldnames, list) else ()
+        if fieldnames is None or (names and names == self.__fieldnames):
+            return False
+        if not (names and all(names)):
+            self.__run.warn(f"{CSV_FIELDNAMES!r} is ignored: it must be a list of flat keys.")
+            return False
+        self.__fieldnames = names
+        self.__plans.clear()
+        return True
+
+    def __plan(self, shape: Shape) -> tuple[_Columns, CellOrder]:
+        columns = shape.shared(_columns, self.__fieldnames, self.__options.include, self.__options.exclude)
+        for name in self.__kinds.current.keys() & columns.positions.keys():
+            if columns.positions[name] < shape.number_count:
+                self.__kinds.see(name, 0)
+        return columns, CellOrder(columns.positions, bool(self.__fieldnames))
+
+
+def _setting(row: Row, tag: str) -> Any:
+    """``csv_fieldnames`` may name a key that the result lacks, or a part of its config."""
+    return flatten_plain({CONFIG: row.config.plain}).get(tag) if row.config and tag.startswith(CONFIG) else None
+
+
+def _columns(shape: Shape, fieldnames: tuple[str, ...], include: Globs, exclude: Globs) -> _Columns:
+    metrics = [leaf.tag for leaf in shape.leaves if leaf.path[0] not in (CONFIG, CSV_FIELDNAMES)]
+    tags = dict.fromkeys(fieldnames or filter(TagFilter(include, exclude), metrics))
+    tags.pop(CSV_FIELDNAMES, None)
+    positions: dict[str, int] = {}
+    others: list[tuple[str, str, int | None]] = []
+    for tag in tags:
+        name, leaf = _column_name(tag, shape), shape.by_tag.get(tag)
+        if leaf and leaf.is_number:
+            positions[name] = leaf.slot
+        else:
+            positions[name] = shape.number_count + len(others)
+            others.append((name, tag, leaf.slot if leaf else None))
+    has_numbers, is_whole = len(others) < len(positions), list(positions) == metrics
+    return _Columns(positions, others, has_numbers, is_whole, CSV_FIELDNAMES in shape.by_tag, CONFIG in shape.tree)
+
+
+def _column_name(tag: str, shape: Shape) -> str:
+    """The name under which the column is found again when the file is reopened."""
+    name = tag.replace("\0", "\\x00")
+    return name if name == tag != LATE_COLUMN else unused_name(name, {LATE_COLUMN, *shape.by_tag})

@@ -1,16 +1,28 @@
-"""``result.json``."""
+"""``result.json``: a flattened result as one line of JSON, nested as it was."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
-from tune_loggers.core.flatten import Row
-from tune_loggers.core.names import RESULT_FILE
-from tune_loggers.formats.json.rows import json_line
+from orjson import dumps
+
+from tune_loggers.core.flatten import Plans, Row, Shape, picker
+from tune_loggers.core.json_text import to_json
+from tune_loggers.core.names import CONFIG, CSV_FIELDNAMES, RESULT_FILE
+from tune_loggers.formats.axis import AxisRecorder
 from tune_loggers.formats.json.writer import JsonLines
-from tune_loggers.formats.step_trail import StepTrail
 from tune_loggers.loggers.base import Logger
 from tune_loggers.loggers.run import Run
+
+_SIMPLE = frozenset({str, bool, type(None)})
+
+
+class _Template(NamedTuple):
+    parts: list[bytes]  # keys and punctuation, with a gap for each value
+    pick: Callable[[Sequence[bytes]], Sequence[bytes]]
+    config_position: int
 
 
 class JsonLogger(Logger):
@@ -25,15 +37,25 @@ class JsonLogger(Logger):
 
     def on_open(self, run: Run) -> None:
         self.__run = run
-        self.__file = JsonLines(run.directory, RESULT_FILE)
-        self.__trail = StepTrail(run.track(self, RESULT_FILE, self.__file.count), run.directory)
+        self.__file = run.directory.lock.holding(JsonLines, run.directory, RESULT_FILE)
+        self.__axis = AxisRecorder(partial(run.record.add, files=[RESULT_FILE]), run.directory)
+        self.__templates = Plans(lambda shape: shape.shared(_template))
+        run.track(self, RESULT_FILE, self.__file.count)
         run.write_params(self.config)
 
     _on_unpickled = on_open
 
     def on_row(self, row: Row) -> None:
-        line = json_line(row)
-        self.__trail.follow(row)
+        parts, pick, config_position = self.__templates[row.shape]
+        texts = row.texts()[0]
+        if row.others:
+            texts = texts + [dumps(value) if type(value) in _SIMPLE else to_json(value) for value in row.for_text]
+            if row.config is not None:
+                texts[config_position] = row.config.json
+        parts = parts.copy()
+        parts[1::2] = pick(texts)
+        line = b"".join(parts)
+        self.__axis.follow(row, True, True)
         self.__file.send(line, len(line))
 
     def update_config(self, config: Any) -> None:
@@ -41,7 +63,28 @@ class JsonLogger(Logger):
         self.__run.write_params(config)
 
     def flush(self) -> None:
-        self.__run.problems.attempt(self.__file.sync, super().flush)
+        self.__run.problems.attempt(partial(self.__run.locked, self.__file.retry), self.__file.sync, super().flush)
 
     def close(self) -> None:
-        self.__run.problems.attempt(self.__file.close, super().close)
+        self.__run.problems.attempt(partial(self.__run.locked, self.__file.close), super().close)
+
+
+def _template(shape: Shape) -> _Template:
+    parts = [b""]
+    positions = []
+
+    def add(tree: dict[str, Any]) -> None:
+        parts[-1] += b"{"
+        for count, (key, child) in enumerate(tree.items()):
+            parts[-1] += (b"," if count else b"") + dumps(key) + b":"
+            if isinstance(child, dict):
+                add(child)
+            else:
+                positions.append(shape.position(shape.leaves[child]))
+                parts.extend((b"", b""))
+        parts[-1] += b"}"
+
+    add({key: child for key, child in shape.tree.items() if key != CSV_FIELDNAMES})
+    parts[-1] += b"\n"
+    config = shape.by_tag.get(CONFIG)
+    return _Template(parts, picker(positions), shape.position(config) if config else -1)

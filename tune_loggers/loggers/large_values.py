@@ -57,8 +57,8 @@ class LargeValues:
 
     def handle(self, row: Row) -> None:
         """Called once for each placed row, under the directory's lock. It may replace ``row.for_text``."""
-        if self._arrays and self._arrays.outbox:
-            self._arrays.outbox.retry()
+        if self._arrays:
+            self._arrays.retries.retry()
         if SINGLE_TYPES.issuperset(map(type, row.others)):
             return
         to_files = self.to_files
@@ -108,6 +108,10 @@ class LargeValues:
             lenient = Problems() if problems.strict else problems  # Nothing is lost, so this is never an error.
             lenient.report(f"{tag!r} takes more than a megabyte of text in CSV and JSON. {advice}")
         return Json(text)
+
+    def retry(self) -> None:
+        if self._arrays:
+            self._arrays.retries.retry()
 
     def sync(self) -> None:
         if self._arrays:

@@ -1,31 +1,52 @@
-"""The one object that owns a run. Creators, Trainables and callbacks only translate into calls on it."""
+"""The one object that owns a run. Creators, Trainables and callbacks only translate their events into calls on it."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from tune_loggers.core import forks
 from tune_loggers.core.config import Config
 from tune_loggers.core.errors import describe_error
+from tune_loggers.core.flatten import Row, flatten_apart_from_config
 from tune_loggers.core.hparams import HParamColumns
 from tune_loggers.core.options import Options
+from tune_loggers.core.problems import raise_if_from_signal
 from tune_loggers.core.values import describe
 from tune_loggers.formats.params import ParamsFiles
 from tune_loggers.formats.record import CONTINUED, FAILED, FINISHED, INTERRUPTED, PARTIAL, PAUSED, UNKNOWN
-from tune_loggers.loggers.fanout import Fanout, Seat
-from tune_loggers.loggers.journal import Journal
-from tune_loggers.loggers.past import Past
-from tune_loggers.loggers.timeline import Position, Restart
+from tune_loggers.loggers.existing_logs import ExistingLogs
+from tune_loggers.loggers.large_values import LargeValues
+from tune_loggers.loggers.record_writer import RecordWriter
+from tune_loggers.loggers.timeline import Position, Restart, assign_step
 from tune_loggers.storage.directory import Directory
 
 LoggerClass = Callable[..., Any]
+Result = Mapping[Any, Any]
+_Failures = list[tuple[str, Exception | None]]
 
 #: While a run constructs loggers: that run, and their options. A logger's class may take only ``(config,
 #: logdir, trial)``, or be wrapped in a function, so neither can be passed as an argument.
 starting: ContextVar[tuple[Run, Options] | None] = ContextVar("starting", default=None)
+
+
+@dataclass(slots=True)
+class _Member:
+    """What a run keeps for each `Logger`."""
+
+    logger: Any
+    options: Options
+    #: False if it defines ``on_result``, and so wants the result as it was given.
+    takes_rows: bool
+    #: Loggers that have been given the same results share one object here, and so share each row.
+    position: Position
+    #: The name under which the record counts its rows, if it is a built-in logger.
+    file: str = ""
 
 
 class Run:
@@ -53,39 +74,191 @@ class Run:
         self.trial_id: str | None = getattr(trial, "trial_id", None)
         self.tags = list(tags)
         self.hparam_columns = hparam_columns or HParamColumns()
-        self.given_config = config
-        self.past = directory.lock.holding(Past, directory)
-        identity = {"trial_id": self.trial_id and describe(self.trial_id), "tags": self.tags}
-        self.journal = Journal(directory, directory.stored_at, identity)
-        self.params = ParamsFiles(directory)
+        #: The user's own object, and a plain copy of it.
+        self.given_config, self.config = config, self._copy_of(config)
+        self.existing = directory.lock.holding(ExistingLogs, directory)
+        self.record = RecordWriter(
+            directory, {"trial_id": self.trial_id and describe(self.trial_id), "tags": self.tags}
+        )
         #: The logger that was handed to the user, whose ``flush`` and ``close`` are the run's.
         self.owner: Any = None
-        restart = Restart(CONTINUED if self.past.has_live_writer() else None)
-        self._fanout = Fanout(directory, self.journal, self._checked(Config(config)), restart)
-        self._seats = self._fanout.seats
-        self._loggers: list[Any] = []
-        self._first_positions: dict[str | None, Position] = {}
-        self._config_in_params: Config | None = None
-        self._status: tuple[str, dict[str, str] | None, bool] | None = None
+        #: Where the latest result stands.
+        self.position = Position()
         #: Neither is true before the first opening.
         self._is_open = self.is_closed = False
-        directory.on_deleted = [self._open_again, self.params.write_again]
+        self._status: tuple[str, dict[str, str] | None, bool] | None = None
+        self._restart = Restart(CONTINUED if self.existing.has_live_writer() else None)
+        self._late_step: int | None = None
+        self._params = ParamsFiles(directory)
+        self._large_values = LargeValues(directory)
+        self._config_in_params: Config | None = None
+        self._config_in_results: Config | None = None
+        self._loggers: list[Any] = []
+        self._members: dict[int, _Member] = {}  # by the logger's id, since a logger need not be hashable
+        self._first_positions: dict[str | None, Position] = {}  # by step key
+        self._busy_in: int | None = None  # the process's id during `locked`, so that a forked child is not busy
+        self._queued: deque[tuple[Result, list[_Member]]] = deque()
+        self._was_reentered = False
+        directory.on_reset.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is one more writer of the same directory. Its loggers join it as they are unpickled."""
         return _unopened, (self.directory, self.given_config, self.tags)
 
     def options_for(self, logger: Any) -> Options:
-        """The options of ``logger``, as attributes. Their ``wants(tag)`` applies ``include`` and ``exclude``."""
-        return self._seats[id(logger)].options
+        """A logger's options, as attributes. Their ``wants(tag)`` applies ``include`` and ``exclude``.
+
+        Args:
+            logger: One of this run's loggers, usually ``self``.
+        """
+        return self._members[id(logger)].options
 
     def warn(self, message: str) -> None:
-        """Report ``message`` once, as the built-in loggers report trouble. Under ``strict=True`` this raises."""
+        """Report trouble as the built-in loggers do. Under ``strict=True`` this raises.
+
+        Args:
+            message: The warning. The same text is reported only once.
+        """
         self.problems.report(message)
 
-    @property
-    def config(self) -> Config:
-        return self._fanout.config
+    # The path of a result
+
+    def log(self, result: Result, loggers: Iterable[Any]) -> None:
+        """Hand a result to these loggers, flattened once for those that take rows."""
+        members, others = [], []
+        for logger in loggers:
+            member = self._members.get(id(logger))
+            if member and member.takes_rows and "on_result" not in logger.__dict__:
+                members.append(member)
+            else:
+                others.append(partial(logger.on_result, result))
+        if others:  # The rows come first, before any other logger can change the result.
+            self.problems.attempt(partial(self._log_rows, result, members), *others, self.directory.written)
+        else:
+            self._log_rows(result, members)
+
+    def log_row(self, result: Result, logger: Any) -> None:
+        """Flatten a result for one logger alone."""
+        member = self._members[id(logger)]
+        self._log_rows(result, [member])
+        if member.takes_rows and member.file and logger is not self.owner:  # A user's wrapper decides what it gets.
+            member.takes_rows = False
+            self.locked(self.record.add, PARTIAL, [member.file])
+
+    def _log_rows(self, result: Result, members: list[_Member]) -> None:
+        if self.is_closed:
+            self.directory.reopen()
+        self.directory.lock.holding(self._guarded, None, (result, members))
+
+    def _write(self, result: Result, members: list[_Member]) -> None:
+        if self.is_closed:  # It goes on where it stopped.
+            self._open_again()
+            if self.position.restart is self._restart:
+                self._restart = Restart()
+        before = None
+        rows: list[tuple[Any, Any]] = []
+        failures: _Failures = []  # They are reported last, since under strict=True that raises.
+        for member in members:
+            if member.position is not before:
+                before = member.position
+                if (row := self._flatten(result)) is None:
+                    return
+                after = self._place(row, member, members, failures)
+            member.position = after
+            rows.append((member.logger, row))
+        for logger, row in rows:
+            try:
+                logger.on_row(row)
+            except Exception as error:
+                raise_if_from_signal(error)
+                failures.append((f"{type(logger).__name__} could not log a result", error))
+        if self.directory.was_deleted:
+            self._open_again()
+            self._params.write_again()
+        elif self._params.retries.held:
+            self._params.retries.retry()
+        self.directory.written()
+        for failure in failures:
+            self.problems.report(*failure)
+
+    def _flatten(self, result: Result) -> Row | None:
+        try:
+            row = flatten_apart_from_config(result, self._config_in_results)
+        except Exception as error:
+            self.problems.report("A result could not be read, and is not logged", error)
+            return None
+        for note in row.notes:
+            self.problems.report(note)
+        if row.config is not None:
+            self._config_in_results = row.config
+            self.record.configured(row.config, by_result=True)
+        return row
+
+    def _place(self, row: Row, member: _Member, members: list[_Member], failures: _Failures) -> Position:
+        """Give the row its step, for each of the members that stands where this one does."""
+        before, step_key = member.position, member.options.step_key
+        after = assign_step(row, before, step_key, row.config or self.config, self._restart)
+        if self._late_step is not None:
+            row.step, row.stated, row.restart, after = self._late_step, False, None, before._replace()
+        elif row.restart:
+            files = [other.file for other in members if other.position is before]
+            self.record.restarted(files, row, Restart() if before.restart is self._restart else self._restart)
+        if step_key and not row.stated and self._late_step is None:
+            failures.append((f"A result has no number under step_key {step_key!r}; it keeps the last step.", None))
+        if row.others:
+            self._large_values.handle(row)
+        self.position = after
+        return after
+
+    @contextmanager
+    def at_earlier_step(self, step: int) -> Iterator[None]:
+        """A result that is logged in here comes late: it belongs to ``step``, and does not move the run."""
+        self._late_step = step
+        try:
+            yield
+        finally:
+            self._late_step = None
+
+    # The lock, and the rule for signal handlers
+
+    def locked(self, action: Callable[..., object], *arguments: Any) -> None:
+        """Call something that changes the run's files. Threads and processes take turns in here."""
+        self.directory.lock.holding(self._guarded, action, arguments)
+
+    def _guarded(self, action: Callable[..., object] | None, arguments: tuple[Any, ...]) -> None:
+        """With the lock held, call ``action``, or write a result if it is None.
+
+        If the run is busy all the same, a signal handler has interrupted it. The handler's result then waits
+        for the interrupted call to end. Its ``flush`` or ``close`` cannot wait, so that writes the result at once.
+        """
+        if self._busy_in != forks.pid:
+            try:
+                self._busy_in = forks.pid
+                (action or self._write)(*arguments)
+                self._busy_in = None
+            except BaseException as error:
+                self._busy_in = None
+                if getattr(error, "errno", None) is None:  # Not a failed system call, so it may have come anywhere.
+                    self.directory.reset()
+                raise
+            finally:
+                if self._was_reentered:
+                    self._was_reentered = False
+                    self.directory.reset()
+                while self._queued:
+                    self._guarded(None, self._queued.popleft())
+        elif action is None:
+            self._queued.append(arguments)
+        else:
+            if self._queued:
+                self._was_reentered = True
+                self.directory.reset()
+            while self._queued:
+                self._write(*self._queued.popleft())
+            action(*arguments)
+            if self._was_reentered or self.is_closed:  # The interrupted call must read the files again.
+                self._was_reentered = True
+                self.directory.reset()
 
     # Loggers join
 
@@ -114,96 +287,58 @@ class Run:
         self._loggers += loggers
         return loggers
 
-    def seat(self, logger: Any, options: Options, takes_rows: bool) -> None:
+    def add(self, logger: Any, options: Options, takes_rows: bool) -> None:
+        """Take in a `Logger`. It goes on from the last result that the directory holds."""
         if options.step_key not in self._first_positions:
-            last = self.past.last_position(options.step_key, options.prefix)
-            config = None if self.past.config is None else Config(self.past.config)
-            self._fanout.position = Position(True, *last, config=config) if last else Position()
-            self._first_positions[options.step_key] = self._fanout.position
-        self._fanout.large_values.to_files |= options.arrays == "files"
-        self._seats[id(logger)] = Seat(logger, options, takes_rows, self._first_positions[options.step_key])
+            self.position = self.existing.last_position(options.step_key, options.prefix)
+            self._first_positions[options.step_key] = self.position
+        self._large_values.to_files |= options.arrays == "files"
+        self._members[id(logger)] = _Member(logger, options, takes_rows, self._first_positions[options.step_key])
 
-    def track(self, logger: Any, file: str, count: Callable[[], int], **how: Any) -> Callable[..., None]:
-        """Have the record count the rows of a logger's file. Returns a function that adds an entry about it."""
-        seat = self._seats[id(logger)]
-        seat.file = file
-        self.journal.track(file, count, {"step_key": seat.options.step_key, "edited": not seat.takes_rows, **how})
-        return lambda kind, **fields: self.journal.add(kind, [file], **fields)
+    def track(self, logger: Any, file: str, count: Callable[[], int], *option_names: str) -> None:
+        """Have the record count the rows of a logger's file, and name the options that it is written with."""
+        member = self._members[id(logger)]
+        member.file = file
+        options = {name: getattr(member.options, name) for name in ("step_key", *option_names)}
+        self.record.track(file, count, {**options, "edited": not member.takes_rows})
 
-    def open(self) -> None:
-        """Record that the run is open, with the loggers that it has now."""
-        self.directory.lock.holding(self._open, self.past, self._is_open)
-
-    def _open(self, past: Past, is_joining: bool = False) -> None:
-        self._is_open, self.is_closed, self._status = True, False, None
-        for forget in self.directory.on_opened:
-            forget()
-        self.journal.opened(past, self.config, is_joining)
-
-    # Results
-
-    def receiver(self, loggers: Iterable[Any], is_shared: bool = False) -> Callable[[Mapping[Any, Any]], None]:
-        """A function that hands a result to these loggers, flattened once for those that take rows.
-
-        With ``is_shared``, other receivers are given the same result next, and reuse the row.
-        """
-        seats, others = [], []
-        for logger in loggers:
-            seat = self._seats.get(id(logger))
-            if seat and seat.takes_rows and "on_result" not in vars(logger):
-                seats.append(seat)
-            else:
-                others.append(logger)
-        deliver = partial(self.directory.lock.holding, self._fanout.deliver, seats, is_shared)
-        if not others:
-            return deliver
-        # The rows come first, before any other logger can change the result.
-        return lambda result: self.problems.attempt(
-            partial(deliver, result), *(partial(logger.on_result, result) for logger in others)
-        )
-
-    def log_row(self, result: Mapping[Any, Any], logger: Any) -> None:
-        """Flatten a result for one logger alone."""
-        if self.is_closed:
-            self.reopen()
-        seat = self._seats[id(logger)]
-        if seat.takes_rows and seat.file and logger is not self.owner:  # A wrapper of the user's decides what it gets.
-            seat.takes_rows = False
-            self.directory.lock.holding(self.journal.add, PARTIAL, [seat.file])
-        self.directory.lock.holding(self._fanout.deliver, [seat], False, result)
-
-    @contextmanager
-    def at_earlier_step(self, step: int) -> Iterator[None]:
-        """A result that is logged in here comes late: it belongs to ``step``, and does not move the run."""
-        self._fanout.late_step = step
-        try:
-            yield
-        finally:
-            self._fanout.late_step = None
-
-    def reopen(self) -> None:
-        """A closed run that is given another result goes on where it stopped."""
-        self.directory.reopen()
-        self.directory.lock.holding(lambda: self._open_again() if self.is_closed else None)
-        if self._fanout.position.restart is self._fanout.restart:
-            self._fanout.restart = Restart()
-
-    def _open_again(self) -> None:
-        self._open(Past(self.directory))
+    def call(self, loggers: Iterable[Any], method: str, *arguments: Any) -> None:
+        """Call a method of each logger that has it. One's failure does not stop the others."""
+        methods = [getattr(logger, method) for logger in loggers if hasattr(logger, method)]
+        self.problems.attempt(*(partial(bound, *arguments) for bound in methods))
 
     # The run's life
 
+    def open(self) -> None:
+        """Record that the run is open, with the loggers that it has now."""
+        self.locked(self._open, self.existing, self._is_open)
+
+    def _open(self, existing: ExistingLogs, is_joining: bool = False) -> None:
+        self._is_open, self.is_closed, self._status = True, False, None
+        self.record.opened(existing, self.config, is_joining)
+
+    def _open_again(self) -> None:
+        self.directory.reset()
+        self._open(ExistingLogs(self.directory))
+        self.directory.was_deleted = False
+
     def configure(self, config: Any) -> None:
         """The results from here on come from this config."""
-        self.directory.lock.holding(self._configure, config)
+        self.locked(self._configure, config)
 
     def _configure(self, config: Any) -> None:
-        copy = self._checked(Config(config))
+        copy = self._copy_of(config)
         if config is not self.given_config or copy.json != self.config.json:
-            self.given_config, self._fanout.config = config, copy
+            self.given_config, self.config = config, copy
         if self._is_open:
-            self.journal.configured(self.config)
+            self.record.configured(self.config)
             self.directory.written()
+
+    def _copy_of(self, config: Any) -> Config:
+        copy = Config(config)
+        for note in copy.notes:
+            self.problems.report(note)
+        return copy
 
     def write_params(self, config: Any) -> None:
         """Have the params files hold a logger's config. That is the run's, unless a subclass has replaced it."""
@@ -211,25 +346,15 @@ class Run:
             self.configure(config)
         if self._config_in_params is not self.config:
             self._config_in_params = self.config
-            self.directory.lock.holding(self.params.write, config, self.config.plain)
-
-    def _checked(self, config: Config) -> Config:
-        for note in config.notes:
-            self.problems.report(note)
-        return config
+            self.locked(self._params.write, config, self.config.plain)
 
     def restarting(self, restart: Restart) -> None:
         """Say why the next result may not follow the last. It is recorded when that result comes."""
-        self._fanout.restart = restart
-
-    @property
-    def position(self) -> Position:
-        """Of the latest result."""
-        return self._fanout.position
+        self._restart = restart
 
     def saved(self, path: str, **counters: Any) -> None:
         """Record that a checkpoint of the latest result is at ``path``."""
-        self.directory.lock.holding(self.journal.saved, path, self._fanout.position, counters)
+        self.locked(self.record.saved, path, self.position, counters)
 
     def set_status(
         self, status: str, error: BaseException | dict[str, str] | None = None, stopped: bool = False
@@ -247,51 +372,49 @@ class Run:
 
     def pause(self) -> None:
         """Record that the run has paused. It stays open, and goes on with its next restart."""
-        self.directory.lock.holding(self.journal.ended, PAUSED, None, False, self._fanout.position, False)
+        self.locked(self.record.ended, PAUSED, None, False, self.position, False)
         self._announce(PAUSED)
 
     def _announce(self, status: str) -> None:
-        seated = [seat.logger for seat in self._seats.values()]
-        self.call({id(logger): logger for logger in seated + self._loggers}.values(), "on_status", status)
-
-    def call(self, loggers: Iterable[Any], method: str, *arguments: Any) -> None:
-        """Call a method of each logger that has it. One's failure does not stop the others."""
-        methods = [getattr(logger, method) for logger in loggers if hasattr(logger, method)]
-        self.problems.attempt(*(partial(bound, *arguments) for bound in methods))
+        loggers = [member.logger for member in self._members.values()] + self._loggers
+        self.call({id(logger): logger for logger in loggers}.values(), "on_status", status)
 
     def flush(self, loggers: Iterable[Any] = ()) -> None:
-        own = [self.journal.file.sync] if self._is_open else []
+        """Flush these loggers and the run's own files, and wait until they are in their final place."""
+        files: list[Any] = [self._params, self._large_values, *([self.record.file] if self._is_open else [])]
         self.problems.attempt(
+            *(partial(self.locked, file.retry) for file in files),
             partial(self.call, loggers, "flush"),
-            self.params.sync,
-            self._fanout.large_values.sync,
-            *own,
+            *(file.sync for file in files),
             self.directory.flush,
         )
 
     def close(self, loggers: Iterable[Any] = (), wait: bool = True) -> None:
         """Close these loggers and then the run, and ``wait`` until its files are in their final place."""
-        close_own = partial(self.directory.lock.holding, self._close)
         self.problems.attempt(
-            self.settle_status, partial(self.call, loggers, "close"), close_own, partial(self.directory.close, wait)
+            partial(self.locked, self._params.retry),  # It also writes what a signal handler has queued.
+            self._settle_status,
+            partial(self.call, loggers, "close"),
+            partial(self.locked, self._close),
+            partial(self.directory.close, wait),
         )
 
-    def settle_status(self) -> None:
+    def _settle_status(self) -> None:
         """Being closed says nothing by itself, since failed runs are closed too. A last ``done=True`` does."""
         if self._status is None:
-            self.set_status(FINISHED if self._fanout.position.is_done else UNKNOWN)
+            self.set_status(FINISHED if self.position.is_done else UNKNOWN)
 
     def _close(self) -> None:
         was_open, self._is_open, self.is_closed = self._is_open, False, True
-        self._fanout.forget_result()
         if was_open and self._status:
-            self.journal.ended(*self._status, self._fanout.position, True)
-            self.journal.file.close()
-        self._fanout.large_values.close()
-        self.params.outbox.close()
+            self.record.ended(*self._status, self.position, True)
+            self.record.file.close()
+        self._large_values.close()
+        self._params.retries.close()
 
 
 def _unopened(directory: Directory, config: Any, tags: list[str]) -> Run:
+    """Pickled loggers name this function and its arguments."""
     run = Run(directory, config, tags=tags)
     run.is_closed = True  # so that its first result opens it
     return run

@@ -47,7 +47,7 @@ class Position(NamedTuple):
     restart: Restart | None = None
 
 
-def advance(before: Position, row: Row, step_key: str | None, config: Config, restart: Restart) -> Position:
+def assign_step(row: Row, before: Position, step_key: str | None, config: Config, restart: Restart) -> Position:
     """Fill in the row's step and restart, and return the position after it."""
     get = row.counters().get if step_key is None else row.get
     row.step_key, row.step, row.stated = key, step, _ = next_step(get, step_key, before.key, before.step)

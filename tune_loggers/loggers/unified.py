@@ -53,10 +53,9 @@ class UnifiedLogger(Logger):
         if self.config is not run.given_config:  # A subclass has replaced it.
             run.configure(self.config)
         self.loggers: list[Any] = run.start(self.__classes, run.options_for(self))
-        self.__served: list[Any] | None = None
 
     def _on_unpickled(self, run: Run) -> None:
-        self.__run, self.__served = run, None
+        self.__run = run
 
     @property
     def writer(self) -> Any:
@@ -67,11 +66,7 @@ class UnifiedLogger(Logger):
         raise AttributeError("There is no TF2Logger among these loggers.")
 
     def on_result(self, result: Mapping[Any, Any]) -> None:
-        if self.__run.is_closed:
-            self.__run.reopen()
-        if self.loggers != self.__served:  # The list is the user's to change.
-            self.__served, self.__receive = list(self.loggers), self.__run.receiver(self.loggers)
-        self.__receive(result)
+        self.__run.log(result, self.loggers)
 
     def update_config(self, config: Any) -> None:
         super().update_config(config)

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from tune_loggers.core.columns import EXACT_IN_FLOAT, floats_of, floats_under, has_column, in_force, values_of
 from tune_loggers.core.names import ITERATION
+from tune_loggers.formats.axis import steps_after
 from tune_loggers.formats.record import AXIS, Record
-from tune_loggers.formats.step_trail import steps_after
 from tune_loggers.reading.inference import guess_steps
 from tune_loggers.reading.request import TIME_KEYS
 

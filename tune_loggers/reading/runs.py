@@ -24,7 +24,7 @@ from tune_loggers.core.names import (
     is_ours,
 )
 from tune_loggers.core.problems import log
-from tune_loggers.formats.csv.survey import set_aside_files
+from tune_loggers.formats.csv.existing import set_aside_files
 from tune_loggers.formats.events.records import HEADER_SIZE, header
 from tune_loggers.formats.record import Record
 from tune_loggers.reading.follower import Follower, Parser, WholeFile

@@ -16,7 +16,7 @@ from tune_loggers.formats.tensors.reader import IndexedFile, StoredTensor
 from tune_loggers.formats.tensors.records import DATA, FOLDER, INDEX, Entry, Mode, as_mode, key_of
 from tune_loggers.reading.search import folders_under
 from tune_loggers.reading.stored_path import MAX_LISTINGS, StoredPath
-from tune_loggers.storage import files
+from tune_loggers.storage import append
 from tune_loggers.storage.paths import StrPath, local_path
 
 
@@ -201,7 +201,7 @@ class _StoredFile:
 
     def create_if_local(self, data: bytes) -> None:
         if self._folder.location is None:
-            files.create(self.path, data)
+            append.create(self.path, data)
 
 
 def _precedence(entry: Entry, mode: str) -> tuple[bool, bool, float]:

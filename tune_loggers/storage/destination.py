@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tune_loggers.core.names import is_of_this_run
 from tune_loggers.core.problems import Problems
 from tune_loggers.storage import files
+from tune_loggers.storage.append import AppendFile
 from tune_loggers.storage.paths import is_uri
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def _can_append(directory: str) -> bool:
     except OSError:
         return True  # Logging meets the same error, and reports it.
     try:
-        files.Appender(probe).append(b"x", 1)
+        AppendFile(probe, 1).append(b"x")
     except OSError as error:
         return error.errno not in files.REFUSALS
     finally:

@@ -22,16 +22,12 @@ class Directory:
         files.make_writable(self.path)
         # The record is never replaced, so all processes lock the same file. In a private directory there is only one.
         self.lock = Lock(None) if is_private else lock_on(self.file(RECORD_FILE))
-        #: What to do after a file was found missing.
-        self.on_deleted: list[Callable[[], None]] = []
-        #: What is left to do once the current result has been written.
-        self.repairs: list[Callable[[], None]] = []
-        #: What to do when the run has been opened here, after which writers tell the record anew how they write.
-        self.on_opened: list[Callable[[], None]] = []
+        #: Set by `recover`, until the run has written its record and params again.
+        self.was_deleted = False
+        #: What `reset` calls.
+        self.on_reset: list[Callable[[], None]] = []
         #: Writes what its writer has buffered, so that one thread serves for that and for uploading.
         self.before_publishing: Callable[[], None] | None = None
-        #: False if the next change must be announced through `written`.
-        self.is_due = True
         #: Where the files end up.
         self.stored_at = self.path
 
@@ -44,15 +40,15 @@ class Directory:
     def recover(self) -> None:
         """Make the directory again, after a file was found missing. May raise ``OSError``."""
         os.makedirs(self.path, exist_ok=True)
-        self.repairs += self.on_deleted
+        self.was_deleted = True
 
-    def repair(self) -> None:
-        repairs, self.repairs = self.repairs, []
-        for action in dict.fromkeys(repairs):
-            action()
+    def reset(self) -> None:
+        """Have the writers forget what they know of their files, and what they have told the run record."""
+        for forget in self.on_reset:
+            forget()
 
     def written(self) -> None:
-        """Note that the files have changed. This and the next three matter to a `Mirror`."""
+        """Called after each write. This and the next three matter only to a directory that is uploaded."""
 
     def reopen(self) -> None:
         """Get ready for more results, after `close`."""
@@ -67,12 +63,10 @@ class Directory:
         """A fixed name, so that what a killed run left behind is found again."""
         return self.file(f".{name}.tmp")
 
-    def replace(
-        self, name: str, chunks: Iterable[bytes], *, durable: bool = False, permit: files.Permit = files.ALWAYS
-    ) -> None:
+    def replace(self, name: str, chunks: Iterable[bytes], *, durable: bool = False) -> None:
         """Give a file new contents, atomically. The caller holds the lock."""
         with (
-            files.replacing(self.file(name), self.temporary(name), durable=durable, permit=permit) as temporary,
+            files.replacing(self.file(name), self.temporary(name), durable=durable) as temporary,
             open(temporary, "wb") as stream,
         ):
             stream.writelines(chunks)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from tune_loggers.core import forks
-from tune_loggers.core.problems import ignoring, pass_on_signals
+from tune_loggers.core.problems import ignoring, raise_if_from_signal
 
 if sys.platform != "win32":
     from fcntl import LOCK_EX, LOCK_UN, flock
@@ -47,14 +47,14 @@ class Lock:
                         self._descriptor = opened = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
                     flock(self._descriptor, LOCK_EX)  # Also in a handler: the call it interrupted may be waiting.
                 except OSError as error:
-                    pass_on_signals(error)
+                    raise_if_from_signal(error)
                 return action(*arguments)
             finally:
                 if opened is not None:
                     try:
                         flock(opened, LOCK_UN)  # Closing alone would leave it locked if another thread has forked.
                     except OSError as error:
-                        pass_on_signals(error)
+                        raise_if_from_signal(error)
                     finally:
                         self._descriptor = None
                         os.close(opened)

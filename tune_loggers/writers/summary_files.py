@@ -11,9 +11,9 @@ from tune_loggers.core import forks
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.event_file import EventFile, newest_by_directory
 from tune_loggers.storage import files
+from tune_loggers.storage.append import AppendFile, RetryBuffer
 from tune_loggers.storage.destination import PROJECTOR_CONFIG, checked_destination, open_mirror
 from tune_loggers.storage.location import printable
-from tune_loggers.storage.outbox import Outbox
 from tune_loggers.storage.paths import distinct_name, is_uri
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class SummaryFiles:
         self._upload_every = upload_every
         self.mirror: Mirror | None = None
         self._problems = Problems()
-        self._outbox: Outbox[PendingWrite] = Outbox(
+        self._retries: RetryBuffer[PendingWrite] = RetryBuffer(
             f"the summaries in {printable(logdir)}", self._deliver, self._problems
         )
         self._runs: dict[str, EventFile] = {}
@@ -62,7 +62,7 @@ class SummaryFiles:
 
     @property
     def is_behind(self) -> bool:
-        return len(self._outbox) > 0
+        return len(self._retries) > 0
 
     def connect(self) -> None:
         """Make ``logdir`` the local copy, if the files are uploaded. Raises ``OSError`` if they cannot be."""
@@ -81,9 +81,9 @@ class SummaryFiles:
 
     def write(self, writes: Iterable[PendingWrite]) -> None:
         with self._lock:
-            self._outbox.retry()
+            self._retries.retry()
             for write in writes:
-                self._outbox.send(write, len(write.data), write.calls)
+                self._retries.send(write, len(write.data), write.calls)
 
     def _deliver(self, write: PendingWrite) -> None:
         if not self._is_connected:
@@ -101,7 +101,7 @@ class SummaryFiles:
             self.mirror.recover()  # The file was deleted here, and a new one would replace the stored one.
         os.makedirs(os.path.dirname(path), exist_ok=True)
         if write.action == APPEND and os.path.exists(path):
-            files.Appender(path).append(write.data, os.path.getsize(path))
+            AppendFile(path, os.path.getsize(path)).append(write.data)
             return
         with (
             files.replacing(path, os.path.join(os.path.dirname(path), ".replacing.tmp")) as temporary,
@@ -116,7 +116,7 @@ class SummaryFiles:
 
     def sync(self) -> None:
         with self._lock:
-            self._problems.attempt(self._outbox.retry, *(file.sync for file in self._unsynced))
+            self._problems.attempt(self._retries.retry, *(file.sync for file in self._unsynced))
             self._unsynced.clear()
         if self.mirror:
             self.mirror.flush()
@@ -124,7 +124,7 @@ class SummaryFiles:
     def close(self) -> None:
         """A later write begins new event files."""
         with self._lock:
-            self._outbox.close()
+            self._retries.close()
             self._leave_files()
         if self.mirror:
             self.mirror.close()

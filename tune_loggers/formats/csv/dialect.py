@@ -34,9 +34,9 @@ class Dialect:
 class ColumnKinds:
     """The writer's side: tells the record when a column's cells would otherwise be read as the wrong type."""
 
-    def __init__(self, dialect: Dialect, note: Callable[..., None]) -> None:
+    def __init__(self, dialect: Dialect, add_entry: Callable[..., None]) -> None:
         self.current = {name: changes[-1][1] for name, changes in dialect.kinds.items()}
-        self._note = note
+        self._add_entry = add_entry
         self.unrecorded: dict[str, str] = {}
 
     def see(self, name: str, value: Any) -> None:
@@ -50,4 +50,4 @@ class ColumnKinds:
     def record(self) -> None:
         """Call this before the row that was seen is written."""
         changes, self.unrecorded = self.unrecorded, {}
-        self._note(COLUMNS, columns=changes)
+        self._add_entry(COLUMNS, columns=changes)

@@ -13,11 +13,16 @@ from typing import IO
 
 from tune_loggers.core.flatten import picker
 from tune_loggers.core.names import LATE_COLUMN, PROGRESS_FILE, config_history_of
-from tune_loggers.formats.csv.survey import ForeignDialectError, Survey, line_end, rows_set_aside, survey
+from tune_loggers.formats.csv.existing import (
+    ExistingTable,
+    ForeignDialectError,
+    line_end,
+    rows_set_aside,
+    scan_existing,
+)
 from tune_loggers.formats.csv.text import is_blank, split_cells, split_records, text_cell, unquote, without_quoted
-from tune_loggers.storage import files
+from tune_loggers.storage.append import FileChangedError, LineFile
 from tune_loggers.storage.directory import Directory
-from tune_loggers.storage.line_file import LineFile
 
 # Widening rewrites the file. All rewrites together may cost this much, plus a multiple of its size.
 _FREE_REWRITE_BYTES = 4 * 2**20
@@ -57,7 +62,7 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
         self._durable = False
         super().__init__(directory, PROGRESS_FILE)
 
-    def _append(self, record: tuple[CellOrder, list[bytes]]) -> None:
+    def _add(self, record: tuple[CellOrder, list[bytes]]) -> None:
         order, cells = record
         if order.fitted_header is self._header:
             line = b",".join(order.pick(cells))
@@ -66,7 +71,7 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
         else:
             return  # Nothing to write, and no table yet to write a blank row into.
         # A lone empty cell is quoted, since readers skip blank lines.
-        self._size = self._appender.append((line or b'""') + self._end, self._size, self._header, self._permit)
+        self.append((line or b'""') + self._end, self._header)
         self._rows += not is_blank(line)
 
     def _fit(self, order: CellOrder, cells: list[bytes]) -> Sequence[bytes]:
@@ -98,7 +103,7 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
         return [*(name for name in self._columns if name != LATE_COLUMN), *self._late]
 
     def _can_afford(self, rewrites: int) -> bool:
-        return self._rewritten + rewrites * self._size <= _FREE_REWRITE_BYTES + _REWRITES_PER_BYTE * self._size
+        return self._rewritten + rewrites * self.size <= _FREE_REWRITE_BYTES + _REWRITES_PER_BYTE * self.size
 
     def _rewrite(self, names: Iterable[str], late_column: bool = False) -> None:
         """Stream the rows into a file with these columns, and put it in the old one's place."""
@@ -108,16 +113,16 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
         bom = BOM_UTF8 if self._header.startswith(BOM_UTF8) else b""
         header = bom + b",".join(map(_header_cell, columns, itertools.repeat(self._escape_formulas))) + self._end
         lines = itertools.chain([header], self._moved_rows(columns))
-        self._directory.replace(self.name, lines, durable=self._durable, permit=self._permit)
-        self._rewritten += self._size
+        self._directory.replace(self.name, lines, durable=self._durable)
+        self._rewritten += self.size
         self._header, self._columns, self._late = header, columns, {}
-        stored = os.stat(self._path)
-        self._size, self._inode = stored.st_size, stored.st_ino
+        stored = os.stat(self.path)
+        self.size, self._inode = stored.st_size, stored.st_ino
 
     def _moved_rows(self, columns: list[str]) -> Iterator[bytes]:
-        with open(self._path, "rb") as stream:
-            if stream.read(len(self._header)) != self._header or os.path.getsize(self._path) != self._size:
-                raise files.FileChangedError(f"{self._path} was changed by another program")
+        with open(self.path, "rb") as stream:
+            if stream.read(len(self._header)) != self._header or os.path.getsize(self.path) != self.size:
+                raise FileChangedError(self.path)
             has_late = self._columns[-1:] == [LATE_COLUMN]
             own = self._columns[: len(self._columns) - has_late]
             only_wider = LATE_COLUMN not in own and columns[: len(own)] == own
@@ -139,12 +144,12 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
             cells.update({name: cell.encode() for name, cell in late.items()})
         return cells
 
-    def _read_on(self, stream: IO[bytes], start: int) -> None:
+    def _read_from(self, stream: IO[bytes], start: int) -> None:
         stream.seek(0)
         if stream.read(len(self._header)) != self._header:
             start = 0
         try:
-            found = survey(stream, self._escape_formulas, self._text_columns, start)
+            found = scan_existing(stream, self._escape_formulas, self._text_columns, start)
             self._columns = found.columns
             self._late = (self._late if start else {}) | self._find_late(stream, found, start)
         except ForeignDialectError as reason:
@@ -155,17 +160,17 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
             return
         if found.doubtful:
             self._keep_fragment(found.doubtful)
-        if stream.seek(0, os.SEEK_END) != found.whole_size:
-            files.commit(self._permit, os.ftruncate, stream.fileno(), found.whole_size)
+        if found.is_torn:
+            os.ftruncate(stream.fileno(), found.whole_size)
         if found.missing_end:
-            files.commit(self._permit, os.write, stream.fileno(), found.missing_end)
+            os.write(stream.fileno(), found.missing_end)
         if not start:
             self._header, self._end = found.header, line_end(found.header)
             self._rows = rows_set_aside(self._directory.path)
             self._durable = self._durable or bool(found.rows)  # An earlier run may have flushed them.
-        self._size, self._rows = found.whole_size + len(found.missing_end), self._rows + found.rows
+        self.size, self._rows = found.whole_size + len(found.missing_end), self._rows + found.rows
 
-    def _find_late(self, stream: IO[bytes], found: Survey, start: int) -> dict[str, None]:
+    def _find_late(self, stream: IO[bytes], found: ExistingTable, start: int) -> dict[str, None]:
         names: dict[str, None] = {}
         if LATE_COLUMN in found.columns:
             stream.seek(start or len(found.header))
@@ -181,15 +186,15 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
     def _set_aside(self, reason: str) -> None:
         file = self._directory.file
         aside = next(name for i in itertools.count(1) if not os.path.exists(file(name := f"progress.{i}.csv")))
-        files.commit(self._permit, os.replace, self._path, file(aside))
+        os.replace(self.path, file(aside))
         with suppress(FileNotFoundError):
             os.replace(file(config_history_of(self.name)), file(config_history_of(aside)))
-        self._directory.problems.report(f"{self._path} cannot be continued, because {reason}. It is kept as {aside}.")
+        self._directory.problems.report(f"{self.path} cannot be continued, because {reason}. It is kept as {aside}.")
 
     def _keep_fragment(self, fragment: bytes) -> None:
         with open(self._directory.file("progress.torn.txt"), "ab") as stream:
             stream.write(fragment + b"\n")
-        self._directory.problems.report(f"The unfinished last record of {self._path} was moved to progress.torn.txt.")
+        self._directory.problems.report(f"The unfinished last record of {self.path} was moved to progress.torn.txt.")
 
     def sync(self) -> None:
         self._durable = True
@@ -198,10 +203,7 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
     def close(self) -> None:
         super().close()
         if self._is_untidy():
-            self._directory.lock.holding(self._change, self._tidy)
-
-    def _tidy(self, _: None) -> None:
-        self._catch_up()
+            self._catch_up()  # Another writer may have tidied it already.
         if self._is_untidy():
             self._rewrite([*self._first_columns, *self._all_columns()])
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 
 from tune_loggers.core.names import is_event_file
 from tune_loggers.formats.events.encode import event_record
-from tune_loggers.storage import files
-from tune_loggers.storage.rolling_file import RollingFile
+from tune_loggers.storage import append
+from tune_loggers.storage.append import RollingFile
 
 _STEM = "events.out.tfevents."
 _STAMPED = re.compile(r"events\.out\.tfevents\.(\d{10})(?!\d)")
@@ -62,7 +62,7 @@ class FirstFiles:
     def write(self, records: bytes) -> None:
         self._second = min([self._second, *stamps(self._directory).values()]) - 1
         os.makedirs(self._directory, exist_ok=True)
-        files.create(os.path.join(self._directory, f"{_STEM}{self._second:010d}.00"), _version_record() + records)
+        append.create(os.path.join(self._directory, f"{_STEM}{self._second:010d}.00"), _version_record() + records)
 
 
 class EventFile(RollingFile):

@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from typing import IO, Any
 
-from tune_loggers.core.problems import ignoring
-from tune_loggers.storage import files
-from tune_loggers.storage.line_file import LineFile
+from tune_loggers.storage.append import LineFile
 
 
 class JsonLines(LineFile[bytes]):
     """Each record is a whole line, with its line end."""
 
-    def _append(self, record: bytes) -> None:
-        self._size = self._appender.append(record, self._size, b"", self._permit)
+    def _add(self, record: bytes) -> None:
+        self.append(record)
         self._rows += 1
 
-    def _read_on(self, stream: IO[bytes], start: int) -> None:
+    def _read_from(self, stream: IO[bytes], start: int) -> None:
         rows, _, end = _scan(stream, start)
         size, descriptor = stream.tell(), stream.fileno()
         if as_object(end) is not None:  # It is whole but for its line end.
-            size, rows = size + files.commit(self._permit, os.write, descriptor, b"\n"), rows + 1
+            size, rows = size + os.write(descriptor, b"\n"), rows + 1
         elif end:
-            files.commit(self._permit, os.ftruncate, descriptor, size := size - len(end))
-        self._size, self._rows = size, self._rows + rows
+            os.ftruncate(descriptor, size := size - len(end))
+        self.size, self._rows = size, self._rows + rows
 
 
 def extent(path: str) -> tuple[int, dict[str, Any]]:
@@ -49,7 +48,7 @@ def _scan(stream: IO[bytes], start: int) -> tuple[int, bytes, bytes]:
 
 
 def as_object(line: bytes) -> dict[str, Any] | None:
-    with ignoring(ValueError, RecursionError):
+    with suppress(ValueError, RecursionError):
         parsed = json.loads(line)
         return parsed if isinstance(parsed, dict) else None
     return None

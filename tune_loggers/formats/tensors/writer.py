@@ -29,8 +29,7 @@ from tune_loggers.formats.tensors.records import (
     reference_to,
     to_values,
 )
-from tune_loggers.storage.outbox import Outbox
-from tune_loggers.storage.rolling_file import RollingFile
+from tune_loggers.storage.append import RetryBuffer, RollingFile
 
 _WORKER = "results"
 _DTYPE_KINDS = {float: "f", int: "iu", bool: "b"}
@@ -42,16 +41,16 @@ class TensorFiles:
     def __init__(self, logdir: str, worker: str, problems: Problems, version: int) -> None:
         self._folder = os.path.join(logdir, FOLDER)
         self._data = RollingFile(self._next_path, partial(opening_record, worker, version))
-        self.outbox: Outbox[tuple[Entry, bytes]] = Outbox(self._folder, self._deliver, problems)
+        self.retries: RetryBuffer[tuple[Entry, bytes]] = RetryBuffer(self._folder, self._append, problems)
 
     def _next_path(self) -> str:
         return os.path.join(self._folder, f"{time.time_ns():020d}-{os.urandom(4).hex()}{DATA}")
 
     def write(self, entry: Entry, values: bytes) -> None:
         record = data_record(entry, values)
-        self.outbox.send((entry, record), len(record))
+        self.retries.send((entry, record), len(record))
 
-    def _deliver(self, item: tuple[Entry, bytes]) -> None:
+    def _append(self, item: tuple[Entry, bytes]) -> None:
         entry, record = item
         self._data.write(record)
         # A failure here loses nothing: readers fill any gap in the index from the data file.
@@ -59,13 +58,13 @@ class TensorFiles:
             index.write(index_record(entry, self._data.size - len(record), self._data.size))
 
     def sync(self) -> None:
-        self.outbox.retry()
+        self.retries.retry()
         self._data.sync()
 
     def close(self) -> None:
         """A later write begins new files."""
         try:
-            self.outbox.close()
+            self.retries.close()
         finally:
             self._data.close()
 

@@ -16,20 +16,20 @@ from tune_loggers.formats.record import AXIS, Entry
 from tune_loggers.storage.directory import Directory
 
 
-class StepTrail:
-    """The writer's side. ``note`` adds an entry that applies from the file's next row."""
+class AxisRecorder:
+    """The writer's side. ``add_entry`` tells the run record what applies from the file's next row."""
 
-    def __init__(self, note: Callable[..., None], directory: Directory) -> None:
-        self._note = note
+    def __init__(self, add_entry: Callable[..., None], directory: Directory) -> None:
+        self._add_entry = add_entry
         self._key: str | None = None
         self._step = self._stride = 0
         self._hidden_iteration: int | None = None
-        directory.on_opened.append(self._forget)
+        directory.on_reset.append(self._forget)
 
     def _forget(self) -> None:
         self._key = None
 
-    def follow(self, row: Row, shows_step: bool = True, shows_iteration: bool = True) -> None:
+    def follow(self, row: Row, shows_step: bool, shows_iteration: bool) -> None:
         """Call this before a row is written, saying whether the file has columns for these two."""
         step, is_new = row.step, row.restart or row.step_key != self._key
         if is_new or not (row.stated and shows_step and shows_iteration) or self._hidden_iteration is not None:
@@ -38,7 +38,7 @@ class StepTrail:
             is_iteration_known = iteration == (None if self._hidden_iteration is None else self._hidden_iteration + 1)
             if is_new or not (is_step_known and is_iteration_known):
                 self._stride = 0 if shows_step and row.step_key else 1 if is_new else step - self._step
-                self._note(AXIS, key=row.step_key or None, step=step, stride=self._stride, iteration=iteration)
+                self._add_entry(AXIS, key=row.step_key or None, step=step, stride=self._stride, iteration=iteration)
             self._key, self._hidden_iteration = row.step_key, iteration
         self._step = step
 

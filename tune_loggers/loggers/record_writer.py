@@ -15,7 +15,7 @@ from tune_loggers.core.flatten import Row
 from tune_loggers.core.names import EVENTS, PROGRESS_FILE, RESULT_FILE
 from tune_loggers.core.problems import ignoring
 from tune_loggers.formats.record import CHECKPOINT, CONFIGURED, ENDED, OPENED, PARTIAL, RESTARTED, RecordFile
-from tune_loggers.loggers.past import HOST, Past
+from tune_loggers.loggers.existing_logs import HOST, ExistingLogs
 from tune_loggers.loggers.timeline import Position, Restart
 from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.lock import process_mark
@@ -25,15 +25,15 @@ from tune_loggers.storage.paths import is_uri
 _MAX_CONFIGS_FROM_RESULTS = 20
 
 
-class Journal:
+class RecordWriter:
     """Knows the run's results files, so that each entry can say at which of their rows it stands.
 
     Whoever calls a method holds the directory's lock.
     """
 
-    def __init__(self, directory: Directory, stored_at: str, identity: dict[str, Any]) -> None:
+    def __init__(self, directory: Directory, identity: dict[str, Any]) -> None:
         self._directory = directory
-        self._stored_at = stored_at.replace(os.sep, "/")
+        self._stored_at = directory.stored_at.replace(os.sep, "/")
         self._identity = {**identity, "sweep": posixpath.basename(posixpath.dirname(self._stored_at))}
         self._counters: dict[str, Callable[[], int]] = {}
         self._how: dict[str, dict[str, Any]] = {}
@@ -59,18 +59,20 @@ class Journal:
         rows = {name: count() for name, count in self._counters.items() if files is None or name in files}
         self.file.add(kind, rows, **fields)
 
-    def opened(self, past: Past, config: Config, is_joining: bool) -> None:
+    def opened(self, existing: ExistingLogs, config: Config, is_joining: bool) -> None:
         """Each callback that joins the run adds one of these, and only the first has the config."""
         self._writer |= {"pid": os.getpid(), "started": process_mark(os.getpid())}
         fields: dict[str, Any] = {"writer": self._writer, "files": self._how}
         if not is_joining:
             self._config, self._configs_from_results = config, 0
             fields |= {**self._identity, "config": config.plain}
-        if not (is_joining or past.record or past.params is None) and not config.is_like(Config(past.params)):
-            fields["earlier_config"] = past.params  # The rows so far have it only in the file that is now replaced.
-        if not (is_joining or past.record) and past.has_events and past.events.step is not None:
+        if not (is_joining or existing.record or existing.params is None) and not config.is_like(
+            Config(existing.params)
+        ):
+            fields["earlier_config"] = existing.params  # The rows so far have it only in the file that is now replaced.
+        if not (is_joining or existing.record) and existing.has_events and existing.events.step is not None:
             fields["earlier_events"] = True  # Their rows have no numbers, so the counts below do not show them.
-        self.file.add(OPENED, past.rows | {name: count() for name, count in self._counters.items()}, **fields)
+        self.file.add(OPENED, existing.rows | {name: count() for name, count in self._counters.items()}, **fields)
 
     def configured(self, config: Config, by_result: bool = False) -> None:
         if config is self._config:
@@ -95,9 +97,9 @@ class Journal:
         self._checkpoints[self.relative(path)] = fields
         self.add(CHECKPOINT, **fields)
 
-    def checkpoint(self, path: str, past: Past) -> dict[str, Any] | None:
+    def checkpoint(self, path: str, existing: ExistingLogs) -> dict[str, Any] | None:
         """What was recorded when this checkpoint was last saved, if it is one of this run's."""
-        earlier = {entry.get("path"): entry for entry in past.record.of_kind(CHECKPOINT)}
+        earlier = {entry.get("path"): entry for entry in existing.record.of_kind(CHECKPOINT)}
         return (earlier | self._checkpoints).get(self.relative(path))
 
     def ended(self, status: str, error: dict[str, str] | None, stopped: bool, position: Position, closed: bool) -> None:

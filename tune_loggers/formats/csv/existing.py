@@ -30,11 +30,13 @@ class ForeignDialectError(Exception):
     """Our rows would not fit this file. The message says why."""
 
 
-class Survey(NamedTuple):
+class ExistingTable(NamedTuple):
     header: bytes  # as it is in the file, with any byte-order mark and its line end
     columns: list[str]
     rows: int  # that are not blank
     whole_size: int  # up to the end of the last whole record
+    #: Whether a part of a record follows that.
+    is_torn: bool = False
     #: What to add to a last record that lacks only its line end.
     missing_end: bytes = b""
     #: A last record that is dropped as torn, but might have been whole.
@@ -69,20 +71,22 @@ def extent(directory: str, text_columns: Container[str]) -> tuple[int, dict[str,
     earlier, path = rows_set_aside(directory), os.path.join(directory, PROGRESS_FILE)
     try:
         with open(path, "rb") as stream:
-            found = survey(stream, True, text_columns)
+            found = scan_existing(stream, True, text_columns)
     except ForeignDialectError:
         return earlier + _count_rows(path), {}
     cells = zip(found.columns, split_cells(found.last), strict=False)
     return earlier + found.rows, {name: (as_object(b'{"":%b}' % cell) or {}).get("") for name, cell in cells}
 
 
-def survey(stream: IO[bytes], escape_formulas: bool, text_columns: Container[str], start: int = 0) -> Survey:
+def scan_existing(
+    stream: IO[bytes], escape_formulas: bool, text_columns: Container[str], start: int = 0
+) -> ExistingTable:
     """Read through a file, which may be torn or re-saved by a spreadsheet. Rows before ``start`` are skipped."""
     stream.seek(0)
     header = next(split_records(stream), b"")
     _check_text(header, is_header=True)
     if not header.endswith(b"\n") or ends_in_quotes(header):
-        return Survey(b"", [], 0, 0, doubtful=header if b"\n" in header else b"")
+        return ExistingTable(b"", [], 0, 0, bool(header), doubtful=header if b"\n" in header else b"")
     columns = [unquote(cell).decode() for cell in split_cells(header.removeprefix(BOM_UTF8))]
     columns = list(map(unescape, columns)) if escape_formulas else columns
     if "" in columns or len(set(columns)) < len(columns):
@@ -108,13 +112,16 @@ def survey(stream: IO[bytes], escape_formulas: bool, text_columns: Container[str
             # Some spreadsheets leave out the last line end. From any other writer, that is a tear.
             if complete and (resaved or record.endswith(b"\r")):
                 end = b"\n" if record.endswith(b"\r") else line_end(header)
-                found = Survey(header, columns, rows + (not is_blank(record)), size + len(record), missing_end=end)
+                found = ExistingTable(
+                    header, columns, rows + (not is_blank(record)), size + len(record), missing_end=end
+                )
             else:
-                found = Survey(header, columns, rows, size, doubtful=record if complete or b"\n" in record else b"")
+                doubtful = record if complete or b"\n" in record else b""
+                found = ExistingTable(header, columns, rows, size, is_torn=True, doubtful=doubtful)
             break
         rows, size, last = rows + (not is_blank(record)), size + len(record), record
     else:
-        found = Survey(header, columns, rows, size)
+        found = ExistingTable(header, columns, rows, size)
     if commas and not points:
         raise ForeignDialectError("it has decimal commas")
     return found._replace(last=last)

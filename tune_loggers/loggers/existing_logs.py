@@ -8,15 +8,17 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from tune_loggers.core.config import Config
 from tune_loggers.core.names import EVENTS, ITERATION, PROGRESS_FILE, RAY_PREFIX, RECORD_FILE, RESULT_FILE, STEP_KEYS
 from tune_loggers.core.problems import ignoring
 from tune_loggers.core.steps import as_step
-from tune_loggers.formats.csv import survey
+from tune_loggers.formats.axis import steps_after
+from tune_loggers.formats.csv import existing as csv_table
 from tune_loggers.formats.csv.dialect import Dialect
 from tune_loggers.formats.json import writer as json_lines
 from tune_loggers.formats.params import read_params
 from tune_loggers.formats.record import AXIS, CONFIGURED, ENDED, OPENED, Record
-from tune_loggers.formats.step_trail import steps_after
+from tune_loggers.loggers.timeline import Position
 from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.lock import process_mark
 from tune_loggers.storage.pieces import join_in_place
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 HOST = os.environ.get("COMPUTERNAME", "") if sys.platform == "win32" else os.uname().nodename
 
 
-class Past:
+class ExistingLogs:
     """Read once, under the directory's lock, before any logger changes a file. What is unreadable counts as absent."""
 
     def __init__(self, directory: Directory) -> None:
@@ -47,7 +49,7 @@ class Past:
             self.rows[RESULT_FILE], self._last_results[RESULT_FILE] = json_lines.extent(directory.file(RESULT_FILE))
         if PROGRESS_FILE in names:
             with ignoring(OSError):
-                found = survey.extent(self._path, self.dialect.kinds)
+                found = csv_table.extent(self._path, self.dialect.kinds)
                 self.rows[PROGRESS_FILE], self._last_results[PROGRESS_FILE] = found
         self.has_events = any("tfevents" in name for name in names)
         if self.has_events:
@@ -69,7 +71,14 @@ class Past:
         """Whether another process on this machine is logging here now."""
         return any(map(_is_alive_elsewhere, self.record.open_writers()))
 
-    def last_position(self, step_key: str | None, prefix: str) -> tuple[str, int, int | None] | None:
+    def last_position(self, step_key: str | None, prefix: str) -> Position:
+        """Where a logger with these options goes on from."""
+        last = self._last_step(step_key, prefix)
+        return (
+            Position(True, *last, config=None if self.config is None else Config(self.config)) if last else Position()
+        )
+
+    def _last_step(self, step_key: str | None, prefix: str) -> tuple[str, int, int | None] | None:
         """The step key, step and iteration of the last result, if there is one."""
         ended = self.record.last(OPENED, ENDED)
         if ended.get("step") is not None and all(self.rows.get(file) == row for file, row in ended["rows"].items()):
@@ -77,12 +86,14 @@ class Past:
         for earlier in reversed([{}, *(entry["rows"] for entry in self.record.of_kind(OPENED))]):
             grown = [file for file, rows in self.rows.items() if rows > earlier.get(file, 0)]
             if (EVENTS in grown or not earlier) and self.has_events and self.events.step is not None:
-                return self._position_in_events(step_key, prefix, self._last_results.get(grown[0], {}) if grown else {})
+                return self._last_step_in_events(
+                    step_key, prefix, self._last_results.get(grown[0], {}) if grown else {}
+                )
             if grown:
-                return self._position_in_text(grown[0], step_key)
+                return self._last_step_in_text(grown[0], step_key)
         return None
 
-    def _position_in_events(
+    def _last_step_in_events(
         self, step_key: str | None, prefix: str, last_result: Mapping[str, Any]
     ) -> tuple[str, int, int | None]:
         """Event files of other writers say neither their step key nor their iteration."""
@@ -93,7 +104,7 @@ class Past:
         key = step_key or events.position.step_key or next(iter(known), "")
         return key, events.step or 0, as_step(last_result.get(ITERATION)) if iteration is None else iteration
 
-    def _position_in_text(self, file: str, step_key: str | None) -> tuple[str, int, int | None]:
+    def _last_step_in_text(self, file: str, step_key: str | None) -> tuple[str, int, int | None]:
         result, last_row = self._last_results[file], self.rows[file] - 1
         iteration = as_step(result.get(ITERATION))
         for row, entry in self.record.about(file, AXIS)[-1:]:
