@@ -1,0 +1,71 @@
+"""What release 3a27815 left in a bucket and on the local disk. These files are never to be regenerated.
+
+They are of one run: ``live`` after 7 results, ``killed`` after 8, between a merge and its deletions, and ``closed``
+after 10. ``local_copy`` is what the kill left on the machine, where 10 results had been logged.
+"""
+
+import shutil
+
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from support import files
+from support.logs import ALL
+
+from tune_loggers import read_results, tf2_logger_creator_factory
+
+pytestmark = pytest.mark.usefixtures("staging")
+
+SAMPLES, PLACE = files.DATA / "bucket_v1", "/bucket/runs"
+each_sample = pytest.mark.parametrize(("sample", "count"), [("live", 7), ("killed", 8), ("closed", 10)])
+
+
+@pytest.fixture
+def memory():
+    """The local copy's name is a hash of this kind of file system and of the path."""
+    yield (filesystem := MemoryFileSystem())
+    filesystem.rm("/bucket", recursive=True)
+
+
+def put(memory, sample, only=""):
+    for path in (SAMPLES / sample).iterdir():
+        if only in path.name or path.name.startswith(("run.jsonl", "params")):
+            memory.pipe(f"{PLACE}/run/{path.name}", path.read_bytes())
+
+
+def go_on(memory, number):
+    with tf2_logger_creator_factory("run", PLACE, unique=False, loggers=ALL, filesystem=memory)({"lr": 0.5}) as logger:
+        logger.on_result({"training_iteration": number, "n": number})
+
+
+def assert_is_closed_with(memory, count, notes, directory):
+    memory.get(f"{PLACE}/run", str(logdir := directory / "downloaded"), recursive=True)
+    numbers = list(range(1, count + 1))
+    assert [row["n"] for row in files.json_rows(logdir)] == [int(row["n"]) for row in files.csv_rows(logdir)] == numbers
+    assert files.scalars(logdir)["n"] == [(n, n) for n in numbers]
+    assert (logdir / "notes.txt").read_text().split() == list(map(str, range(1, notes + 1)))
+    assert not [path for path in logdir.glob("*.at0*") if "tfevents" not in path.name]
+
+
+@each_sample
+@pytest.mark.parametrize("only", ["result.json", "progress.csv", "tfevents"])
+def test_each_format_reads_whole(sample, count, only, memory, warned):
+    put(memory, sample, only)
+    frame = read_results(PLACE, filesystem=memory)
+    assert frame[["step", "n", "config/lr"]].to_numpy().tolist() == [[n, n, 0.5] for n in range(1, count + 1)]
+    assert warned() == []
+
+
+@each_sample
+def test_another_machine_continues(sample, count, memory, tmp_path, warned):
+    put(memory, sample)
+    go_on(memory, count + 1)
+    assert_is_closed_with(memory, count + 1, count, tmp_path)
+    assert warned() == []
+
+
+def test_the_same_machine_continues_its_local_copy(memory, staging, tmp_path, warned):
+    put(memory, "killed")
+    shutil.copytree(SAMPLES / "local_copy", staging)
+    go_on(memory, 11)
+    assert_is_closed_with(memory, 11, 10, tmp_path)
+    assert (list(staging.iterdir()), warned()) == ([], [])
