@@ -12,8 +12,7 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.measure import Stopwatch, duration, report, scaled
 from tune_loggers import parameter_importance, read_results, report_results
-from tune_loggers.analysis.curves import Criterion
-from tune_loggers.analysis.survey import Survey
+from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.outputs.status import StatusView
 
 OWN_METRICS = ["loss", "m1", "m2", "m3", "m4", "m5"]
@@ -47,7 +46,7 @@ def watch(root):
             view.lines(100, 50)
         return clock.seconds
 
-    view = StatusView(Survey(root, lambda name: name == "loss"), Criterion("loss", "min"))
+    view = StatusView(TrialReader(root, "loss", "min"))
     first, later = refresh(), []
     for _ in range(5):
         for path in sorted(root.glob("*/result.json"))[:10]:

@@ -16,11 +16,11 @@ import polars as pl
 import tbparse
 from ray import tune
 from torch.utils.tensorboard import SummaryWriter
+from tune_loggers.reading.results import Reader
 
 from benchmarks import workloads
 from benchmarks.measure import Stopwatch, compare, fit_quietly, report, scaled
 from tune_loggers import CSVLogger, JsonLogger, TF2Logger, UnifiedLogger, logger_callbacks, read_results, to_tf_values
-from tune_loggers.reading.results import Reader
 
 METRIC = "group_5/metric_5"
 DISTINCT_TRIALS = 4

@@ -27,13 +27,10 @@ if TYPE_CHECKING:
     from tune_loggers.loggers.tf2 import TF2Logger
     from tune_loggers.loggers.unified import LOGGERS, UnifiedLogger
     from tune_loggers.outputs.export import export_results
-    from tune_loggers.outputs.importance import parameter_importance
-    from tune_loggers.outputs.lineage import read_lineage
     from tune_loggers.outputs.plot import plot_results
+    from tune_loggers.outputs.ranking import parameter_importance, read_lineage, summarize_results
     from tune_loggers.outputs.report import report_results
-    from tune_loggers.outputs.summary import summarize_results
-    from tune_loggers.outputs.trials import list_metrics, read_trials
-    from tune_loggers.reading.results import read_results
+    from tune_loggers.outputs.trials import list_metrics, read_results, read_trials
     from tune_loggers.reading.tensors import TensorReader
     from tune_loggers.writers.summary_writer import SummaryWriter
     from tune_loggers.writers.tensor_writer import TensorWriter
@@ -91,13 +88,10 @@ _MODULES = {
     "loggers.tf2": ["TF2Logger"],
     "loggers.unified": ["LOGGERS", "UnifiedLogger"],
     "outputs.export": ["export_results"],
-    "outputs.importance": ["parameter_importance"],
-    "outputs.lineage": ["read_lineage"],
     "outputs.report": ["report_results"],
-    "outputs.trials": ["list_metrics", "read_trials"],
+    "outputs.trials": ["list_metrics", "read_results", "read_trials"],
     "outputs.plot": ["plot_results"],
-    "reading.results": ["read_results"],
-    "outputs.summary": ["summarize_results"],
+    "outputs.ranking": ["parameter_importance", "read_lineage", "summarize_results"],
     "writers.summary_writer": ["SummaryWriter"],
     "formats.tensors.records": ["Mode"],
     "reading.tensors": ["TensorReader"],
@@ -108,6 +102,7 @@ _MODULES = {
 # this package answers for them, since it has every public name.
 _FORMER_MODULES = ["loggers.summaries", "reading.export", "reading.plot", "reading.summary"]
 _FORMER_MODULES += ["writers.tensor_format", "writers.tensor_reader"]
+_FORMER_MODULES += ["outputs.importance", "outputs.lineage", "outputs.summary", "reading.results"]
 sys.modules.update({f"{__name__}.{module}": sys.modules[__name__] for module in _FORMER_MODULES})
 
 if not TYPE_CHECKING:  # A type checker would take this as leave to import any name at all.

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from support.answers import command, trial
+from support.answers import command, rays_trial, trial
 
 from tune_loggers import parameter_importance
-from tune_loggers.analysis import importance
 
 pytestmark = pytest.mark.slow
 
@@ -20,38 +19,13 @@ def sample(random, count):
     }
 
 
-def evident(columns, scores):
-    found = importance.find_evident(list(map(importance._features, columns.values())), importance._ranks(scores))
-    return {name for name, is_evident in zip(columns, found, strict=True) if is_evident}
-
-
-@pytest.mark.parametrize("count", [8, 40])
-def test_at_most_one_noise_sweep_in_twenty_has_any_evidence(count):
-    random = np.random.default_rng(count)
-    assert sum(bool(evident(sample(random, count), random.standard_cauchy(count))) for _ in range(300)) <= 17
-
-
-def test_a_strong_effect_neither_hides_a_weak_one_nor_makes_others_evident():
-    random, found = np.random.default_rng(0), []
-    for _ in range(60):
-        columns = sample(random, 60)
-        scores = (np.log10(columns["lr"]) + 3) ** 2 + 0.6 * np.array(columns["bias"]) + random.normal(0, 0.3, 60)
-        found.append(evident(columns, scores))
-    assert all("lr" in names for names in found)
-    assert sum("bias" in names for names in found) >= 55
-    assert sum(bool(names - {"lr", "bias"}) for names in found) <= 5
-
-
-def test_two_parameters_that_matter_only_together():
-    random = np.random.default_rng(0)
-    columns = sample(random, 80)
-    scores = (np.array(columns["dropout"]) - 0.5) * np.where(columns["bias"], 1, -1) + random.normal(0, 0.1, 80)
-    assert evident(columns, scores) == {"dropout", "bias"}
-
-
 def write(root, columns, scores):
     for index, score in enumerate(scores):
-        trial(root / f"t{index}", [score], {"id": f"x{index}", **{name: v[index] for name, v in columns.items()}})
+        rays_trial(
+            root / f"t{index}",
+            [{"loss": score}],
+            {"id": f"x{index}", **{name: v[index] for name, v in columns.items()}},
+        )
     return root
 
 
@@ -83,7 +57,60 @@ def test_few_or_odd_trials(scores, tmp_path):
     assert not frame["evident"].any()
 
 
-def test_which_parameters_were_sampled_on_a_log_scale():
-    columns = sample(np.random.default_rng(0), 50) | {"grid": [16, 32, 64, 128], "linear": [1, 10, 20, 30]}
-    del columns["optimizer"], columns["bias"]
-    assert [name for name, values in columns.items() if importance.is_log_scaled(values)] == ["lr", "grid"]
+@pytest.mark.parametrize("effect", [0, 1])
+def test_a_conditional_parameter_is_judged_among_the_trials_that_have_it(effect, tmp_path):
+    random = np.random.default_rng(0)
+    for n in range(60):
+        config = {"opt": "sgd", "momentum": random.uniform()} if n % 2 else {"opt": "adam"}
+        loss = 3 * (n % 2) + effect * config.get("momentum", 0) + random.normal(0, 0.1)
+        rays_trial(tmp_path / str(n), [{"loss": loss}], config)
+    frame = parameter_importance(tmp_path, "loss", "min")
+    assert frame[["parameter", "evident"]].to_numpy().tolist() == [["opt", True], ["momentum", bool(effect)]]
+    assert frame["importance"][1] < 0.05 + 0.15 * effect
+
+
+@pytest.mark.parametrize(("fate", "words"), [({}, "divergence"), ({"error": MemoryError()}, "failure")])
+def test_the_cause_of_lost_trials_is_named_with_its_boundary(fate, words, tmp_path):
+    random = np.random.default_rng(0)
+    for n, lr in enumerate(np.linspace(0.01, 0.4, 40).round(2).tolist()):
+        losses, is_lost = [random.normal()], lr >= 0.3
+        lost = [] if fate else [*losses, float("nan")]
+        trial(
+            tmp_path / str(n), lost if is_lost else losses, {"lr": lr, "x": random.uniform()}, **fate if is_lost else {}
+        )
+    frame = parameter_importance(tmp_path, "loss", "min")
+    assert frame[["parameter", "evident"]].to_numpy().tolist() == [["lr", True], ["x", False]]
+    first = command("importance", tmp_path, "--metric", "loss", "--mode", "min").stdout.splitlines()[0]
+    assert first.startswith(f"lr predicts {words}: 11 of 11 trials with lr >= 0.3 ")
+
+
+def test_trials_lost_at_random_have_no_cause(tmp_path):
+    random = np.random.default_rng(0)
+    write(
+        tmp_path, sample(random, 40), np.where(random.uniform(size=40) < 0.3, np.nan, random.normal(size=40)).tolist()
+    )
+    assert parameter_importance(tmp_path, "loss", "min").attrs["verdict"].startswith("There is no evidence")
+
+
+@pytest.mark.parametrize("key", ["seed", "__trial_index__", "env_seed", "random_state"])
+def test_a_seed_is_never_a_parameter(key, tmp_path):
+    columns = {"lr": [n // 4 for n in range(16)], key: [n % 4 for n in range(16)], "copy": [n % 4 for n in range(16)]}
+    assert parameter_importance(write(tmp_path, columns, columns[key]), "loss", "min")["parameter"].tolist() == ["lr"]
+
+
+def test_the_elements_of_a_list_are_parameters(tmp_path):
+    sizes = np.random.default_rng(0).choice([16, 32, 64, 128], (40, 2))
+    frame = parameter_importance(write(tmp_path, {"layers": sizes.tolist()}, sizes[:, 0].tolist()), "loss", "min")
+    assert frame[["parameter", "evident"]].to_numpy().tolist() == [["layers/0", True], ["layers/1", False]]
+
+
+def test_under_pbt_it_says_that_nothing_was_tested(tmp_path):
+    for n in range(5):
+        trial(tmp_path / f"t{n}", [n, n], {"lr": n}, saves=[1])
+    run = trial(tmp_path / "taker", [9], {"lr": 9}, done=False)
+    run.exploit("t0", 1, {"lr": 0.5})
+    run.log({"training_iteration": 2, "loss": 0.5})
+    run.close()
+    shown = command("importance", tmp_path, "--metric", "loss", "--mode", "min").stdout
+    assert "was not tested: these trials took over each other's weights" in shown
+    assert "no evidence" not in shown

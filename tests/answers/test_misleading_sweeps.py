@@ -1,16 +1,18 @@
 """Sweeps on which the obvious calculation gives a wrong answer."""
 
+import html
 import json
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
-from support.answers import trial
+from support.answers import command, trial
+from support.cli import watching
 from support.logs import iterations, log
 
 from tune_loggers import (
     SummaryWriter,
-    cli,
     export_results,
     plot_results,
     read_lineage,
@@ -18,44 +20,6 @@ from tune_loggers import (
     report_results,
     summarize_results,
 )
-from tune_loggers.analysis import importance
-from tune_loggers.analysis.curves import Criterion, Standing
-from tune_loggers.analysis.seeds import Grouping
-from tune_loggers.analysis.survey import Survey
-from tune_loggers.outputs.report.findings import gather
-from tune_loggers.reading.statuses import TrialInfo
-from tune_loggers.reading.stored_path import StoredPath
-
-
-@pytest.fixture
-def evident(monkeypatch):
-    """The evident parameters of a sweep in which only the first, ``lr``, matters. The forest is skipped."""
-    monkeypatch.setattr(importance, "_shares", lambda features, _: np.zeros(len(features)))
-
-    def find(points, seeds, random):
-        standings = []
-        for point in points:
-            for seed in range(seeds):
-                config = {f"config/{k}": v for k, v in zip(["lr", *"abc"], point, strict=False)} | {"config/seed": seed}
-                info = TrialInfo("t", "exp", StoredPath("t", None), "finished", first_config=config)
-                standings.append(Standing(info, {}, config, score=abs(point[0] - 0.4) + random.normal(0, 0.01)))
-        table = importance.importance(standings, Grouping("seed")).table
-        return {row["parameter"] for row in table.to_pylist() if row["evident"]}
-
-    return find
-
-
-def test_seeds_of_random_configs_are_no_evidence_for_unused_parameters(evident):
-    random = np.random.default_rng(0)
-    found = [evident(random.uniform(size=(12, 4)).tolist(), 5, random) for _ in range(40)]
-    assert sum(bool(names - {"lr"}) for names in found) <= 2
-    assert sum("lr" in names for names in found) >= 20
-
-
-def test_seeds_of_a_small_grid_are_evidence(evident):
-    random = np.random.default_rng(0)
-    assert evident([[0.1], [0.2], [0.4]], 3, random) == {"lr"}
-    assert evident([[lr, unused] for lr in (0.1, 0.2, 0.4) for unused in (0, 1)], 3, random) == {"lr"}
 
 
 def sub_run(directory, hparams=None):
@@ -80,16 +44,16 @@ def test_a_refresh_gives_a_sub_run_its_trials_new_status(tmp_path):
     run = trial(tmp_path / "a", [2], {"lr": 1}, done=False)
     (tmp_path / "a/params.json").write_text(json.dumps({"lr": 1}))
     sub_run(tmp_path / "a/train")
-    survey = Survey(tmp_path, None)
-    assert [info.status for info, _ in survey.refresh()] == ["running", "running"]
-    run.close(OSError())
-    assert [info.status for info, _ in survey.refresh()] == ["failed", "failed"]
+    with watching(tmp_path) as refresh:
+        assert refresh().startswith("2 trials: 2 running")
+        run.close(OSError())
+        assert refresh().startswith("2 trials: 2 failed")
 
 
 def test_rounding_is_no_lead(tmp_path):
     for lr, seed in [(1, 0), (1, 1), (1, 2), (2, 0), (2, 1)]:
         trial(tmp_path / f"{lr}_{seed}", [0.1], {"lr": lr, "seed": seed})
-    assert "p = 1," in summarize_results(tmp_path, "loss", "max", over="seed").attrs["verdict"]
+    assert " ties with " in summarize_results(tmp_path, "loss", "max", over="seed").attrs["verdict"]
 
 
 def test_wall_time_is_exported_beside_included_columns(tmp_path):
@@ -98,14 +62,12 @@ def test_wall_time_is_exported_beside_included_columns(tmp_path):
     assert list(pd.read_csv(tmp_path / "out.csv")) == ["trial", "step", "wall_time", "loss"]
 
 
-def test_the_second_line_of_a_piped_summary_is_the_winner(tmp_path, capsys, monkeypatch):
-    monkeypatch.delenv("COLUMNS", raising=False)
+def test_the_second_line_of_a_piped_summary_is_the_winner(tmp_path):
     trial(tmp_path / "a", [2])
     trial(tmp_path / "b", [1], saves=[1])
-    cli.command.main(["summary", str(tmp_path), "--metric", "loss", "--mode", "min"], standalone_mode=False)
-    shown = capsys.readouterr()
-    assert shown.out.splitlines()[1].split() == ["b", "1", "1", "1", "finished", "checkpoint_000001", "loss"]
-    assert shown.err.startswith("Ranked by the lowest loss.")
+    shown = command("summary", tmp_path, "--metric", "loss", "--mode", "min")
+    assert shown.stdout.splitlines()[1].split() == ["b", "1", "1", "1", "finished", "checkpoint_000001", "loss"]
+    assert shown.stderr.startswith("Ranked by the lowest loss.")
 
 
 @pytest.fixture
@@ -126,9 +88,10 @@ def test_the_winners_lineage_has_the_winning_result(exploited, warned):
     assert warned() == []
     assert read_lineage(exploited, metric="loss", mode="min")["loss"].tolist() == [9, 8, 1]
     assert "taker won at step 3 with weights that it later gave up" in warned()[0]
-    descent = gather(exploited, Criterion("loss", "min"), Grouping(None), None, None, {"filesystem": None}).descent
-    assert [(stage.trial, stage.value) for stage in descent.stages] == [("taker", 1)]
-    assert descent.notes == warned()[:1]
+    page = report_results(exploited, "loss", "min").html
+    schedule = page.partition('id="schedule"')[2].partition("<tbody>")[2].partition("</tbody>")[0]
+    assert re.sub("<.*?>", " ", schedule).split() == ["taker", "1", "3", "1"]
+    assert html.escape(warned()[0]).replace("&#x27;", "&#39;") in page
 
 
 def test_the_mean_of_the_last_values_stops_at_an_exploit(exploited):

@@ -98,7 +98,7 @@ def test_control_characters_are_spelt_out(tmp_path):
 def test_the_workbook_opens_on_a_leaderboard(sweep, tmp_path):
     export_results(sweep, path := tmp_path / "out.xlsx", metric="acc", mode="max")
     sheets = pd.read_excel(path, None)
-    assert list(sheets) == ["summary", "no results", "results", "chart"]
+    assert list(sheets) == ["summary", "no results", "results", "chart", "verdict"]
     assert sheets["summary"][["trial", "status", "error"]].to_numpy().tolist()[3:] == [
         ["crashed", "failed", "RuntimeError: =boom"],
         ["never", "failed", "KeyError: 'x'"],

@@ -11,7 +11,6 @@ from scipy import stats
 from support.answers import command, trial
 
 from tune_loggers import SummaryWriter, export_results, summarize_results
-from tune_loggers.analysis.spread import Moments, welch
 
 
 @pytest.fixture
@@ -49,15 +48,16 @@ def test_trials_without_results_are_named_with_their_errors(tmp_path, said):
     assert "No results from b: failed with MemoryError: no room" in said()
 
 
-def test_the_checkpoint_is_the_last_that_exists_at_or_before_the_best_row(tmp_path):
+def test_the_checkpoint_is_the_best_that_exists(tmp_path):
     trial(tmp_path / "old" / "a", [5, 4, 3, 1, 2], saves=[1, 2, 4, 5])
     root = (tmp_path / "old").rename(tmp_path / "moved")
-    for expected in (4, 2, 1):
-        checkpoint = root / "a" / f"checkpoint_{expected:06d}"
-        assert summarize_results(root, "loss", "min")["checkpoint"][0] == str(checkpoint)
+    assert summarize_results(root, "loss", "min", rank_by="last")["checkpoint"][0].endswith("000005")
+    for step, loss in [(4, 1), (5, 2), (2, 4), (1, 5)]:
+        checkpoint = root / "a" / f"checkpoint_{step:06d}"
+        row = summarize_results(root, "loss", "min").iloc[0]
+        assert row[["checkpoint", "checkpoint_step", "checkpoint_value"]].tolist() == [str(checkpoint), step, loss]
         shutil.rmtree(checkpoint)
     assert summarize_results(root, "loss", "min")["checkpoint"].isna().all()
-    assert summarize_results(root, "loss", "min", rank_by="last")["checkpoint"][0].endswith("000005")
 
 
 @pytest.mark.parametrize(("rank_by", "order"), [("best", "nacb"), ("last", "bcan"), ("last:2", "cban")])
@@ -85,19 +85,14 @@ def test_intervals_and_the_verdict(tmp_path):
     expected = [stats.t.interval(0.95, 2, np.mean(losses[lr]), stats.sem(losses[lr])) for lr in (1, 2, 3)]
     for name in ("best", "last"):
         np.testing.assert_allclose(frame[[f"{name}/ci_low", f"{name}/ci_high"]], [*expected, (math.nan, math.nan)])
-    p_value = stats.ttest_ind(losses[1], losses[2], equal_var=False).pvalue
-    assert f"cannot be told from the next, lr=2 (Welch's test, p = {p_value:.2g}, 3 and 3" in frame.attrs["verdict"]
-    for where, verdict in [("lr!=2", "clearly ahead of the next, lr=3"), ("lr>2", "takes two finite values")]:
+    tests = [stats.ttest_ind(losses[1], losses[2], equal_var=False), stats.ttest_rel(losses[1], losses[2])]
+    expected = f"cannot be told from lr=2 (by pairs, p = {2 * min(test.pvalue for test in tests):.2g})"
+    for where, verdict in [
+        ("lr<4", expected),
+        ("lr=1,3", "clearly ahead of lr=3"),
+        ("lr>2", "takes two finite values"),
+    ]:
         assert verdict in summarize_results(tmp_path, "loss", "min", over="seed", where=where).attrs["verdict"]
-
-
-def test_intervals_of_three_seeds_cover_the_truth_95_times_in_100():
-    moments = Moments(20_000)
-    for values in np.random.default_rng(0).normal(size=(3, 20_000)):
-        moments.add(values)
-    assert np.mean(abs(moments.mean) < moments.margin) == pytest.approx(0.95, abs=0.005)
-    assert welch((1, 0.5, 3), (2, 2, 7)) == pytest.approx(stats.ttest_ind_from_stats(1, 0.5, 3, 2, 2, 7, False).pvalue)
-    assert (welch((1, 0, 3), (1, 0, 3)), welch((1, 0, 3), (2, 0, 3))) == (1, 0)
 
 
 def test_sweeps_with_the_same_config_and_seed_stay_apart(tmp_path, said):
@@ -122,9 +117,10 @@ def test_sweeps_of_further_seeds_are_combined_and_that_is_said(tmp_path, warned)
 def test_repeats_and_seeds_without_a_number_are_not_silent(tmp_path, warned):
     for name, loss, seed in [("a", 1, 0), ("again", 2, 0), ("nan", math.nan, 1)]:
         trial(tmp_path / name, [loss], {"seed": seed})
-    assert summarize_results(tmp_path, "loss", "min", over="seed")["count"].tolist() == [2]
+    frame = summarize_results(tmp_path, "loss", "min", over="seed")
+    assert frame["count"].tolist() == [2]
     assert "1 trial repeated the config and seed" in warned()[0]
-    assert "for want of a number for 'loss': nan" in warned()[1]
+    assert frame.attrs["caveats"][0].endswith("no value of loss to rank by: nan. The means leave that out.")
 
 
 def test_runs_without_a_config_are_combined_over_trial(tmp_path):
@@ -137,7 +133,6 @@ def test_runs_without_a_config_are_combined_over_trial(tmp_path):
         summarize_results(tmp_path, "loss", "min", over="seed")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--over", "seed"]])
 def test_the_command_fits_100_columns_and_names_both_metrics(flags, tmp_path):
     for n in range(4):

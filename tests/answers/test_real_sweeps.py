@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ray import tune
-from ray.tune.schedulers import PopulationBasedTraining
+from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining, PopulationBasedTrainingReplay
 from support.answers import command
 from support.waiting import wait_for
 
@@ -162,3 +162,53 @@ def test_failures_and_a_restart_of_the_errored(callbacks, tmp_path):
     ranking = summarize_results(sweep, "loss", "min").fillna({"best": -1})
     assert ranking[["best", "status"]].to_numpy().tolist() == [[1, "finished"], [2, "finished"], [-1, "replaced"]]
     assert summarize_results(sweep, "loss", "min", over="x")[["best/mean", "failed"]].to_numpy().tolist() == [[1.5, 0]]
+
+
+@pytest.mark.parametrize("callbacks", [logger_callbacks, list], ids=["ours", "rays"])
+def test_trials_that_never_ran_before_the_budget_ended_are_interrupted(callbacks, tmp_path):
+    class AfterTheFirstResult(tune.Stopper):
+        """It ends the sweep as ``time_budget_s`` does, but at a known moment."""
+
+        is_over = False
+
+        def __call__(self, trial_id, result):
+            self.is_over = True
+            return False
+
+        def stop_all(self):
+            return self.is_over
+
+    def train(config):
+        while True:
+            tune.report({"loss": 1})
+
+    config = tune.RunConfig(name="exp", storage_path=str(tmp_path), callbacks=callbacks(), stop=AfterTheFirstResult())
+    alone = tune.with_resources(train, {"cpu": 4})
+    tune.Tuner(alone, tune_config=tune.TuneConfig(num_samples=3), run_config=config).fit()
+    frame = read_trials(tmp_path / "exp", strict=True)
+    assert frame["status"][frame["results"] == 0].tolist() == ["interrupted"] * 2
+
+
+def test_a_trial_that_asha_stops_is_marked(tmp_path):
+    def train(config):
+        while True:
+            tune.report({"loss": config["x"]})
+
+    tuning = {"scheduler": ASHAScheduler(metric="loss", mode="min", max_t=8), "max_concurrent_trials": 1}
+    sweep = run(tmp_path, train, {"x": tune.grid_search([1, 2])}, logger_callbacks(), reuse_actors=True, **tuning)
+    frame = summarize_results(sweep, "loss", "min")
+    assert (frame["stopped_early"].tolist(), frame.attrs["caveats"]) == ([False, True], [])
+
+
+def test_a_replayed_schedule_is_a_change_of_config_with_no_donor(tmp_path, warned):
+    (meeting := tmp_path / "meeting").mkdir()
+    for name in "ab":
+        (meeting / name).touch()
+    (policy := tmp_path / "policy.txt").write_text(json.dumps(["0", "0", 4, 4, {"lr": 0.01}, {"lr": 0.02}]))
+    replay = PopulationBasedTrainingReplay(str(policy))
+    sweep = run(tmp_path, remembering_class(meeting), {}, logger_callbacks(), scheduler=replay, reuse_actors=True)
+    (record,) = sweep.glob("*/run.jsonl")
+    assert "donor" not in record.read_text()
+    assert read_lineage(sweep, metric="score", mode="max", rank_by="last")["config/lr"].tolist()[3:5] == [0.01, 0.02]
+    assert not any(line.get_marker() == "D" for line in plot_results(sweep, "score").axes[0].lines)
+    assert warned() == []

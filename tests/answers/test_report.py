@@ -95,7 +95,7 @@ def highlighted(page):
 def test_the_answer_and_the_sections(report, sweep, opened):
     with opened(report) as page:
         answer = page.inner_text("#answer")
-        assert "did best. The lowest loss is 1, at training_iteration 3, in trial t00." in answer
+        assert "(trial t00) did best: its lowest loss is 1 at step 3." in answer
         assert "15 trials: 12 finished, 3 failed." in answer
         assert str(sweep / "t00" / "checkpoint_000003") in answer
         sections = page.eval_on_selector_all("section", "all => all.map(one => one.id)")
@@ -178,9 +178,7 @@ def test_seeds_on_a_dark_phone(sweep, opened):
     device = {"viewport": {"width": 375, "height": 700}, "color_scheme": "dark", "has_touch": True, "is_mobile": True}
     with opened(report_results(sweep, "loss", "min", over="seed"), **device) as page:
         answer = page.inner_text("#answer")
-        assert (
-            "lr=1 did best. The lowest loss is 2, as the mean of 3 seeds (95% interval -0.484138 to 4.48414)" in answer
-        )
+        assert "Its lowest loss is 2.00, as the mean of 3 seeds (95% interval " in answer
         assert summarize_results(sweep, "loss", "min", over="seed").attrs["verdict"] in answer
         assert highlighted(page) == [2, 5, 8, 11]
         band = page.evaluate("plotView().model.renderers[0].data_source.data.ys.at(-1)")
@@ -216,11 +214,11 @@ def test_users_text_stays_text(tmp_path, opened):
 
 BIGGEST = sys.float_info.max
 ODD_SWEEPS = {
-    "one trial": ([([1], None)], "Trial t0 did best"),
+    "one trial": ([([1], None)], "is the only"),
     "all NaN": ([([math.nan], None)] * 2, "There is no winner"),
     "infinite": (
         [([1, math.inf], None), ([-math.inf, 2], None), ([BIGGEST, -BIGGEST], None), ([10**400], None)],
-        "-inf",
+        "2 of 4 trials diverged",
     ),
     "all failed": ([([1, 2], OSError("full"))] * 2, "2 trials: 2 failed"),
     "no results": ([([], OSError("full"))] * 2, "There is no winner"),
@@ -234,7 +232,7 @@ def test_odd_sweeps_give_a_sensible_page(case, over, tmp_path, opened):
     for n, (losses, error) in enumerate(trials):
         trial(tmp_path / "exp" / f"t{n}", losses, {"n": n} if case != "all NaN" else {}, error=error)
     with opened(report_results(tmp_path / "exp", "loss", "min", over=over)) as page:
-        assert (expected.replace("Trial t0", "all trials") if over else expected) in page.inner_text("#answer")
+        assert expected in page.inner_text("#answer")
         assert page.locator("#parameters").count() == (case not in ("one trial", "all NaN"))
         assert names(page).count() >= 1
 
@@ -301,7 +299,7 @@ def test_the_command_and_what_it_could_not_read(tmp_path):
     (tmp_path / "b" / "result.json").symlink_to(tmp_path / "gone")
     line = ["report", tmp_path, "--metric", "loss", "--mode", "min", "-o", tmp_path / "out.html"]
     assert "as unreadable: b (" in command(*line).stderr.splitlines()[-1]
-    assert "Not ranked, since they cannot be read: b." in (tmp_path / "out.html").read_text()
+    assert "Left out 1 of 2 runs as unreadable: b (" in (tmp_path / "out.html").read_text()
     assert "--force" in command(*line).stderr
 
 

@@ -7,9 +7,10 @@ import time
 
 import pytest
 from support.answers import command, on_terminal, trial
+from support.cli import watching
+from support.reads import Reads
 
 from tune_loggers import list_metrics, read_trials, summarize_results
-from tune_loggers.reading import statuses
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +82,7 @@ def test_where(where, expected, sweep):
         ("lr=1 and on=true", "repeat --where"),
         ("lr=1,on=true", "repeat --where"),
         ("lr=>1", "KEY=VALUE"),
-        ("lr=7", "No trial has lr=7"),
+        ("lr=7", "No trial has lr=7: the filter left none of 4 trials"),
     ],
 )
 def test_a_mistaken_condition(where, message, sweep):
@@ -129,18 +130,14 @@ def test_an_unreadable_trial_is_not_one_without_results(tmp_path, warned):
     assert not (tmp_path / "out.csv").exists()
 
 
-def test_a_refresh_describes_only_what_changed(tmp_path, monkeypatch):
-    from tune_loggers.analysis.survey import Survey
-
+def test_a_refresh_reads_only_what_changed(tmp_path, monkeypatch):
     trial(tmp_path / "a", [1])
     trial(tmp_path / "b", [1])
-    survey = Survey(tmp_path, None)
-    survey.refresh()
-    trial(tmp_path / "b", [1, 2], error=OSError("full"))
-    described = []
-    monkeypatch.setattr(statuses, "_add_progress", lambda info, _: described.append(info.name))
-    assert [info.status for info, _ in survey.refresh()] == ["finished", "failed"]
-    assert described == ["b"]
+    with watching(tmp_path) as refresh:
+        trial(tmp_path / "b", [1, 2], error=OSError("full"))
+        reads = Reads(tmp_path, monkeypatch)
+        assert refresh().startswith("2 trials: 1 finished, 1 failed")
+    assert {path.parent.name for path in reads.opens} == {"b"}
 
 
 def test_the_metrics(tmp_path, warned):
@@ -162,7 +159,6 @@ def test_a_misspelt_metric_suggests_the_return_before_any_timer(wrong, tmp_path)
         summarize_results(tmp_path, wrong, "max")
 
 
-@pytest.mark.slow
 def test_the_commands(sweep):
     lines = command("status", sweep, "--metric", "loss", "--mode", "min", columns=100).stdout.splitlines()
     assert lines[0] == "4 trials: 1 running, 2 finished, 1 failed. Metric: loss, not finite in 1"

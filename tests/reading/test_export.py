@@ -70,7 +70,7 @@ def test_csv_for_spreadsheets(options, separator, half, awkward, tmp_path):
 def test_workbook_cells_are_typed_and_text_stays_text(awkward, tmp_path):
     export_results(awkward, path := tmp_path / "out.xlsx", metric="x", mode="min")
     book = openpyxl.load_workbook(path)
-    assert book.sheetnames == ["summary", "results", "chart"]
+    assert book.sheetnames == ["summary", "results", "chart", "verdict"]
     assert {title.value: cell.value for title, cell in zip(book["results"][1], book["results"][2], strict=True)} == {
         "trial": "=a",
         "step": 1,
@@ -172,10 +172,14 @@ def test_the_leaderboard(sweep):
         "last",
         "status",
         "checkpoint",
+        "checkpoint_step",
+        "checkpoint_value",
+        "diverged",
+        "stopped_early",
         "config/lr",
         "config/seed",
     ]
-    assert frame.drop(columns=["status", "checkpoint"]).fillna(-1).to_numpy().tolist() == [
+    assert frame.drop(columns=frame.columns[4:10]).fillna(-1).to_numpy().tolist() == [
         ["t2", 1, 20, -1, 0.25, 0],
         ["t0", 2, 20, 3, 0.5, 0],
         ["t3", 2.5, 30, 2.5, 0.25, 1],
@@ -235,7 +239,7 @@ def legend(figure):
 
 def test_a_line_per_trial(sweep, tmp_path):
     figure = plot_results(sweep, "loss", tmp_path / "out.png", mode="min")
-    assert legend(figure) == ["lr=0.25, seed=0", "lr=0.5, seed=0", "lr=0.25, seed=1", "lr=0.5, seed=1"]
+    assert legend(figure) == ["lr=0.25, seed=0 (diverged)", "lr=0.5, seed=0", "lr=0.25, seed=1", "lr=0.5, seed=1"]
     assert figure.axes[0].lines[1].get_xydata().tolist() == [[10, 4], [20, 2], [30, 3]]
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 

@@ -6,7 +6,9 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from unittest import mock
 
+from support import cli
 from tune_loggers import JsonLogger, UnifiedLogger, tf2_logger_creator_factory
 
 
@@ -67,11 +69,31 @@ def trial(directory, losses, config=None, *, error=None, saves=(), tags=(), done
     return run
 
 
+def grid(root, curves, **options):
+    """For each ``lr``, a trial for each seed. ``curves`` has each seed's losses, or one loss."""
+    for lr, seeds in curves.items():
+        for seed, losses in enumerate(seeds):
+            trial(
+                root / f"{lr}_{seed}",
+                losses if isinstance(losses, list) else [losses],
+                {"lr": lr, "seed": seed},
+                **options,
+            )
+    return root
+
+
+def rays_trial(directory, rows, config):
+    """A trial as Ray's own logger leaves it, which is quicker to write where a test needs hundreds."""
+    directory.mkdir(parents=True)
+    lines = (json.dumps({"training_iteration": step, **row, "config": config}) for step, row in enumerate(rows, 1))
+    (directory / "result.json").write_text("".join(line + "\n" for line in lines))
+
+
 def command(*arguments, columns=None):
-    environment = {name: value for name, value in os.environ.items() if name != "COLUMNS"}
-    environment |= {"COLUMNS": str(columns)} if columns else {}
-    line = [sys.executable, "-m", "tune_loggers", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, check=False, env=environment)
+    with mock.patch.dict(os.environ, COLUMNS=str(columns)):
+        if not columns:
+            del os.environ["COLUMNS"]
+        return cli.call(*arguments)
 
 
 def on_terminal(*arguments, until=None):

@@ -1,9 +1,10 @@
-"""A permutation test of which parameters decide a score at all."""
+"""Permutation tests: which parameters decide a score at all, and which predict that a trial is lost."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,31 @@ _MAX_PARAMETERS_PAIRED = 20
 _PAIR_HANDICAP = 0.7
 
 
-def find_evident(features: Sequence[Matrix], scores: Matrix) -> NDArray[np.bool_]:
+class Feature(NamedTuple):
+    """A parameter as columns of numbers, a row for each sample."""
+
+    inputs: Matrix
+    #: False for the samples in which another parameter has switched it off.
+    applies: NDArray[np.bool_]
+
+
+def find_predictor(splits: Sequence[NDArray[np.bool_]], is_lost: NDArray[np.bool_]) -> int | None:
+    """The split that best picks out the lost samples, unless some split does as well on shuffled ones."""
+    sizes = np.array([inside.sum() for inside in splits])
+    usable = np.flatnonzero((sizes > 0) & (sizes < len(is_lost)))
+    if not usable.size:
+        return None
+    # Scaled so that a product with the outcomes is proportional to their correlation.
+    weights = np.array(splits, np.float32)[usable]
+    weights /= np.sqrt(sizes * (len(is_lost) - sizes))[usable, None]
+    outcomes = (is_lost - is_lost.mean()).astype(np.float32)
+    fits = weights @ outcomes
+    shuffled = np.random.default_rng(0).permuted(np.tile(outcomes, (_PERMUTATIONS, 1)), axis=1)
+    by_chance = np.concatenate([(part @ weights.T).max(axis=1) for part in np.array_split(shuffled, 8)])
+    return int(usable[fits.argmax()]) if np.mean(by_chance >= fits.max() - 1e-5) <= _LEVEL else None
+
+
+def find_evident(features: Sequence[Feature], scores: Matrix) -> NDArray[np.bool_]:
     """Which parameters explain the scores better than any parameter explains shuffled scores.
 
     Comparing with the best of each shuffle keeps the chance of any false finding at `_LEVEL`, however many
@@ -59,13 +84,15 @@ def find_evident(features: Sequence[Matrix], scores: Matrix) -> NDArray[np.bool_
                 known = np.hstack([known, _basis(found, known)])
 
 
-def _shapes(feature: Matrix) -> list[Matrix]:
+def _shapes(feature: Feature) -> list[Matrix]:
     """The ways a score may depend on a parameter, the simplest first. For a number: a slope, a peak, any curve."""
-    ranks = feature[:, 0]
-    if len(np.unique(ranks)) <= 2:
-        return [feature]
-    degrees = (2, int(np.clip(len(ranks) // 10, 3, 8)))
-    return [feature, *(np.hstack([feature, np.polynomial.legendre.legvander(ranks, degree)]) for degree in degrees)]
+    inputs, applies = feature
+    ranks, shapes = inputs[:, 0], [inputs]
+    if len(np.unique(ranks)) > 2:
+        degrees = (2, int(np.clip(applies.sum() // 10, 3, 8)))
+        shapes += [np.hstack([inputs, np.polynomial.legendre.legvander(ranks, degree)]) for degree in degrees]
+    # Centred where it applies and zero elsewhere, a shape cannot explain the difference between the two.
+    return [(shape - shape[applies].mean(axis=0)) * applies[:, None] for shape in shapes]
 
 
 def _basis(columns: Matrix, known: Matrix) -> Matrix:

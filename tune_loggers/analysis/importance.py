@@ -1,81 +1,191 @@
-"""Which hyperparameters decide a metric: a forest says how much, and a permutation test whether at all."""
+"""Which hyperparameters decide a metric, and which make trials diverge or fail.
+
+A forest says how much a parameter matters, and a permutation test whether it does at all.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from tune_loggers.analysis.curves import Standing
-from tune_loggers.analysis.evidence import Matrix, find_evident
-from tune_loggers.analysis.leaderboard import has_rank
-from tune_loggers.analysis.names import counted, listed
-from tune_loggers.analysis.seeds import SWEEP, Grouping, identity, varying_keys
+from tune_loggers.analysis.evidence import Feature, Matrix, find_evident, find_predictor
+from tune_loggers.analysis.names import counted, figure, in_words, listed
+from tune_loggers.analysis.scores import Criterion, TrialScore
+from tune_loggers.analysis.seeds import SWEEP, Grouping, identity
+from tune_loggers.analysis.where import with_elements
 from tune_loggers.core.columns import CONFIG_PREFIX, column_of, floats_of
 from tune_loggers.core.values import unused_name
+from tune_loggers.formats.record import FAILED
+
+#: By a parameter's name, its value in each trial. None is where it is not set.
+Columns = dict[str, list[Any]]
 
 _MIN_TRIALS, _FEW_TRIALS = 4, 10
 _MAX_CATEGORIES = 20
 _FOLDS, _TREES, _SHUFFLES = 5, 30, 8
 
 
+class Cause(NamedTuple):
+    """The values of a parameter at which trials diverge or fail."""
+
+    parameter: str
+    #: One of ``>=``, ``<=`` and ``=``.
+    relation: str
+    value: Any
+    text: str
+
+    def covers(self, value: Any) -> bool:
+        if self.relation == "=" or type(value) not in (int, float):
+            return bool(identity(value) == identity(self.value))
+        return bool(value >= self.value if self.relation == ">=" else value <= self.value)
+
+
 class Importance(NamedTuple):
     #: ``parameter``, ``importance`` and ``evident``, the most important first.
     table: pa.Table
+    #: The answer, in a sentence for each cause of divergence and one for the metric.
+    verdict: str
     #: What was left out, and what else limits the answer.
     notes: list[str]
+    is_tested: bool
 
 
-def importance(standings: Sequence[Standing], grouping: Grouping) -> Importance:
-    used = list(filter(has_rank, standings))
+def is_lost(score: TrialScore) -> bool:
+    return score.trial.status == FAILED or score.diverged
+
+
+def importance(scores: Sequence[TrialScore], criterion: Criterion, grouping: Grouping) -> Importance:
+    tried = [score for score in scores if is_lost(score) or (score.trial.is_sound and score.value is not None)]
+    causes = find_causes(parameter_columns(tried, grouping), tried)
+    # Where a parameter is to blame, a lost trial is the worst result. Otherwise it is bad luck, and says nothing.
+    used = tried if causes else [score for score in tried if score.is_ranked or not is_lost(score)]
     notes = []
-    if len(used) < len(standings):
-        notes.append(f"Left out {counted(len(standings) - len(used), 'trial')} that failed or had no value.")
-    ignored = grouping.keys([standing.trial for standing in standings])
-    keys = [key for key in varying_keys([standing.config for standing in used]) if key not in ignored]
-    columns = {key.removeprefix(CONFIG_PREFIX): [standing.config.get(key) for standing in used] for key in keys}
-    if len({standing.trial.sweep for standing in used}) > 1 and SWEEP not in ignored:
-        columns[unused_name(SWEEP, columns)] = [standing.trial.sweep for standing in used]
-    if len({standing.trial.part for standing in used}) > 1:  # Such as the curves of training and of validation.
-        columns[unused_name("sub-run", columns)] = [standing.trial.part for standing in used]
-    samples = _samples([values for values in columns.values() if _features(values).size], len(used))
-    per_sample = {name: [values[sample[0]] for sample in samples] for name, values in columns.items()}
-    features = {name: found for name, values in per_sample.items() if (found := _features(values)).size}
+    if len(used) < len(scores):
+        notes.append(f"Left out {counted(len(scores) - len(used), 'trial')} that failed or had no value.")
+    columns = parameter_columns(used, grouping)
+    samples = samples_of(columns, len(used))
+    features = features_of({name: [values[sample[0]] for sample in samples] for name, values in columns.items()})
     unit = "trials" if len(samples) == len(used) else "configs"
     if unique := [name for name in columns if name not in features]:
         notes.append(f"Left out {listed(unique)}: no two {unit} share a value, and the values are not numbers.")
-    shares, evident = np.full(len(features), np.nan), np.zeros(len(features), bool)
+    shares, evident, untested = np.full(len(features), np.nan), np.zeros(len(features), bool), None
     if len(samples) < _MIN_TRIALS:
-        notes.append(f"Importance takes at least {_MIN_TRIALS} {unit} with a value.")
+        untested = f"that takes at least {_MIN_TRIALS} {unit} with a value"
     elif features:
-        ranks = _ranks(floats_of(column_of([standing.score for standing in used])))
-        scores = _ranks(np.array([ranks[sample].mean() for sample in samples]))
-        shares = _shares(list(features.values()), scores)
-        if any(standing.has_turns for standing in used):
-            notes.append("These trials took over each other's weights, so they cannot give evidence; see the lineage.")
+        costs = [math.inf if causes and is_lost(score) else criterion.sign * score.value for score in used]
+        ranks = ranks_of(floats_of(column_of(costs)))
+        results = ranks_of(np.array([ranks[sample].mean() for sample in samples]))
+        shares = _shares(list(features.values()), results)
+        if any(score.has_exploits for score in used):
+            untested = "these trials took over each other's weights, so they are not independent; see the lineage"
         else:
-            evident = find_evident(list(features.values()), scores)
-    if _MIN_TRIALS <= len(samples) < _FEW_TRIALS and features and not evident.any():
+            evident = find_evident(list(features.values()), results)
+            evident |= [any(cause.parameter == name for cause in causes) for name in features]
+    if untested and features:
+        notes.append(f"No parameter was tested: {untested}.")
+    elif len(samples) < _FEW_TRIALS and features and not evident.any():
         notes.append(f"With only {len(samples)} {unit}, even a large effect may give no evidence.")
     order = np.argsort(-shares, kind="stable")
     names = pa.array(list(features), pa.string()).take(order)
-    return Importance(pa.table({"parameter": names, "importance": shares[order], "evident": evident[order]}), notes)
+    table = pa.table({"parameter": names, "importance": shares[order], "evident": evident[order]})
+    return Importance(table, _verdict(table, causes, criterion.metric, untested), notes, not untested)
 
 
-def _samples(columns: Sequence[Sequence[Any]], count: int) -> list[list[int]]:
+def _verdict(table: pa.Table, causes: Sequence[Cause], metric: str, untested: str | None) -> str:
+    evident = table.filter(table["evident"])["parameter"].to_pylist()
+    if not table.num_rows:
+        finding = "No hyperparameter varies between the trials that have a value."
+    elif untested:
+        finding = f"Which parameters decide {metric} was not tested: {untested}."
+    elif evident:
+        finding = f"What decides {metric}{', with lost trials as the worst' if causes else ''}: {in_words(evident)}."
+    else:
+        finding = f"There is no evidence that any parameter decides {metric}."
+    return " ".join([*(cause.text for cause in causes), finding])
+
+
+def parameter_columns(scores: Sequence[TrialScore], grouping: Grouping) -> Columns:
+    """What varies between the trials, but for seeds. A list of layer sizes counts as its elements and its length."""
+    configs = [with_elements(score.config) for score in scores]
+    lists = {key.rpartition("/")[0] for config in configs for key in config if key.endswith("/0")}
+    for key in lists.intersection(key for score in scores for key in score.config):
+        for config in (config for config in configs if f"{key}/0" in config):
+            del config[key]
+            config[f"{key}/length"] = sum(own.rpartition("/")[0] == key for own in config)
+    keys = grouping.parameters([score.trial for score in scores], configs)
+    columns = {key.removeprefix(CONFIG_PREFIX): [config.get(key) for config in configs] for key in keys}
+    if len({score.trial.sweep for score in scores}) > 1 and SWEEP not in grouping.keys:
+        columns[unused_name(SWEEP, columns)] = [score.trial.sweep for score in scores]
+    if len({score.trial.part for score in scores}) > 1:  # Such as the curves of training and of validation.
+        columns[unused_name("sub-run", columns)] = [score.trial.part for score in scores]
+    return columns
+
+
+def samples_of(columns: Columns, count: int) -> list[list[int]]:
     """The trials to average into each sample: seeds repeat a config's chance likeness to the parameter that matters.
 
     In a full grid there is no such likeness, so each trial counts, and a few configs are enough for a test.
     """
+    usable = [values for values in columns.values() if _inputs(values).size]
     configs: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for index in range(count):
-        configs[tuple(identity(values[index]) for values in columns)].append(index)
-    is_grid = len(configs) == math.prod(len(set(map(identity, values))) for values in columns)
-    return [[index] for index in range(count)] if is_grid else list(configs.values())
+        configs[tuple(identity(values[index]) for values in usable)].append(index)
+    is_grid = len(configs) == math.prod(len(set(map(identity, values))) for values in usable)
+    # A config with more trials than is usual was drawn several times, as one without its conditional parameters is.
+    seeds = 1 if is_grid or not count else math.ceil(np.median(list(map(len, configs.values()))))
+    return [part.tolist() for own in configs.values() for part in np.array_split(own, max(len(own) // seeds, 1))]
+
+
+def find_causes(columns: Columns, scores: Sequence[TrialScore]) -> list[Cause]:
+    """The trials that one cause explains are set aside before the next is sought."""
+    causes: list[Cause] = []
+    lost, samples = np.array(list(map(is_lost, scores)), bool), samples_of(columns, len(scores))
+    while len(samples) >= _MIN_TRIALS:
+        is_mostly_lost = np.array([lost[sample].mean() >= 0.5 for sample in samples])
+        if is_mostly_lost.sum() < 2 or is_mostly_lost.all():
+            break
+        splits = [split for name, values in columns.items() for split in _splits(name, [values[s[0]] for s in samples])]
+        chosen = find_predictor([inside for _, inside in splits], is_mostly_lost)
+        if chosen is None:
+            break
+        cause, inside = splits[chosen]
+        left = [index for sample in samples for index in sample]
+        causes.append(_described(cause, [(columns[cause.parameter][index], scores[index]) for index in left]))
+        samples = [sample for sample, is_inside in zip(samples, inside, strict=True) if not is_inside]
+    return causes
+
+
+def _splits(name: str, values: Sequence[Any]) -> Iterator[tuple[Cause, NDArray[np.bool_]]]:
+    """Each way to pick trials by one parameter, and which it picks."""
+    if is_numeric(values):
+        numbers = floats_of(column_of(values))
+        for at in np.unique(numbers, return_index=True)[1]:
+            yield Cause(name, ">=", values[at], ""), numbers >= numbers[at]
+            yield Cause(name, "<=", values[at], ""), numbers <= numbers[at]
+    else:
+        kinds = list(map(identity, values))
+        for kind, count in Counter(kinds).most_common(_MAX_CATEGORIES):
+            if count > 1 and kind != identity(None):
+                yield Cause(name, "=", values[kinds.index(kind)], ""), np.array([kind == own for own in kinds])
+
+
+def _described(cause: Cause, trials: Sequence[tuple[Any, TrialScore]]) -> Cause:
+    inside = [score for value, score in trials if cause.covers(value)]
+    outside = [score for value, score in trials if not cause.covers(value)]
+    fates = {"failed" if score.trial.status == FAILED else "diverged" for score in inside if is_lost(score)}
+    what = " or ".join({"diverged": "divergence", "failed": "failure"}[fate] for fate in sorted(fates))
+    text = (
+        f"{cause.parameter} predicts {what}: {sum(map(is_lost, inside))} of {counted(len(inside), 'trial')} with "
+        f"{cause.parameter} {cause.relation} {figure(cause.value)} {' or '.join(sorted(fates))}, "
+        f"against {sum(map(is_lost, outside))} of {counted(len(outside), 'other')}."
+    )
+    return cause._replace(text=text)
 
 
 def is_numeric(values: Sequence[Any]) -> bool:
@@ -95,26 +205,51 @@ def is_log_scaled(values: Sequence[Any]) -> bool:
     return unevenness(np.log(distinct)) < unevenness(distinct)
 
 
-def _ranks(values: Matrix) -> Matrix:
+def ranks_of(values: Matrix) -> Matrix:
     """From -1 to 1, and equal for ties. They are the same on a log scale, and one diverged trial cannot swamp them."""
     _, at, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray((2 * np.cumsum(counts) - counts)[at] / len(values) - 1)
 
 
-def _features(values: Sequence[Any]) -> Matrix:
+def features_of(columns: Columns) -> dict[str, Feature]:
+    """Those of the parameters that can be told apart at all.
+
+    Where another parameter decides whether one is set, as the optimizer does for momentum, the credit for that goes
+    to the other, and this one is judged among the trials that have it.
+    """
+    features = {}
+    for name, values in columns.items():
+        applies = np.array([value is not None for value in values])
+        if applies.all() or not any(_decides(other, applies) for other in columns.values()):
+            applies[:] = True
+        inputs = _inputs([value for value, does in zip(values, applies, strict=True) if does])
+        if inputs.size:
+            # The forest needs a value for every trial. One drawn from the others tells it nothing.
+            drawn = np.random.default_rng(0).integers(len(inputs), size=len(values))
+            features[name] = Feature(inputs[np.where(applies, np.cumsum(applies) - 1, drawn)], applies)
+    return features
+
+
+def _decides(values: Sequence[Any], is_set: NDArray[np.bool_]) -> bool:
+    kinds = list(map(identity, values))
+    is_set_elsewhere = any(value is not None for value, is_own in zip(values, is_set, strict=True) if not is_own)
+    return is_set_elsewhere and len(set(zip(kinds, is_set, strict=True))) == len(set(kinds)) <= len(kinds) / 2
+
+
+def _inputs(values: Sequence[Any]) -> Matrix:
     """A parameter as columns of numbers: its rank and whether it is set, or a flag for each category."""
     if is_numeric(values):
         numbers = floats_of(column_of(values))
         is_set = ~np.isnan(numbers)
         ranks = np.zeros(len(values))
-        ranks[is_set] = _ranks(numbers[is_set])
+        ranks[is_set] = ranks_of(numbers[is_set])
         return np.column_stack([ranks] if is_set.all() else [ranks, is_set])
     kinds = list(map(identity, values))
     common = [kind for kind, count in Counter(kinds).most_common(_MAX_CATEGORIES) if count > 1]
     return np.array([[kind == other for other in common] for kind in kinds], float)
 
 
-def _shares(features: Sequence[Matrix], scores: Matrix) -> Matrix:
+def _shares(features: Sequence[Feature], scores: Matrix) -> Matrix:
     """How much of the scores' variance a forest stops predicting, in trials it has not seen, without each parameter."""
     try:
         from sklearn.ensemble import RandomForestRegressor
@@ -122,8 +257,8 @@ def _shares(features: Sequence[Matrix], scores: Matrix) -> Matrix:
         raise ImportError(
             "Importance needs scikit-learn: install the 'report' extra, or pip install scikit-learn."
         ) from None
-    random, inputs = np.random.default_rng(0), np.hstack(features)
-    owners = np.repeat(np.arange(len(features)), [feature.shape[1] for feature in features])
+    random, inputs = np.random.default_rng(0), np.hstack([feature.inputs for feature in features])
+    owners = np.repeat(np.arange(len(features)), [feature.inputs.shape[1] for feature in features])
     losses = np.zeros(len(features))
     for held in np.array_split(random.permutation(len(scores)), min(_FOLDS, len(scores))):
         seen = np.setdiff1d(np.arange(len(scores)), held)

@@ -3,158 +3,208 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tune_loggers.analysis.curves import Criterion, Standing
-from tune_loggers.analysis.names import listed, short_names, status_counts
-from tune_loggers.analysis.seeds import SWEEP, Group, Grouping, shown_keys
-from tune_loggers.analysis.spread import Moments, welch
+from tune_loggers.analysis.names import status_counts
+from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite
+from tune_loggers.analysis.seeds import SWEEP, Group, Grouping, ShownKeys
+from tune_loggers.analysis.statistics import Sample
 from tune_loggers.core.columns import TRIAL, column_of, floats_of, table_of
-from tune_loggers.core.problems import log
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.record import FAILED, REPLACED
 from tune_loggers.reading.checkpoints import Checkpoint, existing
 from tune_loggers.reading.statuses import Config
 
-_SIGNIFICANT = 0.05
+_OWN_COLUMNS = {TRIAL, SWEEP, "best", "best_step", "last", "status", "error", "checkpoint", "metric", "pareto"}
+_OWN_COLUMNS |= {"diverged", "stopped_early", "checkpoint_step", "checkpoint_value"}
 
 
-@dataclass
-class Place:
+@dataclass(eq=False)
+class Candidate:
     """One row of the leaderboard: a trial, or a group."""
 
     name: str
     #: The best first.
-    members: list[Standing]
+    members: list[TrialScore]
     config: Config
     sweep: str | None
+    #: The columns that come from the metrics.
     figures: dict[str, Any]
-    score: Any
-    #: False for a failed trial, and for a row without a score.
-    is_ranked: bool
-    checkpoint: Checkpoint | None = None
+    #: What it is ranked by.
+    value: Any
+    #: How many seeds that most others ran have no trial here.
+    absent: int = 0
+    #: The columns that count its trials, or for one trial its flags.
+    flags: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def ranked(self) -> list[TrialScore]:
+        """The members that have a finite value, and have not failed."""
+        return [member for member in self.members if member.is_ranked]
 
-def ranked(standings: Sequence[Standing], criterion: Criterion) -> list[Standing]:
-    """The best first. After those come failed trials, trials without a value, and replaced trials."""
+    @property
+    def is_ranked(self) -> bool:
+        return any(member.is_ranked for member in self.members)
 
-    def key(standing: Standing) -> tuple[Any, ...]:
-        lacks_score, order = criterion.order(standing.score)
-        return standing.trial.status == REPLACED, lacks_score, not standing.trial.is_sound, order
+    @property
+    def status(self) -> str:
+        """The status that all its trials share, or how many have each."""
+        trials = [member.trial for member in self.members]
+        return trials[0].status if len({trial.status for trial in trials}) == 1 else status_counts(trials)
 
-    return sorted(standings, key=key)
-
-
-def has_rank(standing: Standing) -> bool:
-    return standing.trial.is_sound and standing.score is not None and standing.score == standing.score
+    @property
+    def error(self) -> str | None:
+        """Of a group, only the errors that cost it a seed."""
+        trials = [member.trial for member in self.members]
+        errors = (t.error for t in trials if len(trials) == 1 or t.status == FAILED or t.results is None)
+        return "; ".join(dict.fromkeys(filter(None, errors))) or None
 
 
 class Leaderboard:
-    def __init__(
-        self, standings: Sequence[Standing], criterion: Criterion, grouping: Grouping, top: int | None = None
-    ) -> None:
-        if top is not None and (type(top) is not int or top < 1):
-            raise ValueError(f"'top' must be a whole number above 0, not {top!r}.")
-        self.criterion, self.is_grouped = criterion, bool(grouping)
-        self.trials = [standing.trial for standing in standings]
-        self.short_names = short_names(self.trials)
-        self._has_sweeps = len({trial.sweep for trial in self.trials}) > 1
+    def __init__(self, scores: Sequence[TrialScore], criterion: Criterion, grouping: Grouping) -> None:
+        self._criterion, self._scores, self.is_grouped = criterion, scores, bool(grouping)
+        self._has_sweeps = len({score.trial.sweep for score in scores}) > 1
+        ranking = sorted(scores, key=self._trial_order)
+        #: By further metric, its column; and those that have a column of steps too.
+        self.further = {name: unused_name(name, {*_OWN_COLUMNS, criterion.column}) for name in criterion.metrics[1:]}
+        self._stale = {name for score in scores for name, (_, step) in score.further.items() if step != score.step}
         if grouping:
-            places = [self._group_place(group, standings) for group in grouping.groups(self.trials)]
-            places.sort(key=lambda place: criterion.order(place.score))
-            self._warn_of_missing_seeds(standings)
+            places = {score.trial: place for place, score in enumerate(ranking)}
+            groups = grouping.groups
+            members = [[ranking[at] for at in sorted(map(places.__getitem__, group.members))] for group in groups]
+            self.rows = sorted(map(self._group_row, groups, members), key=self._group_order)
+            self._count_absent_seeds(grouping)
         else:
-            places = [self._trial_place(standing) for standing in ranked(standings, criterion)]
-        if not places:
+            self.rows = list(map(self._trial_row, ranking))
+        if not self.rows:
             raise ValueError("There is nothing to combine: Tune has replaced every one of these trials.")
-        self.keys = shown_keys([place.members[0].trial for place in places], [place.config for place in places])
-        contenders = [place for place in places if place.is_ranked]
-        self.winner = contenders[0] if contenders else None
-        #: Whether the winner is really ahead; None where there is nothing to compare.
-        self.verdict = self._verdict(*contenders[:2]) if grouping and len(contenders) > 1 else None
-        self.size, self.places = len(places), places[:top]
-        for place, found in zip(self.places, existing(p.members[0].checkpoints for p in self.places), strict=True):
-            place.checkpoint = found
+        if len(criterion.modes) > 1:
+            self._mark_pareto_front()
+        self.keys = ShownKeys([row.members[0].trial for row in self.rows], [row.config for row in self.rows])
+        self.winner = self.rows[0] if self.rows[0].is_ranked else None
+        self._found: dict[TrialScore, Checkpoint | None] = {}
 
-    def _trial_place(self, standing: Standing) -> Place:
-        trial = standing.trial
-        figures = {"best": standing.best, "best_step": standing.best_step, "last": standing.last}
-        figures |= {self.criterion.column: standing.score}
-        figures |= {self._further_name(name): standing.further.get(name) for name in self.criterion.metrics[1:]}
+    def _trial_order(self, score: TrialScore) -> tuple[Any, ...]:
+        """The best first. After those come failed trials, trials without a value, and replaced trials."""
+        has_value, trial = is_finite(score.value), score.trial
+        place = self._criterion.sign * score.value if has_value else 0
+        return trial.status == REPLACED, not has_value, not trial.is_sound, score.value is None, place
+
+    def _group_order(self, row: Candidate) -> tuple[Any, ...]:
+        """A seed whose value is NaN or infinite is worse than any number, so the share of those comes first."""
+        if not row.is_ranked:
+            return (True,)
+        valued = sum(member.trial.is_sound and member.value is not None for member in row.members)
+        mean = sample_of([member.value for member in row.ranked]).mean
+        return False, 1 - len(row.ranked) / valued, self._criterion.sign * mean
+
+    def _trial_row(self, score: TrialScore) -> Candidate:
+        trial = score.trial
+        value = None if self._criterion.kind == "reach" and not is_finite(score.value) else score.value
+        figures = {"best": score.best, "best_step": score.best_step, "last": score.last, self._criterion.column: value}
+        for name, column in self.further.items():
+            beside, step = score.further.get(name, (None, None))
+            figures |= {column: beside} | ({f"{column}_step": step} if name in self._stale else {})
+        flags = {"diverged": score.diverged, "stopped_early": trial.stopped_early}
         sweep = trial.sweep if self._has_sweeps else None
-        return Place(trial.name, [standing], standing.config, sweep, figures, standing.score, has_rank(standing))
+        return Candidate(trial.name, [score], score.config, sweep, figures, value, flags=flags)
 
-    def _further_name(self, metric: str) -> str:
-        own = {TRIAL, SWEEP, "best", "best_step", "last", "status", "error", "checkpoint", "metric"}
-        return unused_name(metric, {*own, self.criterion.column})
-
-    def _group_place(self, group: Group, standings: Sequence[Standing]) -> Place:
-        members = ranked([standings[index] for index in group.members], self.criterion)
-        sound = [member for member in members if member.trial.is_sound]
+    def _group_row(self, group: Group, members: list[TrialScore]) -> Candidate:
+        sound, column = [member for member in members if member.trial.is_sound], self._criterion.column
         figures = _spread("best", [member.best for member in sound])
-        figures["best_step/mean"] = _spread("", [member.best_step for member in sound])["/mean"]
+        figures["best_step/mean"] = sample_of([member.best_step for member in sound]).mean
         figures |= _spread("last", [member.last for member in sound])
-        figures |= _spread(self.criterion.column, [member.score for member in sound])
-        for name in self.criterion.metrics[1:]:
-            values = [member.further.get(name) for member in sound]
-            figures[f"{self._further_name(name)}/mean"] = _spread("", values)["/mean"]
-        figures["count"] = sum(member.score is not None for member in sound)
-        figures["failed"] = len(members) - len(sound)
-        score = figures[f"{self.criterion.column}/mean"]
-        return Place(group.name, members, group.config, group.sweep, figures, score, not math.isnan(score))
+        # A seed that never reached the target stays in the mean, which is then infinite.
+        counted = [m for m in sound if m.is_ranked or (self._criterion.kind == "reach" and m.value is not None)]
+        figures |= _spread(column, [member.value for member in counted])
+        for name, title in self.further.items():
+            found = [member.further[name] for member in sound if name in member.further]
+            figures[f"{title}/mean"] = sample_of([value for value, _ in found]).mean
+            if name in self._stale:
+                figures[f"{title}_step/mean"] = sample_of([step for _, step in found]).mean
+        figures |= {"count": len(counted), "failed": len(members) - len(sound)}
+        if self._criterion.kind == "reach":
+            figures["reached"] = sum(member.is_ranked for member in sound)
+        flags = {
+            "diverged": sum(member.diverged for member in sound),
+            "stopped_early": sum(member.trial.stopped_early for member in sound),
+        }
+        return Candidate(
+            group.name, members, group.config, group.sweep, figures, figures[f"{column}/mean"], flags=flags
+        )
 
-    def _warn_of_missing_seeds(self, standings: Sequence[Standing]) -> None:
-        lacking = [s.trial for s in standings if s.trial.results and s.trial.is_sound and s.score is None]
-        if lacking:
-            names = listed([self.short_names[trial.name] for trial in lacking])
-            log.warning("Left out of the means, for want of a number for %r: %s.", self.criterion.metric, names)
+    def _count_absent_seeds(self, grouping: Grouping) -> None:
+        """Only where the configs share their seeds, as in a grid, can one be known to be absent."""
+        seeds = [{grouping.seed_of(member.trial) for member in row.members} for row in self.rows]
+        uses = Counter(seed for own in seeds for seed in own)
+        usual = {seed for seed in max(seeds, key=len, default=()) if uses[seed] > (len(seeds) - 1) / 2}
+        for row, own in zip(self.rows, seeds, strict=True):
+            row.absent = len(usual - own) if own <= usual else 0
 
-    def _verdict(self, leader: Place, second: Place) -> str:
-        column = self.criterion.column
-        samples = [(p.score, p.figures[f"{column}/std"], p.figures["count"]) for p in (leader, second)]
-        p_value = welch(*samples)
-        if math.isnan(p_value):
-            return f"The leader cannot be told from the next, {second.name}: that takes two finite values of each."
-        seeds = f"{samples[0][2]} and {samples[1][2]} seeds"
-        test = f"Welch's test, {'p < 0.001' if p_value < 0.001 else f'p = {p_value:.2g}'}, {seeds}"
-        if p_value < _SIGNIFICANT:
-            return f"The leader is clearly ahead of the next, {second.name} ({test})."
-        return f"The leader cannot be told from the next, {second.name} ({test})."
+    def _mark_pareto_front(self) -> None:
+        """The rows that no other is at least as good as in every metric, and better in one."""
+        signs = [self._criterion.sign, *(1 if self._criterion.modes[name] == "min" else -1 for name in self.further)]
+        titles = [title + "/mean" * self.is_grouped for title in self.further.values()]
+        values = [[row.value if row.is_ranked else None, *map(row.figures.get, titles)] for row in self.rows]
+        costs = np.array([floats_of(column_of(column)) for column in zip(*values, strict=True)]).T * signs
+        known = costs[np.isfinite(costs).all(axis=1)]
+        for row, own in zip(self.rows, costs, strict=True):
+            is_beaten = ((known <= own).all(axis=1) & (known < own).any(axis=1)).any()
+            row.flags["pareto"] = bool(np.isfinite(own).all() and not is_beaten)
 
-    def table(self) -> pa.Table:
-        has_errors = any(error_of(place) for place in self.places)
-        rows = []
-        for place in self.places:
-            row = {TRIAL: place.name, **({SWEEP: place.sweep} if place.sweep else {}), **place.figures}
-            row["status"] = status_of(place)
-            row["checkpoint"] = place.checkpoint and str(place.checkpoint.folder)
-            row |= {key: place.config.get(key) for key in self.keys}
-            rows.append(row | ({"error": error_of(place)} if has_errors else {}))
-        return table_of(row.items() for row in rows)
+    def checkpoints(self, rows: Sequence[Candidate]) -> list[Checkpoint | None]:
+        """For each row, the best-scoring one that still exists. Looking costs a request for each trial."""
+        due = [member for row in rows for member in row.ranked or row.members[:1] if member not in self._found]
+        self._found.update(zip(due, existing(member.checkpoints for member in due), strict=True))
+        sign, chosen = 1 if self._criterion.mode == "min" else -1, []
+        for row in rows:
+            found = [one for member in row.ranked or row.members[:1] if (one := self._found[member])]
+            found = [one if one.step is not None else self._as_its_owner_knows_it(one) for one in found]
+            chosen.append(min(found, key=lambda one: (one.value is None, sign * (one.value or 0)), default=None))
+        return chosen
+
+    def _as_its_owner_knows_it(self, checkpoint: Checkpoint) -> Checkpoint:
+        """After an exploit, a trial's checkpoint may be its donor's."""
+        owners = (score for score in self._scores if score.trial.folder == checkpoint.folder.parent)
+        saved = (one for owner in owners for one in owner.checkpoints.saved if one.folder == checkpoint.folder)
+        return next(saved, checkpoint)
+
+    def table(self, top: int | None = None) -> pa.Table:
+        rows, cells = self.rows[:top], []
+        has_errors = any(row.error for row in rows)
+        for row, checkpoint in zip(rows, self.checkpoints(rows), strict=True):
+            own = {TRIAL: row.name, **({SWEEP: row.sweep} if row.sweep else {}), **row.figures, "status": row.status}
+            folder, step, value = checkpoint or (None, None, None)
+            own |= {"checkpoint": folder and str(folder), "checkpoint_step": step, "checkpoint_value": value}
+            own |= row.flags | {key: row.config.get(key) for key in self.keys.all}
+            cells.append(own | ({"error": row.error} if has_errors else {}))
+        return table_of(own.items() for own in cells)
 
 
-def status_of(place: Place) -> str:
-    """The status that all its trials share, or how many have each."""
-    trials = [member.trial for member in place.members]
-    return trials[0].status if len({trial.status for trial in trials}) == 1 else status_counts(trials)
+def sample_of(values: Sequence[Any], seeds: Sequence[tuple[Any, ...]] = ()) -> Sample:
+    """None is left out. NaN is not, since a mean of the others would hide it."""
+    return Sample([_as_float(value) for value in values if value is not None], seeds)
 
 
-def error_of(place: Place) -> str | None:
-    """Of a group, only the errors that cost it a seed."""
-    trials = [member.trial for member in place.members]
-    errors = (t.error for t in trials if len(trials) == 1 or t.status == FAILED or t.results is None)
-    return "; ".join(dict.fromkeys(filter(None, errors))) or None
+def _as_float(value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
 
 
 def _spread(name: str, values: Sequence[Any]) -> dict[str, Any]:
-    numbers = floats_of(column_of([value for value in values if value is not None]))
-    moments = Moments(1)
-    for number in numbers if not np.isnan(numbers).any() else ():  # A mean of the others would hide a NaN.
-        moments.add(np.array([number]))
-    mean, std, margin = (float(figure[0]) for figure in (moments.mean, moments.std, moments.margin))
-    return {f"{name}/mean": mean, f"{name}/std": std, f"{name}/ci_low": mean - margin, f"{name}/ci_high": mean + margin}
+    sample = sample_of(values)
+    mean, margin = sample.mean, sample.margin
+    return {
+        f"{name}/mean": mean,
+        f"{name}/std": sample.std,
+        f"{name}/ci_low": mean - margin,
+        f"{name}/ci_high": mean + margin,
+    }

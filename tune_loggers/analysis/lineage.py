@@ -6,32 +6,41 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.curves import Criterion, Standing
 from tune_loggers.analysis.names import listed
-from tune_loggers.core.columns import STEP, concatenate, floats_of, floats_under, values_of, with_config_last
+from tune_loggers.analysis.scores import Criterion, TrialScore
+from tune_loggers.analysis.trials import TrialReader
+from tune_loggers.core.columns import (
+    STEP,
+    Wanted,
+    concatenate,
+    floats_of,
+    floats_under,
+    nothing,
+    values_of,
+    with_config_last,
+)
 from tune_loggers.core.names import ITERATION, SINCE_RESTORE
 from tune_loggers.core.options import suggestion
 from tune_loggers.formats.record import CHECKPOINT, CONTINUED, EXPLOITED, RESET, RESTARTED, Entry
-from tune_loggers.reading.checkpoints import resolved, saves, turns
+from tune_loggers.reading.checkpoints import Checkpoint, exploit_rows, resolved, saves
 from tune_loggers.reading.experiment import Experiment, logged_exploits
 from tune_loggers.reading.inference import config_changes
 from tune_loggers.reading.statuses import Config, TrialInfo, config_at
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
 
-#: The columns that `Family` looks at.
-LINEAGE_COLUMNS = frozenset({ITERATION, SINCE_RESTORE, "time_total_s", "time_this_iter_s"})
+_COLUMNS = frozenset({ITERATION, SINCE_RESTORE, "time_total_s", "time_this_iter_s"})
 
-_INFERRED = "Some of this is inferred from Ray's counters and clocks, so a handover may be a few results off."
+_INFERRED = "Some of this is inferred from Ray's counters and clocks, so an exploit may be a few results off."
 
 
-class Leg(NamedTuple):
+class RowRange(NamedTuple):
     """Consecutive rows of one trial."""
 
     trial: Trial
@@ -50,7 +59,7 @@ class _Point(NamedTuple):
     rows: int
 
 
-class Takeover(NamedTuple):
+class Exploit(NamedTuple):
     """A trial went on from another's weights. The steps are of the donor's last result, and the taker's first."""
 
     donor: str
@@ -72,43 +81,49 @@ class Family:
         if text not in self.notes:
             self.notes.append(text)
 
-    def winning_lineage(self, winner: Standing, criterion: Criterion) -> list[Leg]:
-        """That of the latest weights, unless the trial won with others that it later gave up."""
+    def winning_lineage(
+        self, winner: TrialScore, criterion: Criterion, checkpoint: Checkpoint | None, at: float | None
+    ) -> list[RowRange]:
+        """That of the ``checkpoint``, if it is the winner's own. Else that of its latest weights up to step ``at``,
+        unless it won with others that it later gave up."""
         name = winner.trial.name
-        legs, rows = self.lineage(name), _deciding_rows(self.trials[name], winner, criterion)
-        is_held = any(leg.trial.name == name and leg.start <= row < leg.end for leg in legs for row in rows)
-        if is_held or not (rows and winner.has_turns):
-            return legs
+        trial = self.trials[name]
+        if saved := [rows for rows, folder in saves(trial) if checkpoint and folder == checkpoint.folder]:
+            return self.lineage(name, saved[-1])
+        ranges, deciding = self.lineage(name, rows_until(trial, at)), _deciding_rows(trial, winner, criterion)
+        is_held = any(one.trial is trial and one.start <= row < one.end for one in ranges for row in deciding)
+        if is_held or not (deciding and winner.has_exploits):
+            return ranges
         note = f"{name} won at step {winner.step} with weights that it later gave up, so the lineage ends there."
         self._note(f"{note} Naming the trial in 'lineage' follows its latest weights.")
-        return self.lineage(name, rows[0] + 1)
+        return self.lineage(name, deciding[0] + 1)
 
-    def lineage(self, name: str, rows: int | None = None) -> list[Leg]:
+    def lineage(self, name: str, rows: int | None = None) -> list[RowRange]:
         """What led to a trial's weights after so many ``rows``, by default all. The oldest first."""
-        legs: list[Leg] = []
+        ranges: list[RowRange] = []
         visited = set()
         point: _Point | None = _Point(self.trials[name], rows or self.trials[name].table.num_rows)
         while point and point.rows and (point.trial.name, point.rows) not in visited:
             visited.add((point.trial.name, point.rows))
             trial, restarts = point.trial, _restarts(point.trial)
             start = max([0, *(row for row in restarts if row < point.rows)])
-            is_joined = bool(legs) and legs[-1].trial is trial and legs[-1].start == point.rows
-            legs.append(Leg(trial, start, legs.pop().end if is_joined else point.rows))
+            is_joined = bool(ranges) and ranges[-1].trial is trial and ranges[-1].start == point.rows
+            ranges.append(RowRange(trial, start, ranges.pop().end if is_joined else point.rows))
             point = self._origin(trial, start, restarts[start]) if start in restarts else None
-        for leg in legs:
-            counts = _numbers(leg.trial, SINCE_RESTORE)[leg.start : leg.end]
-            if not leg.trial.run.record and (np.diff(counts, prepend=0) > 1).any():
-                self._note(f"Some results of {leg.trial.name} are missing from its file.")
-        return legs[::-1]
+        for trial, start, end in ranges:
+            counts = _numbers(trial, SINCE_RESTORE)[start:end]
+            if not trial.run.record and (np.diff(counts, prepend=0) > 1).any():
+                self._note(f"Some results of {trial.name} are missing from its file.")
+        return ranges[::-1]
 
-    def takeovers(self) -> list[Takeover]:
+    def exploits(self) -> list[Exploit]:
         found = []
         for trial in self.trials.values():
             for row, entry in _restarts(trial).items():
                 origin = self._origin(trial, row, entry)
                 if origin and origin.rows and origin.trial is not trial:
                     steps = origin.trial.table[STEP][origin.rows - 1].as_py(), trial.table[STEP][row].as_py()
-                    found.append(Takeover(origin.trial.name, steps[0], trial.name, steps[1]))
+                    found.append(Exploit(origin.trial.name, steps[0], trial.name, steps[1]))
         return found
 
     def _origin(self, trial: Trial, row: int, entry: Entry | None) -> _Point | None:
@@ -162,7 +177,7 @@ class Family:
             return None
         # Ray carries on from the donor's latest counters, but from its latest checkpoint, which may be older.
         saved = [rows for rows, _ in saves(point.trial) if rows <= point.rows]
-        start = max([0, *(turn for turn in turns(point.trial).tolist() if turn < point.rows)])
+        start = max([0, *(first for first in exploit_rows(point.trial).tolist() if first < point.rows)])
         if saved and saved[-1] > start:
             return _Point(point.trial, saved[-1])
         return point
@@ -196,12 +211,33 @@ class Family:
         return None
 
 
-def _deciding_rows(trial: Trial, standing: Standing, criterion: Criterion) -> list[int]:
+def read_family(first: TrialReader, columns: Wanted = nothing) -> Family:
+    """The trials of a reader once more, whatever its conditions, and with the rows that a ranking leaves out."""
+
+    def is_wanted(name: str) -> bool:
+        return name in _COLUMNS or name in first.metrics or columns(name)
+
+    options: dict[str, Any] = {"step_key": first.step_key, "filesystem": first.filesystem}
+    again = TrialReader(first.paths, columns=is_wanted, all_rows=True, **options)
+    return Family(found.trial for found in again if found.trial)
+
+
+def rows_until(trial: Trial, step: float | None) -> int:
+    """How many rows the trial had when it was last at or below ``step``."""
+    rows = np.flatnonzero(trial.table[STEP].to_numpy() <= (math.inf if step is None else step))
+    if not rows.size:
+        raise ValueError(f"{trial.name} has no results up to step {step:g}.")
+    return int(rows[-1]) + 1
+
+
+def _deciding_rows(trial: Trial, score: TrialScore, criterion: Criterion) -> list[int]:
     """Found by step and value, since the ranking numbered the rows without those that were superseded."""
-    rows = np.flatnonzero(trial.table[STEP].to_numpy() == standing.step)
-    deciding = standing.last if criterion.window else standing.best
+    rows = np.flatnonzero(trial.table[STEP].to_numpy() == score.step)
+    deciding = score.last if criterion.kind == "last" else score.best
     values = values_of(trial.table[criterion.metric].take(rows))
-    return [row for row, value in zip(rows.tolist(), values, strict=True) if value == deciding]
+    return [
+        row for row, value in zip(rows.tolist(), values, strict=True) if value == deciding or criterion.kind == "reach"
+    ]
 
 
 def _numbers(trial: Trial, name: str) -> NDArray[np.float64]:
@@ -214,7 +250,7 @@ def _restarts(trial: Trial) -> dict[int, Entry | None]:
     began_at = iterations - since_restore
     rows = np.flatnonzero((np.diff(since_restore) < 0) | (np.abs(np.diff(began_at)) > 0)) + 1
     restarts: dict[int, Entry | None] = dict.fromkeys(
-        [*[0] * bool(began_at[0] > 0), *rows.tolist(), *turns(trial).tolist()]
+        [*[0] * bool(began_at[0] > 0), *rows.tolist(), *exploit_rows(trial).tolist()]
     )
     return restarts | {row: entry for row, entry in trial.marks if entry["entry"] == RESTARTED and row < len(began_at)}
 
@@ -230,8 +266,8 @@ def _last_before(owner: Trial, trial: Trial, row: int) -> _Point | None:
     return _Point(owner, int(earlier[-1]) + 1) if earlier.size else None
 
 
-def joined(legs: Sequence[Leg]) -> pa.Table:
-    return with_config_last(concatenate([leg.table for leg in legs]))
+def joined(ranges: Sequence[RowRange]) -> pa.Table:
+    return with_config_last(concatenate([rows.table for rows in ranges]))
 
 
 def find_trial(wanted: str, trials: Sequence[TrialInfo]) -> TrialInfo:
@@ -262,15 +298,15 @@ class Stage(NamedTuple):
     value: float | None
 
 
-def schedule(legs: Sequence[Leg], metric: str | None) -> list[Stage]:
+def schedule(ranges: Sequence[RowRange], metric: str | None) -> list[Stage]:
     stages = []
-    for leg in legs:
-        table = leg.table
+    for own in ranges:
+        table = own.table
         starts = [0, *np.flatnonzero(config_changes(table)).tolist()]
         for start, end in pairwise([*starts, table.num_rows]):
             rows = table.slice(start, end - start)
             values = floats_of(rows[metric].drop_null()) if metric in rows.column_names else np.empty(0)
             first, last = rows[STEP][0].as_py(), rows[STEP][-1].as_py()
             value = float(values[-1]) if values.size else None
-            stages.append(Stage(leg.trial.name, first, last, rows.num_rows, config_at(rows, 0), value))
+            stages.append(Stage(own.trial.name, first, last, rows.num_rows, config_at(rows, 0), value))
     return stages

@@ -1,28 +1,35 @@
-"""Curves as labelled lines, for plots and charts."""
+"""Curves for people: a line for each trial or group, and a group's results as one table of means."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.curves import Criterion, Curve, Standing
-from tune_loggers.analysis.names import label, listed, short_names
-from tune_loggers.analysis.seeds import Grouping, varying_keys
-from tune_loggers.analysis.spread import Moments, on_grid
+from tune_loggers.analysis.leaderboard import Candidate
+from tune_loggers.analysis.names import listed
+from tune_loggers.analysis.scores import Curve, TrialScore
+from tune_loggers.analysis.seeds import Group, ShownKeys
+from tune_loggers.analysis.statistics import Moments, on_grid
+from tune_loggers.analysis.sweep import Sweep
 from tune_loggers.analysis.text import spelt_out
+from tune_loggers.core.columns import STEP, TRIAL, column_of, floats_of, numeric_metrics
+from tune_loggers.core.names import NOT_PLOTTED
 from tune_loggers.core.problems import log
 from tune_loggers.formats.record import REPLACED
+from tune_loggers.reading.selection import Selection
+from tune_loggers.reading.statuses import TrialInfo
 
 
-class Subject(NamedTuple):
+class Series(NamedTuple):
     """What one line stands for: a trial, or the trials of a group that go into its mean."""
 
     label: str
-    members: Sequence[Standing]
+    members: Sequence[TrialScore]
     is_mean: bool
 
 
@@ -31,7 +38,7 @@ class Line(NamedTuple):
     values: NDArray[np.float64]  # all finite
     #: The points that are not joined to the one before, and those of them that follow an exploit.
     breaks: NDArray[np.intp]
-    turns: NDArray[np.intp]
+    exploits: NDArray[np.intp]
     #: For a mean, its trials at each step.
     moments: Moments | None = None
 
@@ -40,77 +47,69 @@ class Line(NamedTuple):
         return np.insert(self.steps.astype(float), self.breaks, np.nan), np.insert(self.values, self.breaks, np.nan)
 
 
-def subjects_of(standings: Sequence[Standing], grouping: Grouping, criterion: Criterion) -> list[Subject]:
-    """The best come first; without a mode, the highest at the end. Failed trials come last."""
-    subjects = _groups(standings, grouping, criterion) if grouping else _trials(standings)
-
-    def order(subject: Subject) -> tuple[bool, bool, float]:
-        scores = [member.score if criterion.mode else member.last for member in subject.members]
-        with np.errstate(all="ignore"):
-            known = [min(max(score, -1e308), 1e308) for score in scores if score is not None]
-            lacks_score, place = criterion.order(float(np.mean(known)) if known else None)
-        return lacks_score, not all(member.trial.is_sound for member in subject.members), place
-
-    return sorted(subjects, key=order)
+def series_of(sweep: Sweep) -> list[Series]:
+    """In the leaderboard's order."""
+    if not sweep.grouping:
+        return _trials(sweep)
+    warn_of_diverged_seeds(sweep)
+    return [group_series(row.name, row, sweep.criterion.metrics) for row in sweep.board.rows]
 
 
-def _groups(standings: Sequence[Standing], grouping: Grouping, criterion: Criterion) -> list[Subject]:
-    warn_of_diverged_seeds(standings, criterion.metrics)
-    subjects = []
-    for group in grouping.groups([standing.trial for standing in standings]):
-        members = [standings[index] for index in group.members if standings[index].trial.is_sound]
-        count = sum(any(np.isfinite(m.curves[name].values).any() for name in criterion.metrics) for m in members)
-        failed = f", {len(group.members) - len(members)} failed" if len(members) < len(group.members) else ""
-        subjects.append(Subject(f"{spelt_out(group.name)} (n={count}{failed})", members, True))
-    return subjects
+def group_series(name: str, row: Candidate, metrics: Sequence[str]) -> Series:
+    members = [member for member in row.members if member.trial.is_sound]
+    count = sum(any(np.isfinite(member.curves[metric].values).any() for metric in metrics) for member in members)
+    losses = {"failed": row.figures["failed"], "diverged": row.flags["diverged"]}
+    lost = "".join(f", {number} {fate}" for fate, number in losses.items() if number)
+    return Series(f"{spelt_out(name)} (n={count}{lost})", members, True)
 
 
-def warn_of_diverged_seeds(standings: Sequence[Standing], metrics: Sequence[str]) -> None:
+def warn_of_diverged_seeds(sweep: Sweep) -> None:
     """A mean's line is of the finite values only, so it looks healthy where a seed has gone NaN."""
-    names = short_names([standing.trial for standing in standings])
-    for metric in metrics:
-        lost = [s.trial for s in standings if s.trial.is_sound and not np.isfinite(s.curves[metric].values).all()]
+    for metric in sweep.criterion.metrics:
+        lost = [s.trial for s in sweep.scores if s.trial.is_sound and not np.isfinite(s.curves[metric].values).all()]
         if lost:
             message = "The mean curves of %r leave out the NaN or infinite values of %s."
-            log.warning(message, metric, listed([names[trial.name] for trial in lost]))
+            log.warning(message, metric, listed([sweep.short_names[trial.name] for trial in lost]))
 
 
-def _trials(standings: Sequence[Standing]) -> list[Subject]:
-    names = short_names([standing.trial for standing in standings])
-    if replaced := [names[s.trial.name] for s in standings if s.trial.results and s.trial.status == REPLACED]:
+def _trials(sweep: Sweep) -> list[Series]:
+    scores, names = [row.members[0] for row in sweep.board.rows if row.members[0].trial.results], sweep.short_names
+    if replaced := [names[score.trial.name] for score in scores if score.trial.status == REPLACED]:
         log.info("Not drawn, since Tune replaced them: %s.", listed(replaced))
-    drawn = [standing for standing in standings if standing.trial.results and standing.trial.status != REPLACED]
-    keys = varying_keys([config for s in drawn for config in (s.trial.first_config, s.trial.config)])
-    has_sweeps = len({standing.trial.sweep for standing in drawn}) > 1
-    texts = [label(standing.trial.config, keys) for standing in drawn]
-    uses = Counter((standing.trial.sweep, text) for standing, text in zip(drawn, texts, strict=True))
-    subjects = []
-    for standing, config in zip(drawn, texts, strict=True):
-        trial, name = standing.trial, names[standing.trial.name]
-        if not config:
+    trials = [score.trial for score in scores if score.trial.status != REPLACED]
+    keys = ShownKeys(trials * 2, [trial.first_config for trial in trials] + [trial.config for trial in trials])
+    has_sweeps = len({trial.sweep for trial in trials}) > 1
+    uses = Counter((trial.sweep, keys.label(trial, trial.config)) for trial in trials)
+    series = []
+    for score in scores:
+        trial, name = score.trial, names[score.trial.name]
+        if trial.status == REPLACED:
+            continue
+        if not (config := keys.label(trial, trial.config)):
             text = name
-        elif standing.has_turns or label(trial.first_config, keys) != config:  # No one config made this line.
+        elif score.has_exploits or keys.label(trial, trial.first_config) != config:  # No one config made this line.
             text = f"{name} (last: {config})"
         elif uses[trial.sweep, config] > 1:
             text = f"{config} ({name})"
         else:
             text = f"{trial.sweep}: {config}" if has_sweeps else config
-        subjects.append(Subject(spelt_out(text if trial.is_sound else f"{text} (failed)"), [standing], False))
-    return subjects
+        fate = " (failed)" if not trial.is_sound else " (diverged)" if score.diverged else ""
+        series.append(Series(spelt_out(text + fate), [score], False))
+    return series
 
 
-def line_of(subject: Subject, metric: str, smooth: float = 0) -> Line:
-    lines = [trial_line(member.curves[metric], smooth) for member in subject.members]
-    return mean_line(lines) if subject.is_mean else lines[0]
+def line_of(series: Series, metric: str, smooth: float = 0) -> Line:
+    lines = [trial_line(member.curves[metric], smooth) for member in series.members]
+    return mean_line(lines) if series.is_mean else lines[0]
 
 
 def trial_line(curve: Curve, smooth: float = 0) -> Line:
     finite = np.isfinite(curve.values)
-    steps, values, has_turned = curve.steps[finite], curve.values[finite], np.diff(curve.legs[finite]) > 0
-    breaks = np.flatnonzero(has_turned | (np.diff(steps) < 0)) + 1
+    steps, values, is_exploit = curve.steps[finite], curve.values[finite], np.diff(curve.exploits[finite]) > 0
+    breaks = np.flatnonzero(is_exploit | (np.diff(steps) < 0)) + 1
     if smooth:
         values = np.concatenate([_smoothed(piece, smooth) for piece in np.split(values, breaks)])
-    return Line(steps, values, breaks, np.flatnonzero(has_turned) + 1)
+    return Line(steps, values, breaks, np.flatnonzero(is_exploit) + 1)
 
 
 def _smoothed(values: NDArray[np.float64], weight: float) -> NDArray[np.float64]:
@@ -130,3 +129,30 @@ def mean_line(lines: Sequence[Line]) -> Line:
             logged = ~np.isnan(placed)
             moments.add(np.interp(grid, grid[logged], placed[logged], left=np.nan, right=np.nan))
     return Line(grid, moments.mean, np.empty(0, np.intp), np.empty(0, np.intp), moments)
+
+
+def table_of_means(group: Group, table_of: Callable[[TrialInfo], pa.Table], selection: Selection) -> pa.Table:
+    """A row for each step that any member logged. Nothing is interpolated: the counts tell who took part."""
+    grid = np.empty(0, np.int64)
+    for member in group.members:
+        grid = np.union1d(grid, table_of(member)[STEP].to_numpy())
+    moments: dict[str, Moments] = {}
+    for table in map(table_of, group.members):
+        for name in metrics_to_sum_up(table, selection):
+            placed = on_grid(table[STEP].to_numpy(), floats_of(table[name]), grid)
+            moments.setdefault(name, Moments(len(grid))).add(placed)
+    if len(group.members) > 1 and moments and all(m.count.max() <= 1 for m in moments.values()):
+        log.warning("The trials of %r share no step, so each row has the values of one trial.", group.name)
+    columns = {TRIAL: pa.repeat(group.name, len(grid)), STEP: pa.array(grid)}
+    for name, moment in moments.items():
+        columns[f"{name}/mean"] = pa.array(moment.mean, mask=moment.count < 1)
+        columns[f"{name}/std"] = pa.array(moment.std, mask=moment.count < 2)
+        columns[f"{name}/count"] = pa.array(moment.count)
+    for key in filter(selection.keeps, group.config):
+        columns[key] = column_of([group.config[key]] * len(grid))
+    return pa.table(columns)
+
+
+def metrics_to_sum_up(table: pa.Table, selection: Selection) -> list[str]:
+    """The numeric metrics, without Ray's bookkeeping unless that was asked for by name."""
+    return [name for name in numeric_metrics(table) if name not in NOT_PLOTTED or selection.includes_by_name(name)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import posixpath
 import re
 from collections import Counter
@@ -26,11 +27,30 @@ def label(config: Config, keys: Sequence[str]) -> str:
     >>> label({"config/lr": 0.012345678, "config/net": "big"}, ["config/lr", "config/net"])
     'lr=0.0123457, net=big'
     """
-    return spelt_out(", ".join(f"{key.removeprefix(CONFIG_PREFIX)}={figure(config.get(key))}" for key in keys))
+    pairs = (f"{key.removeprefix(CONFIG_PREFIX)}={figure(config[key])}" for key in keys if key in config)
+    return spelt_out(", ".join(pairs))
 
 
 def figure(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def with_precision(value: float, uncertainty: float, digits: int = 2) -> str:
+    """Rounded to where the uncertainty has so many digits.
+
+    >>> with_precision(1234.567, 41.2), with_precision(0.912345, 0.0031), with_precision(2.5e-7, 1.2e-8)
+    ('1235', '0.9123', '2.50e-07')
+    """
+    if not (math.isfinite(value) and 0 < uncertainty < math.inf):
+        return f"{value:.4g}"
+    size = math.floor(math.log10(max(abs(value), uncertainty)))
+    decimals = min(digits - 1 - math.floor(math.log10(uncertainty)), 9 - size)
+    return f"{value:.{max(decimals, 0)}f}" if -4 <= size < 9 else f"{value:.{decimals + size}e}"
+
+
+def in_words(parts: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""Choose trials by conditions such as ``lr<0.01``, ``status=finished`` or ``tag=baseline``. Nothing is evaluated."""
+"""Choose trials by conditions such as ``lr<0.01``, ``status=finished`` or ``loss<1``. Nothing is evaluated."""
 
 from __future__ import annotations
 
@@ -10,10 +10,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from tune_loggers.core.columns import CONFIG_PREFIX
+from tune_loggers.analysis.names import counted, is_bookkeeping, listed
+from tune_loggers.analysis.scores import TrialScore, has_diverged
+from tune_loggers.core.columns import CONFIG_PREFIX, STEP, floats_of, has_column, is_metric, numeric_metrics, values_of
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
-from tune_loggers.reading.statuses import STATUSES, TrialInfo
+from tune_loggers.reading.statuses import STATUSES, Config, TrialInfo
+from tune_loggers.reading.trial import Trial
 
 Where = str | Iterable[str] | None
 
@@ -24,47 +27,95 @@ _QUOTED = re.compile(r"""(?<!\w)("[^"]*"|'[^']*')""")
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _OWN_KEYS = ("status", "tag", "sweep", "trial")
+# These give way to a config key or a metric of the same name.
+_FACTS = (STEP, "results", "missing_results", "stopped_early", "diverged")
+_SCORE_FACTS = ("best", "last")
+_MAX_ELEMENTS = 16
 
 
 class Filter:
     """Keeps the trials that meet every condition. `check` tells afterwards whether the conditions made sense."""
 
-    def __init__(self, where: Where) -> None:
-        texts = [where] if isinstance(where, str) else list(where or ())
-        if isinstance(where, dict) or not all(isinstance(text, str) for text in texts):
+    def __init__(self, where: Where, has_metric: bool) -> None:
+        self.texts = [where] if isinstance(where, str) else list(where or ())
+        if isinstance(where, dict) or not all(isinstance(text, str) for text in self.texts):
             raise TypeError(f"'where' must be a condition such as 'lr<0.01', or a list of them, not {where!r}.")
-        self._conditions = list(map(_Condition, texts))
-        self._keys: set[str] = set()
+        self._conditions = list(map(_Condition, self.texts))
+        self._keys = {condition.key for condition in self._conditions}
+        self._facts = _FACTS + _SCORE_FACTS * has_metric
+        self._needs_all = "diverged" in self._keys and not has_metric
+        self._config_keys: set[str] = set()
         self._changed: set[str] = set()
+        self._diverged_metrics: set[str] = set()
+        self._trials: set[str] = set()
         self._has_kept = False
 
-    def __call__(self, trial: TrialInfo) -> bool:
+    def needs(self, name: str) -> bool:
+        """Whether a condition may be about this column or flag."""
+        return name in self._keys or (self._needs_all and name not in _FACTS)
+
+    def __call__(self, info: TrialInfo, trial: Trial | None, score: TrialScore | None) -> bool:
         if not self._conditions:
             return True
-        self._keys.update(trial.config)
-        for condition in self._conditions:
-            if repr(trial.config.get(condition.key)) != repr(trial.first_config.get(condition.key)):
-                self._changed.add(condition.key)
-        verdicts = [condition.holds(trial) for condition in self._conditions]  # Each must see every trial.
-        is_kept = all(verdicts)
-        self._has_kept |= is_kept
-        return is_kept
+        config = with_elements(info.config)
+        self._config_keys.update(config)
+        self._trials.add(info.name)
+        for key in (condition.config_key for condition in self._conditions):
+            if repr(info.config.get(key)) != repr(info.first_config.get(key)):
+                self._changed.add(key)
+        # Each condition must see every trial.
+        verdicts = [one.holds(self._values(one, info, config, trial, score)) for one in self._conditions]
+        self._has_kept |= all(verdicts)
+        return all(verdicts)
 
-    def check(self, may_be_empty: bool = False) -> None:
+    def _values(
+        self, condition: _Condition, info: TrialInfo, config: Config, trial: Trial | None, score: TrialScore | None
+    ) -> list[Any]:
+        key = condition.key
+        if key in _OWN_KEYS:
+            names = [info.name, info.folder.name, info.trial_id]
+            own: dict[str, list[Any]] = {"status": [info.status], "tag": info.tags, "sweep": [info.sweep]}
+            return own.get(key, names)
+        if condition.config_key in self._config_keys:
+            return [config.get(condition.config_key)]
+        if trial and is_metric(key) and has_column(trial.table, key):
+            return values_of(trial.table[key].drop_null()[-1:]) or [None]
+        if key == "diverged" and score is None:
+            return [bool(trial and self._has_any_diverged(trial))]
+        return [getattr(score if key in (*_SCORE_FACTS, "diverged") else info, key) if key in self._facts else None]
+
+    def _has_any_diverged(self, trial: Trial) -> bool:
+        names = [name for name in numeric_metrics(trial.table) if not is_bookkeeping(name)]
+        diverged = [name for name in names if has_diverged(floats_of(trial.table[name].drop_null()), None)]
+        self._diverged_metrics.update(diverged)
+        return bool(diverged)
+
+    def check(self, columns: Iterable[str], may_be_empty: bool = False) -> None:
+        """``columns`` are the names of all that the trials have logged."""
+        others = {*_OWN_KEYS, *self._facts, *filter(is_metric, columns)}
         for condition in self._conditions:
-            if condition.key not in _OWN_KEYS and condition.key not in self._keys:
-                key, *known = (key.removeprefix(CONFIG_PREFIX) for key in (condition.key, *self._keys, *_OWN_KEYS))
-                raise ValueError(f"No trial has the config key {key!r}.{suggestion(key, known)}")
+            if condition.key not in others and condition.config_key not in self._config_keys:
+                key, *known = (key.removeprefix(CONFIG_PREFIX) for key in (condition.key, *self._config_keys, *others))
+                raise ValueError(f"No trial has the config key or metric {key!r}.{suggestion(key, known)}")
         for key in sorted(self._changed):
             log.warning("%s changed during some trials; --where goes by its latest value.", key)
+        if self._diverged_metrics:
+            log.info(
+                "With no --metric, 'diverged' is about any metric: here %s.", listed(sorted(self._diverged_metrics))
+            )
         for condition in self._conditions:
             if condition.text_met is not None:
                 log.warning("%s leaves out trials whose value is text, such as %r.", condition.text, condition.text_met)
         if self._conditions and not (self._has_kept or may_be_empty):
-            raise ValueError(f"No trial has {' and '.join(condition.text for condition in self._conditions)}.")
+            raise ValueError(self.none_left())
         for condition in self._conditions:
             for choice in condition.unmatched:
                 log.warning("In %s, %r matches no trial.", condition.text, choice)
+
+    def none_left(self) -> str:
+        return (
+            f"No trial has {' and '.join(self.texts)}: the filter left none of {counted(len(self._trials), 'trial')}."
+        )
 
 
 class _Condition:
@@ -73,30 +124,26 @@ class _Condition:
         if not parts:
             raise ValueError(f"Cannot read the condition {text!r}: write KEY=VALUE, or use != < <= > or >=.")
         self.text, (key, self._sign, value) = text, parts.groups()
-        self.key: str = key if key in _OWN_KEYS or key.startswith(CONFIG_PREFIX) else CONFIG_PREFIX + key
+        self.key: str = key
+        self.config_key = key if key.startswith(CONFIG_PREFIX) else CONFIG_PREFIX + key
         if _JOINED.search(_masked(value)):
             raise ValueError(f"{text!r} looks like several conditions: repeat --where, or put the value in quotes.")
         self._choices = _choices(value)
-        #: The choices that no trial has had so far. A status cannot be mistyped, and need not occur.
-        self.unmatched = [] if self._sign in _ORDERS or key == "status" else self._choices
+        #: The choices that no trial has had so far. A status or a flag need not occur.
+        self.unmatched = (
+            [] if self._sign in _ORDERS or key in ("status", "diverged", "stopped_early") else self._choices
+        )
         #: Some text that an order comparison has met, as when YAML has read 1e-3 as text.
         self.text_met: str | None = None
         self._bound = _parsed(value)
         if self._sign in _ORDERS and (key in _OWN_KEYS or not _is_number(self._bound)):
-            raise ValueError(f"In {text!r}, {self._sign} needs a config key on its left and a number on its right.")
+            raise ValueError(f"In {text!r}, {self._sign} needs a numeric key on its left and a number on its right.")
         for status in self._choices if key == "status" else ():
             if not fnmatch.filter(STATUSES, status):
                 raise ValueError(f"There is no status {status!r}. Choose from {', '.join(STATUSES)}.")
 
-    def holds(self, trial: TrialInfo) -> bool:
-        names = [trial.name, trial.folder.name, trial.trial_id]
-        own: dict[str, list[Any]] = {
-            "status": [trial.status],
-            "tag": trial.tags,
-            "sweep": [trial.sweep],
-            "trial": names,
-        }
-        values = own.get(self.key, [trial.config.get(self.key)])
+    def holds(self, values: list[Any]) -> bool:
+        """A trial has several values only for its tags and names."""
         if self._sign in _ORDERS:
             if isinstance(values[0], str):
                 self.text_met = values[0]
@@ -104,6 +151,27 @@ class _Condition:
         matched = {choice for choice in self._choices if any(_is(value, choice) for value in values)}
         self.unmatched = [choice for choice in self.unmatched if choice not in matched]
         return bool(matched) != (self._sign == "!=")
+
+
+def with_elements(config: Config) -> Config:
+    """With the elements of its short lists too, which are JSON text in a config.
+
+    >>> with_elements({"config/layers": "[64,32]"})
+    {'config/layers': '[64,32]', 'config/layers/0': 64, 'config/layers/1': 32}
+    """
+    whole = dict(config)
+
+    def add(key: str, value: Any) -> None:
+        is_nested = isinstance(value, (list, dict))
+        whole.setdefault(key, json.dumps(value, separators=(",", ":")) if is_nested else value)
+        if is_nested and len(value) <= _MAX_ELEMENTS:
+            for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+                add(f"{key}/{name}", item)
+
+    for key, value in config.items():
+        if isinstance(value, str) and value.startswith("["):
+            add(key, _parsed(value))
+    return whole
 
 
 def _masked(text: str) -> str:

@@ -9,7 +9,7 @@ import click
 
 import tune_loggers
 from tune_loggers.analysis.text import spelt_out
-from tune_loggers.cli import board, export, importance, lineage, metrics, plot, report, status, summary
+from tune_loggers.cli import files, questions, status
 from tune_loggers.cli.messages import messages
 
 
@@ -25,8 +25,10 @@ def command(context: click.Context) -> None:
         click.echo(context.get_help())
 
 
-for _module in (board, export, importance, lineage, metrics, plot, report, status, summary):
-    command.add_command(_module.command)
+for _module in (files, questions, status):
+    for _value in vars(_module).values():
+        if isinstance(_value, click.Command):
+            command.add_command(_value)
 
 
 def main() -> None:

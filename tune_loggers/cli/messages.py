@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+from collections.abc import Iterable
 
 from tune_loggers.analysis.text import spelt_out
 
@@ -24,6 +25,11 @@ class Messages(logging.Handler):
         text = ("warning: " if record.levelno >= logging.WARNING else "") + spelt_out(record.getMessage())
         self._held.pop(text, None)  # One that comes again is shown once, in its later place.
         self._held[text] = None
+
+    def forget(self, texts: Iterable[str]) -> None:
+        """The answer itself has said these."""
+        for text in texts:
+            self._held.pop(f"warning: {spelt_out(text)}", None)
 
     def show(self) -> None:
         held, self._held = self._held, {}

@@ -11,18 +11,25 @@ Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 paths = click.argument("path", nargs=-1, required=True)
 where = click.option(
-    "--where", multiple=True, metavar="CONDITION", help="Such as 'lr<0.01', status=finished or tag=new. Repeatable."
+    "--where",
+    multiple=True,
+    metavar="CONDITION",
+    help="Such as 'lr<0.01', 'loss<1', status=finished or diverged=false. Repeatable.",
 )
 over = click.option(
     "--over", multiple=True, metavar="KEY", help="Combine trials that differ only in this config key, or in 'trial'."
 )
 by = click.option("--by", type=click.Choice(["sweep"]), help="With --over, never combine different sweeps.")
 rank_by = click.option(
-    "--rank-by", default="best", metavar="best|last|last:N", help="The best value (default), the last, or a mean of N."
+    "--rank-by",
+    default="best",
+    metavar="HOW",
+    help="best (default); last; last:N, a mean of N; auc, the mean of the curve; or reach:VALUE, its first step.",
 )
+at = click.option("--at", type=float, metavar="STEP", help="Count only the rows up to this step.")
 step_key = click.option("--x", "step_key", metavar="KEY", help="The column to use as the step, or x axis.")
 all_rows = click.option("--all-rows", is_flag=True, help="Keep the rows that a restore superseded.")
-strict = click.option("--strict", is_flag=True, help="Fail if a trial cannot be read.")
+strict = click.option("--strict", is_flag=True, help="Fail if a trial cannot be read, or lacks results.")
 force = click.option("--force", is_flag=True, help="Replace an existing file.")
 separator = click.option("--separator", metavar="CHAR", help="Between CSV cells; 'tab' for a tab.")
 decimal_comma = click.option("--decimal-comma", is_flag=True, help="Write 0,5; the separator defaults to ';'.")
@@ -34,6 +41,11 @@ def output(description: str, required: bool = False) -> Decorator:
 
 def mode(description: str = "Whether lower or higher is better.", required: bool = False) -> Decorator:
     return click.option("--mode", type=click.Choice(["min", "max"]), required=required, help=description)
+
+
+def modes(description: str = "Whether lower or higher is better.", required: bool = False) -> Decorator:
+    description += " Repeat it, once for each metric, to mark the Pareto front."
+    return click.option("--mode", type=click.Choice(["min", "max"]), multiple=True, required=required, help=description)
 
 
 def metrics(description: str, required: bool = False) -> Decorator:

@@ -15,7 +15,7 @@ from tune_loggers.analysis.text import spelt_out
 from tune_loggers.cli import options
 
 if TYPE_CHECKING:
-    from tune_loggers.analysis.survey import Survey
+    from tune_loggers.analysis.trials import TrialReader
     from tune_loggers.outputs.status import StatusView
 
 
@@ -30,18 +30,17 @@ if TYPE_CHECKING:
 @options.where
 @options.step_key
 @options.strict
-def command(path: Any, metric: str | None, mode: Any, watch: bool, every: float, **reading: Any) -> None:
+def status(path: Any, metric: str | None, mode: Any, watch: bool, every: float, **reading: Any) -> None:
     """Show how each trial is doing."""
-    from tune_loggers.analysis.curves import Criterion
-    from tune_loggers.analysis.survey import Survey
+    from tune_loggers.analysis.trials import TrialReader
     from tune_loggers.outputs.status import StatusView
     from tune_loggers.outputs.terminal import terminal_width
 
     if mode and not metric:
         raise click.UsageError("--mode needs a --metric.")
-    open_survey = partial(Survey, path, lambda name: name == metric, may_be_empty=True, **reading)
-    with _once_a_trial_exists(open_survey, every) if watch else open_survey() as survey:
-        view = StatusView(survey, Criterion(metric, mode) if metric else None)
+    open_reader = partial(TrialReader, path, metric, mode, may_be_empty=True, **reading)
+    with _once_a_trial_exists(open_reader, every) if watch else open_reader() as reader:
+        view = StatusView(reader)
         view.refresh()
         if watch:
             with suppress(KeyboardInterrupt):
@@ -51,16 +50,16 @@ def command(path: Any, metric: str | None, mode: Any, watch: bool, every: float,
             click.echo("\n".join(view.lines(terminal_width())))
 
 
-def _once_a_trial_exists(open_survey: Callable[[], Survey], every: float) -> Survey:
+def _once_a_trial_exists(open_reader: Callable[[], TrialReader], every: float) -> TrialReader:
     """People start watching as they start the sweep, before Ray has made a directory."""
     try:
-        return open_survey()
+        return open_reader()
     except FileNotFoundError as error:
         click.echo(spelt_out(f"{error} Waiting for a trial; Ctrl-C ends this."), err=True)
     while True:
         time.sleep(every)
         with suppress(FileNotFoundError):
-            return open_survey()
+            return open_reader()
 
 
 def _watch(view: StatusView, every: float) -> None:

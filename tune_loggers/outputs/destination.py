@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import sys
 from codecs import BOM_UTF8
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from tune_loggers.analysis.text import spelt_out
 from tune_loggers.core.columns import MIXED, values_of
-from tune_loggers.outputs.to_csv import write_csv
+from tune_loggers.formats.csv.text import text_cell
 from tune_loggers.storage import files
 from tune_loggers.storage.paths import StrPath, is_uri
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from tune_loggers.outputs.to_xlsx import Front
 
 _ROW_GROUP_BYTES = 64 * 2**20
+_CELLS_PER_WRITE = 1_000_000
 
 
 class OutputFile:
@@ -68,8 +71,15 @@ class Output:
             raise ValueError(f"The separator must be one of , ; | : a space or 'tab', not {separator!r}.")
         self._decimal_comma = decimal_comma
 
-    def write(self, schema: pa.Schema, tables: Iterable[pa.Table], sheet: str, front: Front | None = None) -> None:
-        """``sheet`` and ``front`` are for a workbook."""
+    def write(
+        self,
+        schema: pa.Schema,
+        tables: Iterable[pa.Table],
+        sheet: str,
+        front: Front | None = None,
+        remarks: Sequence[str] = (),
+    ) -> None:
+        """``sheet``, ``front`` and ``remarks`` are for a workbook."""
         if self.file is None:
             self._print(schema, tables)
             return
@@ -77,7 +87,7 @@ class Output:
             if self.ending == ".xlsx":
                 from tune_loggers.outputs.to_xlsx import write_workbook
 
-                write_workbook(path, sheet, schema, tables, front)
+                write_workbook(path, sheet, schema, tables, front, remarks)
                 return
             with open(path, "wb") as stream:
                 if self.ending == ".parquet":
@@ -93,6 +103,41 @@ class Output:
         # A terminal would obey the control characters in users' text. A pipe gets the data as it is.
         write_csv(write, schema, tables, self._separator, self._decimal_comma, spell_out=sys.stdout.isatty())
         sys.stdout.flush()
+
+
+def write_csv(
+    write: Callable[[Any], object],
+    schema: pa.Schema,
+    tables: Iterable[pa.Table],
+    separator: str,
+    decimal_comma: bool,
+    spell_out: bool = False,
+) -> None:
+    def cell(value: Any) -> str | None:
+        if value is None:
+            return None
+        if isinstance(value, str):
+            text = text_cell(spelt_out(value) if spell_out else value).decode()
+        else:
+            text = str(value).replace(".", ",") if decimal_comma else str(value)
+        return f'"{text}"' if separator in text and not text.startswith('"') else text
+
+    def cells(column: Any) -> Any:
+        if column.type in (MIXED, pa.string(), pa.bool_()):
+            encoded = column.dictionary_encode()  # Each distinct value is escaped once.
+            return pa.array(map(cell, values_of(encoded.dictionary)), pa.string()).take(encoded.indices)
+        text = column.cast(pa.string())
+        if decimal_comma and column.type == pa.float64():
+            text = pc.replace_substring(text, ".", ",")
+            if separator == ",":
+                text = pc.binary_join_element_wise('"', text, '"', "")
+        return text
+
+    write((separator.join(cell(name) or "" for name in schema.names) + "\n").encode())
+    for table in tables:
+        for batch in table.combine_chunks().to_batches(max(_CELLS_PER_WRITE // len(schema), 1)):
+            rows = pc.binary_join_element_wise(*map(cells, batch.columns), separator, null_handling="replace")
+            write("\n".join([*rows.to_pylist(), ""]).encode())
 
 
 def _write_parquet(stream: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> None:

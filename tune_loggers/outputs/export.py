@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
-from tune_loggers.analysis.combining import combine, metrics_to_sum_up
-from tune_loggers.analysis.curves import Criterion, Direction, Metrics
-from tune_loggers.analysis.leaderboard import Leaderboard
-from tune_loggers.analysis.seeds import Grouping, Over, varying_keys
-from tune_loggers.analysis.survey import Survey
+from tune_loggers.analysis.lines import Line, line_of, metrics_to_sum_up, series_of, table_of_means
+from tune_loggers.analysis.names import counted
+from tune_loggers.analysis.scores import Metrics, Modes
+from tune_loggers.analysis.seeds import SWEEP, Grouping, Over, ShownKeys, varying_keys
+from tune_loggers.analysis.sweep import Sweep
+from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.analysis.where import Where
-from tune_loggers.core.columns import STEP, TRIAL, conform, is_config, values_of
+from tune_loggers.core.columns import STEP, TRIAL, Union, conform, is_config, table_of, values_of
 from tune_loggers.core.options import Globs
+from tune_loggers.core.problems import log
 from tune_loggers.outputs.destination import Output
-from tune_loggers.outputs.sheets import chart_of, overview, without_results
-from tune_loggers.outputs.spool import Spool
-from tune_loggers.outputs.summary import with_metric_named
-from tune_loggers.outputs.to_xlsx import Front
+from tune_loggers.outputs.ranking import with_metric_named
+from tune_loggers.outputs.to_xlsx import Chart, Front
 from tune_loggers.reading.progress import with_progress
 from tune_loggers.reading.search import Paths
 from tune_loggers.reading.selection import Selection
-from tune_loggers.reading.statuses import TrialInfo
+from tune_loggers.reading.statuses import Config, TrialInfo, config_at
 from tune_loggers.storage.paths import StrPath
+
+_MAX_CHART_SERIES = 20
 
 
 def export_results(
@@ -43,8 +45,9 @@ def export_results(
     over: Over = None,
     by: str | None = None,
     metric: Metrics | None = None,
-    mode: Direction | None = None,
+    mode: Modes | None = None,
     rank_by: str = "best",
+    at: float | None = None,
     separator: str | None = None,
     decimal_comma: bool = False,
     force: bool = False,
@@ -67,61 +70,89 @@ def export_results(
         over: Combine, at each step, the trials that differ only in this config key, or these keys.
         by: ``"sweep"`` never combines trials of different sweeps.
         metric: In a workbook, chart this metric and put its column first. Of a list, the first is charted.
-        mode: ``"min"`` or ``"max"``: make the workbook's summary a leaderboard by ``metric``.
-        rank_by: For that leaderboard: ``"best"``, ``"last"``, or the mean of the last N, as in ``"last:5"``.
+        mode: ``"min"`` or ``"max"``: make the workbook's summary a leaderboard by ``metric``, with a verdict.
+        rank_by: For that leaderboard, as in `summarize_results`.
+        at: Keep only the rows up to this step.
         separator: Between the cells of a CSV; ``"tab"`` for a tab.
         decimal_comma: Write ``0,5`` in a CSV, whose separator then defaults to ``;``.
         force: Replace ``output`` if it exists.
         filesystem: The ``pyarrow.fs`` or fsspec file system that ``path`` is on.
-        strict: Raise ``ValueError`` if a trial cannot be read, instead of leaving it out with a warning.
+        strict: Raise ``ValueError`` if a trial cannot be read or lacks results, instead of warning.
         progress: Show a progress bar, if standard error is a terminal.
     """
     target = Output(output, separator, decimal_comma, force)
     is_workbook = target.ending == ".xlsx"
     if (metric or mode) and not (is_workbook and metric):
         raise ValueError("--metric, and --mode with it, are for .xlsx files; to choose columns, use --include.")
-    selection, grouping = Selection(include, exclude, wall_time), Grouping(over, by)
-    criterion = Criterion(metric, mode, rank_by) if metric else None
-    metrics = criterion.metrics if criterion else []
-    survey = Survey(
-        path,
-        lambda name: name in metrics or selection.keeps(name),
-        where=where,
-        all_rows=all_rows,
-        step_key=step_key,
-        wall_time=wall_time,
-        filesystem=filesystem,
-        strict=strict,
-        progress=progress,
-    )
-    standings, last_values = [], {}
+    selection = Selection(include, exclude, wall_time)
+    rows: dict[str, Any] = {
+        "where": where,
+        "at": at,
+        "all_rows": all_rows,
+        "step_key": step_key,
+        "wall_time": wall_time,
+    }
+    reading: dict[str, Any] = {"filesystem": filesystem, "strict": strict, "progress": progress}
+    reader = TrialReader(path, metric, mode, rank_by=rank_by, columns=selection.keeps, **rows, **reading)
+    is_ranked = bool(reader.criterion and reader.criterion.mode)
+    places, last_values = {}, {}
     # Beside the output, since the temporary directory may be in memory.
-    with survey, tempfile.TemporaryFile(dir=target.file.folder if target.file else None) as scratch:
-        spool = Spool(scratch, notes_config=varying_config or bool(criterion))
-        for info, trial in survey:
+    with reader, tempfile.TemporaryFile(dir=target.file.folder if target.file else None) as scratch:
+        spool = Spool(scratch, notes_config=varying_config or bool(reader.metrics))
+        for info, trial, _ in reader:
             if trial:
+                places[info] = len(spool)
                 spool.add(table := selection.apply(trial))
-                last_values[info.name] = _last_values(table, selection) if is_workbook and not mode else {}
-            if criterion:
-                standings.append(criterion.standing(info, trial))
-        survey.require_results()
-        selection.check(survey.reader.column_names)
-        if grouping:
-            spool = _combined(spool, survey.trials, grouping, selection, progress)
+                last_values[info] = _last_values(table, selection) if is_workbook and not is_ranked else {}
+        reader.require_results()
+        selection.check(reader.files.column_names)
+        sweep = Sweep(reader, over, by) if reader.criterion else None
+        if over:
+            spool = _means(
+                spool, places, sweep.grouping if sweep else Grouping(reader.trials, over, by), selection, progress
+            )
+            if unsound := [trial for trial in reader.trials if not trial.is_sound]:
+                log.info("Left %s out of the means.", counted(len(unsound), "failed or replaced trial"))
         front = None
-        if criterion:
-            standings = criterion.checked(standings, survey)
-        if criterion and mode:
-            summary = with_metric_named(Leaderboard(standings, criterion, grouping))
-        elif is_workbook:
-            summary = overview(survey.trials, last_values, metrics, selection)
         if is_workbook:
-            chart = chart_of(standings, criterion, grouping) if criterion else None
-            front = Front(summary, without_results(survey.trials), chart)
-        schema = _arranged(spool, metrics, varying_config)
+            summary = with_metric_named(sweep) if sweep and is_ranked else _overview(reader, last_values, selection)
+            front = Front(summary, _without_results(reader.trials), _chart(sweep) if sweep else None)
+        schema = _arranged(spool, reader.metrics, varying_config)
         tables = (conform(spool[index], schema) for index in with_progress(range(len(spool)), "Writing", progress))
-        target.write(schema, tables, "results", front)
-        survey.name_those_without_results()
+        target.write(schema, tables, "results", front, sweep.remarks() if sweep and is_ranked else ())
+        reader.name_those_without_results()
+
+
+class Spool:
+    """Tables kept in a file: the first row cannot be written until the last trial's columns are known."""
+
+    def __init__(self, file: IO[bytes], notes_config: bool) -> None:
+        self.union = Union()
+        self.file = file
+        self.notes_config = notes_config
+        #: If it `notes_config`: each table's first, and the keys that change within a table.
+        self.configs: list[Config] = []
+        self.changing: set[str] = set()
+        self._places: list[tuple[int, int]] = []
+
+    def add(self, table: pa.Table) -> None:
+        self.union.add(table)
+        if self.notes_config and table.num_rows:
+            self.configs.append(config_at(table, 0))
+            self.changing.update(name for name in self.configs[-1] if len(table[name].unique()) > 1)
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        start = self.file.seek(0, 2)
+        self._places.append((start, self.file.write(sink.getvalue())))
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: int) -> pa.Table:
+        start, size = self._places[index]
+        self.file.seek(start)
+        return pa.ipc.open_stream(self.file.read(size)).read_all()
 
 
 def _arranged(spool: Spool, metrics: Sequence[str], varying_config: bool) -> pa.Schema:
@@ -134,19 +165,59 @@ def _arranged(spool: Spool, metrics: Sequence[str], varying_config: bool) -> pa.
     return pa.schema(fields)
 
 
-def _combined(
-    spool: Spool, trials: Sequence[TrialInfo], grouping: Grouping, selection: Selection, progress: bool
+def _means(
+    spool: Spool, places: Mapping[TrialInfo, int], grouping: Grouping, selection: Selection, progress: bool
 ) -> Spool:
-    """``trials`` begins with those that have results, in the spool's order."""
-    groups = Spool(spool.file, spool.notes_config)
-    for group in with_progress(grouping.groups(trials), "Combining", progress):
-        if members := [index for index in group.members if trials[index].results and trials[index].is_sound]:
-            groups.add(combine(replace(group, members=members), spool.__getitem__, selection))
-    if not len(groups):
+    """``places`` says where in the spool each trial's table is."""
+    means = Spool(spool.file, spool.notes_config)
+    for group in with_progress(grouping.groups, "Combining", progress):
+        if members := [trial for trial in group.members if trial in places and trial.is_sound]:
+            means.add(table_of_means(replace(group, members=members), lambda trial: spool[places[trial]], selection))
+    if not len(means):
         raise ValueError("Every trial has failed, so there is nothing to combine; leave out --over.")
-    return groups
+    return means
 
 
 def _last_values(table: pa.Table, selection: Selection) -> dict[str, Any]:
     logged = {name: table[name].drop_null() for name in metrics_to_sum_up(table, selection)}
     return {name: values_of(column[-1:])[0] for name, column in logged.items() if len(column)}
+
+
+def _overview(reader: TrialReader, last_values: Mapping[TrialInfo, dict[str, Any]], selection: Selection) -> pa.Table:
+    """A workbook's summary sheet when there is nothing to rank by."""
+    trials, metrics = reader.trials, reader.metrics
+    keys = list(filter(selection.keeps, _varying(trials)))
+    has_errors, has_sweeps = any(trial.error for trial in trials), len({trial.sweep for trial in trials}) > 1
+    rows = []
+    for trial in trials:
+        values = last_values.get(trial, {})
+        row: dict[str, Any] = {TRIAL: trial.name, **({SWEEP: trial.sweep} if has_sweeps else {})}
+        row |= {f"{name} (last)": values.get(name) for name in filter(selection.keeps, metrics)}
+        row |= {key: trial.first_config.get(key) for key in keys}
+        row |= {"status": trial.status, **({"error": trial.error} if has_errors else {})}
+        row |= {"results": trial.results, "last step": trial.step}
+        rows.append(row | {f"{name} (last)": value for name, value in values.items()})
+    return table_of(row.items() for row in rows)
+
+
+def _without_results(trials: Sequence[TrialInfo]) -> pa.Table:
+    keys = _varying(trials)
+    rows = (
+        {TRIAL: trial.name, "status": trial.status, "error": trial.error} | {key: trial.config.get(key) for key in keys}
+        for trial in trials
+        if trial.results == 0
+    )
+    return table_of(row.items() for row in rows)
+
+
+def _varying(trials: Sequence[TrialInfo]) -> list[str]:
+    return ShownKeys(trials, [trial.first_config for trial in trials]).all
+
+
+def _chart(sweep: Sweep) -> Chart:
+    metric, all_series = sweep.criterion.metric, series_of(sweep)
+    lines: list[tuple[str, Line]] = []
+    for series in all_series:
+        if len(lines) < _MAX_CHART_SERIES and (line := line_of(series, metric)).steps.size:
+            lines.append((series.label, line))
+    return Chart(metric, sweep.x_label, lines, len(all_series))

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from tune_loggers.analysis.curves import Criterion, Direction, Metrics, axis_label
-from tune_loggers.analysis.lines import Line, Subject, line_of, subjects_of
+from tune_loggers.analysis.lines import Line, Series, line_of, series_of
 from tune_loggers.analysis.names import counted
-from tune_loggers.analysis.seeds import Grouping, Over
-from tune_loggers.analysis.survey import Survey
+from tune_loggers.analysis.scores import Direction, Metrics
+from tune_loggers.analysis.seeds import Over
+from tune_loggers.analysis.sweep import read_sweep
 from tune_loggers.analysis.text import spelt_out
 from tune_loggers.analysis.where import Where
 from tune_loggers.core.problems import log
@@ -83,28 +83,29 @@ def plot_results(
         raise ImportError("Plotting needs matplotlib: install the 'plot' extra, or pip install matplotlib.") from None
     _check_style(band, smooth, size)
     target = None if output is None else OutputFile(output, (".png", ".svg", ".pdf"), force)
-    criterion, grouping = Criterion(metric, mode), Grouping(over, by)
     reading: dict[str, Any] = {"all_rows": all_rows, "filesystem": filesystem, "strict": strict, "progress": progress}
-    with Survey(path, criterion.wants, where=where, step_key=step_key, **reading) as survey:
-        standings = criterion.collect(survey)
-        subjects = _with_points(subjects_of(standings, grouping, criterion), criterion.metrics)
-        survey.name_those_without_results()
-        # Not through pyplot, which has global state. The layout keeps the legend inside, however it is saved.
-        figure = Figure(figsize=size or (10, 2.5 + 2.75 * len(criterion.metrics)), layout="constrained")
-        panels = figure.subplots(len(criterion.metrics), sharex=True, squeeze=False)[:, 0]
-        chosen, heading = _chosen(len(subjects), mode)
-        remarks = [_BANDS[band]] * bool(grouping) + [f"smoothed by {smooth:g}"] * bool(smooth)
-        for axes, name in zip(panels, criterion.metrics, strict=True):
-            _draw_panel(axes, subjects, chosen, name, band, smooth)
-            _scale(axes, name, log_x, log_y)
-            axes.set_ylabel(spelt_out(name) + (f"\n({', '.join(remarks)})" if remarks else ""), parse_math=False)
-        panels[-1].set_xlabel(spelt_out(axis_label(standings)), parse_math=False)
-        _add_legend(panels[0], [subjects[index] for index in chosen], heading)
-        if title:
-            panels[0].set_title(spelt_out(title), parse_math=False, loc="left")
-        if target is not None:
-            with target.writing() as temporary:
-                figure.savefig(temporary, format=target.ending[1:], dpi=130)
+    sweep = read_sweep(
+        path, metric, mode, over=over, by=by, needs_mode=False, where=where, step_key=step_key, **reading
+    )
+    criterion, grouping = sweep.criterion, sweep.grouping
+    subjects = _with_points(series_of(sweep), criterion.metrics)
+    sweep.reader.name_those_without_results()
+    # Not through pyplot, which has global state. The layout keeps the legend inside, however it is saved.
+    figure = Figure(figsize=size or (10, 2.5 + 2.75 * len(criterion.metrics)), layout="constrained")
+    panels = figure.subplots(len(criterion.metrics), sharex=True, squeeze=False)[:, 0]
+    chosen, heading = _chosen(len(subjects), mode)
+    remarks = [_BANDS[band]] * bool(grouping) + [f"smoothed by {smooth:g}"] * bool(smooth)
+    for axes, name in zip(panels, criterion.metrics, strict=True):
+        _draw_panel(axes, subjects, chosen, name, band, smooth)
+        _scale(axes, name, log_x, log_y)
+        axes.set_ylabel(spelt_out(name) + (f"\n({', '.join(remarks)})" if remarks else ""), parse_math=False)
+    panels[-1].set_xlabel(spelt_out(sweep.x_label), parse_math=False)
+    _add_legend(panels[0], [subjects[index] for index in chosen], heading)
+    if title:
+        panels[0].set_title(spelt_out(title), parse_math=False, loc="left")
+    if target is not None:
+        with target.writing() as temporary:
+            figure.savefig(temporary, format=target.ending[1:], dpi=130)
     return figure
 
 
@@ -117,8 +118,8 @@ def _check_style(band: str, smooth: float, size: Any) -> None:
         raise ValueError(f"'size' must be a width and a height in inches, each from 1 to {_MAX_INCHES}, not {size!r}.")
 
 
-def _with_points(subjects: Sequence[Subject], metrics: Sequence[str]) -> list[Subject]:
-    def has_points(subject: Subject, metric: str) -> bool:
+def _with_points(subjects: Sequence[Series], metrics: Sequence[str]) -> list[Series]:
+    def has_points(subject: Series, metric: str) -> bool:
         return any(np.isfinite(member.curves[metric].values).any() for member in subject.members)
 
     for metric in metrics:
@@ -140,12 +141,12 @@ def _chosen(count: int, mode: Direction | None) -> tuple[list[int], str | None]:
     return lines[:half] + lines[-half:], f"highest and lowest {half} of {count}, at the end"
 
 
-def _dashes(subject: Subject) -> Literal["-", "--"]:
+def _dashes(subject: Series) -> Literal["-", "--"]:
     return "-" if all(member.trial.is_sound for member in subject.members) else "--"
 
 
 def _draw_panel(
-    axes: Any, subjects: Sequence[Subject], chosen: Sequence[int], metric: str, band: str, smooth: float
+    axes: Any, subjects: Sequence[Series], chosen: Sequence[int], metric: str, band: str, smooth: float
 ) -> None:
     for index, subject in enumerate(subjects):
         line = line_of(subject, metric, smooth)
@@ -172,9 +173,9 @@ def _draw_panel(
 
 def _draw_line(axes: Any, line: Line, **style: Any) -> None:
     axes.plot(*line.with_gaps(), marker="o" if line.steps.size == 1 else None, **style)
-    if line.turns.size:
+    if line.exploits.size:
         marks = style | {"linestyle": "none", "marker": "D", "markersize": 3 * style["linewidth"]}
-        axes.plot(line.steps[line.turns], line.values[line.turns], **marks)
+        axes.plot(line.steps[line.exploits], line.values[line.exploits], **marks)
 
 
 def _scale(axes: Any, metric: str, log_x: bool, log_y: bool) -> None:
@@ -188,7 +189,7 @@ def _scale(axes: Any, metric: str, log_x: bool, log_y: bool) -> None:
                 log.warning("A log scale cannot show %s of %r at or below 0.", counted(hidden, "point"), metric)
 
 
-def _add_legend(axes: Any, subjects: Sequence[Subject], heading: str | None) -> None:
+def _add_legend(axes: Any, subjects: Sequence[Series], heading: str | None) -> None:
     from matplotlib.lines import Line2D
 
     handles = [Line2D([], [], color=f"C{at}", linestyle=_dashes(subject)) for at, subject in enumerate(subjects)]

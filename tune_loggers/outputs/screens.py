@@ -6,14 +6,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tune_loggers.analysis.leaderboard import Leaderboard, Place, error_of, status_of
-from tune_loggers.analysis.lineage import Leg, schedule
-from tune_loggers.analysis.names import counted, label, listed, short_names, totals
+from tune_loggers.analysis.leaderboard import Candidate
+from tune_loggers.analysis.lineage import RowRange, schedule
+from tune_loggers.analysis.names import counted, figure, label, listed, short_names
 from tune_loggers.analysis.seeds import varying_keys
+from tune_loggers.analysis.sweep import Sweep
 from tune_loggers.analysis.text import spelt_out
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL
-from tune_loggers.outputs.terminal import Column, folded, natural_width, table_lines
+from tune_loggers.outputs.terminal import Column, flag_columns, folded, natural_width, table_lines
 from tune_loggers.reading.statuses import Config, TrialInfo
+from tune_loggers.reading.stored_path import StoredPath
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,8 +23,12 @@ if TYPE_CHECKING:
 _BAR_WIDTH = 20
 
 
-def _paragraphs(texts: Sequence[str | None], width: int) -> list[str]:
+def paragraphs(texts: Sequence[str | None], width: int) -> list[str]:
     return [line for text in texts if text for line in folded(spelt_out(text), width)]
+
+
+def bullets(texts: Sequence[str], width: int) -> list[str]:
+    return [("  " if at else "- ") + line for text in texts for at, line in enumerate(paragraphs([text], width - 2))]
 
 
 def _config_layouts(configs: Sequence[Config], keys: Sequence[str]) -> list[list[Column]]:
@@ -31,10 +37,10 @@ def _config_layouts(configs: Sequence[Config], keys: Sequence[str]) -> list[list
     def rounded(value: Any) -> Any:
         return float(f"{value:.4g}") if isinstance(value, float) else value
 
-    short = [{key: rounded(config.get(key)) for key in keys} for config in configs]
+    short = [{key: rounded(config[key]) for key in keys if key in config} for config in configs]
     return [
         [Column(key, [config.get(key) for config in configs]) for key in keys],
-        [Column(key.removeprefix(CONFIG_PREFIX), [config[key] for config in short]) for key in keys],
+        [Column(key.removeprefix(CONFIG_PREFIX), [config.get(key) for config in short]) for key in keys],
         [Column("config", [label(config, keys) for config in short])] if keys else [],
     ]
 
@@ -43,54 +49,68 @@ def _first_that_fits(tables: Sequence[list[Column]], width: int) -> list[Column]
     return next((columns for columns in tables if natural_width(columns) <= width), tables[-1])
 
 
-def leaderboard_lines(board: Leaderboard, width: int, names_metric: bool) -> tuple[list[str], list[str]]:
+def leaderboard_lines(sweep: Sweep, top: int | None, width: int, names_metric: bool) -> tuple[list[str], list[str]]:
     """The prose and the table. A table that is to stand alone ``names_metric`` in a column, as a file does."""
-    places = board.places
-    shown = f" Showing {len(places):,} of {board.size:,} rows." if len(places) < board.size else ""
-    heading = f"Ranked by the {board.criterion}. {totals(board.trials)}."
-    best = board.winner.checkpoint if board.winner else None
-    checkpoint = f"Best checkpoint: {best.folder}" if best else None
-    columns = [Column(TRIAL, [board.short_names.get(place.name, place.name) for place in places])]
-    if any(place.sweep and not place.name.startswith(place.sweep) for place in places):
-        columns.append(Column("sweep", [place.sweep for place in places]))
-    columns += [Column(name, [place.figures[name] for place in places]) for name in places[0].figures]
-    columns.append(Column("status", list(map(status_of, places))))
-    if any(place.checkpoint for place in places):
-        columns.append(Column("checkpoint", [_short_checkpoint(place, board) for place in places]))
-    chosen = _first_that_fits(list(_leaderboard_layouts(board, columns)), width)
+    board, rows = sweep.board, sweep.board.rows[:top]
+    shown = f" Showing {len(rows):,} of {len(board.rows):,} rows." if len(rows) < len(board.rows) else ""
+    until = "" if sweep.reader.at is None else f", up to step {figure(sweep.reader.at)}"
+    heading = f"Ranked by the {sweep.criterion}{until}. {sweep.totals}{shown}"
+    columns = [Column(TRIAL, [sweep.short_names.get(row.name, row.name) for row in rows])]
+    if any(row.sweep and not row.name.startswith(row.sweep) for row in rows):
+        columns.append(Column("sweep", [row.sweep for row in rows]))
+    columns += [Column(name, [row.figures[name] for row in rows]) for name in rows[0].figures]
+    columns.append(Column("status", [row.status for row in rows]))
+    columns += flag_columns({name: [row.flags[name] for row in rows] for name in rows[0].flags})
+    columns += _checkpoint_columns(sweep, rows)
+    chosen = _first_that_fits(list(_leaderboard_layouts(sweep, rows, columns)), width)
     if names_metric:  # Under COLUMNS, it must not take the room of what differs between the rows.
-        chosen = _first_that_fits([[*chosen, Column("metric", [board.criterion.metric] * len(places))], chosen], width)
+        chosen = _first_that_fits([[*chosen, Column("metric", [sweep.criterion.metric] * len(rows))], chosen], width)
     lacks = [column.title for column in columns if column.title not in {kept.title for kept in chosen}]
     room = f"No room for {listed(lacks)}; -o writes every column." if lacks else None
-    above = _paragraphs([heading + shown, board.verdict, checkpoint, room], width)
-    return above, table_lines(chosen, width, errors=list(map(error_of, places)))
+    above = [*paragraphs([heading], width), *verdict_lines(sweep, width), *paragraphs([room], width)]
+    return above, table_lines(chosen, width, errors=[row.error for row in rows])
 
 
-def _leaderboard_layouts(board: Leaderboard, columns: list[Column]) -> Iterator[list[Column]]:
+def verdict_lines(sweep: Sweep, width: int) -> list[str]:
+    lines = [*paragraphs([sweep.verdict.text], width), *bullets([caveat.text for caveat in sweep.caveats], width)]
+    return lines + [spelt_out(text) for text in [sweep.checkpoint_text] if text]  # Unbroken, so that it can be copied.
+
+
+def _checkpoint_columns(sweep: Sweep, rows: Sequence[Candidate]) -> list[Column]:
+    """A checkpoint's step and value are left out where they only repeat those of the best row."""
+    found = sweep.board.checkpoints(rows)
+    if not any(found):
+        return []
+    owners = {trial.folder: sweep.short_names[trial.name] for trial in sweep.trials}
+
+    def short(row: Candidate, folder: StoredPath) -> str:
+        is_own = not sweep.grouping and folder.parent == row.members[0].trial.folder
+        return folder.name if is_own else f"{owners.get(folder.parent, folder.parent)}/{folder.name}"
+
+    pairs = list(zip(rows, found, strict=True))
+    columns = [Column("checkpoint", [one and short(row, one.folder) for row, one in pairs])]
+    if any(one and one.step is not None and one.step != row.figures.get("best_step") for row, one in pairs):
+        columns.append(Column("checkpoint_step", [one and one.step for one in found]))
+        columns.append(Column("checkpoint_value", [one and one.value for one in found]))
+    return columns
+
+
+def _leaderboard_layouts(sweep: Sweep, rows: Sequence[Candidate], columns: list[Column]) -> Iterator[list[Column]]:
     """The table, with more and more of what matters least left out."""
-    whole, short, folding = _config_layouts([place.config for place in board.places], board.keys)
+    whole, short, folding = _config_layouts([row.config for row in rows], sweep.board.keys.all)
     yield columns + whole
-    others = [name for name in ("last", "best") if name != board.criterion.column]
-    if board.is_grouped:  # A group's name already has its config.
-        spreads = [f"{name}/{figure}" for name in others for figure in ("std", "ci_low", "ci_high")]
-        spare = [["checkpoint", "best_step/mean", *spreads], [f"{board.criterion.column}/std"]]
+    others = [name for name in ("last", "best") if name != sweep.criterion.column]
+    checkpoint = ["checkpoint", "checkpoint_step", "checkpoint_value"]
+    if sweep.grouping:  # A group's name already has its config.
+        spreads = [f"{name}/{part}" for name in others for part in ("std", "ci_low", "ci_high")]
+        spare = [[*checkpoint, "best_step/mean", *spreads], [f"{sweep.criterion.column}/std"]]
         spare, short, folding = [*spare, [f"{name}/mean" for name in others]], [], []
     else:
-        spare = [["best_step"], ["checkpoint"], others]
+        spare = [["best_step"], checkpoint, others]
     for titles in [[], *spare]:
         columns = [column for column in columns if column.title not in titles]
         yield columns + short
     yield columns + folding
-
-
-def _short_checkpoint(place: Place, board: Leaderboard) -> str | None:
-    if place.checkpoint is None:
-        return None
-    folder = place.checkpoint.folder
-    if folder.parent == place.members[0].trial.folder:
-        return folder.name
-    owner = next((board.short_names[t.name] for t in board.trials if t.folder == folder.parent), str(folder.parent))
-    return f"{owner}/{folder.name}"
 
 
 def metrics_lines(frame: pd.DataFrame, width: int) -> list[str]:
@@ -100,22 +120,23 @@ def metrics_lines(frame: pd.DataFrame, width: int) -> list[str]:
     return table_lines([Column(name, list(map(known, frame[name].tolist()))) for name in frame.columns], width)
 
 
-def importance_lines(frame: pd.DataFrame, metric: str, width: int) -> list[str]:
+def importance_lines(frame: pd.DataFrame, width: int) -> list[str]:
+    verdict = paragraphs([frame.attrs["verdict"]], width)
     if frame.empty:
-        return ["No hyperparameter varies between the trials that have a value."]
+        return verdict
     shares, evident = frame["importance"].tolist(), frame["evident"].tolist()
-    found = f"What decides {metric}:" if any(evident) else f"There is no evidence that any parameter decides {metric}."
+    otherwise = "no evidence" if frame.attrs["tested"] else "not tested"
     columns = [
         Column("parameter", frame["parameter"].tolist()),
         Column("importance", [None if math.isnan(share) else round(share, 2) for share in shares]),
-        Column("evident", ["yes" if is_evident else "no evidence" for is_evident in evident]),
+        Column("evident", ["yes" if is_evident else otherwise for is_evident in evident]),
         Column("", ["█" * round(s * _BAR_WIDTH) if shown else "" for s, shown in zip(shares, evident, strict=True)]),
     ]
-    return [*_paragraphs([found], width), *table_lines(columns, width)]
+    return [*verdict, *table_lines(columns, width)]
 
 
-def lineage_lines(legs: Sequence[Leg], trials: Sequence[TrialInfo], metric: str | None, width: int) -> list[str]:
-    names, stages = short_names(trials), schedule(legs, metric)
+def lineage_lines(ranges: Sequence[RowRange], trials: Sequence[TrialInfo], metric: str | None, width: int) -> list[str]:
+    names, stages = short_names(trials), schedule(ranges, metric)
     results, owners = sum(stage.results for stage in stages), {stage.trial for stage in stages}
     heading = f"{counted(results, 'result')} of {counted(len(owners), 'trial')} led to {names[stages[-1].trial]}."
     columns = [
@@ -128,4 +149,4 @@ def lineage_lines(legs: Sequence[Leg], trials: Sequence[TrialInfo], metric: str 
     configs = [stage.config for stage in stages]
     keys = varying_keys(configs) or varying_keys([trial.first_config for trial in trials if trial.results])
     columns = _first_that_fits([columns + layout for layout in _config_layouts(configs, keys)], width)
-    return [*_paragraphs([heading], width), *table_lines(columns, width)]
+    return [*paragraphs([heading], width), *table_lines(columns, width)]

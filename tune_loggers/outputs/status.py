@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.curves import Criterion, Standing
 from tune_loggers.analysis.names import short_names, totals
-from tune_loggers.analysis.survey import Survey
+from tune_loggers.analysis.scores import TrialScore
 from tune_loggers.analysis.text import spelt_out
-from tune_loggers.outputs.terminal import Alarm, Column, folded, table_lines
+from tune_loggers.analysis.trials import TrialReader
+from tune_loggers.outputs.terminal import Alarm, Column, flag_columns, folded, table_lines
 from tune_loggers.reading.statuses import STATUSES, TrialInfo
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -23,25 +23,26 @@ _SPARKLINE_WIDTH = 10
 class StatusView:
     """Can be refreshed again and again, and then works only on the trials that have changed."""
 
-    def __init__(self, survey: Survey, criterion: Criterion | None) -> None:
-        self._survey = survey
-        self._criterion = criterion
-        self._standings: dict[TrialInfo, Standing] = {}
+    def __init__(self, reader: TrialReader) -> None:
+        self._reader = reader
+        self._criterion = reader.criterion
+        self._scores: dict[TrialInfo, TrialScore] = {}
         self._sparklines: dict[TrialInfo, str] = {}
 
     def refresh(self) -> None:
-        found = self._survey.refresh()
-        if criterion := self._criterion:
-            self._standings = {info: self._standings.get(info) or criterion.standing(info, t) for info, t in found}
-            self._sparklines = {info: line for info, line in self._sparklines.items() if info in self._standings}
+        self._reader.refresh()
+        self._scores = {score.trial: score for score in self._reader.scores}
+        self._sparklines = {info: line for info, line in self._sparklines.items() if info in self._scores}
 
     def check_metric(self) -> None:
-        if self._criterion and any(trial.results for trial in self._survey.trials):
-            self._criterion.checked(list(self._standings.values()), self._survey)
+        if any(trial.results for trial in self._reader.trials):
+            self._reader.require_metrics()
 
     def lines(self, width: int, height: int | None = None) -> list[str]:
         """With ``height``, only the trials that fit: first those that are running or have gone wrong."""
-        trials = sorted(self._survey.trials, key=lambda trial: trial.name)
+        trials = sorted(self._reader.trials, key=lambda trial: trial.name)
+        if self._reader.unfiltered and not trials:
+            return folded(spelt_out(self._reader.filter.none_left()), width)
         lines, names = folded(self._totals(), width), short_names(trials)
         shown = trials
         if height is not None and len(trials) > (room := max(height - len(lines) - 2, 1)):
@@ -54,6 +55,9 @@ class StatusView:
             Column("step", [trial.step for trial in shown]),
             Column("updated", [trial.updated and _ago(now - trial.updated) for trial in shown]),
             *self._metric_columns(shown),
+            *flag_columns(
+                {name: [getattr(trial, name) for trial in shown] for name in ("stopped_early", "missing_results")}
+            ),
         ]
         lines += table_lines(columns, width, fold=height is None, errors=[trial.error for trial in shown])
         if len(shown) < len(trials):
@@ -61,24 +65,24 @@ class StatusView:
         return lines
 
     def _totals(self) -> str:
-        line = totals(self._survey.trials)
+        line = totals(self._reader.trials)
         if self._criterion:
-            lost = sum(_is_lost(standing.last) for standing in self._standings.values())
+            lost = sum(score.diverged for score in self._scores.values())
             line += f". Metric: {spelt_out(self._criterion.metric)}" + (f", not finite in {lost:,}" if lost else "")
         return line
 
     def _urgency(self, trial: TrialInfo) -> tuple[bool, int]:
-        is_fine = trial.status != "failed" and not (self._criterion and _is_lost(self._standings[trial].last))
+        is_fine = trial.status != "failed" and not (self._criterion and self._scores[trial].diverged)
         return trial.status != "running" and is_fine, (*STATUSES, trial.status).index(trial.status)
 
     def _metric_columns(self, trials: list[TrialInfo]) -> list[Column]:
         if self._criterion is None:
             return []
-        standings = [self._standings[trial] for trial in trials]
-        curves = [standing.curves[self._criterion.metric].values for standing in standings]
-        latest = [Alarm(f"{s.last}!".replace("nan", "NaN")) if _is_lost(s.last) else s.last for s in standings]
+        scores = [self._scores[trial] for trial in trials]
+        curves = [score.curves[self._criterion.metric].values for score in scores]
+        latest = [Alarm(f"{s.last}!".replace("nan", "NaN")) if _is_lost(s.last) else s.last for s in scores]
         if self._criterion.mode:
-            best = [Column("best", [standing.best for standing in standings])]
+            best = [Column("best", [score.best for score in scores])]
         else:
             ends = {"min": np.fmin, "max": np.fmax}
             best = [Column(end, [float(of.reduce(v)) if v.size else None for v in curves]) for end, of in ends.items()]

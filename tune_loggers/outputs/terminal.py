@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import click
@@ -27,6 +27,11 @@ class Alarm(str):
 class Column(NamedTuple):
     title: str
     values: Sequence[Any]
+
+
+def flag_columns(flags: Mapping[str, Sequence[Any]]) -> list[Column]:
+    """Of these flags or counts, the ones that some row has."""
+    return [Column(title, values) for title, values in flags.items() if any(values)]
 
 
 def terminal_width() -> int:

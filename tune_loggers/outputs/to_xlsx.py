@@ -41,8 +41,13 @@ class Front(NamedTuple):
     chart: Chart | None
 
 
-def write_workbook(path: str, name: str, schema: pa.Schema, tables: Iterable[pa.Table], front: Front | None) -> None:
-    """The tables go on sheet ``name``, and on ``name 2`` and so on when one is full."""
+def write_workbook(
+    path: str, name: str, schema: pa.Schema, tables: Iterable[pa.Table], front: Front | None, remarks: Sequence[str]
+) -> None:
+    """The tables go on sheet ``name``, and on ``name 2`` and so on when one is full.
+
+    The workbook opens on the ``remarks``, but they come last, since programs read the first sheet.
+    """
     import xlsxwriter
 
     with tempfile.TemporaryDirectory(dir=os.path.dirname(path), suffix=".tmp") as scratch:
@@ -55,6 +60,8 @@ def write_workbook(path: str, name: str, schema: pa.Schema, tables: Iterable[pa.
             too_long |= _write_sheets(book, name, schema.names, _rows(tables))
             if front and front.chart:
                 _add_chart(book, front.chart, front.summary.num_columns + 1)
+            if remarks:
+                _add_remarks(book, remarks)
             if too_long:
                 names = listed([repr(name[:80]) for name in sorted(too_long)])
                 log.warning("Cells of %s are too long for Excel, and hold a note; .csv and .parquet keep them.", names)
@@ -124,16 +131,26 @@ class _Sheet:
         else:
             self._sheet.write_string(self.rows, column, text, style or self._indented)
 
-    def finish(self) -> None:
+    def finish(self, widest: int = 40) -> None:
         self._sheet.autofilter(0, 0, self.rows - 1, len(self._header) - 1)
         for column, width in enumerate(self._widths):
-            self._sheet.set_column(column, column, min(max(width, 11), 40))
+            self._sheet.set_column(column, column, min(max(width, 11), widest))
 
 
 def _is_excel_number(value: Any) -> bool:
     if isinstance(value, float):
         return not value or _FLOAT_RANGE[0] < abs(value) < _FLOAT_RANGE[1]
     return isinstance(value, int) and abs(value) < _MAX_EXACT_INTEGER
+
+
+def _add_remarks(book: Any, remarks: Sequence[str]) -> None:
+    sheet = _Sheet(book, "verdict", ["verdict"])
+    for row, text in enumerate(remarks):
+        sheet.add(
+            [spelt_out(text)], book.add_format({"text_wrap": True, "valign": "top", "bold": not row, "indent": 1})
+        )
+    sheet.finish(widest=120)
+    book.get_worksheet_by_name("verdict").activate()
 
 
 def _add_chart(book: Any, chart: Chart, column: int) -> None:

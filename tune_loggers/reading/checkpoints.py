@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,18 +30,20 @@ class Checkpoint(NamedTuple):
     folder: StoredPath
     #: The step of the result that it was saved at, where that is known.
     step: float | None
+    #: The metric in that result, where one was asked about.
+    value: Any = None
 
 
 class Candidates(NamedTuple):
-    """The checkpoints that may stand for one row of a trial, the nearest first."""
+    """The checkpoints that may stand for a trial, the most fitting first."""
 
     saved: Sequence[Checkpoint] = ()
     #: Failing those, the newest in this directory will do.
     newest_in: StoredPath | None = None
 
 
-def turns(trial: Trial) -> NDArray[np.int64]:
-    """The rows that do not follow from the row before: the first after each PBT exploit, or other change of course."""
+def exploit_rows(trial: Trial) -> NDArray[np.int64]:
+    """The first row after each time that the trial gave up its weights: in a PBT exploit, or a reset."""
     rows = [mark.row for mark in trial.marks if mark.entry.get("cause") in (EXPLOITED, RESET)]
     if trial.run.under_pbt and not trial.run.record:
         goes_back = np.diff(trial.table[STEP].to_numpy(), prepend=0) < 0
@@ -66,24 +68,30 @@ def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
     return [(rows, resolved(trial, path)) for rows, path in marks if path and isinstance(path, str)]
 
 
+def saved_checkpoints(trial: Trial) -> list[tuple[int, Checkpoint]]:
+    """Each with the row that it is of, in order. A path that was saved to again holds the later state."""
+    steps = trial.table[STEP].to_numpy()
+    latest = {folder: rows - 1 for rows, folder in saves(trial)}
+    return [(row, Checkpoint(folder, steps[row].item())) for folder, row in sorted(latest.items(), key=lambda s: s[1])]
+
+
 def candidates(trial: Trial, row: int) -> Candidates:
     """The checkpoints at or before ``row``, less those that the trial saved before it took over other weights."""
     steps = trial.table[STEP].to_numpy()
-    start = max([0, *(turn for turn in turns(trial).tolist() if turn <= row)])
-    latest = {folder: rows for rows, folder in saves(trial)}  # A path that was saved to again holds the later state.
-    found = sorted(((rows, folder) for folder, rows in latest.items() if start < rows <= row + 1), key=lambda s: -s[0])
-    saved = [Checkpoint(folder, steps[rows - 1].item()) for rows, folder in found]
+    start = max([0, *(first for first in exploit_rows(trial).tolist() if first <= row)])
+    known = saved_checkpoints(trial)
+    saved = [checkpoint for saved_row, checkpoint in reversed(known) if start <= saved_row <= row]
     for mark in trial.marks:
         if mark.row == start and mark.entry.get("cause") == EXPLOITED and mark.entry.get("checkpoint"):
             saved.append(Checkpoint(resolved(trial, str(mark.entry["checkpoint"])), None))
     # Checkpoints that no file ties to a row are known only to be no later than the furthest row that was ever logged.
-    has_gone_back = trial.superseded or steps[row] < steps.max()
-    is_any_earlier = not latest and start == 0 and row == len(steps) - 1 and not has_gone_back
+    has_gone_back = trial.superseded or trial.is_cut or steps[row] < steps.max()
+    is_any_earlier = not known and start == 0 and row == len(steps) - 1 and not has_gone_back
     return Candidates(saved, trial.run.folder if is_any_earlier else None)
 
 
 def existing(wanted: Iterable[Candidates]) -> list[Checkpoint | None]:
-    """For each set of candidates, the nearest checkpoint that has not been deleted."""
+    """For each set of candidates, the first checkpoint that has not been deleted."""
 
     @cache
     def names(folder: StoredPath) -> frozenset[str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tune_loggers.core.columns import table_of, values_of
 from tune_loggers.core.errors import error_in_traceback
 from tune_loggers.core.flatten import flatten
-from tune_loggers.core.names import CONFIG
+from tune_loggers.core.names import CONFIG, ITERATION
 from tune_loggers.core.problems import log
 from tune_loggers.core.values import ADDRESS
 from tune_loggers.formats.record import FAILED, FINISHED, PAUSED, REPLACED, RUNNING, UNKNOWN
@@ -30,6 +30,8 @@ class RayTrial(NamedTuple):
     config: dict[str, Any]
     #: When the state that says all this was written.
     written: float
+    #: That of its last result, and 0 if it has had none.
+    iteration: int
 
 
 class Experiment:
@@ -65,12 +67,13 @@ class Experiment:
 
 def _parse_state(data: bytes, written: float) -> dict[str, RayTrial]:
     trials = {}
-    for text, _ in json.loads(data)["trial_data"]:
+    for text, progress in json.loads(data)["trial_data"]:
         state = json.loads(text)
         status, tag = _STATUSES.get(state["status"], UNKNOWN), str(state.get("experiment_tag"))
         trial_id, config = str(state["trial_id"]), state.get(CONFIG)
         config = config if isinstance(config, dict) and not _is_pickle(config) else state.get("evaluated_params")
-        trial = RayTrial(trial_id, status, tag.partition("@perturbed")[0], dict(config or {}), written)
+        iteration = int(json.loads(progress).get("last_result", {}).get(ITERATION, 0))
+        trial = RayTrial(trial_id, status, tag.partition("@perturbed")[0], dict(config or {}), written, iteration)
         trials[str(state.get("relative_logdir") or trial_id)] = trial
     return trials
 
@@ -114,17 +117,17 @@ def last_error(trial: StoredPath) -> dict[str, str] | None:
     return error_in_traceback(failure) if failure.strip() else None
 
 
-class Exploit(NamedTuple):
+class LoggedExploit(NamedTuple):
     target_tag: str
     donor_tag: str
     new_config: dict[str, Any]
 
 
-def logged_exploits(sweep: StoredPath) -> list[Exploit]:
+def logged_exploits(sweep: StoredPath) -> list[LoggedExploit]:
     """The lines of ``pbt_global.txt``. Its iterations can lag, so they are not used."""
     exploits = []
     for line in sweep.read(PBT_FILE).splitlines():
         with suppress(ValueError, TypeError, RecursionError):
             target, donor, _, _, _, config = json.loads(line)
-            exploits.append(Exploit(str(target), str(donor), flat_config(config)))
+            exploits.append(LoggedExploit(str(target), str(donor), flat_config(config)))
     return exploits

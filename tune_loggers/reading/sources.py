@@ -81,13 +81,16 @@ class Sources:
         )
         return list(self._event_parts(stretch)) if may_have_rows else []
 
-    def warn_of_missing_rows(self) -> None:
+    def missing_rows(self) -> int:
         """A file that was cut at a line's end, as by a copy that stopped, shows no damage. Only the record tells."""
-        counts = self._run.record.stretches()[-1].start
+        counts, missing = self._run.record.stretches()[-1].start, 0
         for file, texts in self._texts.items():
-            rows = sum(text.rows.table.num_rows + len(text.rows.lost) for text in texts)
-            if 0 < rows < counts.get(file, 0) and not self._run.has_warned_of(file):
-                self._run.warn(file, f"has only {rows} of the {counts[file]} results that {RECORD_FILE} counts")
+            rows = sum(text.rows.table.num_rows for text in texts)
+            if 0 < rows < counts.get(file, 0):
+                missing = max(missing, int(counts[file]) - rows)
+                if not self._run.has_warned_of(file):
+                    self._run.warn(file, f"has only {rows} of the {counts[file]} results that {RECORD_FILE} counts")
+        return missing
 
     def _has_events_beyond_text(self, stretch: Stretch) -> bool:
         """Whether the events may hold results that the text files lack.

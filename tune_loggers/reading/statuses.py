@@ -15,16 +15,26 @@ from tune_loggers.core.columns import STEP, has_column, is_config, values_of
 from tune_loggers.core.names import CONFIG, PARAMS_JSON
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.formats import record
-from tune_loggers.formats.record import ENDED, FAILED, FINISHED, OPENED, REPLACED, RESTARTED, RUNNING, UNKNOWN
+from tune_loggers.formats.record import (
+    ENDED,
+    FAILED,
+    FINISHED,
+    INTERRUPTED,
+    OPENED,
+    REPLACED,
+    RESTARTED,
+    RUNNING,
+    UNKNOWN,
+)
 from tune_loggers.reading.configs import params_of
 from tune_loggers.reading.experiment import PENDING, Experiment, RayTrial, flat_config, last_error
 from tune_loggers.reading.runs import ERROR_FILE, StoredRun
 from tune_loggers.reading.stored_path import StoredPath
-from tune_loggers.reading.trial import Trial
+from tune_loggers.reading.trial import Trial, recorded_results
 
 Config = dict[str, Any]
 
-STATUSES = (RUNNING, record.PAUSED, PENDING, FINISHED, FAILED, record.INTERRUPTED, REPLACED, UNKNOWN)
+STATUSES = (RUNNING, record.PAUSED, PENDING, FINISHED, FAILED, INTERRUPTED, REPLACED, UNKNOWN)
 #: The columns that `Statuses` looks at, where a trial has them.
 STATUS_COLUMNS = frozenset({"done", "timestamp", "trial_id"})
 
@@ -50,6 +60,13 @@ class TrialInfo:
     config: Config = field(default_factory=dict)
     #: See `Trial.part`.
     part: str = ""
+    #: How many results the files should have, and lack.
+    missing_results: int = 0
+    #: Whether a scheduler or stopper ended it; and whether that was before the others' length.
+    was_stopped: bool = False
+    stopped_early: bool = False
+    #: The nested config that it was started with. Its results' own may differ, since RLlib fills in defaults.
+    given_config: Any = None
 
     @property
     def is_sound(self) -> bool:
@@ -92,13 +109,15 @@ class Statuses:
         info = TrialInfo(run.name, self._sweep(owner), run.folder, status, error=_error(owner, status))
         info.trial_id = rays.trial_id if rays else opened.get("trial_id")
         info.tags = list(dict.fromkeys(str(tag) for entry in openings for tag in entry.get("tags") or ()))
+        info.was_stopped = status == FINISHED and bool(owner.record.last(ENDED).get("stopped"))
+        info.given_config = opened.get(CONFIG) or (rays and rays.config)
         if trial:
             _add_progress(info, trial)
             self._tables[run.name] = trial.table
         else:
-            info.first_config = info.config = flat_config(
-                opened.get(CONFIG) or params_of(run) or (rays and rays.config)
-            )
+            info.given_config = opened.get(CONFIG) or params_of(run) or info.given_config
+            info.first_config = info.config = flat_config(info.given_config)
+        info.missing_results = _missing_results(run, rays if owner is run else None, trial, status)
         if unreadable:
             info.results, info.error = None, f"cannot be read: {unreadable}"
         self._known[run.name] = sources, info
@@ -114,7 +133,8 @@ class Statuses:
                 rays, folder = experiment.trials[name], experiment.folder / name
                 shown = valid_text(posixpath.join(prefixes.get(path, ""), name))
                 if self._known.get(shown, [None])[0] != (rays.status,):
-                    info = TrialInfo(shown, self._sweeps[path], folder, rays.status, rays.trial_id)
+                    info = TrialInfo(shown, self._sweeps[path], folder, _status_without_results(rays), rays.trial_id)
+                    info.missing_results, info.given_config = rays.iteration * (rays.status == FINISHED), rays.config
                     info.first_config = info.config = flat_config(rays.config)
                     info.error = _one_line(last_error(folder)) if rays.status == FAILED else None
                     self._known[shown] = (rays.status,), info
@@ -150,9 +170,12 @@ def _status(run: StoredRun, rays: RayTrial | None, trial: Trial | None) -> str:
     status = run.record.status
     if rays and rays.status == REPLACED:
         return REPLACED
+    if rays and not trial and status in (RUNNING, UNKNOWN):
+        rays = rays._replace(status=_status_without_results(rays))
     if status == RUNNING:  # A writer that was killed never said how it ended, but Ray may have seen it since.
         since = run.record.last(OPENED, RESTARTED).get("time", 0)
-        return rays.status if rays and rays.status in (FINISHED, FAILED) and rays.written > since else RUNNING
+        has_ended = rays and rays.status in (FINISHED, FAILED, INTERRUPTED) and rays.written > since
+        return rays.status if rays and has_ended else RUNNING
     if status != UNKNOWN:
         return status
     if rays and rays.status in (FINISHED, FAILED):
@@ -162,6 +185,19 @@ def _status(run: StoredRun, rays: RayTrial | None, trial: Trial | None) -> str:
     if trial and rays and rays.status == PENDING and (_last_written(run) or 0) > rays.written:
         return RUNNING
     return rays.status if rays else UNKNOWN
+
+
+def _status_without_results(rays: RayTrial) -> str:
+    """When ``time_budget_s`` or ``fail_fast`` ends a sweep, Tune calls the trials that never ran terminated too."""
+    return INTERRUPTED if rays.status == FINISHED and not rays.iteration else rays.status
+
+
+def _missing_results(run: StoredRun, rays: RayTrial | None, trial: Trial | None, status: str) -> int:
+    reported = rays.iteration if rays and rays.status == FINISHED else 0
+    if trial is None:  # A trial that finished has had at least one.
+        return max(recorded_results(run), reported, status == FINISHED)
+    is_counted_by_ray_alone = trial.iterations is not None and not run.record
+    return trial.missing + (max(reported - (trial.iterations or 0), 0) if is_counted_by_ray_alone else 0)
 
 
 def _error(run: StoredRun, status: str) -> str | None:

@@ -11,11 +11,23 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, concatenate, floats_of, is_metric
+from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, concatenate, floats_of, floats_under, is_metric
 from tune_loggers.core.decoding import UnreadableError
-from tune_loggers.core.names import EVENTS, ITERATION, PROGRESS_FILE, RECORD_FILE
+from tune_loggers.core.names import EVENTS, ITERATION, PROGRESS_FILE, RECORD_FILE, SINCE_RESTORE
 from tune_loggers.core.options import suggestion
-from tune_loggers.formats.record import AXIS, CHECKPOINT, EXPLOITED, OPENED, REPLAYED, RESET, RESTARTED, Entry, Stretch
+from tune_loggers.formats.record import (
+    AXIS,
+    CHECKPOINT,
+    CONTINUED,
+    EXPLOITED,
+    OPENED,
+    PARTIAL,
+    REPLAYED,
+    RESET,
+    RESTARTED,
+    Entry,
+    Stretch,
+)
 from tune_loggers.reading.configs import part_of_trial, without_addresses
 from tune_loggers.reading.inference import as_steps, config_changes, guess_current_rows
 from tune_loggers.reading.request import Request
@@ -40,6 +52,29 @@ class Trial(NamedTuple):
     run: StoredRun
     #: The key that the x axis follows, or None for row numbers.
     step_key: str | None = None
+    #: How many results the run record or the iteration numbers imply, and the files lack.
+    missing: int = 0
+    #: The highest ``training_iteration``, if the rows count it one by one.
+    iterations: int | None = None
+    #: Whether the rows come from event files that hold HParams.
+    has_hparams: bool = False
+    #: Whether later rows were left out.
+    is_cut: bool = False
+
+    def only(self, keep: NDArray[np.bool_]) -> Trial:
+        """With these of its rows."""
+        kept_before = np.concatenate([[0], np.cumsum(keep)])
+        # A checkpoint goes with the row that it is of.
+        marks = [mark for mark in self.marks if mark.entry["entry"] != CHECKPOINT or keep[mark.row - 1]]
+        marks = [mark._replace(row=int(kept_before[mark.row])) for mark in marks]
+        return self._replace(table=self.table.filter(keep), marks=marks)
+
+    def until(self, step: float) -> Trial | None:
+        """With the rows up to this step, or None if there are none."""
+        keep = self.table[STEP].to_numpy() <= step
+        if keep.all():
+            return self
+        return self.only(keep)._replace(is_cut=True) if keep.any() else None
 
 
 def read_trial(run: StoredRun, request: Request) -> Trial | None:
@@ -52,29 +87,59 @@ def read_trial(run: StoredRun, request: Request) -> Trial | None:
         _check_is_empty(run)
         return None
     table = without_addresses(concatenate([part.table for part in parts]))
-    marks, superseded = _marks(run, parts), sources.superseded
+    marks = _marks(run, parts)
     keep = np.ones(table.num_rows, bool) if request.all_rows else _current_rows(run, table, parts)
-    sources.warn_of_missing_rows()
+    skipped, iterations = _skipped_iterations(run, table, marks, parts)
+    missing = max(sources.missing_rows(), skipped)
     request.names_seen.update(sources.names, table.column_names)
     table = _with_chosen_axes(table, parts, request, sources.names)
     table = with_first(table, TRIAL, pa.repeat(run.name, table.num_rows))
     table = table.select([index for index, name in enumerate(table.column_names) if request.keeps(name)])
-    if not keep.all():
-        table, superseded = table.filter(keep), superseded + int((~keep).sum())
-        kept_before = np.concatenate([[0], np.cumsum(keep)])
-        marks = [mark._replace(row=int(kept_before[mark.row])) for mark in marks if _is_current(mark, keep)]
     may_be_sub_run = not run.record and (parts[0].file == EVENTS or METRICS_FILE in run.logs.get(PROGRESS_FILE, ()))
     part = part_of_trial(run, sources.hparams) if may_be_sub_run else ""
-    return Trial(run.name, table, superseded, part, marks, run, request.step_key or parts[-1].step_key)
+    superseded, step_key = sources.superseded + int((~keep).sum()), request.step_key or parts[-1].step_key
+    trial = Trial(run.name, table, superseded, part, marks, run, step_key, missing, iterations, bool(sources.hparams))
+    return trial if keep.all() else trial.only(keep)
+
+
+def _skipped_iterations(
+    run: StoredRun, table: pa.Table, marks: Sequence[Mark], parts: Sequence[Part]
+) -> tuple[int, int | None]:
+    """How many iterations have no row, and the highest. Nothing is implied unless the rows count one by one."""
+    iterations, since_restore = floats_under(table, ITERATION), floats_under(table, SINCE_RESTORE)
+    may_be_filtered = any(part.file == EVENTS or run.record.about(part.file, PARTIAL) for part in parts)
+    if may_be_filtered or not np.isfinite(iterations).all():
+        return 0, None
+    strides = np.diff(iterations)
+    if not (np.median(strides) == 1 if strides.size else np.isfinite(since_restore[0])):
+        return 0, None
+    # Gaps are below the highest iteration so far only after a replay, or in a file that someone has sorted.
+    gaps = np.diff(np.maximum.accumulate(iterations), prepend=0) - 1
+    # A trial that takes over other weights carries on their count, so only the rows since then can be missing.
+    may_jump = np.full(len(gaps), run.under_pbt and not run.record)
+    may_jump[[row for row, entry in marks if _is_from_elsewhere(entry)]] = True
+    gaps = np.where(may_jump, np.minimum(gaps, np.nan_to_num(since_restore - 1)), gaps)
+    skipped = min(gaps.clip(0).sum(), iterations.max() - len(np.unique(iterations[iterations > 0])))
+    return max(int(skipped), 0), int(iterations.max())
+
+
+def _is_from_elsewhere(entry: Entry) -> bool:
+    """Whether a restart is from weights that the run did not save itself, whose path would be a bare name."""
+    return entry.get("cause") in (EXPLOITED, RESET) or "/" in str(entry.get("checkpoint"))
 
 
 def _check_is_empty(run: StoredRun) -> None:
     """A run that gave no rows may have some that could not be read."""
     if run.failures:
         raise UnreadableError("; ".join(f"{name}: {cause}" for name, cause in run.failures.items()))
-    counts = run.record.stretches()[-1].start
-    if count := max((counts.get(file, 0) for file in run.record.written_files() if not run.only_file), default=0):
+    if count := recorded_results(run):
         raise UnreadableError(f"{RECORD_FILE} counts {count} result(s), but their files are missing or empty")
+
+
+def recorded_results(run: StoredRun) -> int:
+    """How many results the run had when it was last opened or closed."""
+    counts = run.record.stretches()[-1].start
+    return int(max((counts.get(file, 0) for file in run.record.written_files() if not run.only_file), default=0))
 
 
 def _with_chosen_axes(table: pa.Table, parts: Sequence[Part], request: Request, names: set[str]) -> pa.Table:
@@ -115,11 +180,6 @@ def _stretches(run: StoredRun) -> list[Stretch]:
     return [stretch._replace(end={**stretch.end, **dict.fromkeys(rays, -math.inf)}) for stretch in stretches]
 
 
-def _is_current(mark: Mark, keep: NDArray[np.bool_]) -> bool:
-    """A checkpoint goes with the row that it belongs to."""
-    return mark.entry["entry"] != CHECKPOINT or bool(keep[mark.row - 1])
-
-
 def _marks(run: StoredRun, parts: Sequence[Part], kinds: Sequence[str] = (RESTARTED, CHECKPOINT)) -> list[Mark]:
     marks, rows_before = [], 0
     for part in parts:
@@ -127,13 +187,18 @@ def _marks(run: StoredRun, parts: Sequence[Part], kinds: Sequence[str] = (RESTAR
             # A checkpoint stands after its row, and any other entry before its own.
             own_row = number - (entry["entry"] == CHECKPOINT)
             if part.numbers[0] <= own_row <= part.numbers[-1]:
-                marks.append(Mark(rows_before + int(np.searchsorted(part.numbers, number)), entry))
+                row = int(np.searchsorted(part.numbers, number))
+                # Replaying a PBT schedule restarts a trial from its own latest checkpoint, which is no exploit.
+                is_own = entry.get("cause") == EXPLOITED and "/" not in str(entry.get("checkpoint"))
+                if is_own and row and part.iterations[row] == part.iterations[row - 1] + 1:
+                    entry = entry | {"cause": CONTINUED, "donor": None}  # noqa: PLW2901
+                marks.append(Mark(rows_before + row, entry))
         rows_before += len(part.numbers)
     return marks
 
 
 def _current_rows(run: StoredRun, table: pa.Table, parts: Sequence[Part]) -> NDArray[np.bool_]:
-    """A replay from iteration n supersedes the rows from n on, back to where the run last took another course."""
+    """A replay from iteration n supersedes the rows from n on, back to where the run last gave up its weights."""
     steps, iterations = table[STEP].to_numpy(), np.concatenate([part.iterations for part in parts])
     unrecorded = np.concatenate([np.full(len(part.numbers), not part.is_recorded) for part in parts])
     restarts = _marks(run, parts, [RESTARTED])
@@ -145,11 +210,11 @@ def _current_rows(run: StoredRun, table: pa.Table, parts: Sequence[Part]) -> NDA
     if unrecorded.any():
         keep = guess_current_rows(table, unrecorded, run.under_pbt, _exploits(run), partial(run.warn, parts[-1].file))
     keep = np.ones(len(steps), bool) if keep is None else keep
-    turns = np.flatnonzero(config_changes(table) & unrecorded).tolist() if restarts and unrecorded.any() else []
-    turns += [row for row, entry in restarts if entry.get("cause") in (EXPLOITED, RESET)]
+    exploits = np.flatnonzero(config_changes(table) & unrecorded).tolist() if restarts and unrecorded.any() else []
+    exploits += [row for row, entry in restarts if entry.get("cause") in (EXPLOITED, RESET)]
     for row, entry in restarts:
         if entry.get("cause") == REPLAYED:
-            since = slice(max([0, *(turn for turn in turns if turn <= row)]), row)
+            since = slice(max([0, *(first for first in exploits if first <= row)]), row)
             by_iteration = iterations[since] - iterations[row]
             keep[since] &= np.where(np.isnan(by_iteration), steps[since] < steps[row], by_iteration < 0)
     return keep

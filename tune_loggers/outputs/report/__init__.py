@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tune_loggers.analysis.curves import Criterion, Direction, Metrics
-from tune_loggers.analysis.seeds import Grouping, Over
+from tune_loggers.analysis.scores import Metrics, Modes
+from tune_loggers.analysis.seeds import Over
 from tune_loggers.analysis.where import Where
 from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
@@ -41,12 +41,13 @@ class Report:
 def report_results(
     path: Paths,
     metric: Metrics,
-    mode: Direction,
+    mode: Modes,
     output: StrPath | None = None,
     *,
     over: Over = None,
     by: str | None = None,
     rank_by: str = "best",
+    at: float | None = None,
     include: Globs = None,
     title: str | None = None,
     where: Where = None,
@@ -68,22 +69,22 @@ def report_results(
         output: The ``.html`` file to write, or None for none.
         over: Combine the trials that differ only in this config key, or these keys.
         by: ``"sweep"`` never combines trials of different sweeps.
-        rank_by: ``"best"``, ``"last"``, or the mean of the last N values, as in ``"last:5"``.
+        rank_by: What to rank by, as in `summarize_results`.
+        at: Count only the rows up to this step, which compares trials of different lengths fairly.
         include: Globs on further metrics whose curves to embed, beyond the few that are chosen by default.
         title: The page's heading. By default, the sweep's name.
         where: Keep the trials that meet this condition, such as ``"lr<0.01"``, or all of a list.
         step_key: The column to use as the x axis, instead of the automatic one.
         force: Replace ``output`` if it exists.
         filesystem: The ``pyarrow.fs`` or fsspec file system that ``path`` is on.
-        strict: Raise ``ValueError`` if a trial cannot be read, instead of saying so on the page.
+        strict: Raise ``ValueError`` if a trial cannot be read or lacks results, instead of saying so on the page.
         progress: Show a progress bar, if standard error is a terminal.
     """
     require_extra()
     target = None if output is None else OutputFile(output, (".html", ".htm"), force)
-    criterion, grouping = Criterion.for_ranking(metric, mode, rank_by), Grouping(over, by)
     with _warnings() as warnings:
         reading = {"step_key": step_key, "filesystem": filesystem, "strict": strict, "progress": progress}
-        findings = gather(path, criterion, grouping, include, where, reading)
+        findings = gather(path, metric, mode, include, over=over, by=by, rank_by=rank_by, at=at, where=where, **reading)
     page = render(findings, title, warnings)
     if target is not None:
         with target.writing() as temporary, open(temporary, "w", encoding="utf-8", errors="backslashreplace") as file:

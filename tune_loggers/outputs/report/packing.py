@@ -41,10 +41,10 @@ class PackedCurves:
         self._indices: dict[str, int] = {}  # Equal arrays, such as most trials' steps, are stored once.
         self._is_thinned = False
         self.metrics: list[dict[str, Any]] = []
-        standings, board = findings.standings, findings.board
-        lines = len(standings) + len(board.places) * board.is_grouped
+        scores, board = findings.sweep.scores, findings.sweep.board
+        lines = len(scores) + len(board.rows) * board.is_grouped
         self._limit = int(np.clip(_POINTS_PER_METRIC // max(lines, 1), _MIN_POINTS, _MAX_POINTS))
-        is_small = sum(standing.trial.results or 0 for standing in standings) <= _SMALL_SWEEP_RESULTS
+        is_small = sum(score.trial.results or 0 for score in scores) <= _SMALL_SWEEP_RESULTS
         for name in [*findings.asked, *findings.optional]:
             before = dict(self._indices)
             packed = self._metric(name)
@@ -68,13 +68,13 @@ class PackedCurves:
         return " ".join([chosen if shown < total else "", thinned if self._is_thinned else ""]).strip()
 
     def _metric(self, name: str) -> dict[str, Any]:
-        standings, board = self._findings.standings, self._findings.board
-        lines = {s: trial_line(s.curves[name]) for s in standings if name in s.curves and s.trial.status != REPLACED}
+        scores, board = self._findings.sweep.scores, self._findings.sweep.board
+        lines = {s: trial_line(s.curves[name]) for s in scores if name in s.curves and s.trial.status != REPLACED}
         means = [
-            mean_line([lines[member] for member in place.members if member.trial.is_sound and member in lines])
-            for place in (board.places if board.is_grouped else ())
+            mean_line([lines[member] for member in row.members if member.trial.is_sound and member in lines])
+            for row in (board.rows if board.is_grouped else ())
         ]
-        trials = [self._line(lines[standing]) if standing in lines else None for standing in standings]
+        trials = [self._line(lines[score]) if score in lines else None for score in scores]
         return {"name": name, "trials": trials, "means": list(map(self._line, means))}
 
     def _line(self, line: Line) -> list[int] | None:

@@ -1,4 +1,4 @@
-"""Every result under a path."""
+"""Read the trials under a path, side by side."""
 
 from __future__ import annotations
 
@@ -8,66 +8,22 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
-from tune_loggers.core.columns import WALL_TIME, Wanted, concatenate, to_dataframe, with_config_last
+from tune_loggers.core.columns import WALL_TIME, Wanted
 from tune_loggers.core.decoding import UnreadableError
-from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
 from tune_loggers.reading.kept import Kept, Outcome, carried_over
 from tune_loggers.reading.progress import with_progress
 from tune_loggers.reading.request import Request
 from tune_loggers.reading.runs import StoredRun
 from tune_loggers.reading.search import REQUESTS_AT_ONCE, Paths, as_list, find_runs
-from tune_loggers.reading.selection import Selection
 from tune_loggers.reading.trial import Trial, read_trial
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _MAX_THREADS = 8
-
-
-def read_results(
-    path: Paths,
-    *,
-    all_rows: bool = False,
-    include: Globs = None,
-    exclude: Globs = None,
-    step_key: str | None = None,
-    wall_time: bool = False,
-    filesystem: Any = None,
-    strict: bool = False,
-) -> pd.DataFrame:
-    """One row per result: ``trial``, ``step``, the metrics, and ``config/...`` columns.
-
-    Args:
-        path: A log file, a trial, an experiment or any tree of them, local or a URI, or a list of those.
-        all_rows: Keep the rows that a restore replayed. Otherwise ``attrs["superseded_rows"]`` counts them.
-        include: Globs on the names of the columns to read. The config columns stay unless a pattern
-            starts with ``config``.
-        exclude: Globs on the names of columns to leave out.
-        step_key: The column to use as ``step``, such as ``"time_total_s"``, instead of the automatic axis.
-        wall_time: Add a ``wall_time`` column: when each row was logged, in seconds since 1970.
-        filesystem: The ``pyarrow.fs`` or fsspec file system that ``path`` is on.
-        strict: Raise ``ValueError`` if a trial cannot be read. Otherwise it is left out with a warning, and
-            ``attrs["unreadable"]`` maps its name to the cause.
-    """
-    selection = Selection(include, exclude, wall_time)
-    reader = Reader(
-        path, all_rows=all_rows, columns=selection.keeps, step_key=step_key, wall_time=wall_time, filesystem=filesystem
-    )
-    tables, superseded = [], 0
-    for trial in reader.trials():
-        tables.append(selection.apply(trial))
-        superseded += trial.superseded
-    selection.check(reader.column_names)
-    reader.finish(strict)
-    frame: pd.DataFrame = to_dataframe(with_config_last(concatenate(tables)))
-    frame.attrs.update(superseded_rows=superseded, unreadable=reader.unreadable)
-    return frame
+_MAX_NAMED = 10
 
 
 class Reader:
@@ -96,6 +52,8 @@ class Reader:
         self.runs = self._find()
         #: Why a run was left out, by its name.
         self.unreadable: dict[str, str] = {}
+        #: How many results a run's files lack, by its name.
+        self.incomplete: dict[str, int] = {}
 
     @property
     def column_names(self) -> set[str]:
@@ -108,6 +66,7 @@ class Reader:
         for run, outcome in zip(with_progress(runs, "Reading", progress), self._outcomes(runs), strict=True):
             if isinstance(outcome, Trial):
                 tally.add(outcome, self._request.wall_time)
+                self.incomplete.update({run.name: outcome.missing} if outcome.missing else {})
                 yield outcome
             elif outcome is not None:
                 self.unreadable[run.name] = outcome
@@ -133,13 +92,22 @@ class Reader:
         self.unreadable = {kept.run.name: kept.outcome for kept in self._kept if isinstance(kept.outcome, str)}
         return [kept.outcome for kept in self._kept if isinstance(kept.outcome, Trial)]
 
-    def finish(self, strict: bool = False) -> None:
-        """Say which runs were left out as unreadable. Under ``strict`` that is a ``ValueError``."""
-        if self.unreadable:
-            message = f"Left out {len(self.unreadable)} of {len(self.runs)} runs as unreadable: {self._causes()}."
-            if strict:
-                raise ValueError(message)
-            log.warning("%s", message)
+    def finish(self, strict: bool = False, expects_all_rows: bool = True) -> None:
+        """Warn of the `problems`. Under ``strict`` they are a ``ValueError``."""
+        problems = list(self.problems())
+        if strict and problems:
+            raise ValueError(" ".join(message for message, _ in problems))
+        for message, names in problems:
+            (log.warning if expects_all_rows or names[0] in self.unreadable else log.info)("%s", message)
+
+    def problems(self) -> Iterator[tuple[str, list[str]]]:
+        """Sentences on what the files lack, each with the names of the runs that it is about."""
+        if names := [name for name in self.incomplete if name not in self.unreadable]:
+            counts = ", ".join(f"{name} ({self.incomplete[name]:,})" for name in names[:_MAX_NAMED])
+            more = f", and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
+            yield f"Results are missing from the files of {len(names):,} trial(s): {counts}{more}.", names
+        if names := list(self.unreadable):
+            yield f"Left out {len(names)} of {len(self.runs)} runs as unreadable: {self._causes()}.", names
 
     def _causes(self) -> str:
         names_by_cause = defaultdict(list)

@@ -1,0 +1,300 @@
+"""How each trial did by a metric: its curve, its score, and the checkpoints that may stand for it."""
+
+from __future__ import annotations
+
+import math
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tune_loggers.analysis.names import figure
+from tune_loggers.analysis.statistics import on_grid
+from tune_loggers.core.columns import MIXED, STEP, floats_of, has_column, may_hold_numbers, values_of
+from tune_loggers.formats.record import REPLACED
+from tune_loggers.reading.checkpoints import Candidates, candidates, exploit_rows, saved_checkpoints
+from tune_loggers.reading.statuses import Config, TrialInfo, config_at
+from tune_loggers.reading.trial import Trial
+
+Direction = Literal["min", "max"]
+Metrics = str | Iterable[str]
+Modes = Direction | Iterable[Direction]
+
+_RANK_BY = re.compile(r"best|auc|last(:[1-9]\d*)?|reach:[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+# What people log for a metric beside their HParams, since TensorBoard shows no column for it otherwise.
+_PLACEHOLDERS = (0, -1)
+
+
+@dataclass
+class Curve:
+    """The rows of a trial that have a metric. NaN counts as a value."""
+
+    steps: NDArray[Any] = field(default_factory=lambda: np.empty(0, np.int64))
+    values: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
+    #: For each point, how many exploits came before it. Points are joined only while this stays the same.
+    exploits: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
+
+    def until(self, step: float) -> Curve:
+        kept = self.steps <= step
+        return Curve(self.steps[kept], self.values[kept], self.exploits[kept])
+
+
+@dataclass(eq=False)
+class TrialScore:
+    """How one trial did by a `Criterion`. Values are exact, and None where the trial has none.
+
+    The *deciding row* is the best one, or the one that the ranking goes by: the last, or the first to reach a value.
+    """
+
+    trial: TrialInfo
+    curves: dict[str, Curve]
+    #: At the deciding row.
+    config: Config
+    #: What the trial is ranked by.
+    value: Any = None
+    step: float | None = None
+    best: Any = None
+    best_step: float | None = None
+    last: Any = None
+    diverged: bool = False
+    #: Each further metric's value beside the deciding row, and the step that it was logged at.
+    further: dict[str, tuple[Any, float]] = field(default_factory=dict)
+    checkpoints: Candidates = field(default_factory=Candidates)
+    #: The highest step of the rows that count.
+    length: float = 0
+    step_key: str | None = None
+    has_exploits: bool = False
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.trial.is_sound and is_finite(self.value)
+
+
+def is_finite(value: Any) -> bool:
+    return math.isfinite(value) if isinstance(value, float) else value is not None
+
+
+class Criterion:
+    """What makes one trial better than another. The first metric decides, and the others are shown beside it."""
+
+    def __init__(self, metric: Metrics, mode: Modes | None, rank_by: str = "best") -> None:
+        metrics = [metric] if isinstance(metric, str) else list(metric)
+        if not metrics or not all(isinstance(name, str) for name in metrics):
+            raise ValueError(f"'metric' must be a name or a list of names, not {metric!r}.")
+        modes: list[Any] = list(mode) if isinstance(mode, (list, tuple)) else [] if mode is None else [mode]
+        if not all(one in ("min", "max") for one in modes):
+            raise ValueError(f"'mode' must be 'min' or 'max', not {mode!r}.")
+        if len(modes) > 1 and len(modes) != len(metrics):
+            raise ValueError(f"Give one mode, or one for each metric: there are {len(modes)} for {len(metrics)}.")
+        if not _RANK_BY.fullmatch(str(rank_by)):
+            choices = "'best', 'last', the mean of the last N as in 'last:5', 'auc', or 'reach:VALUE'"
+            raise ValueError(f"Rank by {choices}, not {rank_by!r}.")
+        self.metrics, self.metric = list(dict.fromkeys(metrics)), metrics[0]
+        #: Of the first metric alone, or of each.
+        self.modes: dict[str, Direction] = dict(zip(metrics, modes, strict=False))
+        self.mode = self.modes.get(self.metric)
+        self.kind, _, argument = (rank_by if self.mode else "last").partition(":")
+        self._window = int(argument or 1) if self.kind == "last" else 1
+        self._target = float(argument) if self.kind == "reach" else math.nan
+        self.column = f"last_{self._window}" if self._window > 1 else self.kind
+        #: The first and last step that an ``auc`` is of.
+        self.shared_steps: tuple[float, float] | None = None
+
+    def __str__(self) -> str:
+        if self.kind == "reach":
+            return f"first step with {self.metric} {'<=' if self.mode == 'min' else '>='} {figure(self._target)}"
+        if self.kind == "auc":
+            first, last = map(figure, self.shared_steps or (0, 0))
+            return f"mean {self.metric} over steps {first} to {last}"
+        if self.kind == "last":
+            return (
+                f"mean of the last {self._window} values of {self.metric}"
+                if self._window > 1
+                else f"last {self.metric}"
+            )
+        return f"{'lowest' if self.mode == 'min' else 'highest'} {self.metric}"
+
+    @property
+    def sign(self) -> int:
+        """A trial's value times this is the lower, the better the trial is."""
+        return 1 if self.mode == "min" or self.kind == "reach" else -1
+
+    def score(self, info: TrialInfo, trial: Trial | None, also: Sequence[str] = ()) -> TrialScore:
+        """``also`` names further metrics whose curves to keep. An ``auc`` is left to `set_aucs`."""
+        score = TrialScore(info, {name: Curve() for name in [*self.metrics, *also]}, info.first_config)
+        if trial is None:
+            return score
+        table, exploits = trial.table, exploit_rows(trial)
+        steps, rows = table[STEP].to_numpy(), {name: measured_rows(trial, name) for name in score.curves}
+        for name, at in rows.items():
+            if at.size:
+                counts = np.searchsorted(exploits, at, "right").astype(np.int32)
+                score.curves[name] = Curve(steps[at], _floats(table[name])[at], counts)
+        score.length, score.step_key, score.has_exploits = steps.max().item(), trial.step_key, bool(exploits.size)
+        if not rows[self.metric].size or info.status == REPLACED:
+            return score
+        row = self._fill_in(score, table[self.metric], rows[self.metric])
+        if row is None:
+            return score
+        score.step, score.config = steps[row].item(), config_at(table, row)
+        score.checkpoints = self._checkpoints(trial, row, rows[self.metric])
+        # A further metric must be of the same weights: since the last exploit, and before the next or a later value.
+        start = exploits[exploits <= row].max(initial=0)
+        end = min(later[later > row].min(initial=len(steps)) for later in (exploits, rows[self.metric]))
+        for name in self.metrics[1:]:
+            beside = _row_beside(row, rows[name][(rows[name] >= start) & (rows[name] < end)], steps)
+            if beside is not None:
+                score.further[name] = _exact(table[name], beside), steps[beside].item()
+        return score
+
+    def _fill_in(self, score: TrialScore, column: Any, rows: NDArray[np.intp]) -> int | None:
+        """Set the score's values, and return the deciding row."""
+        curve, best_row = score.curves[self.metric], None
+        score.last, score.diverged = _exact(column, rows[-1]), has_diverged(curve.values, self.mode)
+        if self.mode and (best := self._best(curve)) is not None:
+            # Large integers that differ can be the same float, so the exact values settle a tie.
+            tied = np.flatnonzero(curve.values == best)
+            exact = values_of(column.take(rows[tied]))
+            score.best = (min if self.mode == "min" else max)(exact)
+            point = tied[exact.index(score.best)]
+            best_row, score.best_step = int(rows[point]), curve.steps[point].item()
+        exact_values = {"best": score.best, "last": score.last}
+        score.value = exact_values[self.column] if self.column in exact_values else self.value_of(curve)
+        if self.kind == "reach" and is_finite(score.value):
+            return int(rows[self._reaches(curve).argmax()])
+        return int(rows[-1]) if self.kind == "last" else best_row
+
+    def value_of(self, curve: Curve) -> float | None:
+        """What a trial with this curve is ranked by. One that never reaches its target takes infinitely long."""
+        if not curve.steps.size:
+            return None
+        if self.kind == "best":
+            return self._best(curve)
+        if self.kind == "reach":
+            return next(iter(curve.steps[self._reaches(curve)].tolist()), math.inf)
+        if self.kind == "auc":
+            return _mean_between(curve, *self.shared_steps) if self.shared_steps else None
+        # Values before the last exploit are those of other weights.
+        with np.errstate(all="ignore"):
+            return float(curve.values[curve.exploits == curve.exploits[-1]][-self._window :].mean())
+
+    def _best(self, curve: Curve) -> float | None:
+        finite = curve.values[np.isfinite(curve.values)]
+        return float(finite.min() if self.mode == "min" else finite.max()) if finite.size else None
+
+    def _reaches(self, curve: Curve) -> NDArray[np.bool_]:
+        reaches = curve.values <= self._target if self.mode == "min" else curve.values >= self._target
+        return np.asarray(reaches & np.isfinite(curve.values))
+
+    def set_aucs(self, scores: Sequence[TrialScore]) -> None:
+        """The steps are those that all share, but a trial that failed or diverged does not shorten them."""
+        valued = [score for score in scores if score.best is not None]
+        healthy = [score for score in valued if score.trial.is_sound and not score.diverged] or valued
+        curves = [score.curves[self.metric] for score in healthy]
+        if not curves:
+            return
+        measured = [curve.steps[np.isfinite(curve.values)] for curve in curves]
+        first, last = max(steps.min().item() for steps in measured), min(steps.max().item() for steps in measured)
+        if first > last:
+            raise ValueError(f"The trials share no steps of {self.metric!r}; --where chooses some that do.")
+        self.shared_steps = first, last
+        for score in valued:
+            score.value = self.value_of(score.curves[self.metric])
+
+    def _checkpoints(self, trial: Trial, row: int, measured: NDArray[np.intp]) -> Candidates:
+        """The best-scoring first, and then those at or before the deciding row whose own score is not known."""
+        column, steps = trial.table[self.metric], trial.table[STEP].to_numpy()
+        scored, diverged = {}, set()
+        for saved_row, checkpoint in saved_checkpoints(trial):
+            own = _row_beside(saved_row, measured, steps)
+            if own is not None and steps[own] == steps[saved_row]:
+                if is_finite(value := _exact(column, own)):
+                    scored[checkpoint.folder] = checkpoint._replace(value=value)
+                else:
+                    diverged.add(checkpoint.folder)
+        nearest = candidates(trial, row)
+        saved = [scored.get(one.folder, one) for one in nearest.saved if one.folder not in diverged]
+        if self.kind != "last":  # Whoever ranks by the last value has not asked for a lucky earlier one.
+            sign = 1 if self.mode == "min" else -1
+            saved = sorted(scored.values(), key=lambda one: sign * one.value) + [s for s in saved if s.value is None]
+        return nearest._replace(saved=saved)
+
+
+def has_diverged(values: NDArray[np.float64], mode: Direction | None) -> bool:
+    """Whether a curve ends in NaN or infinity, or ever had the infinity that would beat every real value."""
+    unbeatable = {"min": -math.inf, "max": math.inf, None: math.nan}[mode]
+    return bool(values.size and (not math.isfinite(values[-1]) or (values == unbeatable).any()))
+
+
+def measured_rows(trial: Trial, name: str) -> NDArray[np.intp]:
+    """The rows in which a metric was measured, and not only filled in."""
+    if not (has_column(trial.table, name) and may_hold_numbers((column := trial.table[name]).type)):
+        return np.empty(0, np.intp)
+    if column.type == MIXED:
+        rows = np.flatnonzero([isinstance(value, (int, float)) for value in values_of(column)])
+    else:
+        rows = np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False))
+    may_begin_with_placeholder = trial.has_hparams and rows.size > (trial.part != "hparams")
+    if (
+        may_begin_with_placeholder
+        and _exact(trial.table[STEP], rows[0]) == 0
+        and _exact(column, rows[0]) in _PLACEHOLDERS
+    ):
+        rows = rows[1:]
+    if name.startswith("evaluation/") and rows.size:
+        rows = rows[_is_fresh(floats_of(column)[rows], config_at(trial.table, 0).get("config/evaluation_interval"))]
+    return rows
+
+
+def _is_fresh(values: NDArray[np.float64], interval: Any) -> NDArray[np.bool_]:
+    """RLlib repeats an evaluation's results until the next. Equal values an ``interval`` apart are two evaluations."""
+    starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
+    if type(interval) is not int or interval < 1:
+        # The first stretch may have begun before the log did, and the last may be unfinished.
+        lengths = np.diff(starts)[np.isfinite(values[starts[:-1]])]
+        interval = (lengths[1:] if len(lengths) > 1 else lengths).min(initial=len(values))
+    rows = np.arange(len(values))
+    return np.asarray((rows - starts[np.searchsorted(starts, rows, "right") - 1]) % interval == 0)
+
+
+def _mean_between(curve: Curve, first: float, last: float) -> float:
+    """The area under the curve over the width. NaN unless the curve has finite values that span these steps."""
+    finite = np.isfinite(curve.values)
+    steps = np.unique(curve.steps[finite])
+    if not steps.size or steps[0] > first or steps[-1] < last:
+        return math.nan
+    grid = np.unique(steps.clip(first, last))
+    values = np.interp(grid, steps, on_grid(curve.steps[finite], curve.values[finite], steps))
+    if first == last:
+        return float(values[0])
+    with np.errstate(all="ignore"):
+        return float(np.sum((values[1:] / 2 + values[:-1] / 2) * (np.diff(grid) / (last - first))))
+
+
+def _floats(column: Any) -> NDArray[np.float64]:
+    """An integer beyond the range of floats is still finite."""
+    floats = floats_of(column)
+    if column.type == MIXED:
+        is_integer = [isinstance(value, int) for value in values_of(column)]
+        floats = np.where(is_integer, floats.clip(-sys.float_info.max, sys.float_info.max), floats)
+    return floats
+
+
+def _row_beside(row: int, others: NDArray[np.intp], steps: NDArray[Any]) -> int | None:
+    """Which of another metric's rows goes with ``row``: one at the same step, or else the last before it.
+
+    Lightning logs the validation and the training metrics of one step in two rows, in either order.
+    """
+    after = int(np.searchsorted(others, row, "right"))
+    nearest = others[max(after - 1, 0) : after + 1]
+    chosen = [other for other in nearest if steps[other] == steps[row]] or [other for other in nearest if other < row]
+    return int(chosen[0]) if chosen else None
+
+
+def _exact(column: pa.ChunkedArray, row: int) -> Any:
+    return values_of(column.slice(row, 1))[0]

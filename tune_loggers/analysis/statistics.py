@@ -1,0 +1,160 @@
+"""What the spread between seeds says: means, intervals, and whether one config is ahead of another."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+#: A p-value below this is a clear difference, and an interval covers the rest.
+LEVEL = 0.05
+
+
+class Moments:
+    """Mean, sample standard deviation and count of arrays added one at a time. NaN is a gap."""
+
+    def __init__(self, size: int) -> None:
+        self.count = np.zeros(size, np.int64)
+        self._sum = np.zeros(size)
+        self._squares = np.zeros(size)  # around the running mean, which is stable where raw squares are not
+
+    def add(self, values: NDArray[np.float64]) -> None:
+        present = ~np.isnan(values)
+        with np.errstate(all="ignore"):
+            before = np.where(self.count > 0, self.mean, values)
+            self.count += present
+            self._sum += np.where(present, values, 0)
+            self._squares += np.where(present, (values - before) * (values - self.mean), 0)
+
+    @property
+    def mean(self) -> NDArray[np.float64]:
+        return np.where(self.count > 0, self._sum / np.maximum(self.count, 1), np.nan)
+
+    @property
+    def std(self) -> NDArray[np.float64]:
+        return np.where(self.count > 1, np.sqrt(np.abs(self._squares) / np.maximum(self.count - 1, 1)), np.nan)
+
+    @property
+    def margin(self) -> NDArray[np.float64]:
+        """Half the width of the mean's 95% interval, by Student's t."""
+        counts, at = np.unique(np.maximum(self.count, 2), return_inverse=True)
+        return np.asarray((_t_quantile(counts - 1) / np.sqrt(counts))[at] * self.std)
+
+
+def _t_quantile(freedom: Any, intervals: int = 1) -> Any:
+    """How many standard errors wide each of so many intervals must be, for all to hold at once."""
+    from scipy.special import stdtrit
+
+    return stdtrit(freedom, 1 - LEVEL / 2 / intervals)
+
+
+class Sample:
+    """The values of one config's trials. ``seeds`` has, for each, the values of the keys that were combined over."""
+
+    def __init__(self, values: Sequence[float], seeds: Sequence[tuple[Any, ...]] = ()) -> None:
+        self.values, self.seeds, self.count = list(values), list(seeds), len(values)
+        with np.errstate(all="ignore"):
+            self.mean = float(np.mean(values)) if self.count else math.nan
+            self.std = float(np.std(values, ddof=1)) if self.count > 1 else math.nan
+
+    @property
+    def error(self) -> float:
+        """The standard error of the mean."""
+        return self.std / math.sqrt(self.count) if self.count else math.nan
+
+    @property
+    def margin(self) -> float:
+        """Half the width of the mean's 95% interval, by Student's t."""
+        return float(_t_quantile(self.count - 1)) * self.error if self.count > 1 else math.nan
+
+    def by_seed(self, keys: slice) -> dict[tuple[Any, ...], list[float]]:
+        found = defaultdict(list)
+        for seed, value in zip(self.seeds, self.values, strict=False):
+            found[seed[keys]].append(value)
+        return found
+
+
+class Comparison(NamedTuple):
+    #: The first mean less the second, on the seeds that were compared.
+    difference: float
+    #: Two-sided. NaN where a side has fewer than two values.
+    p_value: float
+    is_paired: bool = False
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether the first is clearly the lower."""
+        return self.difference < 0 and self.p_value < LEVEL
+
+
+def compare(first: Sample, second: Sample) -> Comparison:
+    """Whether two configs differ: by Welch's test, and by pairs too where they share seeds or environments.
+
+    Pairs see a gap that a shared seed effect hides from Welch's test, which is the stronger where there is no such
+    effect. The smaller p-value counts, doubled because there were two chances.
+    """
+    width = len(first.seeds[0]) if first.seeds else 0
+    # Configs that share no (seed, environment) may still share the environments.
+    for keys in [slice(0, width), *(slice(at, at + 1) for at in range(width) if width > 1)]:
+        one, other = first.by_seed(keys), second.by_seed(keys)
+        shared = [seed for seed in one if seed in other]
+        if len(shared) >= 2 and len(shared) > min(len(one), len(other)) / 2:
+            # Only the shared ones count: a config that skipped a hard environment is not the better for that.
+            first, second = (Sample([value for seed in shared for value in side[seed]]) for side in (one, other))
+            gaps = Sample([sum(one[seed]) / len(one[seed]) - sum(other[seed]) / len(other[seed]) for seed in shared])
+            if is_tie(first.mean, second.mean):
+                return Comparison(0, 1, True)
+            paired = _p_value(gaps.mean, gaps.error, gaps.count - 1)
+            unpaired = _welch(first, second) if (first.mean - second.mean) * gaps.mean > 0 else 1
+            return Comparison(gaps.mean, float(np.minimum(2 * np.minimum(paired, unpaired), 1)), True)
+    return Comparison(0 if is_tie(first.mean, second.mean) else first.mean - second.mean, _welch(first, second))
+
+
+def is_tie(one: float, other: float) -> bool:
+    """Means of equal values differ by rounding."""
+    return math.isclose(one, other, rel_tol=1e-12)
+
+
+def _welch(first: Sample, second: Sample) -> float:
+    error = math.hypot(first.error, second.error)
+    if not math.isfinite(error):
+        return math.nan
+    if is_tie(first.mean, second.mean):
+        return 1
+    shares = sum((side.error / error) ** 4 / (side.count - 1) for side in (first, second)) if error else 1
+    return _p_value(first.mean - second.mean, error, 1 / shares)
+
+
+def _p_value(difference: float, error: float, freedom: float) -> float:
+    from scipy.special import stdtr
+
+    return float(2 * stdtr(freedom, -abs(difference) / error)) if error else 0
+
+
+def winner_interval(contenders: Sequence[Sample]) -> tuple[float, float] | None:
+    """A 95% interval for the true mean of the first, allowing for its having been picked as the best of them.
+
+    Any contender could have won, so the interval is as wide as it takes to cover all of them at once (Bonferroni).
+    Their variances are pooled, since a few seeds estimate one badly. Configs need not vary alike, so the result is
+    kept between the winner's own plain interval and its own corrected one.
+    """
+    winner, spreads = contenders[0], [sample for sample in contenders if math.isfinite(sample.std)]
+    if not math.isfinite(winner.std):
+        return None
+    freedom = sum(sample.count - 1 for sample in spreads)
+    pooled = math.hypot(*(sample.std * math.sqrt((sample.count - 1) / freedom) for sample in spreads))
+    margin = _t_quantile(freedom, len(contenders)) * pooled / math.sqrt(winner.count)
+    margin = float(np.clip(margin, winner.margin, _t_quantile(winner.count - 1, len(contenders)) * winner.error))
+    return winner.mean - margin, winner.mean + margin
+
+
+def on_grid(steps: NDArray[np.int64], values: NDArray[np.float64], grid: NDArray[np.int64]) -> NDArray[np.float64]:
+    """The last value logged at each of the grid's steps, which must include all of ``steps``."""
+    placed = np.full(len(grid), np.nan)
+    present = ~np.isnan(values)
+    placed[np.searchsorted(grid, steps[present])] = values[present]
+    return placed

@@ -1,0 +1,243 @@
+"""What may be said of the leader: whether it is ahead of everyone, and in which words."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tune_loggers.analysis.leaderboard import Candidate, Leaderboard, sample_of
+from tune_loggers.analysis.names import counted, figure, in_words, with_precision
+from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite
+from tune_loggers.analysis.seeds import Grouping, is_seed
+from tune_loggers.analysis.statistics import LEVEL, Comparison, Sample, compare, is_tie, winner_interval
+from tune_loggers.core.columns import CONFIG_PREFIX
+from tune_loggers.formats.record import FAILED
+
+# A run is shorter than another below this share of its steps. RL runs of one budget seldom end at the very same step.
+_SAME_LENGTH = 0.98
+
+
+class Match(NamedTuple):
+    """How a leader stands against one rival."""
+
+    rival: Candidate
+    comparison: Comparison
+    #: The rival's last step, if it ran for less and the leader was not ahead there.
+    fair_step: float | None
+
+    @property
+    def is_won(self) -> bool:
+        return self.comparison.is_ahead and self.fair_step is None
+
+
+class Judge:
+    """Compares rows of a leaderboard."""
+
+    def __init__(self, criterion: Criterion, grouping: Grouping) -> None:
+        self._criterion, self._grouping = criterion, grouping
+
+    def sample(self, row: Candidate, step: float | None = None, sign: int = 1) -> Sample:
+        """The values of a row's seeds, or what they were at ``step``."""
+        values = {member: self._value(member, step) for member in row.members if member.trial.is_sound}
+        known = {member: value for member, value in values.items() if is_finite(value)}
+        seeds = [self._grouping.seed_of(member.trial) for member in known]
+        return sample_of([sign * value for value in known.values()], seeds if any(seeds) else ())
+
+    def _value(self, member: TrialScore, step: float | None) -> float:
+        criterion = self._criterion
+        value = member.value if step is None else criterion.value_of(member.curves[criterion.metric].until(step))
+        if criterion.kind == "reach" and value == math.inf:  # It would have taken at least as long as it ran.
+            return member.length if step is None else min(member.length, step)
+        return math.nan if value is None else value
+
+    def matches(self, leader: Candidate, rivals: Sequence[Candidate]) -> list[Match]:
+        """A rival that ran for less may only be behind for that, so it must also be behind at its own last step."""
+        sign, matches = self._criterion.sign, []
+        samples: dict[float | None, Sample] = {None: self.sample(leader, None, sign)}
+        for rival in rivals:
+            step = None
+            if self._criterion.kind != "auc" and 0 <= _length(rival) < _SAME_LENGTH * _length(leader):
+                step = min(member.length for member in _started(rival))
+                if step not in samples:
+                    samples[step] = self.sample(leader, step, sign)
+                then = compare(samples[step], self.sample(rival, step, sign))
+                # Single trials cannot be tested, so for them it is enough to be ahead at all.
+                step = None if then.is_ahead or (not self._grouping and then.difference < 0) else step
+            matches.append(Match(rival, compare(samples[None], self.sample(rival, None, sign)), step))
+        return matches
+
+
+def _started(row: Candidate) -> list[TrialScore]:
+    return [member for member in row.members if member.trial.is_sound and member.value is not None]
+
+
+def _length(row: Candidate) -> float:
+    return sample_of([member.length for member in _started(row)]).mean
+
+
+def lost_seeds(row: Candidate, criterion: Criterion) -> str:
+    """Such as "4 of its 5 seeds diverged and 1 failed", or nothing if all of them count in full."""
+
+    def fate(member: TrialScore) -> str | None:
+        if member.trial.status == FAILED:
+            return "failed"
+        if member.diverged:
+            return "diverged"
+        if member.value is None or member.trial.missing_results:
+            return "missing" if member.value is None else "incomplete"
+        if not member.is_ranked:
+            return "never reached the target" if criterion.kind == "reach" else "missing"
+        return None
+
+    fates = [*map(fate, row.members), *["missing"] * row.absent]
+    whole = f" of its {counted(len(fates), 'seed')}"
+    parts: list[str] = []
+    for name in dict.fromkeys(sorted(filter(None, fates), key=fates.count, reverse=True)):
+        count = fates.count(name)
+        verb = ("is " if count == 1 else "are ") * (name in ("missing", "incomplete"))
+        parts.append(f"{count}{'' if parts else whole} {verb}{name}")
+    return in_words(parts)
+
+
+class Verdict:
+    """One or two sentences. Whoever reads only the first must not be misled."""
+
+    def __init__(
+        self, board: Leaderboard, criterion: Criterion, grouping: Grouping, name_of: Callable[[Candidate], str]
+    ) -> None:
+        self._board, self._criterion, self._name_of = board, criterion, name_of
+        self.is_clear = False
+        #: The leader, and the rows that cannot be told from it.
+        self.contenders: list[Candidate] = []
+        self.interval: tuple[float, float] | None = None
+        #: The matches that are undecided because the rival ran for less.
+        self.unfair: list[Match] = []
+        if (leader := board.winner) is None:
+            self.text = f"There is no winner: {self._why_none()}."
+            return
+        judge = Judge(criterion, grouping)
+        matches = judge.matches(leader, [row for row in board.rows[1:] if self._is_rival(row)])
+        # Where the final values cannot be told apart either, the budgets are not what is in the way.
+        self.unfair = [m for m in matches if m.fair_step is not None and (m.comparison.is_ahead or not grouping)]
+        undecided = [match for match in matches if not match.is_won]
+        self.contenders = [leader, *(match.rival for match in undecided)]
+        if not grouping:
+            self.text = self._of_a_trial(leader, matches)
+            return
+        lost = lost_seeds(leader, criterion)
+        intact = next((m.rival for m in matches if m.rival.is_ranked and not lost_seeds(m.rival, criterion)), None)
+        if lost and intact:  # The lead is only that of the seeds that survived.
+            self.contenders = [row for row in board.rows if row is intact or row in self.contenders]
+        self.is_clear = bool(matches) and not undecided and not lost
+        if is_finite(leader.value):
+            self.interval = winner_interval([judge.sample(row) for row in self.contenders])
+        finding = self._finding(leader, matches, lost)
+        alternative = f"; the best config that lost no seed is {name_of(intact)}" if lost and intact else ""
+        self.text = f"{name_of(leader)} {finding}. {self._value(leader)}{alternative}."
+
+    @staticmethod
+    def _is_rival(row: Candidate) -> bool:
+        """Also one that has no result yet, or whose results are lost. Not one that failed, or has other metrics."""
+        sound = [member for member in row.members if member.trial.is_sound]
+        return any(member.value is not None or not member.length for member in sound) and (
+            row.is_ranked or not any(member.diverged for member in sound)
+        )
+
+    def _why_none(self) -> str:
+        sound = [member for row in self._board.rows for member in row.members if member.trial.is_sound]
+        if not sound:
+            return "every trial has failed"
+        if self._criterion.kind == "reach" and any(member.value is not None for member in sound):
+            return f"no trial has a {self._criterion}"
+        if any(member.diverged for member in sound):
+            return f"every trial has diverged or failed, or has no number for {self._criterion.metric}"
+        return f"every trial has failed, or has no number for {self._criterion.metric}"
+
+    def _finding(self, leader: Candidate, matches: Sequence[Match], lost: str) -> str:
+        early = leader.flags["stopped_early"]
+        aside = f", though {early} of its seeds stopped early" if early else ""
+        if self.is_clear:
+            closest = max(matches, key=lambda match: match.comparison.p_value)
+            test, name = _test_text(closest.comparison), self._name_of(closest.rival)
+            if len(matches) == 1:
+                return f"is clearly ahead of {name} ({test}){aside}"
+            return f"is clearly ahead of all {len(matches):,} others ({test} against the closest, {name}){aside}"
+        doubts = [lost] if lost else []
+        if self.unfair:
+            doubts.append(self.budget_text())
+        close = [match for match in matches if not match.is_won and match not in self.unfair]
+        ties = [m for m in close if m.rival.is_ranked and is_tie(m.rival.value, leader.value)]
+        if others := [match for match in close if match not in ties]:
+            doubts.append(f"it cannot be told from {self._names(others)} ({_reason(others)})")
+        if ties:
+            return f"ties with {self._names(ties)}" + "".join(f", and {doubt}" for doubt in doubts)
+        if not matches:
+            return "is the only config with a value" + (f", and {lost}" if lost else "")
+        return f"leads, but {', and '.join(doubts)}{aside}"
+
+    def budget_text(self) -> str:
+        """It names the best of the rivals that ran for less."""
+        first, more = self.unfair[0], len(self.unfair) - 1
+        step, others = figure(first.fair_step), f", like {counted(more, 'other')}," if more else ""
+        return (
+            f"the budgets differ: {self._name_of(first.rival)}{others} stopped before the leader was ahead of it "
+            f"(--at {step} compares them fairly)"
+        )
+
+    def _names(self, matches: Sequence[Match]) -> str:
+        """Labels hold commas themselves, so more than two would be hard to read."""
+        names = [self._name_of(match.rival) for match in matches[:2]]
+        return " or ".join(names) if len(matches) <= 2 else f"{names[0]} or {len(matches) - 1:,} others"
+
+    def _value(self, leader: Candidate) -> str:
+        seeds = counted(leader.figures["count"], "seed")
+        if not is_finite(leader.value) and self._criterion.kind == "reach":
+            return f"No config has a {self._criterion} in all of its seeds"
+        if self.interval is None:
+            return f"Its {self._criterion} is {figure(leader.value)}, from {seeds}"
+        margin = (self.interval[1] - self.interval[0]) / 2
+        mean, low, high = (with_precision(value, margin, 3) for value in (leader.value, *self.interval))
+        allowing = ", allowing for its being picked as the best" if len(self.contenders) > 1 else ""
+        return f"Its {self._criterion} is {mean}, as the mean of {seeds} (95% interval {low} to {high}{allowing})"
+
+    def _of_a_trial(self, leader: Candidate, matches: Sequence[Match]) -> str:
+        (score,), ranked = leader.members, [match for match in matches if match.rival.is_ranked]
+        ties = [match for match in ranked if match.rival.value == leader.value]
+        how = f"ties with {self._names(ties)}" if ties else "did best" if ranked else "is the only trial with a value"
+        at = f" at step {figure(score.step)}" if self._criterion.kind in ("best", "last") else ""
+        doubts = ["it diverged"] * score.diverged
+        doubts += [f"it was stopped early, at step {figure(score.trial.step)}"] * score.trial.stopped_early
+        doubts += [f"its files lack {counted(score.trial.missing_results, 'result')}"] * bool(
+            score.trial.missing_results
+        )
+        doubts += [self.budget_text()] if self.unfair else []
+        first = f"{self._name_of(leader)} {how}: its {self._criterion} is {figure(leader.value)}{at}"
+        first += f", but {', and '.join(doubts)}." if doubts else "."
+        if not ranked or ties:
+            return first
+        seeds = [key.removeprefix(CONFIG_PREFIX) for key in self._board.keys.all if is_seed(key)]
+        advice = f"--over {seeds[0]} tests it" if seeds else "that takes several seeds of each config"
+        return f"{first} The next reached {figure(ranked[0].rival.value)}, and the lead is untested: {advice}."
+
+
+def _reason(matches: Sequence[Match]) -> str:
+    tested = [match.comparison for match in matches if not math.isnan(match.comparison.p_value)]
+    if len(tested) < len(matches):
+        return "a test takes two finite values of each"
+    if any(comparison.difference > 0 for comparison in tested):
+        return "it is not ahead on the seeds that can be compared"
+    weakest = max(tested, key=lambda comparison: comparison.p_value)
+    return _test_text(weakest, "up to " if len(tested) > 1 else "= ")
+
+
+def _test_text(comparison: Comparison, relation: str = "= ") -> str:
+    """With enough digits that the number agrees with the words.
+
+    >>> _test_text(Comparison(-1, 0.04997))
+    'p = 0.04997'
+    """
+    p_value = comparison.p_value
+    texts = (f"{p_value:.{digits}g}" for digits in range(2, 18))
+    text = next(text for text in texts if float(text) != LEVEL or p_value == LEVEL)
+    return ("by pairs, " if comparison.is_paired else "") + ("p < 0.001" if p_value < 0.001 else f"p {relation}{text}")
