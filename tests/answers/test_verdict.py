@@ -294,6 +294,14 @@ def test_keys_that_follow_the_seed(tmp_path):
     assert summary(tmp_path / "other", over=["seed", "out_dir"])["count"].tolist() == [2, 2]
 
 
+def test_configs_that_differ_only_in_a_lambda_are_apart(tmp_path):
+    for seed in (0, 1):
+        schedules = [lambda x: x, lambda x: x / 2, *(lambda x, k=k: k * x for k in (3, 4))]
+        for n, schedule in enumerate(schedules):
+            trial(tmp_path / f"{n}{seed}", [n], {"seed": seed, "schedule": schedule})
+    assert summary(tmp_path, over="seed")[["best/mean", "count"]].to_numpy().tolist() == [[n, 2] for n in range(4)]
+
+
 def test_a_placeholder_beside_hparams_does_not_win(tmp_path):
     from tensorboardX import SummaryWriter as Theirs
     from tensorboardX.summary import hparams

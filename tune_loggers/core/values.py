@@ -11,10 +11,11 @@ import math
 import numbers
 import re
 import sys
+import zlib
 from collections import deque
 from collections.abc import Collection, Container, Mapping, Sequence, Set, ValuesView
 from itertools import islice
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from tune_loggers.core.pictures import Picture, is_picture
@@ -53,10 +54,24 @@ def describe(value: Any) -> str:
     ('dict', '<object object>')
     """
     try:
+        if isinstance(value, FunctionType) and value.__name__ == "<lambda>":
+            return f"<lambda {zlib.crc32(repr(_lambda_parts(value)).encode()):08x}>"
         return valid_text(value.__name__ if isinstance(value, _NAMED) else ADDRESS.sub("", str(value)))
     except Exception as error:
         raise_if_from_signal(error)
         return f"<{type(value).__name__}>"
+
+
+def _lambda_parts(function: FunctionType) -> list[Any]:
+    """What tells one lambda from another, since all have one name: its code, and the plain values that it holds."""
+
+    def parts(code: CodeType) -> list[Any]:
+        constants = [parts(item) if isinstance(item, CodeType) else item for item in code.co_consts]
+        # A set's order differs between processes.
+        return [code.co_code, code.co_names, [sorted(map(repr, c)) if type(c) is frozenset else c for c in constants]]
+
+    held = [*(function.__defaults__ or ()), *(cell.cell_contents for cell in function.__closure__ or ())]
+    return [*parts(function.__code__), *(value for value in held if type(value) in SINGLE_TYPES)]
 
 
 def unused_name(name: str, taken: Container[str]) -> str:

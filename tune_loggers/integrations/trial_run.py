@@ -98,6 +98,7 @@ class TrialRun:
         self._may_differ = False
         #: The checkpoint that the trial last saved or started from. PBT puts another object in its place.
         self._checkpoint: Any = None
+        self._saved_paths: set[str] = set()
         self._restart: Restart | None = None
         self._error: dict[str, str] | None = None
         self._state = "new"
@@ -187,6 +188,9 @@ class TrialRun:
 
     def _is_exploit(self, checkpoint: Any, path: str) -> bool:
         if self._state != "new":
+            # Replaying a PBT schedule saves the trial's own weights, and calls no hook for that.
+            if posixpath.dirname(path) == self.run.directory.stored_at and path not in self._saved_paths:
+                self.saved()
             return checkpoint is not self._checkpoint
         # A new driver has only paths to go by. Another trial's is an exploit, unless the trial has been there before.
         own, sweep = self.run.directory.stored_at, posixpath.dirname(self.run.directory.stored_at)
@@ -198,6 +202,7 @@ class TrialRun:
         checkpoint = self.trial.checkpoint
         if checkpoint is not None and checkpoint is not self._checkpoint:
             self._checkpoint = checkpoint
+            self._saved_paths.add(checkpoint.path.rstrip("/"))
             self._do(lambda path: self.run.saved(path), checkpoint.path)  # noqa: PLW0108
 
     def failed_and_retries(self) -> None:
