@@ -1,6 +1,7 @@
 import logging
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,11 @@ os.environ.update(
         filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
     ),  # for `support` in Ray's workers
 )
+
+# Without compiled files, each of Ray's many workers would spend most of its life compiling Ray and pandas.
+if sys.dont_write_bytecode:
+    sys.dont_write_bytecode, sys.pycache_prefix = False, str(Path(__file__).parents[1] / ".bytecode_cache")
+    os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=sys.pycache_prefix)
 
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
