@@ -96,12 +96,13 @@ _MODULES = {
     "formats.tensors.records": ["Mode"],
     "reading.tensors": ["TensorReader"],
     "writers.tensor_writer": ["TensorWriter"],
+    "storage.uploaded": ["_connected"],  # Pickles of loggers in a bucket name it.
 }
 
 # A pickle names the module that a class or function was in when it was made. These have moved, and
 # this package answers for them, since it has every public name.
 _FORMER_MODULES = ["loggers.summaries", "reading.export", "reading.plot", "reading.summary"]
-_FORMER_MODULES += ["writers.tensor_format", "writers.tensor_reader"]
+_FORMER_MODULES += ["writers.tensor_format", "writers.tensor_reader", "storage.mirror"]
 _FORMER_MODULES += ["outputs.importance", "outputs.lineage", "outputs.summary", "reading.results"]
 sys.modules.update({f"{__name__}.{module}": sys.modules[__name__] for module in _FORMER_MODULES})
 

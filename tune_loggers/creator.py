@@ -14,8 +14,9 @@ from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.history import first_hparams
 from tune_loggers.loggers.run import LoggerClass, Run
 from tune_loggers.loggers.unified import LOGGERS, UnifiedLogger, checked_loggers, start_logger
-from tune_loggers.storage.destination import checked_destination, open_mirror
+from tune_loggers.storage.destination import checked_destination, open_uploaded
 from tune_loggers.storage.directory import Directory
+from tune_loggers.storage.location import Location
 from tune_loggers.storage.paths import StrPath, is_uri, local_path, safe_name, unique_stamp
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def tf2_logger_creator_factory(
         tags=checked_tags(tags),
         options=Options(options).keywords(),
     )
-    checked_destination(creator.local_dir, filesystem)
+    creator._destination()
     if start_server:
         from tune_loggers.board import shared_server
 
@@ -80,6 +81,7 @@ class LoggerCreator:
     """What `tf2_logger_creator_factory` returns. Users' pickles name this class and its attributes."""
 
     _filesystem: Any = None  # Earlier pickles have none.
+    _has_stored_leftovers = False
 
     def __init__(
         self,
@@ -104,9 +106,11 @@ class LoggerCreator:
     def __call__(self, config: Any = None) -> UnifiedLogger:
         options, columns = Options(self._options), HParamColumns()
         name = f"{self._name}_{unique_stamp(random_bytes=4)}" if self._unique else self._name
-        if location := checked_destination(self.local_dir, self._filesystem):
+        if location := self._destination():
             wanted = None if self._unique else is_of_this_run
-            directory: Directory = open_mirror(location / name, Problems(options.strict), options.upload_every, wanted)
+            directory: Directory = open_uploaded(
+                location / name, Problems(options.strict), options.upload_every, wanted
+            )
             columns = _bucket_columns.setdefault(str(location), columns)
         else:
             latest = _latest_runs(self.local_dir)
@@ -116,8 +120,18 @@ class LoggerCreator:
             _latest[self.local_dir] = os.stat(self.local_dir).st_mtime_ns, [*latest, directory.path][-_RUNS_TO_MATCH:]
         return start_logger(Run(directory, config, tags=self._tags, hparam_columns=columns), self._loggers, options)
 
+    def _destination(self) -> Location | None:
+        """Where to upload to, if anywhere. The first call also stores what killed runs left of that place."""
+        location = checked_destination(self.local_dir, self._filesystem)
+        if location and not self._has_stored_leftovers:
+            from tune_loggers.storage.uploaded import store_leftovers
+
+            self._has_stored_leftovers = True
+            store_leftovers(location, but_for=() if self._unique else [self._name])  # That one is continued instead.
+        return location
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "server": None}  # The server stays with the process that started it.
+        return {**vars(self), "server": None, "_has_stored_leftovers": False}  # Both are this process's alone.
 
 
 def _latest_runs(local_dir: str) -> list[str]:

@@ -189,7 +189,7 @@ def test_flush_reaches_the_disk(tmp_path, monkeypatch):
     with UnifiedLogger({}, tmp_path, loggers=ALL) as logger:
         logger.on_result({"n": 1})
         logger.flush()
-    assert synced == {path.stat().st_ino for path in [tmp_path, *tmp_path.iterdir()]}
+    assert synced == {path.stat().st_ino for path in [tmp_path, *tmp_path.iterdir()] if path.name != ".lock"}
 
 
 def test_a_logger_inherited_by_forked_children(tmp_path):

@@ -7,6 +7,7 @@ import threading
 import pytest
 from support import files
 from support.board import Board
+from support.limits import set_limit
 from support.logs import ALL
 from support.waiting import wait_for
 
@@ -124,7 +125,10 @@ def test_a_local_creator_starts_no_thread(tmp_path):
     assert os.listdir(tmp_path) == ["run"]
 
 
-def test_stock_tensorboard_follows_a_live_run_through_merges_and_its_close(s3, bucket, monkeypatch):
+@pytest.mark.parametrize("writes", [1, 3])
+def test_stock_tensorboard_follows_a_live_run_through_merges_and_its_close(writes, s3, bucket, monkeypatch):
+    set_limit(monkeypatch, "_WRITES_WHILE_YOUNG", writes)
+    set_limit(monkeypatch, "_MERGED_WHILE_YOUNG", 2)
     monkeypatch.setenv("S3_ENDPOINT", f"http://{s3.endpoint}")
     logger = tf2_logger_creator_factory("run", s3.uri(f"{bucket}/runs"), unique=False)({})
     with Board(f"s3://{bucket}/runs", "false") as board:

@@ -69,3 +69,11 @@ def test_the_same_machine_continues_its_local_copy(memory, staging, tmp_path, wa
     go_on(memory, 11)
     assert_is_closed_with(memory, 11, 10, tmp_path)
     assert (list(staging.iterdir()), warned()) == ([], [])
+
+
+def test_a_creator_of_other_runs_stores_the_local_copy(memory, staging, tmp_path, warned):
+    put(memory, "killed")
+    shutil.copytree(SAMPLES / "local_copy", staging)
+    tf2_logger_creator_factory("other", PLACE, filesystem=memory)
+    assert_is_closed_with(memory, 10, 10, tmp_path)
+    assert (list(staging.iterdir()), warned()) == ([], [])

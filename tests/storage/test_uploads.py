@@ -1,4 +1,4 @@
-"""What publishing costs, and what a fault at any request leaves behind. Storage is in memory here."""
+"""What uploading costs, and what a fault at any request leaves behind. Storage is in memory here."""
 
 import errno
 import os
@@ -35,15 +35,15 @@ def stored(bucket):
 
 def simulate(uploads, spared):
     """The bytes uploaded for each stored, and the most objects at a time, when each upload adds one byte."""
-    current, cost, most = [], 0, 0
-    for count in range(1, uploads + 1):
-        merged = pieces.merged([*current, pieces.Piece(count - 1, count, 0)], count, spared)
+    current, cost, most = [pieces.Piece(0, 1, 0)], 1, 0
+    for count in range(2, uploads + 1):
+        merged = pieces.merged(pieces.extended(current, count, count, True), count, spared)
         cost += sum(piece.end - piece.start for piece in set(merged) - set(current))
         current, most = merged, max(most, len(merged))
     return (cost + uploads) / uploads, most  # Closing uploads it all once more.
 
 
-@pytest.mark.parametrize("spared", [0, 12])
+@pytest.mark.parametrize("spared", [1, 12])
 def test_the_plan_of_a_week_with_an_upload_every_ten_seconds(spared):
     (tenth, _), (whole, objects) = simulate(6048, spared), simulate(60_480, spared)
     assert whole <= 5
@@ -73,8 +73,13 @@ def test_real_uploads_grow_linearly_and_end_as_ordinary_files(tmp_path, staging)
 
 
 @pytest.mark.slow
-def test_storage_is_whole_after_every_request(bucket, tmp_path):
+@pytest.mark.parametrize("writes", [1, 2, 10])
+def test_storage_is_whole_after_every_request(writes, bucket, tmp_path, monkeypatch):
     """So it is after a kill at any moment. Each state is also continued, from a local copy."""
+    if writes < 10:  # so that these few results go through every kind of merge
+        set_limit(monkeypatch, "_WRITES_WHILE_YOUNG", writes)
+        set_limit(monkeypatch, "_MERGED_WHILE_YOUNG", 2)
+        set_limit(monkeypatch, "_MERGED_LATER", 2)
     states, flushed = [], []
     bucket.before = lambda request, path: states.append((dict(bucket.objects), len(flushed)))
     with open_run(bucket) as logger:
@@ -134,7 +139,7 @@ def test_close_gives_up_on_storage_that_hangs_and_says_where_the_copy_is(bucket,
 
 
 @pytest.mark.slow
-def test_idle_runs_cost_no_request_and_all_share_one_thread(bucket):
+def test_idle_runs_cost_no_request_and_all_share_one_pool(bucket):
     threads = threading.active_count()
     creator = tf2_logger_creator_factory("run", "b", loggers=[JsonLogger], filesystem=bucket.filesystem, upload_every=1)
     *idle, busy = [creator({}) for _ in range(200)]
@@ -148,7 +153,7 @@ def test_idle_runs_cost_no_request_and_all_share_one_thread(bucket):
         busy.on_result({"n": n})
         wait_for(lambda n=n: sum("result.json" in path for path in paths) > n)
     assert {path.split("/")[1] for path in paths} == {Path(busy.logdir).name}
-    assert threading.active_count() <= threads + 1
+    assert threading.active_count() <= threads + 32
     for logger in [*idle, busy]:
         logger.close()
 

@@ -26,8 +26,8 @@ class Upload:
 class Bucket(fs.FSSpecHandler):
     """Objects in memory or, with ``behind``, in a real bucket. ``before(request, path)`` may raise or wait."""
 
-    def __init__(self, behind=None):
-        super().__init__(type("S3", (), {"protocol": "s3"})())
+    def __init__(self, behind=None, protocol="s3"):
+        super().__init__(type("Store", (), {"protocol": protocol})())
         self.behind, self.objects = behind, {}
         self.requests, self.uploaded = Counter(), 0
         self.before = lambda request, path: None

@@ -20,7 +20,7 @@ def report(callbacks, trial, result):
 
 
 def local_copy(trial):
-    """Where the callbacks write a trial's files, before they are published."""
+    """Where the callbacks write a trial's files, before they are uploaded."""
     staging = Path(os.environ["TUNE_LOGGERS_STAGING"])
     return next(staging.glob(f"*/files/{Path(trial.path).name}"), staging / "none")
 

@@ -311,7 +311,7 @@ def test_a_thousand_live_trials_and_flat_memory(tmp_path):
                 memory = psutil.Process().memory_info().rss
             for trial in trials:
                 report(callbacks, trial, {"training_iteration": count, "x": {"y": count / 3}, "note": str(count)})
-        assert threading.active_count() <= threads + 1
+        assert threading.active_count() <= threads + 32  # the uploads' pool
         assert psutil.Process().memory_info().rss - memory < 4 * 2**20
         print("\\n" + trials[-1].path)
     """

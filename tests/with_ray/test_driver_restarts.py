@@ -15,7 +15,7 @@ from support import files
 from support.sweeps import logged_ids
 from support.trainables import Counting
 
-from tune_loggers import read_results
+from tune_loggers import read_results, read_trials
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
@@ -102,3 +102,41 @@ def test_a_sweep_that_the_first_release_began_is_restored(tmp_path):
     tune.Tuner.restore(str(tmp_path / "exp"), Counting).fit()
     assert [ids[: len(seen)] for ids in logged_ids(tmp_path / "exp" / name)] == [seen] * 3
     assert list(read_results(tmp_path / "exp")["step"]) == list(range(1, 41))
+
+
+KILLED_AT_THE_END = """
+    import os, sys, threading, time, ray
+    from pathlib import Path
+    from ray import tune
+    from support.trainables import Counting
+    from tune_loggers import logger_callbacks
+
+    def hang_in_uploads(event, arguments):
+        if event == "open" and str(arguments[0]).startswith(sys.argv[2]) and "upload.tmp" in str(arguments[0]):
+            threading.Event().wait()
+
+    def kill_once_tune_has_saved_the_end():
+        while sum(path.read_text().count("TERMINATED") for path in Path(sys.argv[2]).glob("*/experiment_state*")) < 3:
+            time.sleep(0.1)
+        time.sleep(2)  # Ray's own sync of its snapshot is not atomic, so let it finish.
+        os.kill(os.getpid(), 9)
+
+    ray.init(address=sys.argv[1])
+    sys.addaudithook(hang_in_uploads)
+    threading.Thread(target=kill_once_tune_has_saved_the_end, daemon=True).start()
+    settings = {"stop": {"training_iteration": 5}, "verbose": 0}
+    run_config = tune.RunConfig(name="exp", storage_path=sys.argv[2], callbacks=logger_callbacks(), **settings)
+    tune.Tuner(Counting, tune_config=tune.TuneConfig(num_samples=3), run_config=run_config).fit()
+"""
+
+
+def test_restore_stores_trials_that_had_all_ended_when_the_driver_was_killed(tmp_path, staging):
+    storage = tmp_path / "storage"
+    command = files.python_command(KILLED_AT_THE_END, ray.get_runtime_context().gcs_address, storage)
+    environment = {**os.environ, "TUNE_GLOBAL_CHECKPOINT_S": "0.5"}
+    assert subprocess.run(command, env=environment, check=False, cwd=gettempdir()).returncode == -signal.SIGKILL
+    assert (list(storage.rglob("result.json")), len(list(staging.iterdir()))) == ([], 3)
+    tune.Tuner.restore(str(storage / "exp"), Counting).fit()
+    assert list(read_results(storage)["step"]) == [1, 2, 3, 4, 5] * 3
+    assert list(read_trials(storage)["status"]) == ["finished"] * 3
+    assert not list(staging.iterdir())

@@ -7,6 +7,10 @@ RECORD_FILE = "run.jsonl"
 EVENTS = "events"
 PARAMS_JSON = "params.json"
 PARAMS_PICKLE = "params.pkl"
+#: An empty file, which the processes that write to a directory lock in turn.
+LOCK_FILE = ".lock"
+#: TensorBoard's list of a directory's embeddings, to which every writer adds.
+PROJECTOR_CONFIG = "projector_config.pbtxt"
 
 CONFIG = "config"
 CSV_FIELDNAMES = "csv_fieldnames"

@@ -147,7 +147,7 @@ class _Callback(stock.LoggerCallback):
             for trial in {*self._runs, *self._unsettled.failed_unannounced(trials, now=True)} - {culprit}:
                 status = {"ERROR": FAILED, "PAUSED": PAUSED}.get(getattr(trial, "status", ""), INTERRUPTED)
                 ends.append(partial(self._end, trial, status))
-            self._relay.attempt(*ends, self._unsettled.wait_for_storage)
+            self._relay.attempt(*ends, partial(self._unsettled.wait_for_storage, trials, self._checked_options))
         finally:
             self._start_afresh()
 

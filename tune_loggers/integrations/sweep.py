@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import posixpath
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,11 +14,11 @@ from tune_loggers.core.options import Options
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.record import ENDED, FAILED, FINISHED, INTERRUPTED, REPLACED, RecordFile
 from tune_loggers.integrations import ray_private
-from tune_loggers.integrations.trial_run import TrialRun, open_trial_mirror
+from tune_loggers.integrations.trial_run import TrialRun, open_trial_directory
 from tune_loggers.loggers.existing_logs import ExistingLogs
 from tune_loggers.storage.location import Location
-from tune_loggers.storage.mirror import Mirror
-from tune_loggers.storage.publisher import publisher
+from tune_loggers.storage.uploaded import UploadedDirectory, store_leftovers
+from tune_loggers.storage.uploader import uploader
 
 _SEARCH_SECONDS = 1.0
 
@@ -29,7 +28,7 @@ class Unsettled:
 
     def __init__(self, problems: Problems) -> None:
         self._problems = problems
-        self._mirrors: dict[str, Mirror] = {}
+        self._directories: dict[str, UploadedDirectory] = {}
         #: Those that failed or have not ended, which ``restart_errored`` and its like may replace.
         self._unfinished: set[str] = set()
         self._ended: WeakSet[Any] = WeakSet()
@@ -38,15 +37,15 @@ class Unsettled:
         self.was_restored = False
 
     def opened(self, run: TrialRun) -> None:
-        if run.mirror:
-            self._mirrors[name := _name(run.mirror.location)] = run.mirror
+        if run.uploaded:
+            self._directories[name := run.uploaded.location.name] = run.uploaded
             self._unfinished.add(name)
 
     def ended(self, trial: Any, status: str) -> None:
         if hasattr(trial, "status"):
             self._ended.add(trial)
         if status == FINISHED and (location := ray_private.stored_location(trial)):
-            self._unfinished.discard(_name(location))
+            self._unfinished.discard(location.name)
 
     def failed_unannounced(self, trials: list[Any], now: bool = False) -> list[Any]:
         """Tune calls no hook when it gives a trial up because a reused actor could not be reset."""
@@ -56,8 +55,8 @@ class Unsettled:
         return [trial for trial in trials if getattr(trial, "status", "") == "ERROR" and trial not in self._ended]
 
     def state(self) -> dict[str, Any]:
-        self._mirrors = {name: mirror for name, mirror in self._mirrors.items() if mirror.is_open}
-        return {"unstored": list(self._mirrors), "unfinished": list(self._unfinished)}
+        self._directories = {name: uploaded for name, uploaded in self._directories.items() if uploaded.is_open}
+        return {"unstored": list(self._directories), "unfinished": list(self._unfinished)}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._earlier = {"unstored": [], "unfinished": [], **state}
@@ -70,35 +69,39 @@ class Unsettled:
         earlier, self._earlier = self._earlier, {}
         self._ended.update(trial for trial in trials if trial.status == "ERROR")
         located = [(location, trial) for trial in trials if (location := ray_private.stored_location(trial))]
-        statuses = {_name(location): trial.status for location, trial in located}
+        statuses = {location.name: trial.status for location, trial in located}
         sweep = ray_private.stored_sweep(trials[0])
         self._unfinished.update(statuses.keys() & earlier["unfinished"])
+        settlements = []
         for name in {*earlier["unstored"], *earlier["unfinished"]}:
             # With resume_unfinished=False, Tune calls the trials that it skips terminated too.
             ended = INTERRUPTED if name in earlier["unfinished"] else FINISHED
             status = {"TERMINATED": ended, "ERROR": FAILED, None: REPLACED}.get(statuses.get(name))
             if sweep and status and (status == REPLACED or name in earlier["unstored"]):
-                self._problems.attempt(partial(self._settle, sweep / name, status, options))
+                settlements.append(partial(self._settle, sweep / name, status, options))
+        uploader.for_each(self._problems.attempt, settlements)
+        if sweep:  # Tune's snapshot may be older than the kill. The trials that go on store theirs as they start.
+            store_leftovers(sweep, {name for name, status in statuses.items() if status not in ("TERMINATED", "ERROR")})
 
     def _settle(self, location: Location, status: str, options: Options) -> None:
-        mirror = self._mirrors[_name(location)] = open_trial_mirror(location, None, self._problems, options)
+        uploaded = self._directories[location.name] = open_trial_directory(location, None, self._problems, options)
         try:
-            mirror.takeover.connect()
+            uploaded.resume()
         except OSError:
-            mirror.abandon()
+            uploaded.abandon()
             raise
-        existing = ExistingLogs(mirror)
+        existing = ExistingLogs(uploaded)
         if existing.record and existing.record.status != status:
             error = existing.record.last(ENDED).get("error")
-            RecordFile(mirror).add(ENDED, existing.rows, status=status, **({"error": error} if error else {}))
-        mirror.close(wait=False)
+            RecordFile(uploaded).add(ENDED, existing.rows, status=status, **({"error": error} if error else {}))
+        uploaded.close(wait=False)
 
-    def wait_for_storage(self) -> None:
-        publisher.wait(self._mirrors.values())
-
-
-def _name(location: Location) -> str:
-    return posixpath.basename(location.path)
+    def wait_for_storage(self, trials: list[Any], options: Options) -> None:
+        """Also for what a killed driver left: Tune takes no step in a restored sweep whose trials had all ended."""
+        self.settle_earlier_trials(trials, options)
+        uploader.wait(self._directories.values())
+        if trials and (sweep := ray_private.stored_sweep(trials[0])):
+            store_leftovers(sweep)
 
 
 def lend_files_at_trial_ends(run_of: Callable[[Any], TrialRun | None]) -> None:

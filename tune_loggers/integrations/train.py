@@ -24,7 +24,7 @@ from tune_loggers.loggers.base import run_of
 from tune_loggers.loggers.run import Run
 from tune_loggers.loggers.timeline import Restart
 from tune_loggers.loggers.unified import LOGGERS, start_logger
-from tune_loggers.storage.destination import open_mirror
+from tune_loggers.storage.destination import open_uploaded
 from tune_loggers.storage.location import Location
 
 #: Logs without a run record have here, by run name, the count of reports at that run's last checkpoint.
@@ -88,7 +88,7 @@ class _Fit:
         if self._controller is None:
             raise RuntimeError("without a logger creator, this callback works only inside Ray Train")
         options = Options({})
-        directory = open_mirror(self._controller.stored_at, Problems(), options.upload_every, is_ours)
+        directory = open_uploaded(self._controller.stored_at, Problems(), options.upload_every, is_ours)
         return start_logger(Run(directory, config), LOGGERS, options)
 
     def _open(self) -> None:

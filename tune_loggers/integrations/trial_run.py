@@ -36,7 +36,7 @@ from tune_loggers.loggers.run import LoggerClass, Run
 from tune_loggers.loggers.timeline import Restart
 from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.location import Location
-from tune_loggers.storage.mirror import Mirror
+from tune_loggers.storage.uploaded import UploadedDirectory
 
 MAX_BACKLOG = 10_000
 
@@ -75,19 +75,21 @@ class TrialRun:
     ) -> None:
         """A trial that ``is_new`` can have no history, so the driver does not wait to ask storage for it."""
         self.trial = trial
-        self.mirror: Mirror | None = None
+        self.uploaded: UploadedDirectory | None = None
         self._backlog: list[Callable[[], object]] | None = None
         if location := ray_private.stored_location(trial):
-            self.mirror = open_trial_mirror(location, trial.trial_id, problems, options, has_extras)
+            self.uploaded = open_trial_directory(location, trial.trial_id, problems, options, has_extras)
             try:
-                self.mirror.may_divert = is_new and not self.mirror.takeover.has_leftovers
-                if not self.mirror.may_divert:
-                    self.mirror.takeover.unsynced = Path(trial.local_path)
-                    self.mirror.takeover.connect()
+                self.uploaded.may_divert = is_new and not self.uploaded.local.has_logs
+                if not self.uploaded.may_divert:
+                    self.uploaded.unsynced = Path(trial.local_path)
+                    self.uploaded.resume()
             except OSError as error:
                 self._backlog = []
-                problems.report(f"Cannot store logs in {location.parent}; they wait on this machine", error)
-        directory = self.mirror or Directory(trial.local_path, problems, is_private=True)
+                if problems.strict:
+                    raise
+                self.uploaded.warn_of_outage(error)
+        directory = self.uploaded or Directory(trial.local_path, problems, is_private=True)
         self._new_run = partial(Run, directory, trial.config, trial=trial, tags=tags)
         self.run = self._new_run()
         #: Those that have joined, in order.
@@ -133,7 +135,7 @@ class TrialRun:
 
     def _remove_tunes_copies(self, classes: Sequence[LoggerClass]) -> None:
         """Ray's loggers, or an earlier release, may have begun the trial. Tune would sync what they left over ours."""
-        if self.mirror and self.mirror.takeover.is_connected:
+        if self.uploaded and self.uploaded.has_resumed:
             for writer, names in _REWRITTEN_FILES.items():
                 if any(isinstance(kind, type) and issubclass(kind, writer) for kind in classes):
                     for name in names:
@@ -216,9 +218,9 @@ class TrialRun:
     def leave(self, callback: object, status: str, error: BaseException | dict[str, str] | None) -> None:
         if self._state != "ended":
             self._state = "ended"
-            if self.mirror and self._backlog is not None and self._may_have_history():
+            if self.uploaded and self._backlog is not None and self._may_have_history():
                 with suppress(OSError):
-                    self.mirror.takeover.connect(is_writing=True)
+                    self.uploaded.resume(is_in_use=True)
             self.catch_up_with_storage()
             self._backlog = None
             stopped = status == FINISHED and (self._is_stopping or ray_private.was_stopped_between_results(self.trial))
@@ -242,23 +244,23 @@ class TrialRun:
         return self._backlog is not None
 
     def catch_up_with_storage(self) -> None:
-        """Act on what the publisher has learnt, if storage could not be reached at the start."""
-        if self.mirror is None or self._backlog is None:
+        """Act on what the uploader has learnt, if storage could not be reached at the start."""
+        if self.uploaded is None or self._backlog is None:
             return
-        if self.mirror.takeover.unmerged is not None:
+        if self.uploaded.unmerged is not None:
             backlog, self._backlog = self._backlog, None
             self.run.call([logger for share in self._shares.values() for logger in share.loggers], "close")
-            self.mirror.takeover.start_over()
+            self.uploaded.start_over()
             self.run = self._new_run()
             self.run.problems.attempt(*backlog)
-        elif self.mirror.takeover.is_connected or len(self._backlog) > MAX_BACKLOG:
+        elif self.uploaded.has_resumed or len(self._backlog) > MAX_BACKLOG:
             self._backlog = None
-            self.mirror.may_divert = True
+            self.uploaded.may_divert = True
 
     def lend_files(self) -> list[str]:
         """Put the files into Tune's staging directory, for callbacks that look there. Returns the paths made."""
         lent = []
-        for path in Path(self.mirror.path).rglob("*") if self.mirror else ():
+        for path in Path(self.uploaded.path).rglob("*") if self.uploaded else ():
             target = Path(self.trial.local_path, path.relative_to(self.run.directory.path))
             with suppress(OSError):
                 if path.is_file() and not target.exists():
@@ -271,13 +273,13 @@ class TrialRun:
         return lent
 
 
-def open_trial_mirror(
+def open_trial_directory(
     location: Location, trial_id: str | None, problems: Problems, options: Options, has_extras: bool = False
-) -> Mirror:
+) -> UploadedDirectory:
     """Users' loggers may have written any file, so for them all but Tune's own are fetched."""
     wanted = _is_not_tunes if has_extras else is_ours
     is_foreign = partial(_is_another_trials, trial_id) if trial_id else None
-    return Mirror(location, problems, options.upload_every, wanted, is_foreign, is_private=True)
+    return UploadedDirectory(location, problems, options.upload_every, wanted, is_foreign, is_private=True)
 
 
 def _is_not_tunes(name: str) -> bool:

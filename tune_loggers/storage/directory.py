@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tune_loggers.core.names import RECORD_FILE
+from tune_loggers.core.names import LOCK_FILE
 from tune_loggers.core.problems import Problems
 from tune_loggers.storage import files
 from tune_loggers.storage.lock import Lock, lock_on
@@ -20,14 +20,14 @@ class Directory:
         self.path = local_path(path)
         self.problems = problems
         files.make_writable(self.path)
-        # The record is never replaced, so all processes lock the same file. In a private directory there is only one.
-        self.lock = Lock(None) if is_private else lock_on(self.file(RECORD_FILE))
+        # Not a file with data: on CIFS, a lock also stops its holder's own writes. A private directory has one process.
+        self.lock = Lock(None) if is_private else lock_on(self.file(LOCK_FILE))
         #: Set by `recover`, until the run has written its record and params again.
         self.was_deleted = False
         #: What `reset` calls.
         self.on_reset: list[Callable[[], None]] = []
         #: Writes what its writer has buffered, so that one thread serves for that and for uploading.
-        self.before_publishing: Callable[[], None] | None = None
+        self.before_upload: Callable[[], None] | None = None
         #: Where the files end up.
         self.stored_at = self.path
 

@@ -10,9 +10,6 @@ from contextlib import contextmanager
 
 from tune_loggers.core.problems import ignoring
 
-#: How mounts of buckets refuse what they cannot do.
-REFUSALS = {errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.EEXIST}
-
 
 @contextmanager
 def replacing(path: str, temporary: str, *, durable: bool = False) -> Iterator[str]:

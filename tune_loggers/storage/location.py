@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import pickle
 import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
@@ -16,6 +18,9 @@ from tune_loggers.core import forks
 from tune_loggers.storage.paths import StrPath, is_uri, local_path
 
 _SECRET_IN_QUERY = re.compile(r"[?&][^=&]*(?:secret|key|token|sig|password)[^=&]*=([^&]+)", re.IGNORECASE)
+# abfs://container@account.dfs.core.windows.net/path, or abfs://account.blob.core.windows.net/container/path
+_AZURE_URI = re.compile(r"abfss?://(?:(?P<container>[^:@/]*)(?::[^@]*)?@[^/?]*|[^/?]*\.windows\.net)(?P<path>[^?]*)")
+_GCS_RETRY_SECONDS = 15
 _WHERE_SETTINGS = ("endpoint_override", "endpoint_url", "account_name", "host", "port", "path")
 
 
@@ -29,7 +34,22 @@ class Location:
 
     @property
     def filesystem(self) -> Any:
-        return _from_uri(self.source, forks.pid)[0] if isinstance(self.source, str) else self.source
+        if isinstance(self.source, str):
+            return _from_uri(self.source, forks.pid)[0]
+        if self.source.type_name in ("s3", "gcs"):  # Tune gives each trial a copy, and they share one connection.
+            return _from_pickle(pickle.dumps(self.source), forks.pid)
+        return self.source
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def protocols(self) -> set[str]:
+        """The names of its kind of file system, as pyarrow or fsspec has them."""
+        filesystem = _innermost(self.filesystem)
+        protocol = getattr(_fsspec_of(filesystem), "protocol", filesystem.type_name)
+        return {protocol} if isinstance(protocol, str) else set(protocol)
 
     def __str__(self) -> str:
         scheme = self.source.partition(":")[0] if isinstance(self.source, str) else self.source.type_name
@@ -64,17 +84,34 @@ class Location:
         except Exception as error:
             if not isinstance(error, FileNotFoundError):
                 _from_uri.cache_clear()  # A new connection picks up renewed credentials.
+                _from_pickle.cache_clear()
             text = _without_secrets(str(error), self.source) if isinstance(self.source, str) else str(error)
             if isinstance(error, OSError) and text == str(error):
                 raise
             raise OSError(f"{type(error).__name__}: {text}") from None
 
 
+def _innermost(filesystem: Any) -> Any:
+    return _innermost(filesystem.base_fs) if filesystem.type_name == "subtree" else filesystem
+
+
 def _fsspec_of(filesystem: Any) -> Any:
     """The fsspec file system that pyarrow's wraps, or None."""
-    while filesystem.type_name == "subtree":
-        filesystem = filesystem.base_fs
-    return getattr(getattr(filesystem, "handler", None), "fs", None)
+    return getattr(getattr(_innermost(filesystem), "handler", None), "fs", None)
+
+
+def _settings_of(filesystem: Any) -> dict[str, Any]:
+    """The arguments of one of pyarrow's own file systems, which show only in how it is pickled."""
+    return next((part for part in filesystem.__reduce__()[1] if isinstance(part, dict)), {})
+
+
+def _with_our_settings(filesystem: Any) -> Any:
+    settings = _settings_of(filesystem)
+    if settings.get("allow_delayed_open") is False:  # On S3, a small object then takes one request instead of three.
+        return type(filesystem)(**settings | {"allow_delayed_open": True})
+    if settings.get("retry_time_limit", 0) is None:  # On GCS, a failure would show only after 15 minutes.
+        return type(filesystem)(**settings | {"retry_time_limit": timedelta(seconds=_GCS_RETRY_SECONDS)})
+    return filesystem
 
 
 def _server_of(filesystem: Any) -> str:
@@ -83,8 +120,8 @@ def _server_of(filesystem: Any) -> str:
     if hasattr(filesystem, "handler"):
         settings = getattr(getattr(filesystem.handler, "fs", None), "storage_options", {})
         settings = {**settings, **settings.get("client_kwargs", {})}
-    else:  # Its settings show only in how it is pickled.
-        settings = next((part for part in filesystem.__reduce__()[1] if isinstance(part, dict)), {})
+    else:
+        settings = _settings_of(filesystem)
     return str([filesystem.type_name, *(settings.get(name) for name in _WHERE_SETTINGS)])
 
 
@@ -102,7 +139,7 @@ def locate(path: StrPath, filesystem: Any = None) -> Location | None:
             raise TypeError(f"'filesystem' must be one of pyarrow.fs or fsspec, not a {type(filesystem).__name__}.")
         text, filesystem = filesystem._strip_protocol(text), fs.PyFileSystem(fs.FSSpecHandler(filesystem))
     elif is_uri(text):
-        text = text.partition("://")[2].rpartition("@")[2].partition("?")[0]
+        text = _path_in(text)
     return Location(local_path(text) if filesystem.type_name == "local" else text.rstrip("/"), filesystem)
 
 
@@ -117,7 +154,19 @@ def _from_uri(uri: str, pid: int) -> tuple[Any, str]:
         kind = OSError if isinstance(error, OSError) else ValueError
         reason = "it is not a valid URI" if "parse" in str(error) else _without_secrets(str(error), uri)
         raise kind(f"Cannot open {printable(uri)}: {reason}") from None
-    return filesystem, path
+    return _with_our_settings(filesystem), path
+
+
+@lru_cache(maxsize=64)
+def _from_pickle(filesystem: bytes, pid: int) -> Any:
+    return _with_our_settings(pickle.loads(filesystem))
+
+
+def _path_in(uri: str) -> str:
+    """The bucket and what follows it, without a user, a password or a query."""
+    if azure := _AZURE_URI.match(uri):
+        return f"{azure['container'] or ''}{azure['path']}".lstrip("/")
+    return uri.partition("://")[2].rpartition("@")[2].partition("?")[0]
 
 
 def printable(uri: str) -> str:
@@ -129,8 +178,7 @@ def printable(uri: str) -> str:
     if not is_uri(uri):
         return uri
     scheme, _, rest = uri.partition("://")
-    before, _, after = rest.rpartition("@")
-    return f"{scheme}://{'...' if '?' in before else after.partition('?')[0]}"
+    return f"{scheme}://{'...' if '?' in rest.rpartition('@')[0] else _path_in(uri)}"
 
 
 def _without_secrets(text: str, uri: str) -> str:

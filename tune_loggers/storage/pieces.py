@@ -1,7 +1,8 @@
 """A growing file where nothing can be appended: the file itself holds its start, and pieces beside it the rest.
 
-A piece is named ``<file>.at<offset>``. Pieces are merged by rewriting the first of them, and then deleting
-the others, so they may overlap for a while but never leave a gap.
+The first bytes are stored under the file's own name, and later ones in ``<file>.at<offset>``. The newest piece is
+written again with the new bytes a few times, before another begins. Pieces are merged by writing the first of them
+again, and then deleting the others, so they may overlap for a while but never leave a gap.
 """
 
 from __future__ import annotations
@@ -16,7 +17,13 @@ from tune_loggers.core.names import is_event_file
 
 _PIECE = re.compile(r"(.+)\.at(\d{13})(?:-([0-9a-f]{8}))?", re.DOTALL)
 _CHUNK = 2**24
-_TOP_LEVEL = 3
+_TOP_LEVEL = 2
+# How many pieces are merged at a time: at first, and in the first weeks of a run.
+_MERGED_WHILE_YOUNG, _MERGED_LATER = 8, 28
+# Writing a piece again costs bytes, and a new one costs three requests on S3 when it is deleted. A young file is
+# small, so it saves requests. After that many uploads it saves bytes, which keeps a long run under five times its size.
+_YOUNG_UPLOADS, _WRITES_WHILE_YOUNG, _WRITES_LATER = 1000, 10, 3
+_MAX_REWRITTEN_BYTES = 2**20
 
 
 class Piece(NamedTuple):
@@ -24,10 +31,12 @@ class Piece(NamedTuple):
     end: int
     #: How often its bytes have been merged.
     level: int = _TOP_LEVEL
+    #: How many uploads have added to it.
+    writes: int = 1
 
 
 def piece_name(name: str, start: int, edition: str) -> str:
-    """The piece at 0 is the file itself. The others sort after it, in order, which is how TensorBoard reads."""
+    """The first piece has the file's own name. The others sort after it in order, which is how TensorBoard reads."""
     return f"{name}.at{start:013d}{edition and '-'}{edition}" if start else name
 
 
@@ -87,17 +96,26 @@ def join_in_place(directory: str) -> None:
                 os.remove(os.path.join(directory, piece))
 
 
+def extended(pieces: Sequence[Piece], end: int, uploads: int, may_rewrite: bool) -> list[Piece]:
+    """The pieces once the file has grown to ``end``, at this count of ``uploads``. One of them has to be written."""
+    last, max_writes = pieces[-1], _WRITES_WHILE_YOUNG if uploads <= _YOUNG_UPLOADS else _WRITES_LATER
+    if may_rewrite and last.level == 0 and last.writes < max_writes and last.end - last.start < _MAX_REWRITTEN_BYTES:
+        return [*pieces[:-1], Piece(last.start, end, 0, last.writes + 1)]
+    return [*pieces, Piece(last.end, end, 0)]
+
+
 def merged(pieces: Sequence[Piece], uploads: int, spared: int) -> list[Piece]:
     """The pieces after any merges that are due at this count of ``uploads``. The last ``spared`` stay as they are.
 
     Each byte is merged once on each level, so uploads stay a fixed multiple of the size. What grows with
     the run is how many pieces are merged at a time, and that keeps their number small.
     """
-    at_a_time = max(2, round(1.2 * uploads ** (1 / (_TOP_LEVEL + 1))))
+    at_a_time = max(_MERGED_LATER, round(0.7 * uploads ** (1 / (_TOP_LEVEL + 1))))
     split = max(len(pieces) - spared, 0)
     older = list(pieces[:split])
     for level in range(_TOP_LEVEL):
         group = [piece for piece in older if piece.level == level]
-        if len(group) >= at_a_time and older[-1].level == level:
+        enough = _MERGED_WHILE_YOUNG if level == 0 and uploads <= _YOUNG_UPLOADS else at_a_time
+        if len(group) >= enough and older[-1].level == level:
             older[-len(group) :] = [Piece(group[0].start, group[-1].end, level + 1)]
     return [*older, *pieces[split:]]

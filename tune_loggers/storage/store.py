@@ -1,14 +1,18 @@
-"""The few operations that publishing needs of a file system, each leaving a whole file or the old one."""
+"""The few operations that uploading needs of a file system, each leaving a whole file or the old one."""
 
 from __future__ import annotations
 
+import errno
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from typing import IO, Any
 
 from tune_loggers.storage import files
+from tune_loggers.storage.append import AppendFile
 from tune_loggers.storage.location import Location
 
 #: Gives a file's bytes in chunks, anew on each call.
@@ -17,7 +21,18 @@ Content = Callable[[], Iterable[bytes]]
 TEMPORARY = ".upload.tmp"
 
 # Here an object appears whole or not at all, and directories need not be made.
-_OBJECT_STORES = {"s3", "s3a", "gcs", "gs", "abfs", "abfss", "az"}
+_BUCKETS = {"s3", "s3a", "gcs", "gs"}
+# Nor need they here, but a blob is emptied as soon as it is opened for writing.
+_AZURE = {"abfs", "abfss", "az"}
+
+_MOUNTS_FILE = "/proc/self/mounts"
+# These upload the whole object at each close, if they can append at all.
+_BUCKET_MOUNTS = re.compile(r"gcsfuse|s3fs|blobfuse|rclone|goofys|mountpoint-s3")
+#: How mounts of buckets refuse what they cannot do.
+_REFUSALS = {
+    *(errno.EPERM, errno.EACCES, errno.EBADF, errno.EEXIST),
+    *(errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL),
+}
 
 
 class Store:
@@ -25,21 +40,22 @@ class Store:
 
     def __init__(self, location: Location) -> None:
         self.location = location
-        filesystem = location.filesystem
-        self.is_disk = filesystem.type_name == "local"
-        while filesystem.type_name == "subtree":
-            filesystem = filesystem.base_fs
-        protocol = getattr(getattr(getattr(filesystem, "handler", None), "fs", None), "protocol", filesystem.type_name)
-        self._is_bucket = not _OBJECT_STORES.isdisjoint([protocol] if isinstance(protocol, str) else protocol)
+        self._is_local = location.filesystem.type_name == "local"
+        self._is_azure = not _AZURE.isdisjoint(location.protocols)
+        self._is_bucket = self._is_azure or not _BUCKETS.isdisjoint(location.protocols)
+        #: Whether files can be appended to.
+        self.is_disk = self._is_local and can_append(location.parent.path)
+        #: Whether a kill during `put` is sure to leave the old file or the new. A mounted bucket may be left neither.
+        self.replaces_whole = not self._is_local
 
     def _path(self, name: str) -> str:
         return posixpath.join(self.location.path, name)
 
     def sizes(self, recursive: bool) -> dict[str, int]:
-        from pyarrow.fs import FileSelector
-
-        with self.location.reaching() as filesystem:
-            infos = filesystem.get_file_info(FileSelector(self.location.path, True, recursive))
+        try:
+            infos = self.location.entries(recursive)
+        except FileNotFoundError:
+            return {}
         root = self.location.path.strip("/")
         return {info.path.lstrip("/")[len(root) :].lstrip("/"): info.size for info in infos if info.is_file}
 
@@ -51,21 +67,46 @@ class Store:
     def put(self, name: str, content: Content) -> None:
         """Make a file, or replace it."""
         path = self._path(name)
-        if self.is_disk:
-            _put_on_disk(path, content)
+        if self._is_local:
+            self._put_local(path, content)
             return
-        target = path if self._is_bucket else posixpath.join(posixpath.dirname(path), TEMPORARY)
+        is_atomic = self._is_bucket and not self._is_azure
+        target = path if is_atomic else posixpath.join(posixpath.dirname(path), TEMPORARY)
         with self.location.reaching() as filesystem:
             if not self._is_bucket:
                 filesystem.create_dir(posixpath.dirname(path))
             chunks = iter(content())
-            first = next(chunks, b"")  # before the stream opens, since pyarrow publishes it even after an error
+            first = next(chunks, b"")  # before the stream opens, since pyarrow stores it even after an error
             with filesystem.open_output_stream(target, compression=None) as stream:
                 stream.write(first)
                 for chunk in chunks:
                     stream.write(chunk)
-            if target != path:
-                filesystem.move(target, path)
+            if not is_atomic:
+                self._rename(filesystem, target, path)
+
+    def _put_local(self, path: str, content: Content) -> None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        try:
+            with files.replacing(path, os.path.join(os.path.dirname(path), TEMPORARY)) as temporary:
+                _write(temporary, content)
+        except OSError as error:
+            # On a disk, EACCES passes: Windows gives it while another program has the file open.
+            if error.errno not in _REFUSALS or (self.is_disk and error.errno == errno.EACCES):
+                raise
+            try:  # This is a mounted bucket, which cannot rename, but shows a file only once it is closed.
+                _write(path, content)
+            except OSError as refusal:
+                if refusal.errno not in _REFUSALS:
+                    raise
+                os.remove(path)
+                _write(path, content)
+
+    def _rename(self, filesystem: Any, path: str, new_path: str) -> None:
+        if self._is_azure:  # Only some accounts can move a blob.
+            filesystem.copy_file(path, new_path)
+            filesystem.delete_file(path)
+        else:
+            filesystem.move(path, new_path)
 
     def append(self, name: str, size: int, content: Content) -> bool:
         """Add to a file that had ``size`` bytes. False if this store cannot. A failed try may be repeated."""
@@ -78,7 +119,7 @@ class Store:
                 stream.seek(size)
                 _write_all(stream, content(), size)
         except OSError as error:
-            if error.errno in files.REFUSALS:
+            if error.errno in _REFUSALS:
                 return False
             raise
         return True
@@ -97,7 +138,7 @@ class Store:
         with self.location.reaching() as filesystem:
             if not self._is_bucket:
                 filesystem.create_dir(posixpath.dirname(self._path(new_name)))
-            filesystem.move(self._path(name), self._path(new_name))
+            self._rename(filesystem, self._path(name), self._path(new_name))
 
 
 def _write_all(stream: Any, chunks: Iterable[bytes], size_before: int) -> None:
@@ -112,24 +153,43 @@ def _write_all(stream: Any, chunks: Iterable[bytes], size_before: int) -> None:
         raise
 
 
-def _put_on_disk(path: str, content: Content) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    try:
-        with files.replacing(path, os.path.join(os.path.dirname(path), TEMPORARY)) as temporary:
-            _write(temporary, content)
-    except OSError as error:
-        if error.errno not in files.REFUSALS:
-            raise
-        try:  # This is a mounted bucket, which cannot rename, but shows a file only once it is closed.
-            _write(path, content)
-        except PermissionError:
-            os.remove(path)
-            _write(path, content)
-
-
 def _write(path: str, content: Content) -> None:
     with open(path, "wb") as stream:
         stream.writelines(content())
+
+
+@lru_cache(maxsize=64)
+def can_append(directory: str) -> bool:
+    """False on a mounted bucket, whose files cannot be appended to, or only by uploading all of them again."""
+    if _BUCKET_MOUNTS.search(_kind_of_mount(directory)):
+        return False
+    probe = os.path.join(directory, _probe_name())
+    try:
+        _write(probe, lambda: [b"x"])
+    except OSError:
+        return True  # Logging meets the same error, and reports it.
+    try:
+        AppendFile(probe, 1).append(b"x")
+    except OSError as error:
+        return error.errno not in _REFUSALS
+    finally:
+        with suppress(OSError):
+            os.remove(probe)
+    return True
+
+
+def _kind_of_mount(directory: str) -> str:
+    """The source and type of the FUSE mount that holds a directory, where Linux tells them."""
+    kinds, path = {}, os.path.realpath(directory) + "/"
+    with suppress(OSError), open(_MOUNTS_FILE, errors="surrogateescape") as mounts:
+        for source, point, kind, *_ in map(str.split, mounts):
+            if path.startswith(point.replace("\\040", " ").rstrip("/") + "/"):
+                kinds[point] = f"{source} {kind}" if kind.startswith("fuse") else ""
+    return kinds[max(kinds, key=len)] if kinds else ""
+
+
+def _probe_name() -> str:
+    return f".probe-{os.urandom(4).hex()}.tmp"
 
 
 _checked: set[tuple[str, str | int]] = set()
@@ -139,11 +199,12 @@ def check_writable(location: Location) -> None:
     """Raise at once for a wrong bucket or a missing permission. Later trouble there is taken for an outage."""
     key = location.path, location.source if isinstance(location.source, str) else id(location.source)
     if key not in _checked:
-        store, name = Store(location), f".probe-{os.urandom(4).hex()}.tmp"
+        store, name = Store(location), _probe_name()
         try:
             store.put(name, lambda: [b""])
-            store.delete(name)
         except OSError as error:
-            advice = "Check that it exists, and that you may write and delete there"
+            advice = "Check that it exists, and that you may write there"
             raise OSError(f"Cannot write logs to {location}. {advice}. ({error})") from None
+        with suppress(OSError):  # Logs are whole without leave to delete. A warning comes when it is first missed.
+            store.delete(name)
         _checked.add(key)

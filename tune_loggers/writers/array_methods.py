@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from tensorboard.compat.tensorflow_stub import dtypes
 from tensorboardX.proto.summary_pb2 import Summary
 
+from tune_loggers.core.names import PROJECTOR_CONFIG
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import valid_text
 from tune_loggers.formats.events.encode import tensor_shape, tensor_summary
 from tune_loggers.formats.events.histograms import Numbers, edges_for, histogram_fields
 from tune_loggers.formats.events.pixels import encode_png, tile, to_pixels
 from tune_loggers.formats.events.records import MAX_RECORD_BYTES
-from tune_loggers.storage.destination import PROJECTOR_CONFIG
 from tune_loggers.storage.paths import distinct_name
 from tune_loggers.writers.arguments import as_array, clean_tag
 from tune_loggers.writers.buffer import Buffer

@@ -113,10 +113,10 @@ class LocalBuffer(Buffer):
         super().__init__(capacity)
 
     def _drain_soon(self) -> None:
-        mirror = self._files and self._files.mirror
-        if mirror and self._flush_secs:  # Its next upload takes these calls along.
-            mirror.before_publishing = self.drain
-            mirror.written()
+        uploaded = self._files and self._files.uploaded
+        if uploaded and self._flush_secs:  # Its next upload takes these calls along.
+            uploaded.before_upload = self.drain
+            uploaded.written()
         else:
             _timer.schedule(self, self._flush_secs)
 

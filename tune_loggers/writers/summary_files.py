@@ -8,16 +8,17 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tune_loggers.core import forks
+from tune_loggers.core.names import PROJECTOR_CONFIG
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.event_file import EventFile, newest_by_directory
 from tune_loggers.storage import files
 from tune_loggers.storage.append import AppendFile, RetryBuffer
-from tune_loggers.storage.destination import PROJECTOR_CONFIG, checked_destination, open_mirror
+from tune_loggers.storage.destination import checked_destination, open_uploaded
 from tune_loggers.storage.location import printable
 from tune_loggers.storage.paths import distinct_name, is_uri
 
 if TYPE_CHECKING:
-    from tune_loggers.storage.mirror import Mirror
+    from tune_loggers.storage.uploaded import UploadedDirectory
 
 EVENTS, REPLACE, APPEND = "events", "replace", "append"
 
@@ -47,7 +48,7 @@ class SummaryFiles:
         self._suffix = suffix
         self._destination = logdir, filesystem
         self._upload_every = upload_every
-        self.mirror: Mirror | None = None
+        self.uploaded: UploadedDirectory | None = None
         self._problems = Problems()
         self._retries: RetryBuffer[PendingWrite] = RetryBuffer(
             f"the summaries in {printable(logdir)}", self._deliver, self._problems
@@ -66,13 +67,13 @@ class SummaryFiles:
 
     def connect(self) -> None:
         """Make ``logdir`` the local copy, if the files are uploaded. Raises ``OSError`` if they cannot be."""
-        if self.mirror:
-            self.mirror.reopen()
+        if self.uploaded:
+            self.uploaded.reopen()
         elif self.is_uploaded and (location := checked_destination(*self._destination)):
-            self.mirror = open_mirror(location, self._problems, self._upload_every, PROJECTOR_CONFIG.__eq__)
-            self.logdir = self.mirror.path
-        if self.mirror:
-            self._note_taken(os.path.join(self.logdir, *name.split("/")) for name in self.mirror.stored_names())
+            self.uploaded = open_uploaded(location, self._problems, self._upload_every, PROJECTOR_CONFIG.__eq__)
+            self.logdir = self.uploaded.path
+        if self.uploaded:
+            self._note_taken(os.path.join(self.logdir, *name.split("/")) for name in self.uploaded.stored_names())
         self._is_connected = True
 
     def _note_taken(self, paths: Iterable[str]) -> None:
@@ -88,8 +89,8 @@ class SummaryFiles:
     def _deliver(self, write: PendingWrite) -> None:
         if not self._is_connected:
             self.connect()
-        if self.mirror:
-            self.mirror.written()
+        if self.uploaded:
+            self.uploaded.written()
         path = inside(self.logdir, write.path)
         if write.action == EVENTS:
             file = self._runs.get(path) or self._new_run(path)
@@ -97,8 +98,8 @@ class SummaryFiles:
             self._unsynced.add(file)
             return
         is_missing = write.action == APPEND and not os.path.exists(path)
-        if is_missing and self.mirror and write.path in self.mirror.stored_names():
-            self.mirror.recover()  # The file was deleted here, and a new one would replace the stored one.
+        if is_missing and self.uploaded and write.path in self.uploaded.stored_names():
+            self.uploaded.recover()  # The file was deleted here, and a new one would replace the stored one.
         os.makedirs(os.path.dirname(path), exist_ok=True)
         if write.action == APPEND and os.path.exists(path):
             AppendFile(path, os.path.getsize(path)).append(write.data)
@@ -118,16 +119,16 @@ class SummaryFiles:
         with self._lock:
             self._problems.attempt(self._retries.retry, *(file.sync for file in self._unsynced))
             self._unsynced.clear()
-        if self.mirror:
-            self.mirror.flush()
+        if self.uploaded:
+            self.uploaded.flush()
 
     def close(self) -> None:
         """A later write begins new event files."""
         with self._lock:
             self._retries.close()
             self._leave_files()
-        if self.mirror:
-            self.mirror.close()
+        if self.uploaded:
+            self.uploaded.close()
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()  # Another thread may have held it.

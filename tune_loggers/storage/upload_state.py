@@ -8,12 +8,12 @@ import posixpath
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import IO
 
 from tune_loggers.core.names import is_event_file, is_log
-from tune_loggers.storage.pieces import Piece, edition_of, merged, piece_name, start_of
+from tune_loggers.storage.pieces import Piece, edition_of, extended, merged, piece_name, start_of
 from tune_loggers.storage.store import Store
 
 _CHUNK = 2**24
@@ -26,7 +26,7 @@ _SPARED_WHILE_LIVE, _SPARED_AT_CLOSE, _FOLLOWED_SECONDS = 12, 3, 120
 
 
 @dataclass
-class Stored:
+class StoredFile:
     """One file in storage."""
 
     #: The local file's size and time of change when it was last uploaded.
@@ -36,7 +36,7 @@ class Stored:
     edition: str = ""
     tail: str = ""
     uploads: int = 0
-    #: When each of the latest pieces was stored.
+    #: When each of the latest pieces began.
     times: list[float] = field(default_factory=list)
     #: Whether a user's file has been added to on the guess that its middle has not changed.
     is_guessed: bool = False
@@ -64,43 +64,42 @@ def signature_of(stat: os.stat_result) -> list[int]:
     return [stat.st_size, stat.st_mtime_ns]
 
 
-class Ledger:
-    """Kept in a local file, so that the processes that share a directory can take turns at publishing it."""
+@dataclass
+class UploadState:
+    """What storage has of one directory."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self.files: dict[str, Stored] = {}
-        #: Pieces that have been merged, and are still to be deleted.
-        self.garbage: list[str] = []
-        #: Stored files that have no local copy: those at the top of the directory, and event files anywhere in it.
-        self.unfetched: list[str] = []
-        #: Where the files go, below the run's stored directory.
-        self.folder = ""
-        #: False until storage has been asked what it holds.
-        self.is_known = False
+    files: dict[str, StoredFile] = field(default_factory=dict)
+    #: Pieces that have been merged, and are still to be deleted.
+    garbage: list[str] = field(default_factory=list)
+    #: Stored files that have no local copy: those at the top of the directory, and event files anywhere in it.
+    unfetched: list[str] = field(default_factory=list)
+    #: Where the files go, below the run's stored directory.
+    folder: str = ""
+    #: False until storage has been asked what it holds.
+    is_known: bool = False
 
-    def loaded(self) -> Ledger:
-        with suppress(OSError, ValueError), open(self._path, "rb") as stream:
+    @classmethod
+    def load(cls, path: str) -> UploadState:
+        with suppress(OSError, ValueError), open(path, "rb") as stream:
             saved = json.load(stream)
-            for name, fields in saved["files"].items():
-                self.files[name] = Stored(**{**fields, "pieces": [Piece(*piece) for piece in fields["pieces"]]})
-            self.garbage, self.folder, self.unfetched = saved["garbage"], saved["folder"], saved.get("unfetched", [])
-            self.is_known = True
-        return self
+            files = {
+                name: StoredFile(**{**fields, "pieces": [Piece(*piece) for piece in fields["pieces"]]})
+                for name, fields in saved["files"].items()
+            }
+            return cls(files, saved["garbage"], saved.get("unfetched", []), saved["folder"], is_known=True)
+        return cls()
 
-    def save(self) -> None:
-        files = {name: vars(stored) for name, stored in self.files.items()}
-        saved = {"files": files, "garbage": self.garbage, "folder": self.folder, "unfetched": self.unfetched}
-        with open(f"{self._path}.tmp", "w") as stream:
-            stream.write(json.dumps(saved))
-        os.replace(stream.name, self._path)
+    def save(self, path: str) -> None:
+        with open(f"{path}.tmp", "wb") as stream:
+            stream.write(json.dumps(self, default=vars).encode())
+        os.replace(stream.name, path)
         self.is_known = True
 
     def note_download(self, name: str, path: str, sizes: dict[str, int]) -> None:
         """Learn what storage has from a downloaded copy, and from the sizes of its pieces there, in order."""
         with open(path, "rb") as stream:
             stat = os.fstat(stream.fileno())
-            stored = Stored(signature_of(stat), [], edition_of(name, stream), _tail(stream, stat.st_size))
+            stored = StoredFile(signature_of(stat), [], edition_of(name, stream), _tail(stream, stat.st_size))
         for piece, size in sizes.items():
             start = 0 if piece == name else start_of(piece)
             if piece == piece_name(name, start, stored.edition) and (not start or start + size > stored.size):
@@ -109,9 +108,11 @@ class Ledger:
                 self.garbage.append(piece)
         self.files[name] = stored
 
-    def upload(self, store: Store, name: str, stream: IO[bytes], signature: list[int], is_last: bool) -> None:
+    def upload(
+        self, store: Store, name: str, stream: IO[bytes], signature: list[int], is_last: bool, may_merge: bool
+    ) -> None:
         """Bring one file up to date. After the last upload, it is an ordinary file."""
-        old, edition = self.files.get(name, Stored()), edition_of(name, stream)
+        old, edition = self.files.get(name, StoredFile()), edition_of(name, stream)
         has_only_grown = grows(name) and 0 < old.size <= signature[0]
         has_only_grown = has_only_grown and (edition, _tail(stream, old.size)) == (old.edition, old.tail)
         if not is_log(name) and (is_last or signature[0] == old.size):
@@ -119,9 +120,9 @@ class Ledger:
         start = old.size if has_only_grown else 0
         end = _end_of_records(name, stream, start, signature[0]) if is_log(name) else signature[0]
         if end == 0 and is_log(name):  # It has no whole record yet, and must not replace one that has.
-            self.files[name] = Stored(**{**vars(old), "signature": signature})
+            self.files[name] = replace(old, signature=signature)
             return
-        new = Stored(signature, [Piece(0, end, 0)], edition, _tail(stream, end), old.uploads + 1, old.times)
+        new = StoredFile(signature, [Piece(0, end, 0)], edition, _tail(stream, end), old.uploads + 1, old.times)
         new.is_guessed = has_only_grown and not is_log(name)
         there = old.pieces if has_only_grown else []
         if len(there) == 1 and end > start:
@@ -131,30 +132,27 @@ class Ledger:
             except FileNotFoundError:  # Somebody has deleted it, so it is stored anew.
                 there = []
         if there:
-            new.pieces = there
-            if there[-1].end < end:
-                new.pieces, new.times = [*there, Piece(start, end, 0)], [*old.times, time.time()][-_SPARED_WHILE_LIVE:]
-            new.pieces = _tidied(name, new, is_last)
+            new.pieces = extended(there, end, new.uploads, store.replaces_whole) if there[-1].end < end else there
+            if len(new.pieces) > len(there):
+                new.times = [*old.times, time.time()][-_SPARED_WHILE_LIVE:]
+            # TensorBoard would show the points of merged pieces twice if they stayed. Other readers do not.
+            if may_merge or (is_last and not is_event_file(name)):
+                new.pieces = _after_merges(name, new, is_last)
         for piece in reversed(new.pieces):  # The newest data first, and then any merge.
             if piece[:2] not in [(stored.start, stored.end) for stored in there]:
                 store.put(self._stored_name(name, piece.start, edition), partial(_chunks, stream, *piece[:2]))
         self.files[name] = new
         kept = {self._stored_name(name, piece.start, edition) for piece in new.pieces}
         earlier = [self._stored_name(name, piece.start, old.edition) for piece in old.pieces]
-        self.garbage = [piece for piece in [*self.garbage, *earlier] if piece not in kept]
+        self.garbage = [piece for piece in dict.fromkeys([*self.garbage, *earlier]) if piece not in kept]
 
     def _stored_name(self, name: str, start: int = 0, edition: str = "") -> str:
         return posixpath.join(self.folder, piece_name(name, start, edition))
 
-    def collect_garbage(self, store: Store) -> None:
-        while self.garbage:
-            store.delete(self.garbage[0])
-            del self.garbage[0]
 
-
-def _tidied(name: str, stored: Stored, is_last: bool) -> list[Piece]:
+def _after_merges(name: str, stored: StoredFile, is_last: bool) -> list[Piece]:
     """The file's pieces after the merges that are due. The last upload merges all that TensorBoard can do without."""
-    spared = 0
+    spared = 0 if is_last else 1  # The newest may still grow.
     if is_event_file(name):  # TensorBoard may still be on the piece before each recent one.
         recent = sum(time.time() - stored_at < _FOLLOWED_SECONDS for stored_at in stored.times)
         spared = min(recent + 1, _SPARED_AT_CLOSE if is_last else _SPARED_WHILE_LIVE)

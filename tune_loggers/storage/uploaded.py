@@ -1,0 +1,412 @@
+"""A local directory whose files are uploaded to a bucket, or to another disk."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Container
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from time import monotonic
+from typing import IO, Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from tune_loggers.core import forks
+from tune_loggers.core.names import PROGRESS_FILE, RECORD_FILE, is_log, is_ours
+from tune_loggers.core.problems import Problems
+from tune_loggers.storage import resume
+from tune_loggers.storage.directory import Directory
+from tune_loggers.storage.local_copy import LocalCopy, leftovers
+from tune_loggers.storage.location import Location
+from tune_loggers.storage.paths import unique_stamp
+from tune_loggers.storage.resume import ForeignTest, NameFilter
+from tune_loggers.storage.store import Store
+from tune_loggers.storage.upload_state import UploadState, grows, signature_of
+from tune_loggers.storage.uploader import uploader
+
+#: A result that is still not stored this long after its upload was due gets a warning.
+LATE_SECONDS = 30.0
+
+_DISK_SECONDS = 1.0
+_RETRY_SECONDS = 0.5  # the least, while somebody waits
+_MAX_RETRY_SECONDS = 120.0
+_DELETE_ATTEMPTS = 3
+_LOCK_SECONDS = 1.0  # A signal handler that closes the logger holds the lock while it waits for us.
+_MAX_LOCKED_BYTES = 2**24  # Copying a user's larger file would hold up logging.
+
+
+class _Warnings(Problems):
+    """Those of a sweep, or of a creator's place, so that what concerns all of its runs is said once."""
+
+    has_told_of_delay = False
+
+
+_warnings_by_place: WeakValueDictionary[str, _Warnings] = WeakValueDictionary()
+
+
+class _Snapshot(NamedTuple):
+    """An open file to upload, with its size and time of change when it was opened."""
+
+    stream: IO[bytes]
+    signature: list[int]
+
+
+class UploadedDirectory(Directory):
+    """Logging only writes the local files. The uploader's threads call `upload_round`, which sends what is new.
+
+    Nothing is uploaded before `resume` has learnt what is stored, lest it replace a history. That downloads the
+    ``wanted`` files, and moves away logs that ``is_foreign`` finds. With ``is_private``, no other process writes here.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        problems: Problems,
+        upload_every: float,
+        wanted: NameFilter,
+        is_foreign: ForeignTest | None = None,
+        is_private: bool = False,
+    ) -> None:
+        self.location = location
+        self.local = LocalCopy(location)
+        self._store = Store(location)
+        self._upload_every, self._wanted, self._is_foreign = upload_every, wanted, is_foreign
+        # A little early, so that an upload has arrived when the time is up.
+        self._period = min(_DISK_SECONDS, upload_every) if self._store.is_disk else 0.9 * upload_every
+        self.local.enter()
+        super().__init__(self.local.files, problems, is_private)
+        self.stored_at = location.path
+        self._warnings = _warnings_by_place.setdefault(location.parent.identity, _Warnings())
+        self.has_resumed = False
+        #: What `resume` downloaded, if storage has a history that the files being written here do not continue.
+        self.unmerged: UploadState | None = None
+        #: Tune's own staging directory. `resume` first stores its logs, where they go further than the stored ones.
+        self.unsynced: Path | None = None
+        #: Whether to upload beside such a history, as opposed to waiting for `start_over`.
+        self.may_divert = False
+        self.failing_since: float | None = None
+        self._error: Exception | None = None
+        self._failed_deletions = 0
+        self._must_sync = False
+        self.after_fork()
+        self.is_open = True
+        forks.watchers.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _connected, (self.location, self.problems, self._upload_every, self._wanted)
+
+    def after_fork(self) -> None:
+        """A child takes part once it logs, so that it stores its rows whether or not its parent lives."""
+        self.is_open = self._is_closing = False
+        # When the oldest write was made that no round has begun to upload, and the oldest that is not stored.
+        self._unsent_since = self._unstored_since = math.inf
+        # How often `flush` and `close` have asked for a round, and up to which of those calls all is stored.
+        self._asked = self._answered = 0
+
+    # Opening
+
+    def start_empty(self) -> None:
+        """In place of `resume`, for a directory with a new name, of which storage can have nothing."""
+        self._begin_with(UploadState())
+
+    def resume(self, is_in_use: bool = False) -> None:
+        """Make the local files continue the stored run, or set `unmerged`. May raise ``OSError``."""
+        self.local.lock.holding(self._resume, is_in_use)
+
+    def _resume(self, is_in_use: bool) -> None:
+        self.local.enter()  # again, since an earlier user may have been removing the local copy
+        if self.has_resumed:
+            return
+        if self.unsynced:
+            resume.store_unsynced(self._store, self.unsynced)
+            self.unsynced = None
+        self.unmerged = resume.resume_from_storage(
+            self._store, self.local, self._warnings, self._wanted, self._is_foreign, is_in_use
+        )
+        self.has_resumed = self.unmerged is None
+        self.local.enter(self.has_resumed)
+
+    def start_over(self) -> None:
+        """Replace the local files by the `unmerged` history. The caller then logs its results again."""
+        self.local.lock.holding(self._start_over)
+
+    def _start_over(self) -> None:
+        if self.unmerged is not None:
+            self.local.empty()
+            resume.take_downloads(self.local, self.unmerged)
+            self._begin_with(self.unmerged)
+
+    def _begin_with(self, state: UploadState) -> None:
+        self.local.save(state)
+        self.unmerged, self.has_resumed = None, True
+        self.local.enter(has_resumed=True)
+
+    def _resume_in_background(self, may_divert: bool) -> None:
+        if not self.has_resumed and self.unmerged is None:
+            try:
+                self.resume(is_in_use=True)
+            except OSError:
+                if not (may_divert and any(map(is_log, self._store.sizes(recursive=False)))):
+                    raise
+        if may_divert and not self.has_resumed:  # The stored history stays as it is.
+            folder = f"continued_{unique_stamp()}"
+            self.local.lock.holding(self._begin_with, UploadState(folder=folder))
+            self._warnings.report(f"The logs in {self.location} could not be continued; the rest is in {folder}/.")
+
+    def _fetch_missing(self) -> None:
+        self.local.enter(self.has_resumed)
+        self.local.lock.holding(resume.fetch_missing, self._store, self.local, self._wanted)
+
+    # What loggers call
+
+    def written(self) -> None:
+        if self._unsent_since == math.inf:
+            if not self.is_open:
+                self.reopen()
+            self._unsent_since = monotonic()
+            if self._error is None:  # Otherwise a retry is scheduled, which must not be brought forward.
+                uploader.schedule(self, self._period)
+        elif monotonic() - self._period - LATE_SECONDS > min(self._unsent_since, self._unstored_since):
+            self._warn_of_delay()
+
+    def recover(self) -> None:
+        if self.has_resumed:  # Otherwise the files begin anew, and `resume` will compare them with the stored ones.
+            self._fetch_missing()
+        super().recover()
+
+    def reopen(self) -> None:
+        self._is_closing = False
+        self.local.enter()
+        self.is_open = True
+        if self.local.state.is_known:
+            self.local.enter(self.has_resumed)
+        else:  # The local copy has been removed.
+            self.has_resumed = False
+            try:
+                self.resume()
+            except OSError:  # The next round tries again, and reports.
+                self.may_divert = True
+
+    def flush(self) -> None:
+        if self.is_open:
+            self._must_sync = True
+            self._ask()
+            uploader.wait([self])
+
+    def close(self, wait: bool = True) -> None:
+        if self.is_open:
+            self._is_closing = True
+            self._ask()
+        if wait:
+            uploader.wait([self])
+
+    def abandon(self) -> None:
+        """Leave without uploading anything."""
+        self.is_open = False
+        self.local.leave()
+
+    def _ask(self) -> None:
+        self._asked += 1
+        uploader.schedule_first(self)
+
+    def stored_names(self) -> list[str]:
+        """Without asking storage: the files that have been fetched or uploaded, and all stored event files."""
+        state = self.local.state
+        return [*state.files, *state.unfetched]
+
+    # What the uploader calls
+
+    def upload_round(self) -> float | None:
+        started, asked, is_closing = monotonic(), self._asked, self._is_closing
+        must_sync, self._must_sync = self._must_sync, False
+        self._unstored_since, self._unsent_since = min(self._unstored_since, self._unsent_since), math.inf
+        try:
+            if self.is_open and self.before_upload:
+                self.before_upload()
+            if self.is_open:
+                self._resume_in_background(is_closing or self.may_divert)
+            if self.is_open and self.has_resumed:
+                self._upload_changes(is_closing)
+            if must_sync:
+                self._store.sync(self.local.state.files)
+        except Exception as error:
+            self._must_sync |= must_sync
+            return self._failed(error)
+        if started - self._period - LATE_SECONDS > self._unstored_since:
+            self._warn_of_delay()
+        has_recovered, self._unstored_since = self._error is not None, math.inf
+        self._error = self.failing_since = None
+        if self.has_resumed or not self.is_open:
+            self._answered = asked
+        # Users' own files change without telling us, so an open directory is looked at again in any case.
+        return started + (self._period if has_recovered else 0.9 * self._upload_every) if self.is_open else None
+
+    def _failed(self, error: Exception) -> float:
+        """Returns when to try again: the longer the trouble has lasted, the later."""
+        now = monotonic()
+        self._error, self.failing_since = error, self.failing_since or now
+        self.warn_of_outage(error)
+        soonest = min(self._period, _RETRY_SECONDS) if self.is_waited_for else self._period
+        latest = 10 * _RETRY_SECONDS if self.is_waited_for else _MAX_RETRY_SECONDS
+        return now + max(soonest, min((now - self.failing_since) / 4, latest))
+
+    def warn_of_outage(self, error: Exception) -> None:
+        self._warnings.report(f"Cannot store logs in {self.location.parent}; they wait on this machine", error)
+
+    def _warn_of_delay(self) -> None:
+        seconds = monotonic() - min(self._unsent_since, self._unstored_since)
+        if self._error is None and not self._warnings.has_told_of_delay:  # An error has its own warning.
+            self._warnings.has_told_of_delay = True
+            self._warnings.report(
+                f"Uploads to {self.location.parent} are {seconds:.0f} s behind. The results wait in "
+                f"{self.local.home.parent}, and would be lost with this machine."
+            )
+
+    def _upload_changes(self, is_closing: bool) -> None:
+        local = self.local
+        if not local.state.is_known and not local.has_logs and local.changed():
+            # The local copy was deleted, and has new files. Loggers would have fetched it again, but writers do not.
+            self._fetch_missing()
+        # Files are copied under the directory's lock, before the local copy's is taken: a logger may hold the
+        # former while it waits for the latter.
+        changed = local.changed()
+        with ExitStack() as stack:
+            copies = {name: copy for name in changed if not grows(name) and (copy := self._copy(name, stack))}
+            if changed or is_closing or (local.state.garbage and self._may_delete):
+                local.lock.holding(self._upload, changed, copies, is_closing)
+
+    def _copy(self, name: str, stack: ExitStack) -> _Snapshot | None:
+        """A file as it is between two results, so that a database is not caught in mid-change."""
+
+        def copy() -> _Snapshot | None:
+            with open(self.file(name), "rb") as stream:
+                signature = signature_of(os.fstat(stream.fileno()))
+                kept = stack.enter_context(tempfile.SpooledTemporaryFile(2**16, dir=str(self.local.home)))  # noqa: SIM115
+                shutil.copyfileobj(stream, kept)
+                is_unchanged = signature == signature_of(os.fstat(stream.fileno()))
+            return _Snapshot(kept, signature) if is_unchanged else None  # Otherwise it is left to the next round.
+
+        with suppress(FileNotFoundError):
+            if os.path.getsize(self.file(name)) > _MAX_LOCKED_BYTES:
+                return copy()
+            return self.lock.holding_if_free(copy, _LOCK_SECONDS)
+        return None
+
+    def _upload(self, changed: list[str], copies: dict[str, _Snapshot], is_closing: bool) -> None:
+        """Upload the copies, and the growing files in place. The last user to close then removes the local copy."""
+        local, state = self.local, self.local.state
+        if not state.is_known:  # The local copy has been deleted, and the next result fetches it again.
+            self.is_open = self.is_open and not is_closing
+            return
+        is_last = is_closing and self._is_closing and not local.has_other_users()
+        names = set(filter(grows, local.changed() if is_last else changed))
+        names.update(name for name, stored in state.files.items() if is_last and not stored.is_final)
+        try:
+            with ExitStack() as stack:
+                snapshots = dict(copies)
+                # Sizes are taken in reverse order, so that a file is at least as new as those that rely on it.
+                for name in sorted(names, key=_upload_order, reverse=True):
+                    with suppress(FileNotFoundError):
+                        stream = stack.enter_context(open(self.file(name), "rb"))
+                        snapshots[name] = _Snapshot(stream, signature_of(os.fstat(stream.fileno())))
+                self._upload_each(state, snapshots, is_last)
+            self._delete_garbage(state, is_last)
+        finally:
+            local.save(state)
+        if is_closing and self._is_closing:
+            is_last = is_last and not local.has_other_users()  # One may have come during the upload.
+            if is_last and (changed := local.changed()):
+                raise OSError(f"{changed[0]} is still being written")
+            self.is_open = self._is_closing = False
+            if is_last:
+                local.remove()
+            else:
+                local.leave()
+
+    def _upload_each(self, state: UploadState, snapshots: dict[str, _Snapshot], is_last: bool) -> None:
+        failure = None
+        for name in sorted(snapshots, key=_upload_order):
+            try:
+                with uploader.request(self, snapshots[name].signature[0]):
+                    state.upload(self._store, name, *snapshots[name], is_last, may_merge=self._may_delete)
+            except OSError as error:
+                if is_ours(name):
+                    raise
+                failure = failure or error  # One file of the user's that cannot be stored costs only itself.
+        if failure:
+            raise failure
+
+    @property
+    def _may_delete(self) -> bool:
+        return self._failed_deletions < _DELETE_ATTEMPTS
+
+    def _delete_garbage(self, state: UploadState, is_last: bool) -> None:
+        """Pieces that stay do readers no harm, so after a few failures in a row this waits for the last round."""
+
+        def delete(piece: str) -> None:
+            with uploader.request(self):
+                self._store.delete(piece)
+            state.garbage.remove(piece)
+
+        while state.garbage and (self._may_delete or is_last):
+            try:
+                uploader.for_each(delete, list(state.garbage))
+                self._failed_deletions = 0
+            except OSError as error:
+                self._failed_deletions += 1
+                if not self._may_delete:
+                    message = f"Cannot delete in {self.location.parent}; the logs are whole, and their pieces stay"
+                    self._warnings.report(message, error)
+                if not (is_last and self._may_delete):
+                    return
+
+    @property
+    def is_waited_for(self) -> bool:
+        return self._answered < self._asked
+
+    def finish_at_exit(self) -> None:
+        self.problems.strict = False  # There is no caller left to raise to.
+        self.close(wait=False)
+
+    def report_missing(self) -> None:
+        self._answered = self._asked  # Nobody waits any longer, though the uploader keeps trying.
+        missing = ", ".join(sorted(self.local.changed())) or "the last merge"
+        reason = self._error or "storage does not answer"
+        self.problems.lost(
+            f"{self.location} still lacks the latest of {missing} ({reason}). The local copy is in {self.path}."
+        )
+
+
+def store_leftovers(place: Location, but_for: Container[str] = ()) -> None:
+    """Upload and remove the local copies that killed processes left of the directories in ``place``."""
+    problems, closing = Problems(), []
+
+    def store(location: Location) -> None:
+        directory = UploadedDirectory(location, problems, _DISK_SECONDS, wanted=lambda name: False)
+        try:
+            directory.resume()
+        except OSError:
+            directory.abandon()
+            raise
+        directory.close(wait=False)
+        closing.append(directory)
+
+    try:
+        uploader.for_each(store, [location for location in leftovers(place) if location.name not in but_for])
+    except OSError as error:
+        problems.report(f"Cannot store what killed runs left of {place}; it stays on this machine", error)
+    uploader.wait(closing)
+
+
+def _connected(*arguments: Any) -> UploadedDirectory:
+    """Pickled loggers name this function and its arguments."""
+    directory = UploadedDirectory(*arguments)
+    directory.resume()
+    return directory
+
+
+def _upload_order(name: str) -> tuple[bool, bool, bool, bool, str]:
+    """Users' files go last. What rows rely on goes before them: the record, arrays, and set-aside parts of the CSV."""
+    return not is_ours(name), name != RECORD_FILE, not name.startswith("tensors/"), name == PROGRESS_FILE, name
