@@ -84,14 +84,18 @@ def unused_name(name: str, taken: Container[str]) -> str:
 
 
 def tensor_to_numpy(value: Any) -> Any:
-    """A numpy array with the values of a torch, TensorFlow, JAX or similar tensor."""
+    """A numpy array with the values of a torch, TensorFlow, JAX, CuPy or similar tensor."""
     import numpy as np
 
     if hasattr(value, "detach"):
+        if hasattr(value, "to_local") and value.numel() == 1:  # A DTensor has no numpy(), but gives its one number.
+            return np.full(tuple(value.shape), value.item())
         value = value.detach().cpu().to_dense()
         if value.is_floating_point() and value.element_size() < 4:
             value = value.float()  # numpy has no bfloat16
         return value.resolve_conj().resolve_neg().numpy()
+    if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy leaves the GPU only when asked.
+        return value.get()
     return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
 
 
