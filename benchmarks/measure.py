@@ -19,8 +19,8 @@ def scaled(size):
     return max(size // 50, 2) if QUICK else size
 
 
-def compare(contenders, check, rounds=5):
-    """Each contender's median. One takes an empty directory and returns its measurement.
+def compare(contenders, check, rounds=5, summary=np.median):
+    """Each contender's median, or other ``summary``. One takes an empty directory and returns its measurement.
 
     They run in turn, in an order that reverses each round, after a round of warming up. ``check``
     gets the directories of that first round by name, and raises unless they hold the same data.
@@ -35,7 +35,7 @@ def compare(contenders, check, rounds=5):
                 samples[name].append(contenders[name](directories[name]))
             if round_ == 0:
                 check(directories)
-    return {name: np.median(values[1:] or values, axis=0) for name, values in samples.items()}
+    return {name: summary(values[1:] or values, axis=0) for name, values in samples.items()}
 
 
 def fit_quietly(tuner):

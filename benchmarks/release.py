@@ -1,4 +1,4 @@
-"""This code beside the first release. Each runs in a process of its own, and the two take turns."""
+"""This code beside the last release. Each runs in a process of its own, and their quickest turns are compared."""
 
 import os
 import subprocess
@@ -9,19 +9,21 @@ from functools import partial
 from pathlib import Path
 
 import cloudpickle
+import numpy as np
 
 import tune_loggers
 from benchmarks import workloads
 from benchmarks.measure import compare, report, require_same, scalars, scaled
 from benchmarks.startup import PROGRAM, in_fresh_process
 
-RELEASE = "24d1932"
+RELEASE = "3a27815"
 
-# Reads a work's name and a directory from each line, and answers with the seconds per result or scalar.
+# Reads a work's name and a directory from each line, and answers with the seconds per result, scalar or step.
 WORKER = """
-import gc, os, pickle, sys, time, types, tune_loggers
-class Trial(types.SimpleNamespace):
-    __hash__ = object.__hash__
+import gc, os, pickle, sys, time, tune_loggers
+class Trial:
+    def __init__(self, **attributes):
+        for name, value in attributes.items(): setattr(self, name, value)
     def init_local_path(self): pass
 def callbacks(results, directory):
     loggers, trial = tune_loggers.logger_callbacks(), Trial(local_path=directory, config={}, checkpoint=None)
@@ -36,14 +38,28 @@ def creator(results, directory):
 def add_scalar(steps, directory):
     with tune_loggers.SummaryWriter(directory) as writer:
         for step in steps: writer.add_scalar("loss", step / 7, step)
+def step_hooks(steps, directory):
+    loggers = tune_loggers.logger_callbacks()
+    running = {"config": {}, "checkpoint": None, "status": "RUNNING"}
+    trials = [Trial(local_path=f"{directory}/{n}", **running) for n in range(len(steps))]
+    for trial in trials:
+        for logger in loggers: logger.on_trial_start(0, trials, trial)
+        for logger in loggers: logger.on_trial_result(0, trials, trial, {"x": 1})
+    started = time.perf_counter()
+    for step in steps:
+        for logger in loggers: logger.on_step_begin(iteration=step, trials=trials)
+        for logger in loggers: logger.on_step_end(iteration=step, trials=trials)
+    seconds = time.perf_counter() - started
+    for logger in loggers: logger.on_experiment_end(trials)
+    return seconds
 works = pickle.load(open(sys.argv[1], "rb"))
 gc.freeze()
 for line in sys.stdin:
     name, directory = line.strip().split("\\t")
     function, items = works[name]
     started = time.perf_counter()
-    globals()[function](items, directory)
-    print((time.perf_counter() - started) / len(items), flush=True)
+    seconds = globals()[function](items, directory) or time.perf_counter() - started
+    print(seconds / len(items), flush=True)
 """
 
 
@@ -67,10 +83,12 @@ def run():
     results = {
         "live PPO results": workloads.in_rotation(workloads.live_ppo(), scaled(400)),
         "100 floats": workloads.nested_floats(100, scaled(1000)),
+        "100 np.float32 values": workloads.nested_floats(100, scaled(1000), np.float32),
         "10 floats": workloads.nested_floats(10, scaled(2000)),
     }
     works = {f"{name}, {way}": (way, items) for name, items in results.items() for way in ("callbacks", "creator")}
     works["add_scalar"] = "add_scalar", range(scaled(50_000))
+    works["step hooks, 1,000 running trials"] = "step_hooks", range(scaled(1000))
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (scratch / "works.pkl").write_bytes(cloudpickle.dumps(works))
@@ -81,11 +99,12 @@ def run():
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         workers = {side: stack.enter_context(subprocess.Popen(command, **pipes, **places[side])) for side in places}
         for name in works:
-            medians = compare({side: partial(ask, workers[side], name) for side in workers}, check_same, rounds=15)
-            report(f"Beside the release, {name}", RELEASE, medians["release"], medians["ours"])
+            sides = {side: partial(ask, workers[side], name) for side in workers}
+            quickest = compare(sides, check_same, rounds=3 if "hooks" in name else 25, summary=np.min)
+            report(f"Beside the release, {name}", RELEASE, quickest["release"], quickest["ours"])
 
         def start(side, directory):
             return in_fresh_process(PROGRAM, directory, "native", **places[side])[0]
 
-        medians = compare({side: partial(start, side) for side in places}, check_same, rounds=21)
-        report("Beside the release, start-up", RELEASE, medians["release"], medians["ours"])
+        quickest = compare({side: partial(start, side) for side in places}, check_same, rounds=21, summary=np.min)
+        report("Beside the release, start-up", RELEASE, quickest["release"], quickest["ours"])

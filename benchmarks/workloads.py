@@ -9,13 +9,13 @@ from pathlib import Path
 PPO_FILE = Path(__file__).parents[1] / "tests" / "data" / "ppo_cartpole_results.jsonl"
 
 
-def nested_floats(metrics, count):
+def nested_floats(metrics, count, kind=float):
     """Results of that many random floats, ten to a nested dict."""
     rng = random.Random(0)
     return [
         {
             "training_iteration": iteration,
-            **{f"group_{g}": {f"metric_{m}": rng.random() for m in range(10)} for g in range(metrics // 10)},
+            **{f"group_{g}": {f"metric_{m}": kind(rng.random()) for m in range(10)} for g in range(metrics // 10)},
         }
         for iteration in range(1, count + 1)
     ]

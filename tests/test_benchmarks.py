@@ -12,6 +12,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.full]
 def test_they_run():
     output = files.run([sys.executable, "-m", "benchmarks", "--quick"], cwd=files.ROOT, timeout=1100).stdout
     assert output.count("Per result,") == 5
-    assert output.count("Beside the release,") == 8
+    assert output.count("Beside the release,") == 11
     assert "Ten times the run costs" in output
     assert "10x the trials" in output

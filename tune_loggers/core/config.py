@@ -11,7 +11,7 @@ from typing import Any
 
 from tune_loggers.core.json_text import to_json, to_params_json
 from tune_loggers.core.problems import raise_if_from_signal
-from tune_loggers.core.values import ADDRESS, Simplifier
+from tune_loggers.core.values import ADDRESS, Simplifier, describe
 
 _Memo = dict[int, tuple[int, Any]]
 
@@ -77,7 +77,7 @@ class _Speller(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is FunctionType:  # A lambda is another object in each result that a worker sends.
-            return tuple, (value.__name__,)
+            return tuple, (describe(value),)
         if isinstance(value, (type, Enum)):
             self.constants.setdefault(id(value), (len(self.constants), value))
         plain = Simplifier().plain(value)

@@ -6,13 +6,16 @@ around each float) is done once per `Shape`. Values are read afresh from every r
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
+import orjson
+
 from tune_loggers.core.config import Config
-from tune_loggers.core.json_text import number_texts
-from tune_loggers.core.names import CONFIG, DONE, SINCE_RESTORE, STEP_KEYS
+from tune_loggers.core.json_text import integer_text
+from tune_loggers.core.names import CONFIG, DONE, ITERATION, SINCE_RESTORE, STEP_KEYS
 from tune_loggers.core.values import MAX_DEPTH, MAX_KEYS, Simplifier, describe, unused_name, valid_text
 
 _Plan = TypeVar("_Plan")
@@ -20,8 +23,13 @@ _Plan = TypeVar("_Plan")
 _MAX_CACHED_LEAVES = 50_000
 _MAX_PLANS = 16
 
-# Types that orjson and struct both take as they are. numpy's join when the first one is seen.
+_NUMPY = orjson.OPT_SERIALIZE_NUMPY
+_LETTER_U = ord("u")
+
+# Types that orjson and struct both take as they are, and those that become a float first.
+# numpy's join when the first one is seen.
 _NUMBER_TYPES: set[type] = {float, int}
+_NARROW_FLOATS: set[type] = set()
 
 
 class Leaf(NamedTuple):
@@ -46,7 +54,11 @@ class Shape:
         self.tree = self._read_dict(())
         self._rename_clashes()
         self.by_tag = {leaf.tag: leaf for leaf in self.leaves}
-        self.counters = [self.by_tag[tag] for tag in (*STEP_KEYS, SINCE_RESTORE, DONE) if tag in self.by_tag]
+        #: The best of the automatic step keys that it has, or "".
+        self.step_key = next((key for key in STEP_KEYS if key in self.by_tag), "")
+        counters = map(self.by_tag.get, (self.step_key, ITERATION, SINCE_RESTORE, DONE))
+        #: Takes those four from a list of the numbers, the other values, and a None that stands for any it lacks.
+        self.pick_counters = itemgetter(*(self.position(leaf) if leaf else -1 for leaf in counters))
         self._shared: dict[tuple[Any, ...], Any] = {}
 
     def shared(self, prepare: Callable[..., _Plan], *settings: Hashable) -> _Plan:
@@ -142,9 +154,20 @@ class Row:
         self._texts: tuple[list[bytes], dict[int, bytes]] | None = None
 
     def texts(self) -> tuple[list[bytes], dict[int, bytes]]:
-        """`number_texts` of the numbers, made once for CSV and JSON."""
+        """The shortest exact JSON text of each number and, by slot, the CSV's spelling of the non-finite ones.
+
+        >>> flatten({"a": 0.1, "b": 2**64, "c": -math.inf}).texts()
+        ([b'0.1', b'18446744073709551616', b'-Infinity'], {2: b'-inf'})
+        """
         if self._texts is None:
-            self._texts = number_texts(self.numbers)
+            try:
+                joined = orjson.dumps(self.numbers, option=_NUMPY)
+            except TypeError:  # an integer beyond 64 bits
+                exact = [orjson.Fragment(integer_text(n)) if type(n) is int else n for n in self.numbers]
+                joined = orjson.dumps(exact, option=_NUMPY)
+            texts = joined[1:-1].split(b",") if self.numbers else []
+            # orjson spells the non-finite ones "null", and no finite number has a "u".
+            self._texts = texts, _respell(texts, self.numbers, joined.count(b"u")) if _LETTER_U in joined else {}
         return self._texts
 
     def get(self, tag: str) -> Any:
@@ -154,18 +177,23 @@ class Row:
             return None
         return self.numbers[leaf.slot] if leaf.is_number else self.others[leaf.slot]
 
-    def counters(self) -> dict[str, Any]:
-        """The values that say where the run stands. It is quicker than asking `get` for each that may be there."""
-        found = {}
-        for tag, _, is_number, slot in self.shape.counters:
-            found[tag] = (self.numbers if is_number else self.others)[slot]
-        return found
-
     def items(self) -> Iterator[tuple[str, Any]]:
         """Every flat tag and its value, in the result's order."""
         for leaf in self.shape.leaves:
             if self.config is None or leaf.tag != CONFIG:
                 yield leaf.tag, (self.numbers if leaf.is_number else self.others)[leaf.slot]
+
+
+def _respell(texts: list[bytes], numbers: list[Any], count: int) -> dict[int, bytes]:
+    """Give ``count`` nulls among the texts their JSON spelling, and return their CSV spelling."""
+    in_csv, slot = {}, 0
+    for _ in range(count):
+        slot = texts.index(b"null", slot)
+        if math.isnan(numbers[slot]):
+            texts[slot], in_csv[slot] = b"NaN", b"nan"
+        else:
+            texts[slot], in_csv[slot] = (b"Infinity", b"inf") if numbers[slot] > 0 else (b"-Infinity", b"-inf")
+    return in_csv
 
 
 class _IrregularError(Exception):
@@ -179,10 +207,13 @@ def flatten(result: Mapping[Any, Any]) -> Row:
     [('a/b', 1.5), ('7', 'x')]
     """
     if type(result) is dict:
+        outline: list[Any] = []
+        numbers: list[Any] = []
+        others: list[Any] = []
         try:
-            row = _flatten(result, False)
-            if not row.shape.has_odd_keys:
-                return row
+            _walk(result, outline, numbers, others, MAX_DEPTH)
+            if not (shape := _shapes[tuple(outline)]).has_odd_keys:
+                return Row(shape, numbers, others)
         except _IrregularError:
             pass
     simplifier = Simplifier()
@@ -220,51 +251,52 @@ def _plain_result(result: Any, simplifier: Simplifier) -> dict[str, Any]:
 
 def flatten_plain(plain: dict[str, Any]) -> Row:
     """Flatten a dict that holds only plain data."""
-    return _flatten(plain, True)
-
-
-def _flatten(result: dict[Any, Any], is_plain: bool) -> Row:
     outline: list[Any] = []
     numbers: list[Any] = []
     others: list[Any] = []
-    _walk(result, outline, numbers, others, 0, is_plain)
+    _walk(plain, outline, numbers, others, None)
     return Row(_shapes[tuple(outline)], numbers, others)
 
 
-def _walk(
-    mapping: dict[Any, Any], outline: list[Any], numbers: list[Any], others: list[Any], depth: int, is_plain: bool
-) -> None:
+def _walk(mapping: dict[Any, Any], outline: list[Any], numbers: list[Any], others: list[Any], room: int | None) -> None:
     """Collect the values, and outline the structure at almost no cost per number.
 
     The outline has a tuple of keys for each dict and, before each value that is not a number, the
-    count of numbers so far. That is enough for `Shape` to rebuild the tree.
+    count of numbers so far. That is enough for `Shape` to rebuild the tree. ``room`` is how many levels of
+    dicts are still allowed. It is None for plain data, which is known to be within the limits.
     """
-    if (depth >= MAX_DEPTH or len(outline) + len(mapping) > MAX_KEYS) and not is_plain:
-        raise _IrregularError
+    if room is not None:
+        if not room or len(outline) + len(mapping) > MAX_KEYS:
+            raise _IrregularError
+        room -= 1
     outline.append(tuple(mapping))
     for value in mapping.values():
         if type(value) in _NUMBER_TYPES:
             numbers.append(value)
-            continue
-        kind = type(value)
-        if not (kind is dict or kind is bool or value is None or (kind is str and value.isascii()) or is_plain):
-            value = _plain(value)  # noqa: PLW2901
-            kind = type(value)
-            if kind in _NUMBER_TYPES:
-                numbers.append(value)
-                continue
-        outline.append(len(numbers))
-        if kind is dict:
-            _walk(value, outline, numbers, others, depth + 1, is_plain)
-        else:
+        elif type(value) in _NARROW_FLOATS:
+            numbers.append(float(value))
+        elif type(value) is dict:
+            outline.append(len(numbers))
+            _walk(value, outline, numbers, others, room)
+        elif type(value) is bool or value is None or (type(value) is str and value.isascii()) or room is None:
+            outline.append(len(numbers))
             others.append(value)
+        elif type(plain := _plain(value)) in _NUMBER_TYPES:
+            numbers.append(plain)
+        else:
+            outline.append(len(numbers))
+            if type(plain) is dict:
+                _walk(plain, outline, numbers, others, room)
+            else:
+                others.append(plain)
 
 
 def _plain(value: Any) -> Any:
-    if len(_NUMBER_TYPES) == 2 and type(value).__module__ == "numpy":
+    if not _NARROW_FLOATS and type(value).__module__ == "numpy":
         import numpy as np
 
         _NUMBER_TYPES.update((np.float64, np.int64, np.int32))
+        _NARROW_FLOATS.update((np.float32, np.float16))
     simplifier = Simplifier()
     value = simplifier.plain(value, depth=1)
     if simplifier.notes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import filterfalse
 from typing import Any
@@ -22,31 +22,6 @@ class Json:
     """A value that has been spelt out already, so that CSV and JSON can share the work."""
 
     text: bytes
-
-
-def number_texts(numbers: Sequence[Any]) -> tuple[list[bytes], dict[int, bytes]]:
-    """The shortest exact JSON text of each number, and Python's spelling of the non-finite ones.
-
-    >>> number_texts([0.1, 2**64, -math.inf])
-    ([b'0.1', b'18446744073709551616', b'-Infinity'], {2: b'-inf'})
-    """
-    try:
-        joined = orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)
-    except TypeError:  # an integer beyond 64 bits
-        exact = [orjson.Fragment(_integer_text(n)) if type(n) is int else n for n in numbers]
-        joined = orjson.dumps(exact, option=orjson.OPT_SERIALIZE_NUMPY)
-    texts = joined[1:-1].split(b",") if numbers else []
-    non_finite = {}
-    # orjson spells them all "null", and no finite number has a "u".
-    index = start = 0
-    while (found := joined.find(b"u", start)) >= 0:
-        index = texts.index(b"null", index)
-        value, start = numbers[index], found + 1
-        if math.isnan(value):
-            texts[index], non_finite[index] = b"NaN", b"nan"
-        else:
-            texts[index], non_finite[index] = (b"Infinity", b"inf") if value > 0 else (b"-Infinity", b"-inf")
-    return texts, non_finite
 
 
 def to_json(value: Any) -> bytes:
@@ -114,5 +89,5 @@ def _without_large_arrays(value: Any) -> Any:
     return f"<array of shape {value.shape}>" if count_elements(value) > SMALL_ELEMENTS else value
 
 
-def _integer_text(value: int) -> str:
+def integer_text(value: int) -> str:
     return str(value) if abs(value) < MAX_DECIMAL_INT else f'"{value:#x}"'

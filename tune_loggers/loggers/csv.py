@@ -136,7 +136,7 @@ class CSVLogger(Logger):
         for name in self.__kinds.current.keys() & columns.positions.keys():
             if columns.positions[name] < shape.number_count:
                 self.__kinds.see(name, 0)
-        return columns, CellOrder(columns.positions, bool(self.__fieldnames))
+        return columns, CellOrder(columns.positions, columns.has_numbers, bool(self.__fieldnames))
 
 
 def _setting(row: Row, tag: str) -> Any:

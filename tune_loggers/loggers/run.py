@@ -49,6 +49,10 @@ class _Member:
     file: str = ""
 
 
+#: Some loggers, then those of them that take rows, and those that take the result as it is.
+_SortedLoggers = tuple[list[Any], list[_Member], list[Any]]
+
+
 class Run:
     """One run: its directory, config, x axis, restarts, status and loggers. `Logger.on_open` is given it.
 
@@ -95,6 +99,7 @@ class Run:
         self._config_in_results: Config | None = None
         self._loggers: list[Any] = []
         self._members: dict[int, _Member] = {}  # by the logger's id, since a logger need not be hashable
+        self._sorted_loggers: _SortedLoggers = [], [], []
         self._first_positions: dict[str | None, Position] = {}  # by step key
         self._busy_in: int | None = None  # the process's id during `locked`, so that a forked child is not busy
         self._queued: deque[tuple[Result, list[_Member]]] = deque()
@@ -123,19 +128,26 @@ class Run:
 
     # The path of a result
 
-    def log(self, result: Result, loggers: Iterable[Any]) -> None:
+    def log(self, result: Result, loggers: list[Any]) -> None:
         """Hand a result to these loggers, flattened once for those that take rows."""
+        known, members, others = self._sorted_loggers
+        if loggers != known:  # The list is the user's to change.
+            _, members, others = self._sorted_loggers = self._sort(loggers)
+        if others:  # The rows come first, before any other logger can change the result.
+            calls = [partial(logger.on_result, result) for logger in others]
+            self.problems.attempt(partial(self._log_rows, result, members), *calls, self.directory.written)
+        else:
+            self._log_rows(result, members)
+
+    def _sort(self, loggers: list[Any]) -> _SortedLoggers:
         members, others = [], []
         for logger in loggers:
             member = self._members.get(id(logger))
-            if member and member.takes_rows and "on_result" not in logger.__dict__:
+            if member and member.takes_rows and "on_result" not in vars(logger):
                 members.append(member)
             else:
-                others.append(partial(logger.on_result, result))
-        if others:  # The rows come first, before any other logger can change the result.
-            self.problems.attempt(partial(self._log_rows, result, members), *others, self.directory.written)
-        else:
-            self._log_rows(result, members)
+                others.append(logger)
+        return list(loggers), members, others
 
     def log_row(self, result: Result, logger: Any) -> None:
         """Flatten a result for one logger alone."""
@@ -155,23 +167,26 @@ class Run:
             self._open_again()
             if self.position.restart is self._restart:
                 self._restart = Restart()
-        before = None
-        rows: list[tuple[Any, Any]] = []
+        if not members or (row := self._flatten(result)) is None:
+            return
         failures: _Failures = []  # They are reported last, since under strict=True that raises.
-        for member in members:
-            if member.position is not before:
-                before = member.position
-                if (row := self._flatten(result)) is None:
-                    return
-                after = self._place(row, member, members, failures)
-            member.position = after
-            rows.append((member.logger, row))
-        for logger, row in rows:
+        before = members[0].position
+        after = self.position = self._place(row, members, failures)
+        level, apart = [], []
+        for member in members:  # All move on before any writes, so that a signal handler finds them level.
+            if member.position is before:
+                member.position = after
+                level.append(member.logger)
+            else:
+                apart.append(member)
+        for logger in level:
             try:
                 logger.on_row(row)
             except Exception as error:
                 raise_if_from_signal(error)
                 failures.append((f"{type(logger).__name__} could not log a result", error))
+        if apart:  # They have another step key, or have been given other results, and so need a row of their own.
+            self._write(result, apart)
         if self.directory.was_deleted:
             self._open_again()
             self._params.write_again()
@@ -194,9 +209,9 @@ class Run:
             self.record.configured(row.config, by_result=True)
         return row
 
-    def _place(self, row: Row, member: _Member, members: list[_Member], failures: _Failures) -> Position:
-        """Give the row its step, for each of the members that stands where this one does."""
-        before, step_key = member.position, member.options.step_key
+    def _place(self, row: Row, members: list[_Member], failures: _Failures) -> Position:
+        """Give the row its step, for each of the members that stands where the first does."""
+        before, step_key = members[0].position, members[0].options.step_key
         after = assign_step(row, before, step_key, row.config or self.config, self._restart)
         if self._late_step is not None:
             row.step, row.stated, row.restart, after = self._late_step, False, None, before._replace()
@@ -207,7 +222,6 @@ class Run:
             failures.append((f"A result has no number under step_key {step_key!r}; it keeps the last step.", None))
         if row.others:
             self._large_values.handle(row)
-        self.position = after
         return after
 
     @contextmanager

@@ -12,10 +12,15 @@ from tune_loggers.core.hparams import config_cells
 from tune_loggers.core.names import CONFIG, EVENTS
 from tune_loggers.core.problems import ignoring
 from tune_loggers.formats.events import hparams
-from tune_loggers.formats.events.encode import CONFIG_CHANGED, markdown_list, restart_records, summary_record
+from tune_loggers.formats.events.encode import (
+    CONFIG_CHANGED,
+    markdown_list,
+    position_fields,
+    restart_records,
+    summary_record,
+)
 from tune_loggers.formats.events.event_file import EventFile, FirstFiles, event_files, stamps
 from tune_loggers.formats.events.history import History
-from tune_loggers.formats.events.position import position_fields
 from tune_loggers.formats.events.summaries import Summaries
 from tune_loggers.formats.record import CONTINUED, FAILED, FINISHED, REPLAYED
 from tune_loggers.loggers.base import Logger

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from tune_loggers.core.config import Config
 from tune_loggers.core.flatten import Row
-from tune_loggers.core.names import DONE, ITERATION, SINCE_RESTORE
 from tune_loggers.core.steps import as_step, next_step
 from tune_loggers.formats.record import CONTINUED, REPLAYED, RESET
 
@@ -49,11 +48,16 @@ class Position(NamedTuple):
 
 def assign_step(row: Row, before: Position, step_key: str | None, config: Config, restart: Restart) -> Position:
     """Fill in the row's step and restart, and return the position after it."""
-    get = row.counters().get if step_key is None else row.get
-    row.step_key, row.step, row.stated = key, step, _ = next_step(get, step_key, before.key, before.step)
-    iteration, count = get(ITERATION), get(SINCE_RESTORE)
-    row.iteration = iteration = None if iteration is None else as_step(iteration)
-    count = 0 if count is None else as_step(count) or 0
+    step, iteration, count, is_done = row.shape.pick_counters([*row.numbers, *row.others, None])
+    key, stated = row.shape.step_key, True
+    # Mostly the axis stays as it is, and the counters are ordinary integers.
+    if step_key or key != before.key or type(step) is not int or not 0 < step < 2**63:
+        key, step, stated = next_step(row.get, step_key, before.key, before.step)
+    if type(iteration) is not int or not 0 <= iteration < 2**63:
+        iteration = as_step(iteration)
+    if type(count) is not int:
+        count = 0 if count is None else as_step(count) or 0
+    row.step_key, row.step, row.stated, row.iteration = key, step, stated, iteration
     row.restart = None
     if restart is not before.restart:
         row.restart = _cause(before, row, config, restart.cause, count) if before.has_results else restart.cause
@@ -62,7 +66,7 @@ def assign_step(row: Row, before: Position, step_key: str | None, config: Config
     elif count == 1 or 0 < count < before.since_restore:  # Ray's own sign of a restore
         row.restart = _cause(before, row, config, None, count)
     iteration = before.iteration if iteration is None else iteration
-    return Position(True, key, step, iteration, count, get(DONE) is True, config, restart)
+    return tuple.__new__(Position, (True, key, step, iteration, count, is_done is True, config, restart))  # quicker
 
 
 def _cause(before: Position, row: Row, config: Config, told: str | None, since_restore: int) -> str:

@@ -24,7 +24,7 @@ MAX_HELD_BYTES = 16 * 2**20
 _SLOW_ATTEMPT_SECONDS = 0.05
 _APPEND: int = os.O_RDWR | os.O_APPEND | getattr(os, "O_BINARY", 0)
 _UNKNOWN = -1  # No file has this size, so the next write reads the file first.
-_RETRIES = range(8)  # for a file that other programs keep changing
+_MAX_TRIES = 8  # for a file that other programs keep changing
 
 
 class FileChangedError(OSError):
@@ -48,38 +48,34 @@ class AppendFile:
     def __init__(self, path: str, size: int) -> None:
         self.path = path
         self.size = size
-        self._unfinished = b""  # the data of a failed write, some of which may be in the file
+        self._unfinished = (0, b"")  # the offset and data of a failed write, some of which may be in the file
 
     def append(self, data: bytes, header: bytes = b"") -> None:
         """Add all of ``data``, or raise ``OSError``. The file must have its last size, and start with ``header``."""
-        size = self.size
         descriptor = os.open(self.path, _APPEND)
         try:
             if header and os.read(descriptor, len(header)) != header:
                 raise FileChangedError(self.path)
-            end = os.lseek(descriptor, 0, os.SEEK_END)
+            start = os.lseek(descriptor, 0, os.SEEK_END)
             # One expression, so that no signal handler can run between the check and the write.
-            written = os.write(descriptor, data) if end == size == self.size else self._found(descriptor, data)
+            written = os.write(descriptor, data) if start == self.size else None
             if written != len(data):
-                self._finish(descriptor, data, written, size)
+                start = self._finish(descriptor, data, written)
         except BaseException:
             os.close(descriptor)
             raise
-        self._unfinished = data  # A network file system may report a failure at close, even if the data arrived.
-        os.close(descriptor)
-        self._unfinished = b""
-        self.size = size + len(data)
+        try:
+            os.close(descriptor)
+        except OSError:  # A network file system reports failures here, even if the data arrived.
+            self._unfinished = start, data
+            raise
+        self.size = start + len(data)
 
-    def _found(self, descriptor: int, data: bytes) -> int:
-        """How much of the data an earlier try has left in the file."""
-        if data == self._unfinished and self.size != _UNKNOWN:
-            os.lseek(descriptor, self.size, os.SEEK_SET)
-            if (found := os.read(descriptor, len(data))) and data.startswith(found):
-                return len(found)
-        raise FileChangedError(self.path)
-
-    def _finish(self, descriptor: int, data: bytes, written: int, size_before: int) -> None:
-        self._unfinished = data
+    def _finish(self, descriptor: int, data: bytes, written: int | None) -> int:
+        """Write the rest after a short write, or after an earlier try. Returns the offset of the data."""
+        start = self.size
+        written = self._found(descriptor, data) if written is None else written
+        self._unfinished = start, data
         try:
             while written < len(data):
                 if not (more := os.write(descriptor, memoryview(data)[written:])):
@@ -87,8 +83,17 @@ class AppendFile:
                 written += more
         except OSError as error:
             raise_if_from_signal(error)
-            os.ftruncate(descriptor, size_before)
+            os.ftruncate(descriptor, start)
             raise ShortWriteError(*error.args) from error
+        return start
+
+    def _found(self, descriptor: int, data: bytes) -> int:
+        """The file has another size than we left it with. Unless an earlier try explains that, it has been changed."""
+        if self._unfinished == (self.size, data):
+            os.lseek(descriptor, self.size, os.SEEK_SET)
+            if (found := os.read(descriptor, len(data))) and data.startswith(found):
+                return len(found)
+        raise FileChangedError(self.path)
 
 
 def _size_of(path: str) -> int | None:
@@ -129,21 +134,23 @@ class LineFile(AppendFile, Generic[_Record]):
         directory.on_reset.append(self._forget)
         self.count()
 
-    def _add(self, record: _Record) -> None:
-        """Append a record, and count it."""
-        raise NotImplementedError
+    def _add(self, record: Any) -> None:
+        """Append a record, and count it. Unless a subclass knows better, it is a whole line."""
+        self.append(record)
+        self._rows += 1
 
     def _read_from(self, stream: IO[bytes], start: int) -> None:
         """Count the rows from the offset ``start`` on, repair a torn end, and set ``size``."""
         raise NotImplementedError
 
-    def _write(self, record: _Record) -> None:
-        for _ in _RETRIES:
-            try:
-                return self._add(record)
-            except (FileChangedError, FileNotFoundError):
-                self._catch_up()
-        return self._add(record)
+    def _write(self, record: _Record, tries: int = _MAX_TRIES) -> None:
+        try:
+            return self._add(record)
+        except (FileChangedError, FileNotFoundError):
+            if not tries:
+                raise
+        self._catch_up()
+        self._write(record, tries - 1)
 
     def count(self) -> int:
         """How many results the file holds, with those that wait to be written."""

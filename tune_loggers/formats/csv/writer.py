@@ -34,8 +34,10 @@ _header_cell = lru_cache(maxsize=4096)(text_cell)  # Every rewrite, in every tri
 class CellOrder:
     """Where the cell of each column is in a result's list of cells, whose last item is empty."""
 
-    def __init__(self, positions: dict[str, int], ordered: bool = False) -> None:
+    def __init__(self, positions: dict[str, int], has_numbers: bool, ordered: bool) -> None:
         self.positions = positions
+        #: If so, the row is never blank.
+        self.has_numbers = has_numbers
         #: Whether these columns must come first, in this order.
         self.ordered = ordered
         self.fitted_header: bytes | None = None
@@ -72,7 +74,7 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
             return  # Nothing to write, and no table yet to write a blank row into.
         # A lone empty cell is quoted, since readers skip blank lines.
         self.append((line or b'""') + self._end, self._header)
-        self._rows += not is_blank(line)
+        self._rows += order.has_numbers or not is_blank(line)
 
     def _fit(self, order: CellOrder, cells: list[bytes]) -> Sequence[bytes]:
         """Make room for a new set of cells, and return the row's cells in the file's order."""

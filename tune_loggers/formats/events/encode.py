@@ -10,10 +10,11 @@ import math
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
+from tune_loggers.core.names import STEP_KEYS
 from tune_loggers.formats.events.records import MAX_RECORD_BYTES, frame
 
 #: The message of a restart that came with a new config, and so replays nothing.
@@ -39,6 +40,37 @@ def varint(number: int) -> bytes:
         number >>= 7
     digits.append(number)
     return bytes(digits)
+
+
+# A result's event says where the run stood in three fields that Event does not define, and that other readers skip.
+AXIS_FIELD, ITERATION_FIELD, ROW_FIELD = 2000, 2001, 2002
+
+_AXES = {key: varint(AXIS_FIELD << 3) + varint(index) for index, key in enumerate(STEP_KEYS)}
+_BEFORE_ITERATION, _BEFORE_ROW = varint(ITERATION_FIELD << 3), varint(ROW_FIELD << 3)
+
+
+class EventPosition(NamedTuple):
+    """A result's step key, iteration and row number. Each is None where the event does not say."""
+
+    step_key: str | None
+    iteration: int | None
+    row: int | None
+
+
+def position_fields(step_key: str, iteration: int | None, row: int) -> bytes:
+    fields = _AXES.get(step_key, b"") + _BEFORE_ROW + varint(row)
+    return fields if iteration is None else fields + _BEFORE_ITERATION + varint(iteration)
+
+
+def read_position(event: Any) -> EventPosition:
+    from google.protobuf.unknown_fields import UnknownFieldSet
+
+    unknown: Any = UnknownFieldSet(event)
+    fields = {field.field_number: field.data for field in unknown if type(field.data) is int}
+    iteration = fields.get(ITERATION_FIELD)
+    if iteration is not None and iteration >= 2**63:  # how protobuf spells a negative number
+        iteration -= 2**64
+    return EventPosition(dict(enumerate(STEP_KEYS)).get(fields.get(AXIS_FIELD, -1)), iteration, fields.get(ROW_FIELD))
 
 
 def summary_record(wall_time: float, step: int, summary: bytes, position: bytes = b"") -> bytes:

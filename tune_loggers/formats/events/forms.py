@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from tensorboard.compat.proto import event_pb2, types_pb2
 
-from tune_loggers.formats.events.position import AXIS_FIELD, ITERATION_FIELD, ROW_FIELD
+from tune_loggers.formats.events.encode import AXIS_FIELD, ITERATION_FIELD, ROW_FIELD
 
 # The numbers of protobuf's fields: in an Event, in a summary's Value, and in a TensorProto.
 WALL_TIME, STEP, _SUMMARY = 1, 2, 5

@@ -13,8 +13,8 @@ from tensorboard.compat.proto import event_pb2
 
 from tune_loggers.core.hparams import HParam
 from tune_loggers.formats.events import hparams
+from tune_loggers.formats.events.encode import EventPosition, read_position
 from tune_loggers.formats.events.event_file import event_files
-from tune_loggers.formats.events.position import Position, read_position
 from tune_loggers.formats.events.records import RecordScanner
 from tune_loggers.formats.events.summaries import plugin_of
 
@@ -31,7 +31,7 @@ class History:
         self.succeeded: bool | None = None
         #: The step of the last value, or None if nothing was logged.
         self.step: int | None = None
-        self.position = Position(None, None, None)
+        self.position = EventPosition(None, None, None)
         #: How many results the files hold, by the numbers that they carry.
         self.rows = 0
         for name in event_files(directory):

@@ -16,8 +16,7 @@ from tensorboard.compat.proto import event_pb2, types_pb2
 from tune_loggers.core.columns import Wanted, everything
 from tune_loggers.core.decoding import Warn
 from tune_loggers.formats.events import forms, hparams
-from tune_loggers.formats.events.encode import CONFIG_CHANGED
-from tune_loggers.formats.events.position import ITERATION_FIELD, ROW_FIELD, read_position
+from tune_loggers.formats.events.encode import CONFIG_CHANGED, ITERATION_FIELD, ROW_FIELD, read_position
 from tune_loggers.formats.events.records import RecordScanner
 from tune_loggers.formats.events.scalar_batch import sound_records
 

@@ -38,7 +38,7 @@ def header(length: int) -> bytes:
 
 def frame(payload: bytes) -> bytes:
     """One payload as a record."""
-    return b"".join((header(len(payload)), payload, checksum(payload)))
+    return b"".join((header(len(payload)), payload, _pack_checksum(masked(crc32c(payload)))))
 
 
 def unframe(record: bytes) -> bytes:

@@ -13,10 +13,6 @@ from tune_loggers.storage.append import LineFile
 class JsonLines(LineFile[bytes]):
     """Each record is a whole line, with its line end."""
 
-    def _add(self, record: bytes) -> None:
-        self.append(record)
-        self._rows += 1
-
     def _read_from(self, stream: IO[bytes], start: int) -> None:
         rows, _, end = _scan(stream, start)
         size, descriptor = stream.tell(), stream.fileno()
