@@ -12,6 +12,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # keeps Ray on loopback
     RAY_ADDRESS="local",  # A bare ray.init() would otherwise join another test's cluster.
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.1",  # Ray Train takes one report each time, by default every 2 s.
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="test",  # for the S3 server on loopback
     AWS_SECRET_ACCESS_KEY="test",
@@ -62,11 +63,23 @@ def warned(caplog):
 
 @pytest.fixture(scope="module")
 def local_ray():
+    """A running Ray. Modules that follow each other share it, and `pytest_runtest_teardown` stops it."""
     import ray
+    from ray.util.placement_group import PlacementGroup
 
-    ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 * 2**20)
+    if not ray.is_initialized():
+        ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 * 2**20)
     yield
-    ray.shutdown()
+    for group in ray.util.placement_group_table():  # A sweep that ends in an error may leave CPUs reserved.
+        ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Other modules test what happens without Ray, or start a cluster of their own."""
+    goes_on = nextitem and (nextitem.path == item.path or "local_ray" in nextitem.fixturenames)
+    if not goes_on and "ray" in sys.modules:
+        sys.modules["ray"].shutdown()
 
 
 @pytest.fixture(scope="session")

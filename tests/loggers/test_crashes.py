@@ -10,10 +10,10 @@ from functools import partial
 
 import pytest
 from support import files
+from support.limits import set_limit
 from support.logs import ALL, log
 
 from tune_loggers import CSVLogger, JsonLogger, UnifiedLogger, read_results
-from tune_loggers.storage import append as outbox
 
 
 def logged(logdir):
@@ -136,7 +136,7 @@ def test_params_that_could_not_be_written_follow_later(failing, tmp_path):
 
 
 def test_the_buffer_is_bounded_and_losses_are_counted(failing, tmp_path, warned, monkeypatch):
-    monkeypatch.setattr(outbox, "MAX_HELD_BYTES", 45)  # five lines
+    set_limit(monkeypatch, "MAX_HELD_BYTES", 45)  # five lines
     failing(errno.ENOSPC, "write")
     logger = JsonLogger({}, tmp_path)
     failing.on = True

@@ -6,10 +6,10 @@ import os
 import pandas as pd
 import pytest
 from support import files
+from support.limits import set_limit
 from support.logs import log as log_with
 
 from tune_loggers import CSVLogger
-from tune_loggers.storage.directory import Directory
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_late_fieldnames_reorder_but_drop_no_old_cell(log):
 
 
 def test_fieldnames_that_keep_changing_do_not_rewrite_for_every_row(log, monkeypatch):
-    monkeypatch.setattr("tune_loggers.formats.csv.writer._FREE_REWRITE_BYTES", 0)
+    set_limit(monkeypatch, "_FREE_REWRITE_BYTES", 0)
     rewritten, replace = [], os.replace
     monkeypatch.setattr(os, "replace", lambda old, new: rewritten.append(os.path.getsize(old)) or replace(old, new))
     rows = log(*({"a": n, "b": n, "csv_fieldnames": ["ab"[n % 2]]} for n in range(1000, 2000)))
@@ -153,14 +153,8 @@ def test_a_file_resaved_while_the_run_goes_on(tmp_path):
 
 @pytest.mark.slow
 def test_a_new_key_on_every_result_is_cheap_and_loses_nothing(tmp_path, monkeypatch):
-    rewritten = []
-    replace = Directory.replace
-
-    def counting(run, name, chunks, **keywords):
-        replace(run, name, chunks, **keywords)
-        rewritten.append((tmp_path / name).stat().st_size)
-
-    monkeypatch.setattr(Directory, "replace", counting)
+    rewritten, replace = [], os.replace
+    monkeypatch.setattr(os, "replace", lambda old, new: rewritten.append(os.path.getsize(old)) or replace(old, new))
     results = [{"pad": "p" * 2000, f"k{n}": f'{n},"'} for n in range(1500)]
     abandoned = CSVLogger({}, tmp_path)
     for result in results[:1000]:

@@ -14,9 +14,7 @@ from PIL import Image
 from support import files
 from support.logs import ALL, iterations, log
 
-from tune_loggers import CSVLogger, TensorReader, UnifiedLogger, read_results, tf2_logger_creator_factory
-from tune_loggers.core import json_text, values
-from tune_loggers.storage.pieces import piece_name
+from tune_loggers import CSVLogger, JsonLogger, TensorReader, UnifiedLogger, read_results, tf2_logger_creator_factory
 
 RNG = np.random.default_rng(0)
 FRAME = RNG.integers(0, 256, (32, 48, 3), np.uint8)
@@ -181,7 +179,7 @@ def test_pieces_that_overlap_and_are_merged_under_an_open_reader(tmp_path):
     (path,) = (tmp_path / "tensors").glob("*.data")
     data, reference = path.read_bytes(), files.json_rows(tmp_path)[0]["x"]
     for start, end in [(0, 50), (50, 3000), (1000, 2000), (3000, len(data))]:
-        path.with_name(piece_name(path.name, start, "")).write_bytes(data[start:end])
+        path.with_name(f"{path.name}.at{start:013d}" if start else path.name).write_bytes(data[start:end])
     reader = TensorReader(tmp_path)
     assert_same(reader.load(reference), FRAME)
     path.write_bytes(data)
@@ -229,7 +227,7 @@ def test_the_first_megabyte_of_text_names_the_option(strict, tmp_path, warned):
 def test_arrays_count_together(gather, tmp_path, warned):
     weights = gather([np.zeros((1000, 1000), np.uint8)] * 20)
     log(tmp_path, [{"weights": weights, "loss": 1.0, "last": [1, 2]}], config={"weights": weights})
-    assert (tmp_path / "progress.csv").stat().st_size < 2.1 * values.MAX_TEXT_ELEMENTS
+    assert (tmp_path / "progress.csv").stat().st_size < 2.1 * 10_000_000
     assert (tmp_path / "params.json").stat().st_size < 2000
     assert [files.csv_rows(tmp_path)[0][key] for key in ("loss", "last")] == ["1.0", "[1,2]"]
     counts = [buckets[:, 2].sum() for ((_, buckets),) in files.values(tmp_path, "histograms").values()]
@@ -254,8 +252,9 @@ def test_ten_million_floats_within_two_gigabytes(tmp_path):
 
 @pytest.mark.parametrize("shape", [(50_000,), (2, 25_000), (25_000, 2), (1, 5, 10_000), (50_000, 1)])
 @pytest.mark.parametrize("wrap", [np.array, np.ndarray.tolist, list, lambda array: [{"a": array, "b": None}, "null"]])
-def test_text_made_in_pieces_is_what_json_writes(shape, wrap):
+def test_text_made_in_pieces_is_what_json_writes(shape, wrap, tmp_path):
     array = RNG.random(50_000).astype(np.float32)
     array[[0, 20_000, 20_001, -1]] = math.nan, math.inf, -math.inf, math.nan
-    plain = values.Simplifier().plain(wrap(array.reshape(shape)))
-    assert json.dumps(json.loads(json_text.to_json(plain))) == json.dumps(plain, default=np.ndarray.tolist)
+    value = wrap(array.reshape(shape))
+    (row,) = files.json_rows(log(tmp_path, [{"x": value}], loggers=[JsonLogger]))
+    assert json.dumps(row["x"]) == json.dumps(value, default=lambda part: part.tolist())

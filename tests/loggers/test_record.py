@@ -20,7 +20,6 @@ from support.logs import ALL, iterations, log, without_record
 
 import tune_loggers
 from tune_loggers import LOGGERS, CSVLogger, JsonLogger, Logger, TF2Logger, UnifiedLogger, read_results
-from tune_loggers.core.config import Config
 
 every_format = pytest.mark.parametrize("logger", ALL)
 
@@ -206,13 +205,24 @@ def test_a_config_that_is_changed_in_place_is_noticed(first, change, tmp_path):
     assert repr([row["config"]["nested"]["value"] for row in files.json_rows(tmp_path)]) == repr(expected)
 
 
-def test_classes_enum_members_and_functions_in_a_config_are_told_apart():
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"kinds": [OrderedDict, dict]},
+        {"kinds": [dict, list]},
+        {"kinds": [dict, tuple]},
+        {"signal": signal.SIGTERM},
+        {"function": iterations},
+        {"function": lambda: 2},
+    ],
+)
+def test_classes_enum_members_and_functions_in_a_config_are_told_apart(change, tmp_path):
     first = {"kinds": [dict, OrderedDict], "signal": signal.SIGINT, "function": lambda: 1}
-    config = Config(first, is_watched=True)
-    assert config.matches(cloudpickle.loads(cloudpickle.dumps(first)))  # as it comes from a worker
-    changes = {"kinds": [OrderedDict, dict], "signal": signal.SIGTERM, "function": iterations}
-    for key, value in [*changes.items(), ("kinds", [dict, list]), ("kinds", [dict, tuple])]:
-        assert not config.matches({**first, key: value})
+    from_a_worker = cloudpickle.loads(cloudpickle.dumps(first))
+    log(tmp_path, [{"x": 1, "config": config} for config in (first, from_a_worker, {**first, **change})], first)
+    configs = [row["config"] for row in files.json_rows(tmp_path)]
+    assert configs[0] == configs[1] != configs[2]
+    assert [entry["rows"]["result.json"] for entry in files.record(tmp_path, "config")] == [2]
 
 
 @pytest.mark.parametrize("sweep", ["retry", "pbt"])

@@ -1,6 +1,8 @@
 """Processes, threads and signal handlers on one directory, and writes that fail half way."""
 
+import builtins
 import errno
+import io
 import os
 import pickle
 import subprocess
@@ -14,8 +16,6 @@ from support.logs import ALL, iterations, log
 
 import tune_loggers
 from tune_loggers import CSVLogger, JsonLogger, Logger, UnifiedLogger, read_results, tf2_logger_creator_factory
-from tune_loggers.formats.csv import writer as csv_writer
-from tune_loggers.formats.json import writer as json_writer
 
 
 def logged(logdir):
@@ -242,15 +242,22 @@ def test_a_write_that_fails_late_is_stored_once(fault, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("logger", [CSVLogger, JsonLogger])
 def test_writers_that_take_turns_read_only_what_is_new(logger, tmp_path, monkeypatch):
-    turns = [logger({}, log(tmp_path, iterations(*range(1, 100)), loggers=[logger])) for _ in range(2)]
-    starts = []
-    module, name = (csv_writer, "scan_existing") if logger is CSVLogger else (json_writer, "_scan")
-    scan = getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *arguments: starts.append(arguments[-1]) or scan(*arguments))
-    for n in range(100, 120):
+    class Counting(io.FileIO):
+        def readinto(self, buffer):
+            read.append(super().readinto(buffer))
+            return read[-1]
+
+    def counting_open(path, mode="r", *args, real_open=open, **kwargs):
+        return io.BufferedRandom(Counting(path, "a+"), 64) if mode == "a+b" else real_open(path, mode, *args, **kwargs)
+
+    log(tmp_path, iterations(*range(1, 1000)), loggers=[logger])
+    turns, read = [logger({}, tmp_path) for _ in range(2)], []
+    monkeypatch.setattr(builtins, "open", counting_open)
+    for n in range(1000, 1020):
         turns[n % 2].on_result({"training_iteration": n, "loss": 1.0})
-    assert len(starts) >= 19
-    assert all(starts[2:])
+    size = (tmp_path / ("progress.csv" if logger is CSVLogger else "result.json")).stat().st_size
+    assert len(read) >= 19
+    assert sum(read) < size  # All turns together read less than the file holds.
 
 
 def test_a_creator_does_not_list_its_runs_again_and_again(tmp_path, monkeypatch):

@@ -25,8 +25,6 @@ from support import files
 from support.logs import ALL, log
 
 from tune_loggers import JsonLogger, UnifiedLogger, to_tf_values
-from tune_loggers.core import values
-from tune_loggers.formats import params
 
 
 class Level(enum.IntEnum):
@@ -59,7 +57,8 @@ def assert_is_the_number(logdir, number):
     ],
 )
 def test_any_real_number(value, number, tmp_path, warned):
-    assert_is_the_number(log(tmp_path, [{"x": value}]), number)
+    for attempt in ("first", "again"):  # numpy's types take a quicker way once one has been seen.
+        assert_is_the_number(log(tmp_path / attempt, [{"x": value}]), number)
     assert warned() == []
 
 
@@ -73,6 +72,42 @@ def test_tensors(tmp_path):
     for index, tensor in enumerate(tensors):
         assert_is_the_number(log(tmp_path / str(index), [{"x": tensor}]), 0.5)
     assert files.json_rows(log(tmp_path / "many", [{"x": torch.arange(3)}])) == [{"x": [0, 1, 2]}]
+
+
+class OnDevice:
+    """Like a CuPy array, it refuses to become a numpy array unless it is asked to."""
+
+    __cuda_array_interface__ = None
+
+    def __init__(self, values):
+        self.get = lambda: np.array(values, np.float32)
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed.")
+
+
+class Distributed:
+    """Like a DTensor of one element, it has ``item`` and refuses ``numpy``."""
+
+    shape = ()
+
+    def __array__(self, *args, **kwargs):
+        raise RuntimeError(".numpy() is not supported for tensor subclasses.")
+
+    numpy = __array__
+    detach = cpu = to_dense = to_local = lambda self: self
+    numel = lambda self: 1  # noqa: E731
+    item = lambda self: 0.5  # noqa: E731
+
+
+@pytest.mark.parametrize("tensor", [OnDevice(0.5), OnDevice([0.5]), Distributed()])
+def test_a_scalar_on_a_gpu_or_across_processes(tensor, tmp_path, warned):
+    assert_is_the_number(log(tmp_path, [{"x": tensor}]), 0.5)
+    assert warned() == []
+
+
+def test_an_array_on_a_gpu(tmp_path):
+    assert files.json_rows(log(tmp_path, [{"x": OnDevice([1, 2])}])) == [{"x": [1, 2]}]
 
 
 @pytest.mark.slow
@@ -160,7 +195,7 @@ ODD = {
     "deep list": lambda: nested(5000, lambda value: [value]),
     "web of lists": lambda: nested(60, lambda value: [value, value]),
     "web of dicts": lambda: nested(60, lambda value: {"a": value, "b": value}),
-    "too many keys": lambda: dict.fromkeys(range(values.MAX_KEYS + 1), 1),
+    "too many keys": lambda: dict.fromkeys(range(100_001), 1),
     "vast range": lambda: range(10**12),
     "vast array": lambda: np.broadcast_to(0.0, (10**6, 10**6)),
     "hostile": Hostile,
@@ -206,7 +241,7 @@ def test_other_values(value, stored, tmp_path):
 
 
 def test_an_array_too_long_for_text_is_still_a_histogram(tmp_path, warned):
-    log(tmp_path, [{"x": np.zeros(values.MAX_TEXT_ELEMENTS + 1, np.uint8), "y": 1}])
+    log(tmp_path, [{"x": np.zeros(10_000_001, np.uint8), "y": 1}])
     assert files.json_rows(tmp_path) == [{"x": None, "y": 1}]
     assert list(files.values(tmp_path, "histograms")) == ["x"]
     assert len(warned()) == 1
@@ -223,8 +258,14 @@ def test_a_config_that_is_just_too_deep_to_pickle(tmp_path):
     def nested(depth):
         return functools.reduce(lambda inner, _: {"in": inner}, range(depth), 0)
 
-    too_deep = bisect.bisect(range(20_000), False, key=lambda depth: not params._pickled(nested(depth)))
-    for depth in range(too_deep - 15, too_deep + 5):
+    def is_too_deep(depth):
+        try:
+            return not pickle.dumps(nested(depth))
+        except RecursionError:
+            return True
+
+    too_deep = bisect.bisect(range(20_000), False, key=is_too_deep)
+    for depth in range(too_deep - 20, too_deep + 5):
         log(tmp_path, [], config={"lr": depth, "odd": nested(depth)}, loggers=[JsonLogger])
         assert pickle.loads((tmp_path / "params.pkl").read_bytes())["lr"] == depth
 

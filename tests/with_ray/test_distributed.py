@@ -8,16 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import ray
 from ray import tune
 from ray.cluster_utils import Cluster
 from support import files
+from support.limits import set_limit
 from support.waiting import wait_for
 
 from tune_loggers import DistributedWriter, read_results
-from tune_loggers.storage.lock import process_mark
-from tune_loggers.writers import remote
 
 pytestmark = pytest.mark.slow
 
@@ -43,6 +43,17 @@ def owner_of(writer):
 
 def pid_of_owner(writer):
     return ray.get(owner_of(writer).__ray_call__.remote(lambda _: os.getpid()))
+
+
+def delay_the_sending_thread(seconds):
+    set_limit(pytest.MonkeyPatch(), "_BATCH_GAP_SECONDS", seconds)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_four_workers_that_never_flush(tmp_path):
@@ -105,7 +116,7 @@ def test_actors_close_flush_and_die_on_their_own(tmp_path):
 def test_trials_that_never_flush(tmp_path):
     def train(config):
         tune.report({"done": False})
-        remote._BATCH_GAP_SECONDS = 3  # The thread is too late, as it may be on a busy machine.
+        delay_the_sending_thread(3)  # as a busy machine may
         for step in range(2000):
             config["writer"].add_scalar(f"t{config['n']}", step, step)
         if config["n"]:  # One trial returns, and Tune stops the other.
@@ -134,7 +145,7 @@ def test_a_tasks_variables_are_left_alone(tmp_path):
 def test_calls_from_a_thread_of_the_task_are_written_before_its_result(tmp_path):
     @ray.remote(max_calls=1)
     def work(writer):
-        remote._BATCH_GAP_SECONDS = 30  # The sender's own thread is too late.
+        delay_the_sending_thread(30)
         thread = threading.Thread(target=lambda: [writer.add_scalar("x", step, step) for step in range(3000)])
         thread.start()
         thread.join()
@@ -150,7 +161,7 @@ def test_a_dead_owner_is_an_error(tmp_path):
     ray.get([worker.write.remote("x", 1), worker.call.remote("flush")])
     pid = pid_of_owner(writer)
     ray.kill(owner_of(writer))
-    wait_for(lambda: process_mark(pid) is None)
+    wait_for(lambda: has_ended(pid))
     for call in (lambda: ray.get(worker.write.remote("x", 1)), lambda: writer.add_scalar("x", 1), writer.close):
         with pytest.raises(RuntimeError, match=r"owns the event file.*is dead"):
             call()
