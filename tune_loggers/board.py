@@ -90,6 +90,7 @@ class TensorBoardServer:
 
     @property
     def running(self) -> bool:
+        """Whether the server has been started, and has not ended."""
         return self._process is not None and self._process.poll() is None
 
     def start(self) -> Self:
@@ -130,7 +131,7 @@ class TensorBoardServer:
         if process is not None:
             process.wait()
             if self._process is process:
-                raise RuntimeError(f"TensorBoard ended: {self._last_words()}")
+                raise RuntimeError(f"TensorBoard ended: {self._last_output()}")
 
     def __enter__(self) -> Self:
         return self.start()
@@ -164,7 +165,7 @@ class TensorBoardServer:
             time.sleep(0.05)
         if "already in use" in self._read_output():
             return False
-        reason = f"no answer in {_START_SECONDS} s" if self.running else self._last_words()
+        reason = f"no answer in {_START_SECONDS} s" if self.running else self._last_output()
         raise RuntimeError(f"TensorBoard did not start: {reason}")
 
     def _logdir_flag(self) -> str:
@@ -181,7 +182,7 @@ class TensorBoardServer:
             raise ValueError(f"TensorBoard cannot show {commas[0]} beside other paths, since its name has a comma.")
         return "--logdir_spec=" + ",".join(f"{name}:{path}" for name, path in named.items())
 
-    def _last_words(self) -> str:
+    def _last_output(self) -> str:
         lines = [line.strip() for line in self._read_output().splitlines() if line.strip()]
         words = lines[-1] if lines else "it gave no reason"
         for path in self._logdirs:

@@ -11,7 +11,7 @@ from tune_loggers.core.hparams import HParamColumns
 from tune_loggers.core.names import is_of_this_run
 from tune_loggers.core.options import OptionKeywords, Options, checked_tags
 from tune_loggers.core.problems import Problems
-from tune_loggers.formats.events.history import first_hparams
+from tune_loggers.formats.events.existing import first_hparams
 from tune_loggers.loggers.run import LoggerClass, Run
 from tune_loggers.loggers.unified import LOGGERS, UnifiedLogger, checked_loggers, start_logger
 from tune_loggers.storage.destination import checked_destination, open_uploaded

@@ -139,6 +139,11 @@ def test_keys_become_text_in_every_file(tmp_path):
     assert list(files.csv_rows(tmp_path)[0]) == list(files.scalars(tmp_path)) == tags
 
 
+def test_keys_with_percent_signs(tmp_path):
+    result = {"100%": 1, "%b": {"%%": "%s"}}
+    assert files.json_rows(log(tmp_path, [result])) == [result]
+
+
 def test_clashing_keys_are_both_kept_whatever_their_order(tmp_path, warned):
     log(tmp_path, [{"a/b": 1, "a": {"b": 2}}, {"a": {"b": 2}, "a/b": 1}])
     assert files.csv_rows(tmp_path) == [{"a/b": "2", "a/b (2)": "1"}] * 2

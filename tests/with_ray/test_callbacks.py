@@ -22,7 +22,7 @@ from support.trials import end_experiment, local_copy, make_trial, report
 from support.waiting import wait_for
 from tensorboard.plugins.hparams import api_pb2
 
-from tune_loggers import CSVLogger, CSVLoggerCallback, logger_callbacks, read_results
+from tune_loggers import CSVLogger, CSVLoggerCallback, JsonLoggerCallback, logger_callbacks, read_results
 from tune_loggers.integrations import trial_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
@@ -222,6 +222,23 @@ def test_a_subclass_of_a_callback_decides_what_its_own_file_gets(tmp_path):
     run(callbacks := [Sparse(), *logger_callbacks()[1:]], trial := make_trial(tmp_path), [1, 2, 3])
     end(callbacks, trial)
     assert logged_ids(trial.path) == [[1, 2, 3], [1, 3], [1, 2, 3]]
+
+
+def test_a_replay_is_read_once_when_a_subclass_writes_its_own_file(tmp_path):
+    class Passing(JsonLoggerCallback):
+        def log_trial_result(self, iteration, trial, result):
+            super().log_trial_result(iteration, trial, result)
+
+    callbacks, trial = logger_callbacks(), make_trial(tmp_path)
+    callbacks[1] = Passing()
+    for ids in ([1, 2, 3], [2, 3, 4]):
+        run(callbacks, trial, ids)
+    end(callbacks, trial)
+    assert logged_ids(trial.path) == [[1, 2, 3, 2, 3, 4]] * 3
+    for name in ("result.json", "progress.csv", None):
+        assert list(read_results(trial.path)["id"]) == [1, 2, 3, 4]
+        if name:
+            Path(trial.path, name).unlink()
 
 
 @pytest.mark.parametrize("position", [0, 1])

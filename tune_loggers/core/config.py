@@ -17,7 +17,7 @@ _Memo = dict[int, tuple[int, Any]]
 
 
 class Config:
-    """A copy of a config as it was at one moment. Only one that ``is_watched`` ever `matches` another."""
+    """A copy of a config as it was at one moment. With ``is_watched``, it keeps a fingerprint for `matches`."""
 
     def __init__(self, given: Any, is_watched: bool = False) -> None:
         simplifier = Simplifier()
@@ -25,7 +25,7 @@ class Config:
         self.plain: dict[str, Any] = plain if isinstance(plain, dict) else {"value": plain}
         #: What had to be left out or renamed.
         self.notes = [f"In the config: {note}" for note in simplifier.notes]
-        # One with notes is beyond a limit, and spelling it out might never end.
+        # A config with notes may be beyond a limit, and pickling it might never end.
         self._fingerprint = _Fingerprint(given) if is_watched and not self.notes else None
 
     @cached_property
@@ -43,34 +43,34 @@ class Config:
 
 
 class _Fingerprint:
-    """A config spelt out by pickle, which runs at C speed and keeps apart all that the logs do, such as 1 and True.
+    """A config's pickle. That is made at C speed, and tells apart all that the logs do, such as 1 and True.
 
     Nothing is ever loaded from it.
     """
 
     def __init__(self, given: Any) -> None:
-        # Pickle's memo: what is in here is spelt as its number, without a call of Python code.
+        # Pickle's memo: what is in here is written as its number, without a call of Python code.
         self._known: _Memo = {id(tuple): (0, tuple)}
-        self._spell(given, learn_into=self._known)
-        self._spelt = self._spell(given, learn_into={})
+        self._pickle(given, learn_into=self._known)
+        self._bytes = self._pickle(given, learn_into={})
 
     def matches(self, given: Any) -> bool:
-        return self._spelt is not None and self._spell(given, learn_into={}) == self._spelt
+        return self._bytes is not None and self._pickle(given, learn_into={}) == self._bytes
 
-    def _spell(self, given: Any, learn_into: _Memo) -> bytes | None:
+    def _pickle(self, given: Any, learn_into: _Memo) -> bytes | None:
         try:
-            speller = _Speller(spelt := io.BytesIO())
-            speller.fast = True  # It need not remember which other parts are the same object.
-            speller.memo, speller.constants = self._known, learn_into
-            speller.dump(given)
+            pickler = _Pickler(output := io.BytesIO())
+            pickler.fast = True  # It need not remember which other parts are the same object.
+            pickler.memo, pickler.constants = self._known, learn_into
+            pickler.dump(given)
         except Exception as error:  # such as for a config that is nested too deeply
             raise_if_from_signal(error)
             return None
-        return spelt.getvalue()
+        return output.getvalue()
 
 
-class _Speller(pickle.Pickler):
-    """Spells what is not plain data as it would be logged, so that none of the user's objects is pickled."""
+class _Pickler(pickle.Pickler):
+    """Writes what is not plain data as it would be logged, so that none of the user's objects is pickled."""
 
     #: Collects the classes and enum members, which are the same objects in every copy of a config.
     constants: _Memo

@@ -171,7 +171,11 @@ class Row:
         return self._texts
 
     def get(self, tag: str) -> Any:
-        """The value under a flat ``tag``, such as ``"eval/loss"``, or None."""
+        """One value, or None if the result lacks it.
+
+        Args:
+            tag: Its flat key, such as ``"eval/loss"``.
+        """
         leaf = self.shape.by_tag.get(tag)
         if leaf is None:
             return None

@@ -19,7 +19,7 @@ from tune_loggers.core.options import OptionKeywords, Options, checked_tags
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.record import FAILED, FINISHED, INTERRUPTED, PAUSED
 from tune_loggers.integrations import ray_private
-from tune_loggers.integrations.sweep import Unsettled, lend_files_at_trial_ends
+from tune_loggers.integrations.sweep import PendingTrials, lend_files_at_trial_ends
 from tune_loggers.integrations.trial_run import TrialRun
 from tune_loggers.loggers.csv import CSVLogger
 from tune_loggers.loggers.json import JsonLogger
@@ -30,14 +30,14 @@ from tune_loggers.loggers.unified import checked_loggers
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_Relay = Problems  # Earlier pickles of the callbacks name this, for what the three share.
+_Relay = Problems  # Pickles of the first release name this class. It reports problems for all three callbacks.
 
 # By the trial's id. Callbacks that Ray builds from RAY_TUNE_CALLBACKS know nothing of each other, and meet here.
 _runs: WeakValueDictionary[int, TrialRun] = WeakValueDictionary()
 
 # What `_start_afresh` sets, and a pickle leaves out.
-_LIVE_STATE = {"_runs", "_left_to_twin", "_callback_before", "_watched", "_waiting_for_storage"}
-_LIVE_STATE |= {"_unsettled", "_columns", "_seen", "_checked_options"}
+_LIVE_STATE = {"_runs", "_left_to_duplicate", "_callback_before", "_watched", "_waiting_for_storage"}
+_LIVE_STATE |= {"_pending", "_columns", "_seen", "_checked_options"}
 
 
 class _Callback(stock.LoggerCallback):
@@ -58,13 +58,13 @@ class _Callback(stock.LoggerCallback):
 
     def _start_afresh(self) -> None:
         self._runs: dict[Any, TrialRun] = {}
-        self._left_to_twin: WeakSet[Any] = WeakSet()
+        self._left_to_duplicate: WeakSet[Any] = WeakSet()
         self._is_set_up = False
         self._callback_before: object = None
         #: The trials whose pauses this callback records: running ones, unless an earlier callback sees to them.
         self._watched: set[Any] = set()
         self._waiting_for_storage: set[TrialRun] = set()
-        self._unsettled = Unsettled(self._relay)
+        self._pending = PendingTrials(self._relay)
         self._columns = HParamColumns()
         self._seen: WeakSet[Any] = WeakSet()
         self._checked_options = Options(self._options)
@@ -77,11 +77,11 @@ class _Callback(stock.LoggerCallback):
         self._start_afresh()
 
     def get_state(self) -> dict[str, Any]:
-        return {"hparam_columns": dict(self._columns.written), **self._unsettled.state()}
+        return {"hparam_columns": dict(self._columns.written), **self._pending.state()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._columns.written.update(state.get("hparam_columns", {}))
-        self._unsettled.restore(state)
+        self._pending.restore(state)
 
     def setup(self, *args: Any, **info: Any) -> None:
         self._runs, self._is_set_up = {}, True
@@ -89,7 +89,7 @@ class _Callback(stock.LoggerCallback):
         lend_files_at_trial_ends(lambda trial: _runs.get(id(trial)))
 
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        self._unsettled.settle_earlier_trials(trials, self._checked_options)
+        self._pending.settle_earlier_trials(trials, self._checked_options)
 
     def log_trial_start(self, trial: Any) -> None:
         if run := self._runs.get(trial):  # resumed after a pause or failure, perhaps with a new config
@@ -122,7 +122,7 @@ class _Callback(stock.LoggerCallback):
         for trial in [trial for trial in self._watched if trial.status == "PAUSED"]:
             self._watched.remove(trial)
             self._runs[trial].paused()
-        for trial in self._unsettled.failed_unannounced(trials):
+        for trial in self._pending.failed_unannounced(trials):
             self.on_trial_error(iteration, trials, trial)
 
     def log_trial_end(self, trial: Any, failed: bool = False) -> None:
@@ -130,7 +130,7 @@ class _Callback(stock.LoggerCallback):
 
     def _end(self, trial: Any, status: str, error: BaseException | None = None) -> None:
         run = self._runs.get(trial) or self._open(trial)  # One that never started still needs its status.
-        self._unsettled.ended(trial, status)
+        self._pending.ended(trial, status)
         if run is not None:
             del self._runs[trial]
             self._watched.discard(trial)
@@ -144,10 +144,10 @@ class _Callback(stock.LoggerCallback):
         culprit = ray_private.trial_that_raised(raised)
         try:
             ends = [partial(self._end, culprit, FAILED, raised)] if culprit else []
-            for trial in {*self._runs, *self._unsettled.failed_unannounced(trials, now=True)} - {culprit}:
+            for trial in {*self._runs, *self._pending.failed_unannounced(trials, now=True)} - {culprit}:
                 status = {"ERROR": FAILED, "PAUSED": PAUSED}.get(getattr(trial, "status", ""), INTERRUPTED)
                 ends.append(partial(self._end, trial, status))
-            self._relay.attempt(*ends, partial(self._unsettled.wait_for_storage, trials, self._checked_options))
+            self._relay.attempt(*ends, partial(self._pending.wait_for_storage, trials, self._checked_options))
         finally:
             self._start_afresh()
 
@@ -155,17 +155,17 @@ class _Callback(stock.LoggerCallback):
         run = _runs.get(id(trial))
         # Ray adds the callbacks of RAY_TUNE_CALLBACKS even to the same ones given in code. Only one may write.
         formats = [other._format for other in run.callbacks] if run and not run.is_closed else []
-        if trial in self._left_to_twin or (self._format and self._format in formats):
-            self._left_to_twin.add(trial)
+        if trial in self._left_to_duplicate or (self._format and self._format in formats):
+            self._left_to_duplicate.add(trial)
             return None
         try:
             if run is None or run.is_closed:
                 trial.init_local_path()
-                is_new = self._is_set_up and not (self._unsettled.was_restored or trial.checkpoint or _has_run(trial))
+                is_new = self._is_set_up and not (self._pending.was_restored or trial.checkpoint or _has_run(trial))
                 run = _runs[id(trial)] = TrialRun(
                     trial, self._relay, self._checked_options, self._tags, self._has_extras, is_new
                 )
-            self._unsettled.opened(run)
+            self._pending.opened(run)
             classes = self._classes or ([self._format] if self._format else [])
             follows = bool(run.callbacks) and self._follows(run.callbacks[-1])
             run.join(self, follows, classes, self._checked_options, self._columns)
@@ -181,7 +181,8 @@ class _Callback(stock.LoggerCallback):
 
     def _follows(self, previous: _Callback) -> bool:
         """Whether no code of the user's can come between the previous callback's result and this one's."""
-        if not all(callback._has_stock("on_trial_result", "log_trial_result") for callback in (previous, self)):
+        hooks = "on_trial_result", "log_trial_result", "log_trial_start", "log_trial_save", "log_trial_end"
+        if not (previous._has_stock(*hooks) and self._has_stock(*hooks)):  # An override may edit or add results.
             return False
         if self._callback_before is None:  # Tune does not call it directly, so go by what `logger_callbacks` made.
             return previous._relay is self._relay
@@ -215,6 +216,12 @@ class JsonLoggerCallback(_Callback, stock.JsonLoggerCallback):
     _format = JsonLogger
 
     def update_config(self, trial: Any, config: dict[str, Any]) -> None:
+        """Rewrite a trial's params files, as Ray's callback does.
+
+        Args:
+            trial: Tune's trial.
+            config: Its new hyperparameters.
+        """
         if run := self._runs.get(trial) or self._open(trial):
             run.configure(self, config)
 

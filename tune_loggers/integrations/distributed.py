@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import threading
+from functools import partial
 from typing import Any, ClassVar
 from weakref import WeakSet, WeakValueDictionary
 
-from tune_loggers.core.problems import log
-from tune_loggers.integrations.owner import Address, ray_is_usable
-from tune_loggers.integrations.roles import BusSender, Role, RootWithoutRay, View, Worker
+from tune_loggers.core.problems import Problems, log
+from tune_loggers.integrations import last_calls
+from tune_loggers.integrations.owner import Address, OwnerTransport, ray_is_usable
 from tune_loggers.storage.destination import checked_destination
 from tune_loggers.storage.location import printable
 from tune_loggers.storage.paths import StrPath
 from tune_loggers.writers.buffer import Buffer
-from tune_loggers.writers.remote import Receiver, Router, serve
+from tune_loggers.writers.remote import Receiver, Router, RouterTransport, Sender, serve
 from tune_loggers.writers.summary_files import SummaryFiles
 from tune_loggers.writers.summary_writer import SummaryWriter
+
+_LINGER_SECONDS = 30  # how long an owner outlives its closed root, for workers that are late
 
 # So that a copy made in the root's own process, as Tune makes of a config, stays tied to it.
 _roots: WeakValueDictionary[str, DistributedWriter] = WeakValueDictionary()
@@ -48,10 +53,10 @@ class DistributedWriter(SummaryWriter):
                 checked_destination(self._path, self._address.filesystem)
             else:
                 self._make_directory(files)
-            self._become(RootWithoutRay(self._buffer, self._address).when_passed_on())
+            self._become(RootWithoutRay(self._buffer, self._address).when_shared())
 
     def _begin(self, files: SummaryFiles) -> None:
-        """Left until its role is known: mostly another process has the files."""
+        """Nothing is created yet, since usually another process writes the files."""
 
     def _init_unconnected(self, name: str, timeout: float, prefix: str, *args: Any, **kwargs: Any) -> None:
         self._views: WeakSet[DistributedWriter] = WeakSet()
@@ -132,7 +137,7 @@ class DistributedWriter(SummaryWriter):
 
     def __reduce__(self) -> tuple[Any, ...]:
         source = self._viewed or self
-        if (role := source._role.when_passed_on()) is not source._role:
+        if (role := source._role.when_shared()) is not source._role:
             source._become(role)
         if source._purge:  # It must come before any worker's points.
             source._main.open()
@@ -162,3 +167,87 @@ def _copy(
             printable(address.logdir),
         )
     return writer
+
+
+class Role:
+    """What a writer is to the others that share its file: where its calls go, and what closing and pickling mean.
+
+    This base class is the role of a writer that has files of its own, and whose copies will too.
+    """
+
+    #: Whether copies send their calls to a Ray actor.
+    has_owner = False
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+
+    def when_shared(self) -> Role:
+        """The role to go on in, now that others may come to share the file."""
+        return self
+
+    def close(self) -> None:
+        self.buffer.close()
+
+
+class RootWithoutRay(Role):
+    """The writer that was constructed. It has files of its own until Ray runs."""
+
+    def __init__(self, buffer: Buffer, address: Address) -> None:
+        super().__init__(buffer)
+        self._address = address
+
+    def when_shared(self) -> Role:
+        if not ray_is_usable():
+            return self
+        self.close()
+        return Root(self._address)
+
+
+class Root(Role):
+    """The writer that was constructed, once it has started the actor that owns the files."""
+
+    has_owner = True
+
+    def __init__(self, address: Address) -> None:
+        self.transport = OwnerTransport(address)
+        self.transport.start_owner()
+        super().__init__(Sender(self.transport, is_root=True, on_burst=last_calls.watch))
+        # This also keeps the owner alive for the workers if the root is dropped without being closed.
+        self._at_exit = partial(Problems().attempt, self.buffer.close)
+        atexit.register(self._at_exit)
+        self._lingering: threading.Timer | None = None
+
+    def close(self) -> None:
+        if self._lingering is None:
+            atexit.unregister(self._at_exit)
+            self._lingering = threading.Timer(_LINGER_SECONDS, id, [self.transport])  # It holds the owner's handle.
+            self._lingering.daemon = True
+            self._lingering.start()
+        super().close()
+
+
+class Worker(Role):
+    """A copy in another process, which sends its calls to the root's actor."""
+
+    has_owner = True
+
+    def __init__(self, address: Address) -> None:
+        super().__init__(Sender(OwnerTransport(address), is_root=False, on_burst=last_calls.watch))
+
+
+class BusSender(Role):
+    """Sends its calls over the user's message bus."""
+
+    def __init__(self, router: Router, timeout: float) -> None:
+        # A bus's own handler may log, and could never receive the answer that it waited for.
+        super().__init__(Sender(RouterTransport(router, timeout), is_root=False, may_block=False))
+
+    def when_shared(self) -> Role:
+        raise TypeError("A writer on a router cannot be pickled; create one in each process, and call plugin().")
+
+
+class View(Role):
+    """Shares another writer's buffer, which keeps their calls in order. Closing it leaves that writer open."""
+
+    def close(self) -> None:
+        self.buffer.release()

@@ -54,7 +54,7 @@ class OwnerTransport:
         self._local: Receiver | None = None
 
     def start_owner(self) -> None:
-        """It lives on this node, for as long as this object does."""
+        """Start the actor on this node. It lives as long as this object does."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

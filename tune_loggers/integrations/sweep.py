@@ -23,7 +23,7 @@ from tune_loggers.storage.uploader import uploader
 _SEARCH_SECONDS = 1.0
 
 
-class Unsettled:
+class PendingTrials:
     """The trials, by directory name, whose stored logs may still need something from this driver or the next."""
 
     def __init__(self, problems: Problems) -> None:

@@ -92,7 +92,7 @@ class _Fit:
         return start_logger(Run(directory, config), LOGGERS, options)
 
     def _open(self) -> None:
-        """Tried with each report until it works."""
+        """Create the logger. If that fails, the next report tries again."""
         if self._logger is None:
             self._logger = self._creator(getattr(self.context, "train_loop_config", None) or {})
 
@@ -110,7 +110,7 @@ class _Fit:
         self._iteration += 1
         self._since_restore += 1
         if self._logger is not None:
-            own = {SINCE_RESTORE: self._since_restore, **_about(checkpoint)}
+            own = {SINCE_RESTORE: self._since_restore, **_bookkeeping(checkpoint)}
             self._logger.on_result({ITERATION: self._iteration, **metrics, **own})
         if checkpoint is not None:
             path = _path(checkpoint, run)
@@ -153,7 +153,7 @@ class _Fit:
         path = _path(checkpoint, run)
         earlier = (run.record.checkpoint(path, run.existing) if run else None) or {}
         iteration, step = self._checkpoints.get(path) or (earlier["reports"], earlier["step"])
-        result = {**metrics, ITERATION: earlier.get("iteration", iteration), **_about(checkpoint)}
+        result = {**metrics, ITERATION: earlier.get("iteration", iteration), **_bookkeeping(checkpoint)}
         with run.at_earlier_step(step) if run else nullcontext():
             self._logger.on_result(result)
 
@@ -166,20 +166,20 @@ class _Fit:
         self._problems.attempt(*actions)
 
 
-def _about(checkpoint: Any) -> dict[str, Any]:
+def _bookkeeping(checkpoint: Any) -> dict[str, Any]:
     name = checkpoint and posixpath.basename(checkpoint.path.rstrip("/"))
     return {"timestamp": int(time.time()), "checkpoint_dir_name": name}
 
 
 def _path(checkpoint: Any, run: Run | None) -> str:
-    """With its file system's scheme, unless it is stored near the logs."""
+    """A checkpoint's path. It begins with its file system's scheme, unless it is stored beside the logs."""
     path: str = checkpoint.path.rstrip("/")
     is_near = run is not None and run.record.relative(path) != path
     return path if is_near or not hasattr(checkpoint, "filesystem") else str(Location(path, checkpoint.filesystem))
 
 
 def _mean(values: Sequence[Any]) -> Any:
-    """Of each number, over the workers that reported it. Anything else is the first worker's."""
+    """The mean of each number, over the workers that reported it. Anything else is the first worker's."""
     first = values[0]
     if isinstance(first, Mapping):
         reports = [value for value in values if isinstance(value, Mapping)]

@@ -26,7 +26,7 @@ _LINK = "_tune_loggers_link"
 
 
 class _Link:
-    """Ties a logger to a Trainable, by shadowing methods that Ray calls on ``self``.
+    """Ties a logger to a Trainable, by wrapping methods of that one object which Ray calls.
 
     Up to Ray 2.54 the link also stands in as Ray's logger, so that a ``reset`` leaves ours open.
     """
@@ -46,12 +46,12 @@ class _Link:
         #: What to add to Ray's counters, where a restore has not set them as it should.
         self._offsets: dict[str, int] = {}
         self._is_just_restored = False
-        self._is_inside = False
+        self._is_in_wrapper = False
         trainable.train = partial(self._train, trainable.train)
         for name in ("save", "save_to_path"):  # The second of each pair is RLlib's.
-            self._shadow(name, self._saved)
+            self._wrap_checkpoint_method(name, self._saved)
         for name in ("restore", "restore_from_path"):
-            self._shadow(name, self._restored)
+            self._wrap_checkpoint_method(name, self._restored)
         ray_private.replace_logdir_setup(trainable, self.open)
         if not (RAY_DRIVES_LOGGERS or _reaches_our_log_result(type(trainable))):
             trainable.log_result = self._log_result_too
@@ -97,25 +97,25 @@ class _Link:
             self._error = error
             raise
 
-    def _shadow(self, name: str, afterwards: Callable[[Run, str], None]) -> None:
+    def _wrap_checkpoint_method(self, name: str, afterwards: Callable[[Run, str], None]) -> None:
         """Have ``afterwards`` learn the path of the checkpoint that this method saves or restores."""
         method = getattr(self._trainable, name, None)
 
-        def shadow(*args: Any, **kwargs: Any) -> Any:
-            was_inside, self._is_inside = self._is_inside, True  # RLlib's save calls its save_to_path.
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            is_nested, self._is_in_wrapper = self._is_in_wrapper, True  # RLlib's save calls its save_to_path.
             try:
                 returned = method(*args, **kwargs)  # type: ignore[misc]
             finally:
-                self._is_inside = was_inside
+                self._is_in_wrapper = is_nested
             self._is_just_restored = self._is_just_restored or afterwards == self._restored
-            if not was_inside and (run := run_of(self.logger)):
+            if not is_nested and (run := run_of(self.logger)):
                 given = returned if afterwards == self._saved else next(iter([*args, *kwargs.values()]), None)
                 if path := _checkpoint_path(given):
                     run.problems.attempt(partial(afterwards, run, path))
             return returned
 
         if method is not None:
-            setattr(self._trainable, name, shadow)
+            setattr(self._trainable, name, wrapper)
 
     def _saved(self, run: Run, path: str) -> None:
         counted = {key: self._last_result[key] for key in _summed_by_ray(self._last_result)}
@@ -133,10 +133,10 @@ class _Link:
         run.restarting(Restart(REPLAYED, path))
 
     def flush(self) -> None:
-        """Left to ``cleanup``."""
+        """Ray also calls this in ``reset``, so the logger is left alone until ``cleanup``."""
 
     def close(self) -> None:
-        """Left to ``cleanup``."""
+        """Ray also calls this in ``reset``, so the logger is left alone until ``cleanup``."""
 
     def _reset_and_update(self, new_config: Any) -> Any:
         succeeded = self._reset_config(new_config)
@@ -183,7 +183,13 @@ class Trainable(tune.Trainable):
         super().__init__(config, **kwargs, **self._hand_over(logger_creator))
 
     def reset(self, new_config: Any, logger_creator: _Creator | None = None, **kwargs: Any) -> bool:  # type: ignore[override]
-        """Take on ``new_config`` and, if ``logger_creator`` is given, a new logger. ``kwargs`` go to Ray."""
+        """Take on a new config without restarting, and return whether ``reset_config`` succeeded.
+
+        Args:
+            new_config: The new hyperparameters.
+            logger_creator: If given, the logger is closed and this makes the next. Otherwise the same files go on.
+            **kwargs: Passed on to Ray's method.
+        """
         return bool(super().reset(new_config, **kwargs, **self._hand_over(logger_creator)))
 
     def _hand_over(self, creator: _Creator | None) -> dict[str, Any]:
@@ -236,7 +242,7 @@ def _summed_by_ray(result: dict[str, Any]) -> list[str]:
 
 
 def _checkpoint_path(given: Any) -> str | None:
-    """Of a path, a ``Checkpoint``, or what Ray's ``save`` returns. A user's own ``save`` may return anything."""
+    """The path in a string, a ``Checkpoint`` or what Ray's ``save`` returns. A user's ``save`` may return others."""
     checkpoint = getattr(given, "checkpoint", given)
     named = getattr(checkpoint, "path", checkpoint)
     if not isinstance(named, (str, os.PathLike)):

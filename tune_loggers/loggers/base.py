@@ -68,28 +68,45 @@ class Logger:
         self.on_open(vars(self)[_RUN])
 
     def on_open(self, run: Run) -> None:
-        """Prepare to log ``run``. The attributes ``config``, ``logdir`` and ``trial`` are set."""
+        """Prepare to log. The attributes ``config``, ``logdir`` and ``trial`` are set.
+
+        Args:
+            run: The `Run` that this logger is part of.
+        """
 
     def on_result(self, result: Mapping[Any, Any]) -> None:
-        """Log one ``result``, a nested mapping. Unless it is overridden, this flattens it for `on_row`."""
+        """Log one result. Unless it is overridden, this flattens it for `on_row`.
+
+        Args:
+            result: A nested mapping of metrics.
+        """
         if type(self).on_row is Logger.on_row:
             raise NotImplementedError(f"{type(self).__name__} must define on_row or on_result.")
         vars(self)[_RUN].log_row(result, self)
 
     def on_row(self, row: Row) -> None:
-        """Write one flattened result, ``row``. Threads and processes on this directory take turns in here."""
+        """Write one result. Threads and processes on this directory take turns in here.
+
+        Args:
+            row: The flattened result, with its step.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define on_row or on_result.")
 
     def update_config(self, config: Any) -> None:
-        """Note that the results from here on come from another ``config``."""
+        """Note that the results from here on come from another config.
+
+        Args:
+            config: The new hyperparameters. It becomes the attribute ``config``.
+        """
         self.config = config
         if run := run_owned_by(self):
             run.configure(config)
 
     def on_status(self, status: str) -> None:
-        """Learn the run's ``status``: ``"paused"`` or, just before `close`, how it ended.
+        """Learn that the run has paused or, just before `close`, how it ended.
 
-        That is ``"finished"``, ``"failed"``, ``"interrupted"`` or ``"unknown"``.
+        Args:
+            status: ``"paused"``, ``"finished"``, ``"failed"``, ``"interrupted"`` or ``"unknown"``.
         """
 
     def flush(self) -> None:

@@ -78,7 +78,7 @@ class CSVLogger(Logger):
             cells.append(cell)
         if self.__kinds.unrecorded:
             self.__kinds.record()
-            self.__plans.clear()  # Making a plan is when its numbers are seen.
+            self.__plans.clear()  # New plans check whether a column of text now holds numbers.
         if has_numbers or any(cells[len(texts) :]):
             self.__axis.follow(row, row.step_key in positions, ITERATION in positions)
         else:  # Readers do not count a blank row.

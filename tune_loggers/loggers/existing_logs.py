@@ -24,7 +24,7 @@ from tune_loggers.storage.lock import process_mark
 from tune_loggers.storage.pieces import join_in_place
 
 if TYPE_CHECKING:
-    from tune_loggers.formats.events.history import History
+    from tune_loggers.formats.events.existing import ExistingEvents
 
 HOST = os.environ.get("COMPUTERNAME", "") if sys.platform == "win32" else os.uname().nodename
 
@@ -56,10 +56,12 @@ class ExistingLogs:
             self.rows[EVENTS] = self.events.rows
 
     @cached_property
-    def events(self) -> History:
-        from tune_loggers.formats.events.history import History  # It loads protobuf, which a CSV alone does not need.
+    def events(self) -> ExistingEvents:
+        from tune_loggers.formats.events.existing import (
+            ExistingEvents,
+        )  # It loads protobuf, which a CSV alone does not need.
 
-        return History(self._path)
+        return ExistingEvents(self._path)
 
     @property
     def config(self) -> Any:

@@ -20,7 +20,7 @@ _SIMPLE = frozenset({str, bool, type(None)})
 
 
 class _Template(NamedTuple):
-    parts: list[bytes]  # keys and punctuation, with a gap for each value
+    line: bytes  # keys and punctuation, with %b for each value
     pick: Callable[[Sequence[bytes]], Sequence[bytes]]
     config_position: int
 
@@ -46,15 +46,13 @@ class JsonLogger(Logger):
     _on_unpickled = on_open
 
     def on_row(self, row: Row) -> None:
-        parts, pick, config_position = self.__templates[row.shape]
+        template, pick, config_position = self.__templates[row.shape]
         texts = row.texts()[0]
         if row.others:
             texts = texts + [dumps(value) if type(value) in _SIMPLE else to_json(value) for value in row.for_text]
             if row.config is not None:
                 texts[config_position] = row.config.json
-        parts = parts.copy()
-        parts[1::2] = pick(texts)
-        line = b"".join(parts)
+        line = template % tuple(pick(texts))
         self.__axis.follow(row, True, True)
         self.__file.send(line, len(line))
 
@@ -70,21 +68,14 @@ class JsonLogger(Logger):
 
 
 def _template(shape: Shape) -> _Template:
-    parts = [b""]
     positions = []
 
-    def add(tree: dict[str, Any]) -> None:
-        parts[-1] += b"{"
-        for count, (key, child) in enumerate(tree.items()):
-            parts[-1] += (b"," if count else b"") + dumps(key) + b":"
-            if isinstance(child, dict):
-                add(child)
-            else:
-                positions.append(shape.position(shape.leaves[child]))
-                parts.extend((b"", b""))
-        parts[-1] += b"}"
+    def spell(node: dict[str, Any] | int) -> bytes:
+        if isinstance(node, int):
+            positions.append(shape.position(shape.leaves[node]))
+            return b"%b"
+        return b"{%b}" % b",".join(dumps(key).replace(b"%", b"%%") + b":" + spell(child) for key, child in node.items())
 
-    add({key: child for key, child in shape.tree.items() if key != CSV_FIELDNAMES})
-    parts[-1] += b"\n"
+    line = spell({key: child for key, child in shape.tree.items() if key != CSV_FIELDNAMES}) + b"\n"
     config = shape.by_tag.get(CONFIG)
-    return _Template(parts, picker(positions), shape.position(config) if config else -1)
+    return _Template(line, picker(positions), shape.position(config) if config else -1)

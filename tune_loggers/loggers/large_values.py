@@ -45,7 +45,7 @@ class _OnDemand:
 
 
 class LargeValues:
-    """One for each run."""
+    """Decides, for all of a run's text files, what stands for each list, array and picture."""
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
@@ -56,7 +56,7 @@ class LargeValues:
         self._elements_left = 0  # that the latest row may still spell out
 
     def handle(self, row: Row) -> None:
-        """Called once for each placed row, under the directory's lock. It may replace ``row.for_text``."""
+        """Called once for each row that has its step, under the directory's lock. It may replace ``row.for_text``."""
         if self._arrays:
             self._arrays.retries.retry()
         if SINGLE_TYPES.issuperset(map(type, row.others)):
@@ -82,7 +82,7 @@ class LargeValues:
                 value = self._stored(value, tag, step)
             if isinstance(value, str):
                 return str(value)
-            return self._spelt_out(value, tag, "" if to_files else _ADVICE)
+            return self._as_text(value, tag, "" if to_files else _ADVICE)
         except Exception as error:
             self._directory.problems.report(f"{tag!r} is left out of CSV and JSON", error)
             return None
@@ -93,7 +93,7 @@ class LargeValues:
         self._arrays = self._arrays or ResultArrays(self._directory.path, self._directory.problems)
         return self._arrays.with_references(value, tag, step)
 
-    def _spelt_out(self, value: Any, tag: str, advice: str) -> Any:
+    def _as_text(self, value: Any, tag: str, advice: str) -> Any:
         count, problems = count_elements(value), self._directory.problems
         if count <= SMALL_ELEMENTS:
             return value

@@ -1,4 +1,4 @@
-"""Write a run's life into its record."""
+"""Write a run's openings, configs, restarts, checkpoints and endings into ``run.jsonl``."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class RecordWriter:
         self._stored_at = directory.stored_at.replace(os.sep, "/")
         self._identity = {**identity, "sweep": posixpath.basename(posixpath.dirname(self._stored_at))}
         self._counters: dict[str, Callable[[], int]] = {}
-        self._how: dict[str, dict[str, Any]] = {}
+        self._options: dict[str, dict[str, Any]] = {}
         self._writer = {"host": HOST, "pid": os.getpid(), "id": os.urandom(4).hex()}
         self._config: Config | None = None
         self._configs_from_results = 0
@@ -51,8 +51,8 @@ class RecordWriter:
     def has_files(self) -> bool:
         return bool(self._counters)
 
-    def track(self, name: str, count: Callable[[], int], how: dict[str, Any]) -> None:
-        self._counters[name], self._how[name] = count, how
+    def track(self, name: str, count: Callable[[], int], options: dict[str, Any]) -> None:
+        self._counters[name], self._options[name] = count, options
 
     def add(self, kind: str, files: Collection[str] | None = None, **fields: Any) -> None:
         """Add an entry that stands before the next row of these files, or of all."""
@@ -60,9 +60,9 @@ class RecordWriter:
         self.file.add(kind, rows, **fields)
 
     def opened(self, existing: ExistingLogs, config: Config, is_joining: bool) -> None:
-        """Each callback that joins the run adds one of these, and only the first has the config."""
+        """Add an ``opened`` entry. Each callback that joins the run adds one, and only the first has the config."""
         self._writer |= {"pid": os.getpid(), "started": process_mark(os.getpid())}
-        fields: dict[str, Any] = {"writer": self._writer, "files": self._how}
+        fields: dict[str, Any] = {"writer": self._writer, "files": self._options}
         if not is_joining:
             self._config, self._configs_from_results = config, 0
             fields |= {**self._identity, "config": config.plain}
@@ -111,11 +111,11 @@ class RecordWriter:
             fields |= {"step_key": position.key or None, "step": position.step, "iteration": position.iteration}
         if closed and PROGRESS_FILE in self._counters:
             with ignoring(OSError):
-                fields |= self._seal()
+                fields |= self._sizes_and_checksum()
         self.add(ENDED, **fields, **({"error": error} if error else {}))
 
-    def _seal(self) -> dict[str, Any]:
-        """By these, a reader knows that nobody has edited the text files, and may read the quicker one."""
+    def _sizes_and_checksum(self) -> dict[str, Any]:
+        """The text files' sizes and the CSV's checksum. While they match, a reader may take the quicker CSV."""
         checksum = 0
         with open(self._directory.file(PROGRESS_FILE), "rb") as stream:
             while block := stream.read(2**20):

@@ -172,14 +172,14 @@ class Run:
         failures: _Failures = []  # They are reported last, since under strict=True that raises.
         before = members[0].position
         after = self.position = self._place(row, members, failures)
-        level, apart = [], []
-        for member in members:  # All move on before any writes, so that a signal handler finds them level.
+        in_step, apart = [], []
+        for member in members:  # All move on before any writes, so that a signal handler finds them in step.
             if member.position is before:
                 member.position = after
-                level.append(member.logger)
+                in_step.append(member.logger)
             else:
                 apart.append(member)
-        for logger in level:
+        for logger in in_step:
             try:
                 logger.on_row(row)
             except Exception as error:

@@ -20,7 +20,7 @@ from tune_loggers.formats.events.encode import (
     summary_record,
 )
 from tune_loggers.formats.events.event_file import EventFile, FirstFiles, event_files, stamps
-from tune_loggers.formats.events.history import History
+from tune_loggers.formats.events.existing import ExistingEvents
 from tune_loggers.formats.events.summaries import Summaries
 from tune_loggers.formats.record import CONTINUED, FAILED, FINISHED, REPLAYED
 from tune_loggers.loggers.base import Logger
@@ -46,17 +46,16 @@ class TF2Logger(Logger):
     def on_open(self, run: Run) -> None:
         self.__run, self.__options, path = run, run.options_for(self), run.directory.path
         run.write_params(self.config)
-        # What TensorBoard already believes of this run.
-        self.__history = history = run.existing.events
-        existing = stamps(path)  # If deleted here, they live on in storage, so their names stay taken.
-        self.__first_files = FirstFiles(path, before=min(existing.values(), default=int(time.time())))
-        self.__file = self.__open_file(after=max(existing, default=""))
+        self.__existing = existing = run.existing.events
+        taken = stamps(path)  # If deleted here, they live on in storage, so their names stay taken.
+        self.__first_files = FirstFiles(path, before=min(taken.values(), default=int(time.time())))
+        self.__file = self.__open_file(after=max(taken, default=""))
         self.__retries: RetryBuffer[bytes] = RetryBuffer(f"the event file in {path}", self.__file.write, run.problems)
-        self.__summaries = Summaries(self.__options, run.problems, history.plugins)
-        self.__rows = history.rows
+        self.__summaries = Summaries(self.__options, run.problems, existing.plugins)
+        self.__rows = existing.rows
         self.__files_counted = set(event_files(path))
         self.__first_step: int | None = None
-        self.__last_step = history.step
+        self.__last_step = existing.step
         self.__unmarked_restart: str | None = None
         self.__start_record = b""
         run.locked(self.__begin)
@@ -73,7 +72,7 @@ class TF2Logger(Logger):
 
     def on_row(self, row: Row) -> None:
         now, step = time.time(), row.step
-        if self.__history.succeeded is not None:  # The run had ended, and now goes on.
+        if self.__existing.succeeded is not None:  # The run had ended, and now goes on.
             self.__set_status(None)
         if row.restart and row.restart != CONTINUED:
             self.__unmarked_restart = row.restart
@@ -117,12 +116,12 @@ class TF2Logger(Logger):
         with ignoring(OSError):
             own = set(map(os.path.basename, self.__file.paths))
             if set(event_files(path)) - own - self.__files_counted:
-                self.__rows = max(self.__rows, History(path).rows)
+                self.__rows = max(self.__rows, ExistingEvents(path).rows)
         return self.__rows
 
     def __begin(self) -> None:
         """Write the HParams row, unless the run has one, and the tags."""
-        cells, first = config_cells(self.__run.config.plain), self.__history.hparams
+        cells, first = config_cells(self.__run.config.plain), self.__existing.hparams
         self.__curves = hparams.ConfigCurves(cells if first is None else first, self.__has_curve)
         self.__curves.update(cells)
         if self.__options.hparams:
@@ -141,7 +140,7 @@ class TF2Logger(Logger):
         return summary_record(time.time(), 0, self.__summaries.text("tags", markdown_list(tags))) if tags else b""
 
     def __restart_marker(self, now: float, step: int) -> bytes:
-        """It has TensorBoard drop the points from this step on, so it waits for a result that states its step."""
+        """TensorBoard drops its points from a marker's step on, so the marker waits for a result that states a step."""
         cause, self.__unmarked_restart = self.__unmarked_restart, None
         self.__summaries.forget_texts()
         records = restart_records(now, step, "" if cause == REPLAYED else CONFIG_CHANGED)
@@ -161,12 +160,12 @@ class TF2Logger(Logger):
         return b"".join(self.__summaries.scalar(key, value) for key, value in curves if self.__options.wants(key))
 
     def __set_status(self, succeeded: bool | None) -> None:
-        history = self.__history
-        if not self.__options.hparams or succeeded == history.succeeded:
+        existing = self.__existing
+        if not self.__options.hparams or succeeded == existing.succeeded:
             return
         record = hparams.end_record(succeeded)
-        if not history.has_status:
+        if not existing.has_status:
             self.__retries.send(record, len(record))
         else:  # TensorBoard believes the first status that it reads, so the new one must come before.
             self.__run.problems.attempt(partial(self.__first_files.write, record))
-        history.has_status, history.succeeded = True, succeeded
+        existing.has_status, existing.succeeded = True, succeeded

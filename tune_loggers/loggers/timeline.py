@@ -33,9 +33,10 @@ class Restart:
 
 
 class Position(NamedTuple):
-    """The last result that a logger was given."""
+    """Where a logger stands: the step and counters of the last result that it was given."""
 
     has_results: bool = False
+    #: The step key that the axis follows, or "" while it counts results.
     key: str = ""
     step: int = 0
     iteration: int | None = None
@@ -66,18 +67,19 @@ def assign_step(row: Row, before: Position, step_key: str | None, config: Config
     elif count == 1 or 0 < count < before.since_restore:  # Ray's own sign of a restore
         row.restart = _cause(before, row, config, None, count)
     iteration = before.iteration if iteration is None else iteration
-    return tuple.__new__(Position, (True, key, step, iteration, count, is_done is True, config, restart))  # quicker
+    # Position(...) would take twice as long.
+    return tuple.__new__(Position, (True, key, step, iteration, count, is_done is True, config, restart))
 
 
-def _cause(before: Position, row: Row, config: Config, told: str | None, since_restore: int) -> str:
-    if told not in (None, REPLAYED):
-        return told
+def _cause(before: Position, row: Row, config: Config, announced: str | None, since_restore: int) -> str:
+    if announced not in (None, REPLAYED):
+        return announced
     if row.iteration is not None and before.iteration is not None:
         ahead = row.iteration - before.iteration
     else:
         ahead = row.step - before.step if row.stated and row.step_key == before.key else 1
     # Several results may share an iteration, so an equal one is a repeat only after a known restore.
-    repeats = ahead < 0 or (ahead == 0 and (told is not None or since_restore == 1))
-    if told is None and before.config and before.config is not config and not config.is_like(before.config):
+    repeats = ahead < 0 or (ahead == 0 and (announced is not None or since_restore == 1))
+    if announced is None and before.config and before.config is not config and not config.is_like(before.config):
         return RESET if repeats or ahead > 1 else CONTINUED
     return REPLAYED if repeats else CONTINUED

@@ -48,6 +48,6 @@ class ColumnKinds:
             self.current[name] = self.unrecorded[name] = TEXT
 
     def record(self) -> None:
-        """Call this before the row that was seen is written."""
+        """Add the changes to the record. Call this before their row is written."""
         changes, self.unrecorded = self.unrecorded, {}
         self._add_entry(COLUMNS, columns=changes)

@@ -40,6 +40,7 @@ class CellOrder:
         self.has_numbers = has_numbers
         #: Whether these columns must come first, in this order.
         self.ordered = ordered
+        #: The header for which ``pick`` puts the cells in the file's order.
         self.fitted_header: bytes | None = None
         self.pick: Callable[[Sequence[bytes]], Sequence[bytes]] = tuple
 
@@ -85,7 +86,7 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
         if not self._is_in_order() and self._can_afford(2):
             self._rewrite([*self._first_columns, *self._all_columns(), *new])
         elif new and self._can_afford(1):
-            # Keep the next rewrite in hand: the late column must be there before it is needed.
+            # If this is the last rewrite that we can afford, it also adds the column for later keys.
             self._rewrite([*self._all_columns(), *new], late_column=not self._can_afford(2))
         elif new and LATE_COLUMN not in known:
             self._rewrite([*self._all_columns(), *new], late_column=True)

@@ -55,7 +55,7 @@ class FirstFiles:
     """Puts records in new files that TensorBoard reads before all others."""
 
     def __init__(self, directory: str, before: int) -> None:
-        """Their names come ``before`` that second, even once the directory has been emptied."""
+        """The files' names are stamped earlier than the second ``before``, even if the directory is emptied."""
         self._directory = directory
         self._second = before
 
@@ -76,7 +76,7 @@ class EventFile(RollingFile):
         after: str = "",
         is_partial_copy: bool = False,
     ) -> None:
-        """Their names sort ``after`` that one, even once the directory has been emptied.
+        """The files' names sort later than the name ``after``, even if the directory is emptied.
 
         If the directory ``is_partial_copy`` of a stored one, a name that is free here may be taken there.
         Each name then gets a random part of its own.

@@ -1,4 +1,4 @@
-"""`EventFile`'s twin that writes through ``tf.summary``."""
+"""An event file that is written through ``tf.summary``. It has the methods of `EventFile`."""
 
 from __future__ import annotations
 

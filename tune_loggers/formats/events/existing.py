@@ -21,10 +21,13 @@ from tune_loggers.formats.events.summaries import plugin_of
 _SHORT_RECORD = 1024
 
 
-class History:
-    """For each of these, TensorBoard goes by the first record that it reads."""
+class ExistingEvents:
+    """What TensorBoard already believes of a run. It takes a tag's plugin, the HParams and the status from the first
+    record that it reads of each.
+    """
 
     def __init__(self, directory: str) -> None:
+        #: By tag, the plugin that shows it.
         self.plugins: dict[str, str] = {}
         self.hparams: dict[str, HParam] | None = None
         self.has_status = False
@@ -35,7 +38,7 @@ class History:
         #: How many results the files hold, by the numbers that they carry.
         self.rows = 0
         for name in event_files(directory):
-            for payload in _telling(_payloads(os.path.join(directory, name))):
+            for payload in _without_repeats(_payloads(os.path.join(directory, name))):
                 with suppress(DecodeError):
                     self._learn(event_pb2.Event.FromString(payload))
 
@@ -70,7 +73,7 @@ def _payloads(path: str) -> Iterator[bytes]:
         yield from RecordScanner(stream, os.path.getsize(path))
 
 
-def _telling(payloads: Iterator[bytes]) -> Iterator[bytes]:
+def _without_repeats(payloads: Iterator[bytes]) -> Iterator[bytes]:
     """Skip long records of a length seen before: they repeat the same tags, and parsing is slow."""
     lengths = set()
     skipped = b""
