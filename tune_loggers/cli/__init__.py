@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
 
 import click
@@ -35,6 +36,7 @@ def main() -> None:
     """Run the command. Whatever the user can put right is one line on standard error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may not have every character.
+    os.environ.setdefault("ARROW_IO_THREADS", "32")  # Otherwise pyarrow has only eight requests to S3 under way.
     messages.install()
     try:
         try:

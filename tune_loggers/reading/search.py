@@ -20,7 +20,7 @@ from tune_loggers.storage.paths import StrPath
 Paths = StrPath | Iterable[StrPath]
 
 #: How many listings or trials to ask a bucket for at a time.
-REQUESTS_AT_ONCE = 16
+REQUESTS_AT_ONCE = 32
 
 _CHECKPOINT_PREFIX = "checkpoint_"
 _SAMPLED_DIRECTORIES = 3

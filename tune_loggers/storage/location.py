@@ -107,9 +107,12 @@ def _settings_of(filesystem: Any) -> dict[str, Any]:
 
 def _with_our_settings(filesystem: Any) -> Any:
     settings = _settings_of(filesystem)
-    if settings.get("allow_delayed_open") is False:  # On S3, a small object then takes one request instead of three.
-        return type(filesystem)(**settings | {"allow_delayed_open": True})
-    if settings.get("retry_time_limit", 0) is None:  # On GCS, a failure would show only after 15 minutes.
+    if filesystem.type_name == "s3":
+        # Background writes would queue for pyarrow's eight threads. With a delayed open, which an older pyarrow lacks,
+        # a small object takes one request instead of three.
+        delayed = {"allow_delayed_open": True} if "allow_delayed_open" in settings else {}
+        return type(filesystem)(**settings | delayed | {"background_writes": False})
+    if filesystem.type_name == "gcs" and not settings["retry_time_limit"]:  # A failure would show after 15 minutes.
         return type(filesystem)(**settings | {"retry_time_limit": timedelta(seconds=_GCS_RETRY_SECONDS)})
     return filesystem
 

@@ -77,6 +77,8 @@ class UploadState:
     folder: str = ""
     #: False until storage has been asked what it holds.
     is_known: bool = False
+    #: Appends to a log on a disk do not set this: whoever goes by the saved state only writes the same bytes again.
+    needs_saving: bool = False
 
     @classmethod
     def load(cls, path: str) -> UploadState:
@@ -90,10 +92,11 @@ class UploadState:
         return cls()
 
     def save(self, path: str) -> None:
-        with open(f"{path}.tmp", "wb") as stream:
-            stream.write(json.dumps(self, default=vars).encode())
+        saved = {"files": self.files, "garbage": self.garbage, "unfetched": self.unfetched, "folder": self.folder}
+        with open(f"{path}.tmp", "w") as stream:
+            stream.write(json.dumps(saved, default=vars))
         os.replace(stream.name, path)
-        self.is_known = True
+        self.is_known, self.needs_saving = True, False
 
     def note_download(self, name: str, path: str, sizes: dict[str, int]) -> None:
         """Learn what storage has from a downloaded copy, and from the sizes of its pieces there, in order."""
@@ -128,9 +131,12 @@ class UploadState:
         if len(there) == 1 and end > start:
             try:
                 if store.append(self._stored_name(name), start, partial(_chunks, stream, start, end)):
-                    there = new.pieces
+                    self.files[name] = new
+                    self.needs_saving |= not is_log(name)
+                    return
             except FileNotFoundError:  # Somebody has deleted it, so it is stored anew.
                 there = []
+        self.needs_saving = True
         if there:
             new.pieces = extended(there, end, new.uploads, store.replaces_whole) if there[-1].end < end else there
             if len(new.pieces) > len(there):

@@ -314,7 +314,8 @@ class UploadedDirectory(Directory):
                 self._upload_each(state, snapshots, is_last)
             self._delete_garbage(state, is_last)
         finally:
-            local.save(state)
+            if state.needs_saving:
+                local.save(state)
         if is_closing and self._is_closing:
             is_last = is_last and not local.has_other_users()  # One may have come during the upload.
             if is_last and (changed := local.changed()):
@@ -349,6 +350,7 @@ class UploadedDirectory(Directory):
             with uploader.request(self):
                 self._store.delete(piece)
             state.garbage.remove(piece)
+            state.needs_saving = True
 
         while state.garbage and (self._may_delete or is_last):
             try:
