@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import files
-from support.logs import log
+from support.logs import iterations, log, without_record
 from tensorboard.compat.proto import event_pb2
 
-from tune_loggers import CSVLogger, JsonLogger, TF2Logger, read_results
+from tune_loggers import CSVLogger, JsonLogger, TF2Logger, UnifiedLogger, read_results
 
 RESULTS = [{"n": n, "note": 'é, "q"\nx', "ok": n > 11, "in": {"n": 0}, "loss": n / 8 - 1} for n in range(10, 15)]
 
@@ -295,3 +295,78 @@ def test_results_without_a_value_are_not_missing_ones(logger, first, tmp_path, w
     for _ in range(2):
         read_results(log(tmp_path, results, loggers=[logger], exclude="x"))
     assert not any("has only" in message for message in warned())
+
+
+@pytest.mark.parametrize("state", ["closed", "live", "copied"])
+@pytest.mark.parametrize(
+    "results",
+    [
+        [{"loss": 0.5}, {"monitor": "loss"}, {"loss": 0.4}, {"loss": 0.3}],
+        [{"0": 0, "1": 1}] * 2,
+        [{"a": 1, "b": 2}, {"a": "b", "b": "a"}, {"a": "a", "b": "b"}, {"a": 3, "b": 4}],
+        [{"key": "training_iteration", "n": "x"}, {"key": "y", "n": "z"}],
+    ],
+)
+def test_no_row_of_our_own_csv_is_taken_for_a_header(results, state, tmp_path):
+    with UnifiedLogger({}, tmp_path, loggers=[CSVLogger]) as logger:
+        for result in results:
+            logger.on_result(result)
+        if state != "live":
+            logger.close()
+        if state == "copied" and {"a", "key"}.isdisjoint(results[0]):  # Without the record, those are ambiguous.
+            without_record(tmp_path)
+        found = read_results(tmp_path).drop(columns=["trial", "step"]).to_dict("records")
+    assert [{key: value for key, value in row.items() if not pd.isna(value)} for row in found] == results
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_whole_last_row_needs_no_line_end(has_record, tmp_path, warned):
+    log(tmp_path, iterations(1, 2, 3), loggers=[CSVLogger])
+    path = (tmp_path if has_record else without_record(tmp_path)) / "progress.csv"
+    path.write_bytes(path.read_bytes()[:-1])
+    assert list(read_results(tmp_path)["loss"]) == [1, 2, 3]
+    assert not warned()
+
+
+def test_a_copy_that_stopped_inside_a_row_is_torn(tmp_path, warned):
+    path = log(tmp_path, [{"loss": 0.375}] * 3, loggers=[CSVLogger]) / "progress.csv"
+    path.write_text("loss\n0.375\n0.3")
+    assert list(read_results(tmp_path)["loss"]) == [0.375]
+    assert "may be unfinished" in warned()[0]
+
+
+def test_a_nul_is_kept_in_text_and_is_damage_in_a_number(tmp_path, warned):
+    (path := tmp_path / "log.csv").write_text("step,note,loss\n1,a\0b,0.5\n2,c,0.\0\n3,d,0.25\n")
+    assert read_results(path)[["step", "note"]].to_numpy().tolist() == [[1, "a\0b"], [3, "d"]]
+    assert "the first is line 3" in warned()[0]
+
+
+@pytest.mark.parametrize(("loggers", "row"), [([CSVLogger], ",,0.32"), ([CSVLogger, JsonLogger], "2,2,0.32")])
+def test_a_formula_below_the_results_is_none_of_them(loggers, row, tmp_path):
+    path = log(tmp_path, iterations(1, 2, 3), loggers=loggers) / "progress.csv"
+    path.write_text(f"{path.read_text()}{row}\n")
+    assert list(read_results(tmp_path)["loss"]) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+@pytest.mark.parametrize("has_counter", [True, False])
+@pytest.mark.parametrize("by", ["training_iteration", "loss", "noise"])
+def test_a_restored_run_that_was_sorted_loses_no_row(by, has_counter, has_record, tmp_path, warned):
+    rng = random.Random(0)
+    for numbers in (range(1, 13), range(8, 16)):
+        results = [{**result, "noise": rng.random()} for result in iterations(*numbers)]
+        log(tmp_path, results, loggers=[CSVLogger], exclude=() if has_counter else "iterations_since_restore")
+    path = (tmp_path if has_record else without_record(tmp_path)) / "progress.csv"
+    pd.read_csv(path).sort_values(by, ascending=False).to_csv(path, index=False)
+    assert len(read_results(tmp_path)) == 20
+    assert "sorted" in warned()[-1]
+
+
+@pytest.mark.parametrize(
+    "damaged", ['{"a":1,"b":}', '{"a":1,"b":2,3}', '{"a":1,"b":2', 'x{"a":1,"b":2', '{"a":\0,"b":3}']
+)
+def test_a_damaged_line_among_many_alike_is_left_out(damaged, tmp_path, warned):
+    lines = ['{"a":1,"b":2}'] * 10
+    (tmp_path / "result.json").write_text("\n".join([*lines, damaged, *lines, ""]))
+    assert list(read_results(tmp_path, include="b")["b"]) == [2] * 20
+    assert "line 11" in warned()[0]

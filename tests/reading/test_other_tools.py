@@ -1,5 +1,6 @@
 """Other tools' logs, the choice of the x axis, and trials that cannot be read."""
 
+import json
 import logging
 import time
 
@@ -8,7 +9,7 @@ import pytest
 from pyarrow import fs
 from support.logs import ALL, iterations, log, without_record
 
-from tune_loggers import CSVLogger, JsonLogger, SummaryWriter, TF2Logger, plot_results, read_results
+from tune_loggers import CSVLogger, JsonLogger, SummaryWriter, TF2Logger, plot_results, read_results, read_trials
 
 LIGHTNING = "epoch,step,train_loss,val_loss\n0,49,0.5,\n0,49,,0.75\n1,99,0.25,\n"
 
@@ -23,7 +24,7 @@ def rows(frame, *names):
     return [[None if pd.isna(cell) else cell for cell in row] for row in frame[list(names)].to_numpy().tolist()]
 
 
-@pytest.mark.parametrize("key", ["time/total_timesteps", "step", "global_step", "epoch", "Step"])
+@pytest.mark.parametrize("key", ["time/total_timesteps", "step", "_step", "global_step", "epoch", "Step"])
 def test_other_tools_step_keys(key, tmp_path, warned):
     write(tmp_path / "csv" / "progress.csv", f"reward,{key}\r\n1.5,2048\r\n2.5,4096\r\n3.5,6144\r\n")
     write(
@@ -68,15 +69,151 @@ def test_lightning(tmp_path, warned):
     assert not warned()
 
 
-def test_lightning_inside_a_trial_is_a_sub_run(tmp_path):
-    inside = log(tmp_path / "t", iterations(1), {"seed": 3}) / "lightning_logs" / "version_0"
-    write(inside / "metrics.csv", LIGHTNING)
+@pytest.mark.parametrize("has_record", [True, False])
+@pytest.mark.parametrize("inner", ["metrics.csv", "events"])
+def test_lightning_inside_a_trial_is_that_trial(inner, has_record, tmp_path, caplog):
+    trial = log(tmp_path / "t", iterations(1), {"seed": 3})
+    inside = (trial if has_record else without_record(trial)) / "lightning_logs" / "version_0"
     write(inside / "hparams.yaml", "lr: 2\n")
+    if inner == "events":
+        with SummaryWriter(inside) as writer:
+            writer.add_scalar("val_loss", 0.75, 49)
+    else:
+        write(inside / inner, LIGHTNING)
     write(tmp_path / "t" / "metrics.csv", "other\n1\n")
-    frame = read_results(tmp_path)
-    assert "other" not in frame
-    assert list(frame["trial"].unique()) == ["t", "t/lightning_logs/version_0"]
-    assert rows(frame, "config/seed", "config/lr")[1] == [3, 2]
+    caplog.set_level(logging.INFO, "tune_loggers")
+    assert "other" not in read_results(tmp_path)
+    assert list(read_trials(tmp_path)["trial"]) == ["t"]
+    assert "Passed over t/lightning_logs/version_0" in caplog.text
+    assert [0.75, 2] in rows(read_results(inside), "val_loss", "config/lr")
+
+
+ULTRALYTICS = "".join(
+    f"{a:>23},{b:>23},{c:>23}\n" for a, b, c in [("epoch", "loss", "l" * 30), (4, 0.5, 1), (5, 0.25, 1)]
+)
+TRAINER_STATE = {"global_step": 5, "log_history": [{"epoch": 0.5, "loss": 0.5, "step": 4}, {"loss": 0.25, "step": 5}]}
+CURVE, LR = "step,loss\n4,0.5\n5,0.25", "lr: 3e-05\n"
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        {"results.csv": ULTRALYTICS, "args.yaml": LR, "labels.csv": "a\n1\n"},
+        {"metrics.csv": CURVE, "hparams.yaml": "{}\n", "config.yaml": LR},
+        {"train_log.csv": CURVE, ".hydra/config.yaml": LR, ".hydra/hydra.yaml": "hydra: {}\n"},
+        {"progress.csv": CURVE, "0.monitor.csv": "r,l,t\n1,1,1\n", "config.yml": LR},
+        {"log.jsonl": '{"_step": 4, "loss": 0.5}\n{"_step": 5, "loss": 0.25}', "config.json": '{"lr": 3e-05}'},
+        {
+            "checkpoint-4/trainer_state.json": json.dumps({"log_history": TRAINER_STATE["log_history"][:1]}),
+            "checkpoint-10/trainer_state.json": json.dumps(TRAINER_STATE, indent=2),
+            "config.yaml": LR,
+        },
+        {"trainer_state.json": json.dumps(TRAINER_STATE), "checkpoint-4/trainer_state.json": "{", "args.yaml": LR},
+    ],
+    ids=lambda texts: next(iter(texts)),
+)
+def test_a_log_beside_a_config_is_a_trial(texts, tmp_path, warned):
+    for name, text in texts.items():
+        write(tmp_path / "run" / name, text)
+    below = fs.SubTreeFileSystem(str(tmp_path.parent), fs.LocalFileSystem())
+    for frame in (
+        read_results(tmp_path),
+        read_results(tmp_path / "run"),
+        read_results(tmp_path.name, filesystem=below),
+    ):
+        assert rows(frame, "trial", "step", "loss", "config/lr") == [["run", 4, 0.5, 3e-5], ["run", 5, 0.25, 3e-5]]
+    assert not warned()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '#{"t_start": 1.5, "env_id": "A"}\nr,l,t\r\n9.0,9,0.1\r\n#{"t_start": 2.5, "env_id": "A"}\n12.0,12,0.2\r\n',
+        '#{"t_start": 1.5, "env_id": "A", "x": 1}\n9.0,9,0.1\r\n12.0,12,0.2\r\n',
+        "9.0,9,0.1\r\n12.0,12,0.2\r\n",
+    ],
+)
+def test_a_monitor_file_has_a_row_for_each_episode(text, tmp_path, warned):
+    for path in (write(tmp_path / "0.monitor.csv", text), tmp_path):
+        assert rows(read_results(path), "step", "r", "l", "t") == [[1, 9, 9, 0.1], [2, 12, 12, 0.2]]
+    assert all("only row numbers" in warning for warning in warned())
+    write(tmp_path / "1.monitor.csv", text)
+    with pytest.raises(ValueError, match=r"any of 0\.monitor\.csv, 1\.monitor\.csv may be its log"):
+        read_results(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "what"),
+    [
+        (",number,value,datetime_start,params_x,state\n0,0,0.5,2024-01-01,1,COMPLETE\n", "Optuna's table of trials"),
+        ("1700000000000 0.5 0\n1700000000100 0.25 1\n", "MLflow's metric files"),
+        ("trial,step,loss\na,1,0.5\nb,1,0.25\n", "an export of several trials"),
+        ('{\n  "lr": 0.1\n}\n', "one JSON document, such as a config"),
+        ("1,0.5\n2,0.25\n", "no header"),
+    ],
+)
+def test_a_file_that_is_no_curve_is_named_for_what_it_is(text, what, tmp_path):
+    with pytest.raises(ValueError, match=what):
+        read_results(write(tmp_path / "file", text), include="loss")
+
+
+def test_a_column_that_could_be_the_step_is_named(tmp_path, warned):
+    for name in "ab":
+        log(tmp_path / name, [{"epoch": 10, "loss": 1}, {"epoch": 20, "loss": 0}])
+    assert list(read_results(tmp_path, include="loss")["step"]) == [1, 2] * 2
+    (warning,) = warned()
+    assert "--x epoch" in warning
+
+
+@pytest.mark.parametrize("spell", [json.dumps, dict])
+@pytest.mark.parametrize("key", ["logdir", "relative_logdir"])
+def test_the_state_of_rays_before_2_5(key, spell, tmp_path):
+    states = []
+    for name, status in [("a", "TERMINATED"), ("b", "ERROR")]:
+        write(tmp_path / name / "result.json", '{"training_iteration": 1, "loss": 0.5}\n')
+        where = {key: f"/home/someone/exp/{name}" if key == "logdir" else name}
+        states.append({"trial_id": f"id_{name}", "status": status, "last_result": {"training_iteration": 1}, **where})
+    traceback = 'Traceback (most recent call last):\n  File "a.py", line 1, in f\nValueError: no\n'
+    write(tmp_path / "b" / "error.txt", f"Failure # 1 (occurred at 2021-01-01_00-00-00)\n{traceback}")
+    write(tmp_path / "experiment_state-2021.json", json.dumps({"checkpoints": list(map(spell, states))}))
+    assert rows(read_trials(tmp_path), "status", "error") == [["finished", None], ["failed", "ValueError: no"]]
+
+
+def test_what_macos_adds_to_a_zip_is_no_trial(tmp_path, warned):
+    for path in list(log(tmp_path / "t", iterations(1), loggers=[TF2Logger]).iterdir()):
+        write(tmp_path / "__MACOSX" / "t" / f"._{path.name}", "\0\5\26\7")
+        write(tmp_path / "t" / f"._{path.name}", "\0\5\26\7")
+    assert list(read_trials(tmp_path, strict=True)["trial"]) == ["t"]
+    assert not warned()
+
+
+def test_no_trial_vanishes(tmp_path):
+    log(tmp_path / "good", iterations(1))
+    (tmp_path / "link").symlink_to(tmp_path / "gone")
+    (tmp_path / "linked_log").mkdir()
+    (tmp_path / "linked_log" / "result.json").symlink_to(tmp_path / "gone")
+    write(tmp_path / "only_config" / "params.json", '{"lr": 1}')
+    write(tmp_path / "good" / "model" / "params.json", '{"layers": 1}')
+    assert read_results(tmp_path).attrs["unreadable"] == {
+        "link": "it is a link that leads nowhere",
+        "linked_log": "result.json: it is a link that leads nowhere",
+        "only_config": "it has params.json, but no log",
+    }
+    assert sorted(read_trials(tmp_path)["trial"]) == ["good", "link", "linked_log", "only_config"]
+
+
+@pytest.mark.parametrize("recorded", [0, 1, 5])
+@pytest.mark.parametrize("is_closed", [True, False])
+@pytest.mark.parametrize("logger", ALL)
+@pytest.mark.parametrize("recorded_logger", ALL)
+def test_a_stale_record_costs_no_result(recorded_logger, logger, is_closed, recorded, tmp_path):
+    old = log(tmp_path / "old", iterations(*range(1, recorded + 1)), loggers=[recorded_logger]) / "run.jsonl"
+    lines = old.read_text().splitlines(keepends=True)
+    write(
+        log(tmp_path / "t", iterations(1, 2, 3), loggers=[logger]) / old.name,
+        "".join(lines[: None if is_closed else -1]),
+    )
+    assert list(read_results(tmp_path / "t")["loss"]) == [1, 2, 3]
 
 
 def test_hparams_yaml_builds_no_object(tmp_path, warned):

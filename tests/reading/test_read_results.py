@@ -5,7 +5,6 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
-import pyarrow.json
 import pytest
 from pyarrow import fs
 from support import files
@@ -99,14 +98,18 @@ def test_values_stay_exact(logger, tmp_path, warned):
         [{"a": "\udc80", "": 1}],
         [{"a": None}, {"a": {"b": 1}}],
         [{"a": {"x": 1}, "z": 1}, {"late": None}, {"b": 1, "a": {"y": "2020-01-02"}, "late": 1}],
+        [{"g": {"a": 1, "b": 2}, "c": 3}, {"g": {"a": 1}, "b": 2, "c": 3}, {"g": {"a": {}, "b": 2}, "c": 3}],
+        [{"a_long_name_that_differs_late_1": 1}, {"a_long_name_that_differs_late_2": 2}],
+        [{"a": 'x":', "b": 1}, {"a": 1, "c": 2, "b": 1}, {"a": ":", "b": "1,2"}],
+        [{"a": 1, "config": {"lr": 1, "l": [{"x": 1}]}}, {"a": 2, "config": {"lr": 2, "l": [{"x": 1}]}}, {"a": 3}],
         [{"a": ["NaN"], "b": [math.nan], "c": [0.5]}],
         [{"a": [[1], []], "b": {"c": None, "d": math.nan}}, {"b": {"d": 0.1}, "e": ["x"]}],
     ],
 )
-def test_arrow_and_python_read_json_alike(rows, tmp_path, monkeypatch, warned):
+def test_templates_and_python_read_json_alike(rows, tmp_path, monkeypatch, warned):
     (tmp_path / "result.json").write_text("".join(json.dumps(row) + "\n" for row in rows for _ in range(10)))
     either = exactly(tmp_path)
-    monkeypatch.setattr(pyarrow.json, "read_json", mock.Mock(side_effect=pyarrow.ArrowInvalid))
+    set_limit(monkeypatch, "_MIN_LINES", math.inf)
     assert either == exactly(tmp_path)
     assert all("only row numbers" in warning for warning in warned())
 

@@ -206,6 +206,23 @@ def test_a_new_key_in_each_row_costs_no_memory(tmp_path):
     assert peak < 50e6
 
 
+def test_a_table_that_grows_with_the_square_is_refused(tmp_path):
+    (tmp_path / "result.json").write_text("".join(f'{{"key_{n}": 1.5}}\n' for n in range(5001)))
+    with pytest.raises(ValueError, match=r"5,001 columns that are nearly empty.*--include"):
+        read_results(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_large_config_in_each_row_costs_no_memory(tmp_path):
+    config = {"prompt": "x" * 100_000, "lr": 0.5}
+    log(tmp_path, iterations(*range(1, 1201), config=config), config, loggers=[JsonLogger])
+    log(tmp_path, iterations(1100, config=config), config, loggers=[JsonLogger])
+    rows, peak = map(int, files.run_python(PEAK, without_record(tmp_path)).stdout.split())
+    shutil.rmtree(tmp_path)
+    assert rows == 1100
+    assert peak < 60e6
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["result.json", "progress.csv", "events"])
 def test_a_long_file_is_not_held_in_memory(source, tmp_path):

@@ -30,7 +30,7 @@ from tune_loggers.core.options import suggestion
 from tune_loggers.formats.record import CHECKPOINT, CONTINUED, EXPLOITED, RESET, RESTARTED, Entry
 from tune_loggers.reading.checkpoints import Checkpoint, exploit_rows, resolved, saves
 from tune_loggers.reading.experiment import Experiment, logged_exploits
-from tune_loggers.reading.inference import config_changes
+from tune_loggers.reading.restarts import config_changes
 from tune_loggers.reading.statuses import Config, TrialInfo, config_at
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial

@@ -8,13 +8,16 @@ JSON text, as in ``progress.csv``.
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from tune_loggers.core.decoding import UnreadableError
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG
 
@@ -26,7 +29,8 @@ EXACT_IN_FLOAT = 2**53
 #: Tells by its flat name whether a column is to be read.
 Wanted = Callable[[str], bool]
 
-_MAX_LOOSE_TABLES = 16
+_MAX_SPARSE_CELLS = 25_000_000
+_MAX_REPEATED_BYTES = 2**14
 _TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
 
 
@@ -38,8 +42,8 @@ class Rows(NamedTuple):
     lost: Sequence[int] = ()
     #: Those of all of the file's columns, also the ones that were not wanted.
     names: Collection[str] = ()
-    #: The columns that come from the results' own ``config``.
-    own_config: Collection[str] = ()
+    #: The results' own ``config``, each with the row of the table that it holds from. It is not in the table.
+    configs: Sequence[tuple[int, dict[str, Any]]] = ()
 
 
 def everything(name: str) -> bool:
@@ -53,7 +57,7 @@ def nothing(name: str) -> bool:
 def row_numbers(count: int, lost: Sequence[int]) -> NDArray[np.int64]:
     """The numbers that the logger gave to the ``count`` sound rows of a file. See `Rows.lost`."""
     rows = np.arange(count)
-    return rows + np.searchsorted(np.array(lost, np.int64), rows, side="right")
+    return rows + np.searchsorted(np.array(lost, np.int64), rows, side="right") if lost else rows
 
 
 def in_force(changes: Sequence[tuple[int, Any]], numbers: NDArray[np.int64], default: Any) -> NDArray[Any]:
@@ -103,6 +107,54 @@ def _mixed(values: Iterable[Any]) -> pa.Array:
     return pa.array([None if value is None else to_json(value) for value in values], MIXED)
 
 
+def repeated(value: Any, rows: int) -> pa.ChunkedArray:
+    """A column of one plain value. Its chunks are all the same array, so a large config costs no memory per row."""
+    text = value if type(value) is str else repr(value)
+    length = min(rows, _MAX_REPEATED_BYTES // (len(text) + 8) + 1)
+    chunk = _repeated_chunk(value, text, length)
+    return pa.chunked_array([chunk] * (rows // length) + ([chunk[: rows % length]] if rows % length else []))
+
+
+@lru_cache(maxsize=1024, typed=True)  # A sweep's trials share most of their config.
+def _repeated_chunk(value: Any, text: str, length: int) -> pa.Array:
+    """``text`` only tells 0.0 from -0.0."""
+    return pa.repeat(column_of([value])[0], length)
+
+
+def cut_cells(data: bytes, starts: NDArray[np.intp], ends: NDArray[np.intp]) -> list[pa.Array]:
+    """Columns of text, from matrices of the offsets in ``data`` at which the cells lie. An empty cell is a gap."""
+    rows, count = starts.shape
+    if not starts.size:
+        return [pa.array([], pa.string())] * count
+    if (ends < starts).any():
+        raise ValueError("a cell ends before it starts")
+    # To Arrow, all of the data is a column in which every second text is a cell.
+    offsets = np.empty((rows, count, 2), np.int32)
+    offsets[:, :, 0], offsets[:, :, 1] = starts, ends
+    texts = pa.Array.from_buffers(pa.string(), offsets.size - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+    is_empty = (starts == ends).T.ravel()
+    by_column = np.arange(0, offsets.size, 2).reshape(rows, count).T.ravel()
+    cells = texts.take(pa.array(by_column, mask=is_empty if is_empty.any() else None))
+    return [cells.slice(column * rows, rows) for column in range(count)]
+
+
+def numbers_of(texts: Any) -> Any | None:
+    """A column of text as int64 or float64, or None unless that holds every cell exactly."""
+    if texts.null_count == len(texts):
+        return None
+    first = (texts.drop_null() if texts.null_count else texts)[0].as_py()
+    if first[0] not in "-0123456789nN" or first == "null":
+        return None
+    for kind in (pa.int64(), pa.float64()) if first.lstrip("-").isdigit() else (pa.float64(),):
+        try:
+            numbers = texts.cast(kind)
+        except pa.ArrowInvalid:
+            continue
+        may_be_rounded = kind == pa.float64() and (abs(numbers.to_numpy(zero_copy_only=False)) >= EXACT_IN_FLOAT).any()
+        return None if may_be_rounded else numbers
+    return None
+
+
 def values_of(column: Any) -> list[Any]:
     values: list[Any] = column.to_pylist()
     return [value and json.loads(value) for value in values] if column.type == MIXED else values
@@ -112,7 +164,9 @@ def floats_of(column: Any) -> NDArray[np.float64]:
     """The numbers in a column, with NaN for everything else."""
     if column.type in (MIXED, pa.string()):
         return np.fromiter(map(_as_float, values_of(column)), float, len(column))
-    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), float)
+    if column.type not in (pa.float64(), pa.int64()):
+        column = column.cast(pa.float64(), safe=False)
+    return np.asarray(column.to_numpy(zero_copy_only=False), float)
 
 
 def floats_under(table: pa.Table, name: str) -> NDArray[np.float64]:
@@ -129,16 +183,28 @@ def _as_float(value: Any) -> float:
 
 def table_of(rows: Iterable[Iterable[tuple[str, Any]]]) -> pa.Table:
     """A table of rows that each list their own names and values."""
-    columns: dict[str, list[Any]] = {}
+    cells: dict[str, dict[int, Any]] = defaultdict(dict)
     count = 0
     for row in rows:
         for name, value in row:
-            column = columns.setdefault(name, [])
-            if len(column) < count:
-                column += [None] * (count - len(column))
-            column.append(value)
+            cells[name][count] = value
         count += 1
-    return table_with({name: column_of(v + [None] * (count - len(v))) for name, v in columns.items()}, count)
+    check_not_too_sparse(count, len(cells), sum(map(len, cells.values())))
+    columns = {}
+    for name, values in cells.items():
+        columns[name] = column_of(list(values.values()))
+        if len(values) < count:
+            places = np.full(count, -1)
+            places[list(values)] = np.arange(len(values))
+            columns[name] = columns[name].take(pa.array(places, mask=places < 0))
+    return table_with(columns, count)
+
+
+def check_not_too_sparse(rows: int, columns: int, values: int) -> None:
+    """With a new key in every result, a table grows with the square of the results."""
+    if rows * columns > max(_MAX_SPARSE_CELLS, 1000 * values):
+        advice = "choose some with include= or --include"
+        raise UnreadableError(f"it has {columns:,} columns that are nearly empty, in {rows:,} rows; {advice}")
 
 
 def table_with(columns: dict[str, Any], rows: int) -> pa.Table:
@@ -216,11 +282,6 @@ def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
         union.add(table)
     schema = union.schema()
     return pa.concat_tables([conform(table, schema) for table in tables])
-
-
-def compacted(tables: list[pa.Table]) -> list[pa.Table]:
-    """The same rows, as one table if they were in many. A live file is read a few rows at a time."""
-    return [concatenate(tables).combine_chunks()] if len(tables) > _MAX_LOOSE_TABLES else tables
 
 
 def to_dataframe(table: pa.Table) -> Any:

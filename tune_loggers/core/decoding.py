@@ -1,10 +1,10 @@
-"""Text files as people re-save them."""
+"""What all readers share: parsing a file in blocks, and decoding text as people re-save it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from charset_normalizer import CharsetMatch
@@ -17,6 +17,33 @@ BLOCK_BYTES = 2**22
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1", "utf_16_le", "utf_16_be"]  # the likeliest first
 _NOT_ASCII = bytes(range(128, 256))
+
+_Parsed_co = TypeVar("_Parsed_co", covariant=True)
+
+
+class Parser(Protocol[_Parsed_co]):
+    def add(self, data: bytes) -> int:
+        """Take the whole records that ``data`` starts with, and return their size. The rest is offered again."""
+
+    def finish(self, rest: bytes) -> _Parsed_co:
+        """What the file holds, given that it ends with ``rest``."""
+
+
+def parse_blocks(parser: Parser[_Parsed_co], blocks: Iterable[bytes]) -> _Parsed_co:
+    rest, waiting, size = b"", list[bytes](), 0
+
+    def offer() -> bytes:
+        data = b"".join([rest, *waiting] if rest else waiting)
+        waiting.clear()
+        return data[parser.add(data) :]
+
+    for block in blocks:
+        waiting.append(block)
+        size += len(block)
+        # Small pieces are gathered, and what the parser leaves is offered again only once it has doubled.
+        if size >= max(len(rest), BLOCK_BYTES):
+            rest, size = offer(), 0
+    return parser.finish(offer() if waiting else rest)
 
 
 class UnreadableError(ValueError):

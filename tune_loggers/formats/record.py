@@ -51,7 +51,7 @@ class RecordFile(JsonLines):
         super()._add(record if self.size else _FIRST_LINE + record)
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """The rows between one opening or closing of a run and the next, as row numbers by file."""
 
     start: Mapping[str, float]
@@ -72,10 +72,18 @@ class Record:
         if version != VERSION:
             raise UnreadableError(f"it has version {version!r} of the format; upgrade tune_loggers")
         self.entries = [line for line in lines if _is_entry(line)]
+        #: Whether no line is damaged.
+        self.is_sound = len(self.entries) == len(data.splitlines()) - 1
         self._forget_lost_rows()
+        self._by_kind: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            self._by_kind.setdefault(entry["entry"], []).append(entry)
+        self.written_files = {file for entry in self.of_kind(OPENED) for file in entry.get("files", ())}
+        #: All rows of the run, in order. Within a segment, each file that grew holds the same results.
+        self.segments = self._segments()
 
     def __bool__(self) -> bool:
-        return any(self.of_kind(OPENED))
+        return OPENED in self._by_kind
 
     def _forget_lost_rows(self) -> None:
         """A file may have lost its end before the run was opened again. Entries about those rows are void."""
@@ -91,7 +99,10 @@ class Record:
                 limits.update(rows)
 
     def of_kind(self, *kinds: str) -> Iterator[Entry]:
-        return (entry for entry in self.entries if entry["entry"] in kinds)
+        present = [kind for kind in kinds if kind in self._by_kind]
+        if len(present) > 1:
+            return (entry for entry in self.entries if entry["entry"] in kinds)
+        return iter(self._by_kind[present[0]] if present else ())
 
     def about(self, file: str, *kinds: str) -> list[tuple[int, Entry]]:
         """The entries of these kinds that have a place in ``file``, each with the row that it applies from."""
@@ -100,9 +111,6 @@ class Record:
     def last(self, *kinds: str) -> Entry:
         """The last entry of these kinds, or an empty one."""
         return next((entry for entry in reversed(self.entries) if entry["entry"] in kinds), {})
-
-    def written_files(self) -> set[str]:
-        return {file for entry in self.of_kind(OPENED) for file in entry.get("files", ())}
 
     @property
     def status(self) -> str:
@@ -123,18 +131,17 @@ class Record:
                 writers += [entry.get("writer")] * (entry["entry"] == OPENED)
                 yield entry, writers
 
-    def stretches(self) -> list[Stretch]:
-        """All rows of the run, in order. Within a stretch, each file that grew holds the same results."""
-        stretches = []
+    def _segments(self) -> list[Segment]:
+        segments = []
         start: dict[str, int] = {}
         counts: dict[str, int] = {}
         is_recorded = False
         for entry, writers in self._writers():
             counts = counts | {file: max(row, counts.get(file, 0)) for file, row in entry["rows"].items()}
             if entry["entry"] == OPENED or not writers:
-                stretches.append(Stretch(start, counts, is_recorded))
+                segments.append(Segment(start, counts, is_recorded))
                 start, is_recorded = counts, bool(writers)
-        return [*stretches, Stretch(start, {}, is_recorded)]
+        return [*segments, Segment(start, {}, is_recorded)]
 
 
 def _is_entry(line: dict[str, Any]) -> bool:

@@ -22,7 +22,7 @@ from tune_loggers.core.problems import log
 from tune_loggers.outputs.destination import Output
 from tune_loggers.outputs.ranking import with_metric_named
 from tune_loggers.outputs.to_xlsx import Chart, Front
-from tune_loggers.reading.progress import with_progress
+from tune_loggers.reading.reader import with_progress
 from tune_loggers.reading.search import Paths
 from tune_loggers.reading.selection import Selection
 from tune_loggers.reading.statuses import Config, TrialInfo, config_at

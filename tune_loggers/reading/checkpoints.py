@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tune_loggers.core.columns import STEP, values_of
 from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, RESET
-from tune_loggers.reading.inference import config_changes
+from tune_loggers.reading.restarts import config_changes
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
 from tune_loggers.storage.location import locate, printable

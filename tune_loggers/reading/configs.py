@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import posixpath
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,17 +14,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import MIXED, in_force, is_config, nothing, table_of
-from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, ignore
+from tune_loggers.core.columns import column_of, in_force, is_config, nothing, repeated
+from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, ignore, parse_blocks
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.hparams import MAX_CELL_CHARS
-from tune_loggers.core.names import CONFIG, EVENTS, PARAMS_JSON, RESULT_FILE, config_history_of
+from tune_loggers.core.json_text import to_json
+from tune_loggers.core.names import CONFIG, PARAMS_JSON, RESULT_FILE, config_history_of, is_event_file
 from tune_loggers.core.values import ADDRESS, valid_text
 from tune_loggers.formats.events.reader import EventParser
 from tune_loggers.formats.json.reader import Damage, parse_lines
 from tune_loggers.formats.record import CONFIGURED, OPENED, PARTIAL
-from tune_loggers.reading.hparams_yaml import read_hparams_yaml
-from tune_loggers.reading.runs import HPARAMS_FILE, METRICS_FILE, StoredRun
+from tune_loggers.reading.other_tools import CONFIGS, read_yaml
+from tune_loggers.reading.runs import StoredRun
 
 _Config = dict[str, Any]
 
@@ -37,19 +38,19 @@ def with_recorded_config(table: pa.Table, numbers: NDArray[np.int64], run: Store
         run.warn(file, f"has results whose config kept changing, and only {RESULT_FILE} has every change")
     if all(config == changes[0][1] for _, config in changes) and (params := params_of(run)) is not None:
         changes = [(0, params)]  # The user may have added to it.
-    return _with_configs(table, numbers, changes) if changes else table
+    return with_configs(table, numbers, changes) if changes else table
 
 
 def with_logged_config(table: pa.Table, numbers: NDArray[np.int64], run: StoredRun, file: str) -> pa.Table:
     """For other rows of a results file. Their ``numbers`` count from the start of that very file."""
     history = config_history_of(file)
     if history in run.files and (changes := run.parse(history, _read_history)):
-        return _with_configs(table, numbers, changes)
-    if file == METRICS_FILE:
-        return _with_configs(table, numbers, [(0, params_of(run) or _lightnings(run) or _config_of_relatives(run))])
+        return with_configs(table, numbers, changes)
+    if run.other_log:
+        return with_configs(table, numbers, [(0, params_of(run) or _other_tools(run) or _config_of_relatives(run))])
     if run.under_pbt:
         run.warn(file, "does not say when PBT changed the config, so every row has the last one")
-    return _with_configs(table, numbers, [(0, _unrecorded_params(run) or {})])
+    return with_configs(table, numbers, [(0, _unrecorded_params(run) or _other_tools(run) or {})])
 
 
 def _unrecorded_params(run: StoredRun) -> _Config | None:
@@ -61,7 +62,7 @@ def _unrecorded_params(run: StoredRun) -> _Config | None:
 
 def with_event_config(table: pa.Table, run: StoredRun, hparams: _Config | None) -> pa.Table:
     """For the rows of event files, which have a ``config/`` curve for each number that changed."""
-    config = _unrecorded_params(run) or _lightnings(run) or hparams or _config_of_relatives(run)
+    config = _unrecorded_params(run) or _other_tools(run) or hparams or _config_of_relatives(run)
     for key, last in flatten(config).items() if PARAMS_JSON in run.files else ():
         first = (hparams or {}).get(key)
         if isinstance(first, str) and isinstance(last, str) and first != last and len(last) <= MAX_CELL_CHARS:
@@ -73,7 +74,7 @@ def with_event_config(table: pa.Table, run: StoredRun, hparams: _Config | None) 
         if is_config(name) or (has_config and key in (hparams or ()) and f"{CONFIG}/{key}" not in table.column_names):
             filled = pc.fill_null_backward(pc.fill_null_forward(table.column(index)))
             table = table.set_column(index, f"{CONFIG}/{key}", filled)
-    return _with_configs(table, np.zeros(table.num_rows, np.int64), [(0, config)])
+    return with_configs(table, np.zeros(table.num_rows, np.int64), [(0, config)])
 
 
 def part_of_trial(run: StoredRun, hparams: _Config | None) -> str:
@@ -88,31 +89,25 @@ def part_of_trial(run: StoredRun, hparams: _Config | None) -> str:
     return valid_text(posixpath.relpath(run.directory, top.directory))
 
 
-def without_addresses(table: pa.Table) -> pa.Table:
-    """Ray logs a function with its address, which would make one config look like many."""
-    for index, name in enumerate(table.column_names):
-        if is_config(name) and _may_have_address(column := table.column(index)):
-            table = table.set_column(index, name, pc.replace_substring_regex(column, ADDRESS.pattern, ""))
-    return table
-
-
-def _may_have_address(column: Any) -> bool:
-    return column.type in (pa.string(), MIXED) and bool(pc.any(pc.match_substring(column, " at 0x")).as_py())
-
-
-def _with_configs(table: pa.Table, numbers: NDArray[np.int64], changes: list[tuple[int, _Config]]) -> pa.Table:
+def with_configs(table: pa.Table, numbers: NDArray[np.int64], changes: Sequence[tuple[int, _Config]]) -> pa.Table:
     """Each config holds from its row on. A column that the table already has is kept."""
-    used, chosen = np.zeros(1, int), np.zeros(len(numbers), int)
+    used, chosen = np.zeros(1, int), None
     if len(changes) > 1:
         in_use = in_force([(row, at) for at, (row, _) in enumerate(changes)], numbers, 0)
         used, chosen = np.unique(in_use, return_inverse=True)
-    config_table = table_of(flatten({CONFIG: changes[at][1]}).items() for at in used)
-    if not config_table.num_columns:
-        return table
+    configs = [{key: _cell(value) for key, value in flatten({CONFIG: changes[at][1]}).items()} for at in used]
     columns = dict(zip(table.column_names, table.columns, strict=True))
-    for key, column in zip(config_table.column_names, config_table.take(chosen).columns, strict=True):
-        columns.setdefault(key, column)
-    return pa.table(columns)
+    for key in dict.fromkeys(key for config in configs for key in config if key not in columns):
+        values = [config.get(key) for config in configs]
+        is_constant = len(values) == 1 or len(set(map(repr, values))) == 1
+        columns[key] = repeated(values[0], len(numbers)) if is_constant else column_of(values).take(chosen)
+    return pa.table(columns) if len(columns) > table.num_columns else table
+
+
+def _cell(value: Any) -> Any:
+    """Ray logs a function with its address, which would make one config look like many."""
+    value = to_json(value).decode() if type(value) is list else value
+    return ADDRESS.sub("", value) if type(value) is str else value
 
 
 def _read_history(data: bytes, warn: Warn) -> list[tuple[int, _Config]]:
@@ -135,16 +130,18 @@ def _read_params(data: bytes, warn: Warn) -> _Config:
     return config
 
 
-def _lightnings(run: StoredRun) -> _Config | None:
-    """What ``hparams.yaml`` holds. Inside a trial, it adds to the trial's config."""
-    config = run.parse(HPARAMS_FILE, read_hparams_yaml) if HPARAMS_FILE in run.files else None
+def _other_tools(run: StoredRun) -> _Config | None:
+    """What the first of their config files holds. Inside a run, it adds to that run's config."""
+    names = [name for name in CONFIGS if name in run.files]
+    configs = (run.parse(name, _read_params if name.endswith(".json") else read_yaml) for name in names)
+    config = next(filter(None, configs), None)
     return _config_for_children(run.parent) | config if config and run.parent else config
 
 
 def _hparams(run: StoredRun) -> _Config | None:
-    for name in run.logs.get(EVENTS, ()):
+    for name in filter(is_event_file, run.files):
         with suppress(OSError):  # That is reported when the run itself is read.
-            if row := run.follow(name, partial(EventParser, nothing), nothing, ignore).hparams:
+            if row := run.read(name, lambda blocks: parse_blocks(EventParser(nothing, ignore), blocks)).hparams:
                 return row
     return None
 
@@ -161,6 +158,6 @@ def _config_of_relatives(run: StoredRun) -> _Config:
 def _config_for_children(parent: StoredRun) -> _Config:
     if parent.config_for_children is None:
         parent.config_for_children = (
-            params_of(parent) or _lightnings(parent) or _hparams(parent) or _config_of_relatives(parent)
+            params_of(parent) or _other_tools(parent) or _hparams(parent) or _config_of_relatives(parent)
         )
     return parent.config_for_children

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections import ChainMap
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -67,15 +69,22 @@ class Experiment:
 
 def _parse_state(data: bytes, written: float) -> dict[str, RayTrial]:
     trials = {}
-    for text, progress in json.loads(data)["trial_data"]:
-        state = json.loads(text)
+    for state in _trial_states(json.loads(data)):
         status, tag = _STATUSES.get(state["status"], UNKNOWN), str(state.get("experiment_tag"))
         trial_id, config = str(state["trial_id"]), state.get(CONFIG)
         config = config if isinstance(config, dict) and not _is_pickle(config) else state.get("evaluated_params")
-        iteration = int(json.loads(progress).get("last_result", {}).get(ITERATION, 0))
+        iteration = int((state.get("last_result") or state.get("_last_result") or {}).get(ITERATION, 0))
         trial = RayTrial(trial_id, status, tag.partition("@perturbed")[0], dict(config or {}), written, iteration)
-        trials[str(state.get("relative_logdir") or trial_id)] = trial
+        directory = str(state.get("relative_logdir") or state.get("logdir") or trial_id)
+        trials[directory.replace("\\", "/").rpartition("/")[2]] = trial
     return trials
+
+
+def _trial_states(experiment: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Ray has each in two JSON texts. Up to 2.4 it had them under ``checkpoints``, in one text or as they are."""
+    for entry in experiment["trial_data" if "trial_data" in experiment else "checkpoints"]:
+        parts = entry if isinstance(entry, list) else [entry]
+        yield dict(ChainMap(*(json.loads(part) if isinstance(part, str) else part for part in parts)))
 
 
 def _followed_by(earlier: dict[str, RayTrial], later: dict[str, RayTrial]) -> dict[str, RayTrial]:

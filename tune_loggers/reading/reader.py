@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from tune_loggers.core.columns import WALL_TIME, Wanted
+from tune_loggers.core.columns import STEP, WALL_TIME, Wanted
 from tune_loggers.core.decoding import UnreadableError
+from tune_loggers.core.names import PARAMS_JSON
 from tune_loggers.core.problems import log
-from tune_loggers.reading.kept import Kept, Outcome, carried_over
-from tune_loggers.reading.progress import with_progress
-from tune_loggers.reading.request import Request
+from tune_loggers.reading.axis import FOREIGN_STEP_KEYS
 from tune_loggers.reading.runs import StoredRun
 from tune_loggers.reading.search import REQUESTS_AT_ONCE, Paths, as_list, find_runs
+from tune_loggers.reading.selection import Request
+from tune_loggers.reading.stored_path import Stamp
 from tune_loggers.reading.trial import Trial, read_trial
+
+_Item = TypeVar("_Item")
+#: A trial, or why it could not be read, or None if it has no results.
+_Outcome = Trial | str | None
 
 _MAX_THREADS = 8
 _MAX_NAMED = 10
+_RUNS_SAMPLED = 10
 
 
 class Reader:
@@ -46,7 +53,7 @@ class Reader:
             raise ValueError(f"'step_key' must be the name of a column, or None, not {step_key!r}.")
         self._find = partial(find_runs, as_list(path), filesystem)
         self._request = Request(all_rows, columns, step_key, wall_time)
-        self._kept: list[Kept] = []
+        self._cache: list[_CachedTrial] = []
         self._said: set[str] = set()
         #: Every run that was found, also those without results.
         self.runs = self._find()
@@ -63,34 +70,39 @@ class Reader:
     def trials(self, progress: bool = False, counts_empty: bool = True) -> Iterator[Trial]:
         """Each trial that has results, a few in memory at a time. ``counts_empty`` says how many have none."""
         runs, tally, self.unreadable = self.runs, _Tally(), {}
+        empty = []
         for run, outcome in zip(with_progress(runs, "Reading", progress), self._outcomes(runs), strict=True):
             if isinstance(outcome, Trial):
                 tally.add(outcome, self._request.wall_time)
                 self.incomplete.update({run.name: outcome.missing} if outcome.missing else {})
                 yield outcome
-            elif outcome is not None:
+            elif outcome is None:
+                empty.append(run.name)
+            else:
                 self.unreadable[run.name] = outcome
         if not tally.trials:
             example = f": {self._causes()}" if self.unreadable else f", such as {runs[0].name}"
             raise ValueError(f"No results could be read from the {len(runs)} run(s) found{example}.")
-        if counts_empty and (empty := len(runs) - tally.trials - len(self.unreadable)):
-            log.info("%d of %d runs have no results.", empty, len(runs))
+        if counts_empty and empty:
+            log.info("%d of %d runs have no results: %s.", len(empty), len(runs), _some(empty))
         if tally.superseded:
             log.info("Left out %d row(s) that a restore superseded; --all-rows keeps them.", tally.superseded)
         self._say_what_is_missing(tally)
 
-    def refresh(self) -> list[Trial]:
-        """Look for new runs, and return all trials. They are kept, so that later only what is new is read."""
-        self._kept = carried_over(self._kept, self._find())
-        due, tally = [kept for kept in self._kept if kept.is_due], _Tally()
-        for kept, outcome in zip(due, self._outcomes([kept.run for kept in due]), strict=True):
-            kept.update(outcome)
+    def refresh(self, progress: bool = False) -> list[Trial]:
+        """Look for new runs, and return all trials. They are kept, and later only changed ones are read again."""
+        self._cache = _carried_over(self._cache, self._find())
+        due, tally = [cached for cached in self._cache if cached.is_due], _Tally()
+        outcomes = self._outcomes([cached.run for cached in due])
+        for cached, outcome in zip(with_progress(due, "Reading", progress), outcomes, strict=True):
+            # A run that had trouble stays due, since the cause may pass, as when it is the network.
+            cached.outcome, cached.is_due = outcome, isinstance(outcome, str) or bool(cached.run.failures)
             if isinstance(outcome, Trial):
                 tally.add(outcome, self._request.wall_time)
         self._say_what_is_missing(tally)
-        self.runs = [kept.run for kept in self._kept]
-        self.unreadable = {kept.run.name: kept.outcome for kept in self._kept if isinstance(kept.outcome, str)}
-        return [kept.outcome for kept in self._kept if isinstance(kept.outcome, Trial)]
+        self.runs = [cached.run for cached in self._cache]
+        self.unreadable = {c.run.name: c.outcome for c in self._cache if isinstance(c.outcome, str)}
+        return [cached.outcome for cached in self._cache if isinstance(cached.outcome, Trial)]
 
     def finish(self, strict: bool = False, expects_all_rows: bool = True) -> None:
         """Warn of the `problems`. Under ``strict`` they are a ``ValueError``."""
@@ -103,9 +115,8 @@ class Reader:
     def problems(self) -> Iterator[tuple[str, list[str]]]:
         """Sentences on what the files lack, each with the names of the runs that it is about."""
         if names := [name for name in self.incomplete if name not in self.unreadable]:
-            counts = ", ".join(f"{name} ({self.incomplete[name]:,})" for name in names[:_MAX_NAMED])
-            more = f", and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
-            yield f"Results are missing from the files of {len(names):,} trial(s): {counts}{more}.", names
+            counts = _some([f"{name} ({self.incomplete[name]:,})" for name in names])
+            yield f"Results are missing from the files of {len(names):,} trial(s): {counts}.", names
         if names := list(self.unreadable):
             yield f"Left out {len(names)} of {len(self.runs)} runs as unreadable: {self._causes()}.", names
 
@@ -118,18 +129,33 @@ class Reader:
     def _say_what_is_missing(self, tally: _Tally) -> None:
         if tally.counted and "steps" not in self._said:
             self._said.add("steps")
+            logged = {
+                name.removesuffix(" (2)") for name in self.column_names - {STEP}
+            }  # That is how a metric makes way.
+            key = next((key for key in FOREIGN_STEP_KEYS if key in logged), None)
+            advice = (
+                f"step_key={key!r} or --x {key} chooses that column" if key else "step_key= or --x chooses a column"
+            )
             # In our own runs, the count of results is the axis that TensorBoard shows too.
-            say = log.warning if any(run.is_foreign for run in tally.counted) else log.info
-            message = "The steps of %d trial(s), such as %s, are only row numbers; step_key= or --x chooses a column."
-            say(message, len(tally.counted), tally.counted[0].name)
+            say = log.warning if key or any(run.is_foreign for run in tally.counted) else log.info
+            message = "The steps of %d trial(s), such as %s, are only row numbers; %s."
+            say(message, len(tally.counted), tally.counted[0].name, advice)
+        if (second := [name for run in self.runs for name in run.second_logs]) and "second" not in self._said:
+            self._said.add("second")
+            log.info(
+                "Passed over %s, where another tool logged the same trial; give that path to read it.", _some(second)
+            )
         if tally.untimed and "times" not in self._said:
             self._said.add("times")
             message = "%d trial(s), such as %s, have rows whose time was not logged; their wall_time is empty."
             log.warning(message, len(tally.untimed), tally.untimed[0].name)
 
-    def _outcomes(self, runs: Sequence[StoredRun]) -> Iterator[Outcome]:
-        """Threads read ahead: both waiting for storage and Arrow's parsers release the interpreter."""
-        is_remote = any(run.folder.location for run in runs)
+    def _outcomes(self, runs: Sequence[StoredRun]) -> Iterator[_Outcome]:
+        """Threads read ahead: waiting for storage, numpy and Arrow all release the interpreter."""
+        is_remote = any(run.folder.source is not None for run in runs)
+        if not is_remote and all(map(_is_small, runs[:: len(runs) // _RUNS_SAMPLED + 1])):
+            yield from map(self._read, runs)  # Threads would only take turns at the interpreter.
+            return
         threads = REQUESTS_AT_ONCE if is_remote else min(pa.cpu_count() + 1, _MAX_THREADS)
         with ThreadPoolExecutor(threads) as pool:
             futures = (pool.submit(self._read, run) for run in runs)
@@ -139,13 +165,22 @@ class Reader:
                 reading.extend(islice(futures, 1))
                 yield outcome
 
-    def _read(self, run: StoredRun) -> Outcome:
+    def _read(self, run: StoredRun) -> _Outcome:
         try:
             return read_trial(run, self._request)
         except UnreadableError as error:
             return str(error)
         except Exception as error:
             return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _is_small(run: StoredRun) -> bool:
+    return all(map(run.is_small, run.stamps()))
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f", and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more
 
 
 @dataclass
@@ -163,3 +198,52 @@ class _Tally:
             self.counted.append(trial.run)
         if has_times and trial.table[WALL_TIME].null_count:
             self.untimed.append(trial.run)
+
+
+@dataclass
+class _CachedTrial:
+    run: StoredRun
+    #: All that the trial was made from.
+    state: object
+    outcome: _Outcome = None
+    is_due: bool = True
+
+
+def _carried_over(earlier: list[_CachedTrial], runs: list[StoredRun]) -> list[_CachedTrial]:
+    """For each of the runs just found, what was cached if it has not changed, and else an entry that is due."""
+    by_path = {(cached.run.directory, cached.run.only_file): cached for cached in earlier}
+    stamps = {run: run.stamps() for run in runs}
+    carried = []
+    for run in runs:
+        old, state = by_path.get((run.directory, run.only_file)), _state(run, stamps)
+        run.warned = old.run.warned if old else set()
+        carried.append(old if old and old.state == state and not old.is_due else _CachedTrial(run, state))
+    current = {run: cached.run for run, cached in zip(runs, carried, strict=True)}
+    for run, cached_run in current.items():
+        if cached_run is not run:  # Its relatives may have changed, and a sub-run has its parent's status.
+            cached_run.parent = current[run.parent] if run.parent else None
+            cached_run.children = [current[child] for child in run.children]
+    return carried
+
+
+def _state(run: StoredRun, stamps: dict[StoredRun, dict[str, Stamp]]) -> object:
+    """A run without ``params.json`` may have its config from those around it, or from one inside it."""
+    state: list[object] = [run.name, run.under_pbt, stamps[run]]
+    if PARAMS_JSON not in stamps[run] and run.parent is None:
+        state += [stamps[child] for child in run.children]
+    while PARAMS_JSON not in stamps[run] and run.parent is not None:
+        run = run.parent
+        state.append(stamps[run].get(PARAMS_JSON) or (stamps[run], len(run.children)))
+    return state
+
+
+def with_progress(items: Sequence[_Item], description: str, show: bool) -> Iterable[_Item]:
+    """The items, with a progress bar if standard error is a terminal."""
+    if not (show and sys.stderr.isatty()):
+        yield from items
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        yield from bar.track(items, description=description)

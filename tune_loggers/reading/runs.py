@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Hashable
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +12,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from pyarrow import ArrowException
 
-from tune_loggers.core.decoding import BLOCK_BYTES, UnreadableError, Warn, as_utf8, ignore
+from tune_loggers.core.decoding import BLOCK_BYTES, Parser, UnreadableError, Warn, as_utf8, parse_blocks
 from tune_loggers.core.names import (
     EVENTS,
     PARAMS_JSON,
@@ -25,19 +26,27 @@ from tune_loggers.core.names import (
 )
 from tune_loggers.core.problems import log
 from tune_loggers.formats.csv.existing import set_aside_files
-from tune_loggers.formats.events.records import HEADER_SIZE, header
 from tune_loggers.formats.record import Record
-from tune_loggers.reading.follower import Follower, Parser, WholeFile
-from tune_loggers.reading.stored_path import Stamp, StoredPath
+from tune_loggers.reading.other_tools import (
+    CONFIGS,
+    LOGS,
+    LOGS_BESIDE_A_CONFIG,
+    LogFormat,
+    format_of,
+    kind_of,
+    other_logs,
+)
+from tune_loggers.reading.stored_path import MAX_LISTINGS, Stamp, StoredPath
 
 _Parsed = TypeVar("_Parsed")
 
-#: What Lightning's ``CSVLogger`` writes.
-METRICS_FILE, HPARAMS_FILE = "metrics.csv", "hparams.yaml"
 #: What Ray writes beside the logs.
 ERROR_FILE, PBT_FILE, STATE_PREFIX = "error.txt", "pbt_global.txt", "experiment_state"
 
-_SMALL_BYTES = 2**16
+DANGLING = "it is a link that leads nowhere"
+
+_SMALL_BYTES = 2**18
+_TEXT_FILE = re.compile(r"\.([ct]sv|jsonl?|ndjson|ya?ml)(\.at\d|$)")
 _READ_ERRORS = (OSError, ValueError, RecursionError, ArrowException)
 
 
@@ -66,10 +75,10 @@ class StoredRun:
     #: The nearest run whose directory holds this one's, and the runs that this one is that to.
     parent: StoredRun | None = field(default=None, repr=False)
     children: list[StoredRun] = field(default_factory=list, repr=False)
+    #: The names of the directories inside it in which another tool logged the same trial. They are not read.
+    second_logs: list[str] = field(default_factory=list, repr=False)
     #: Kept once it is found, since a run may have thousands of children.
     config_for_children: dict[str, Any] | None = field(default=None, repr=False)
-    #: How far each file has been read, by its name and the purpose. None unless the run will be read again.
-    followers: dict[tuple[str, Hashable], Follower[Any]] | None = field(default=None, repr=False)
     #: Each warning is given once.
     warned: set[str] = field(default_factory=set, repr=False)
     #: Why files could not be read, by name.
@@ -84,7 +93,7 @@ class StoredRun:
         """None for local files."""
         return self.folder.filesystem
 
-    @property
+    @unlocked_cached_property
     def files(self) -> list[str]:
         only = self.only_file
         return [name for name in self.folder.pieces if only is None or name == only or _describes(name, only)]
@@ -92,49 +101,38 @@ class StoredRun:
     @unlocked_cached_property
     def logs(self) -> dict[str, list[str]]:
         """The files that hold results, in order, under the name that the run record has for their format."""
-        files, only = self.files, self.only_file
-        if only is not None and not is_usual_log(only):
-            return {self._format_of(only): [only]}
+        files = self.files
         found = {
             RESULT_FILE: [RESULT_FILE] * (RESULT_FILE in files),
             PROGRESS_FILE: set_aside_files(files) + [PROGRESS_FILE] * (PROGRESS_FILE in files),
             EVENTS: list(filter(is_event_file, files)),
         }
-        # Beside other logs, a metrics.csv is more likely a user's own table, unless it has Lightning's other file.
-        is_lightnings = HPARAMS_FILE in files or not found[EVENTS]
-        if METRICS_FILE in files and is_lightnings and not (found[RESULT_FILE] or RECORD_FILE in files):
-            found[PROGRESS_FILE] = found[PROGRESS_FILE] or [METRICS_FILE]
+        if self.other_log:
+            name, log_format = self.other_log
+            found[log_format.like] = [name]
         return {file: names for file, names in found.items() if names}
 
-    def _format_of(self, name: str) -> str:
-        with self.folder.open(name) as stream:
-            start = stream.read(1024)
-        if start[:HEADER_SIZE] == header(int.from_bytes(start[:8], "little")):
-            return EVENTS
-        text = as_utf8(start, ignore)
-        if b"\0" in text:
-            raise UnreadableError("it is not a CSV, JSON Lines or event file")
-        is_json = text.lstrip().startswith(b"{") or name.lower().endswith((".json", ".jsonl", ".ndjson"))
-        return RESULT_FILE if is_json else PROGRESS_FILE
+    @unlocked_cached_property
+    def other_log(self) -> tuple[str, LogFormat] | None:
+        """Its log and the format of that, if it does not have one of Ray's names."""
+        if self.only_file is not None:
+            names = [] if is_rays_log(self.only_file) else [self.only_file]
+        else:
+            names = [] if self.has_text_logs else other_logs(self.files)
+        if len(names) > 1:
+            raise UnreadableError(f"any of {', '.join(names[:5])} may be its log; give the path of the one that is")
+        return (names[0], format_of(self.folder, names[0])) if names else None
 
     @property
-    def record(self) -> Record:
-        """An empty one, if the run has none."""
-        return self._record_and_soundness[0]
-
-    @property
-    def record_is_sound(self) -> bool:
-        """Whether it has a record, and no line of that is damaged."""
-        return self._record_and_soundness[1]
+    def has_text_logs(self) -> bool:
+        """Whether it has ours or Ray's, or a record of having had some."""
+        return any(name in self.folder.stamps for name in (RECORD_FILE, RESULT_FILE, PROGRESS_FILE))
 
     @unlocked_cached_property
-    def _record_and_soundness(self) -> tuple[Record, bool]:
-        def read(data: bytes, _: Warn) -> tuple[Record, bool]:
-            record = Record(data)
-            return record, bool(record) and len(record.entries) == len(data.splitlines()) - 1
-
+    def record(self) -> Record:
+        """An empty one, if the run has none."""
         has_record = RECORD_FILE in self.files and self.only_file != RECORD_FILE
-        return (has_record and self.parse(RECORD_FILE, read)) or (Record(), False)
+        return (has_record and self.parse(RECORD_FILE, lambda data, _: Record(data))) or Record()
 
     @property
     def is_foreign(self) -> bool:
@@ -158,25 +156,29 @@ class StoredRun:
         """Those of all files that the run's table may depend on."""
         stamps = {}
         for name in list(self.folder.stamps):
-            if _is_read(name) or name == self.only_file:
+            if is_ours(name) or _TEXT_FILE.search(name) or name == self.only_file:
                 with suppress(OSError):  # That is reported when the file is read.
                     stamps[name] = self.folder.stamp(name)
         return stamps
 
-    def read(self, name: str) -> bytes:
-        """A whole file, also one that a live or killed run has stored in pieces."""
-        return self.follow(name, WholeFile, WholeFile, ignore)
-
-    def follow(self, name: str, new_parser: Callable[[], Parser[_Parsed]], purpose: Hashable, warn: Warn) -> _Parsed:
-        """What a parser makes of a file. For the same ``purpose``, a later call may read only what is new."""
-        follower = Follower(name, new_parser)
-        if self.followers is not None:
-            follower = self.followers.setdefault((name, purpose), follower)
-        return follower.read(self.folder, warn)
+    def read(self, name: str, take: Callable[[Iterator[bytes]], _Parsed]) -> _Parsed:
+        """What ``take`` makes of a file's blocks, also if a live or killed run has stored it in pieces."""
+        for _ in range(MAX_LISTINGS if self.folder.pieces.get(name) or self.folder.source is not None else 0):
+            with suppress(FileNotFoundError):
+                return take(self.folder.blocks(name, BLOCK_BYTES))
+            self.folder.list_again()  # Some pieces have been merged since they were listed.
+        return take(self.folder.blocks(name, BLOCK_BYTES))
 
     def parse(self, name: str, reader: Callable[[bytes, Warn], _Parsed]) -> _Parsed | None:
         """What the reader makes of a whole file, or None, with a warning, if it cannot be read."""
-        return self.attempt(name, lambda warn: reader(self.read(name), warn))
+        return self.attempt(name, lambda warn: reader(self.read(name, b"".join), warn))
+
+    def parse_log(self, name: str, new_parser: Callable[[Warn], Parser[_Parsed]]) -> _Parsed | None:
+        """Likewise for a file of any size, which is parsed in blocks."""
+        convert = self.other_log[1].convert if self.other_log and self.other_log[0] == name else None
+        if convert:
+            return self.parse(name, lambda data, warn: parse_blocks(new_parser(warn), [convert(as_utf8(data, warn))]))
+        return self.attempt(name, lambda warn: self.read(name, lambda blocks: parse_blocks(new_parser(warn), blocks)))
 
     def attempt(self, name: str, read: Callable[[Warn], _Parsed]) -> _Parsed | None:
         try:
@@ -184,8 +186,8 @@ class StoredRun:
         except MemoryError:  # Arrow's is among the errors below, but says nothing about the file.
             raise
         except _READ_ERRORS as error:
-            self.failures[name] = str(error)
-            self.warn(name, f"cannot be read: {error}")
+            self.failures[name] = DANGLING if name in self.folder.dangling else str(error)
+            self.warn(name, f"cannot be read: {self.failures[name]}")
             return None
 
     def has_warned_of(self, name: str) -> bool:
@@ -198,18 +200,14 @@ class StoredRun:
             log.warning("%s", message)
 
 
-def is_usual_log(name: str) -> bool:
+def is_rays_log(name: str) -> bool:
     return name in (RESULT_FILE, PROGRESS_FILE) or is_event_file(name)
-
-
-def _is_read(name: str) -> bool:
-    return name.startswith(("result.", RECORD_FILE, METRICS_FILE, HPARAMS_FILE)) or is_ours(name)
 
 
 def _describes(name: str, log_file: str) -> bool:
     """Whether a file is needed to understand the log file beside it."""
-    if name == HPARAMS_FILE:
-        return log_file == METRICS_FILE or is_event_file(log_file)
+    if name in CONFIGS:
+        return is_rays_log(log_file) or kind_of(log_file) in (*LOGS, *LOGS_BESIDE_A_CONFIG)
     if log_file == PROGRESS_FILE and name.startswith("progress."):
         return True
-    return is_usual_log(log_file) and name in (RECORD_FILE, PARAMS_JSON, PARAMS_PICKLE, config_history_of(log_file))
+    return is_rays_log(log_file) and name in (RECORD_FILE, PARAMS_JSON, PARAMS_PICKLE, config_history_of(log_file))

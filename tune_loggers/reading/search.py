@@ -10,10 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from tune_loggers.core.names import PROGRESS_FILE, RECORD_FILE, RESULT_FILE
+from tune_loggers.core.decoding import UnreadableError
+from tune_loggers.core.names import PARAMS_JSON, PROGRESS_FILE, RECORD_FILE, RESULT_FILE
 from tune_loggers.core.values import unused_name, valid_text
-from tune_loggers.reading.runs import ERROR_FILE, METRICS_FILE, PBT_FILE, STATE_PREFIX, StoredRun, is_usual_log
-from tune_loggers.reading.stored_path import StoredPath
+from tune_loggers.reading.other_tools import (
+    CONFIGS,
+    LOGS,
+    TRAINER_STATE,
+    add_inner_files,
+    is_trainer_checkpoint,
+    kind_of,
+    other_logs,
+)
+from tune_loggers.reading.runs import DANGLING, ERROR_FILE, PBT_FILE, STATE_PREFIX, StoredRun, is_rays_log
+from tune_loggers.reading.stored_path import StoredPath, is_clutter
 from tune_loggers.storage.location import printable
 from tune_loggers.storage.paths import StrPath
 
@@ -42,8 +52,9 @@ def find_runs(paths: Paths, filesystem: Any = None) -> list[StoredRun]:
         folders = {root.path: root} if file else folders_under(root)
         directories = [root.path] if file else _run_directories(folders)
         if not directories:
-            wanted = f"{RESULT_FILE}, {PROGRESS_FILE}, {METRICS_FILE} or event file"
-            raise FileNotFoundError(f"No {wanted} was found under {printable(path)}.")
+            wanted = f"{', '.join([RESULT_FILE, PROGRESS_FILE, *LOGS])} or event file"
+            advice = "For a log of another name, give its own path."
+            raise FileNotFoundError(f"No {wanted} was found under {printable(path)}. {advice}")
         roots.append(root.parent.path if root.path in directories and not file else root.path)
         for directory in directories:
             run = StoredRun("", folders[directory], file, _is_under_pbt(directory, root, folders))
@@ -57,7 +68,24 @@ def find_runs(paths: Paths, filesystem: Any = None) -> list[StoredRun]:
             run.parent = next((found[kind, above] for above in _ancestors(path) if (kind, above) in found), None)
         if run.parent:
             run.parent.children.append(run)
-    return list(found.values())
+    return _without_second_logs(list(found.values()))
+
+
+def _without_second_logs(runs: list[StoredRun]) -> list[StoredRun]:
+    """A tool such as Lightning, used inside a trial, logs that same trial again."""
+    second: set[StoredRun] = set()
+    for run in runs:  # A parent comes before its children.
+        files, parent = run.folder.stamps, run.parent
+        if parent is None or run.has_text_logs or PARAMS_JSON in files:
+            continue
+        is_in_trial = RECORD_FILE in parent.folder.stamps or (parent.has_text_logs and PARAMS_JSON in parent.files)
+        if is_in_trial and (any(name in files for name in CONFIGS) or other_logs(files)):
+            parent.children.remove(run)
+            parent.second_logs.append(run.name)
+            second.add(run)
+        elif parent in second:
+            second.add(run)
+    return [run for run in runs if run not in second]
 
 
 def _listed(path: str, filesystem: Any) -> tuple[StoredPath, str | None]:
@@ -78,18 +106,24 @@ def _listed(path: str, filesystem: Any) -> tuple[StoredPath, str | None]:
         return given, None
     with suppress(OSError):  # One may be allowed to read a file, and not to list its directory.
         around.list_again()
+        add_inner_files(around)
     return around, given.name
 
 
 def folders_under(top: StoredPath) -> dict[str, StoredPath]:
     """A directory that has been listed and all below it, by path, but for the checkpoints of runs."""
-    return _remote_folders(top) if top.location else _local_folders(top)
+    folders = _remote_folders(top) if top.location else _local_folders(top)
+    for folder in folders.values():
+        with suppress(OSError):
+            add_inner_files(folder)
+    return folders
 
 
 def _to_search(folder: StoredPath) -> list[StoredPath]:
     """The directories in this one. A run's checkpoints can hold very many files, and copies of its logs."""
     is_run = bool(folder.directories) and _has_logs(folder.stamps)
-    return [folder / name for name in folder.directories if not (is_run and name.startswith(_CHECKPOINT_PREFIX))]
+    names = (name for name in folder.directories if not (is_run and name.startswith(_CHECKPOINT_PREFIX)))
+    return [folder / name for name in names if name != ".hydra"]
 
 
 def _local_folders(top: StoredPath) -> dict[str, StoredPath]:
@@ -149,7 +183,8 @@ def _listed_at_once(top: StoredPath) -> dict[str, StoredPath]:
     entries = defaultdict(list)
     for info in top.location.entries(recursive=True):
         entries[posixpath.dirname(info.path)].append(info)
-    folders = {path: StoredPath(path, top.source) for path in entries}
+    paths = (path for path in entries if not any(map(is_clutter, path.removeprefix(top.path).split("/"))))
+    folders = {path: StoredPath(path, top.source) for path in paths}
     for path, folder in folders.items():
         folder.set_listing(entries[path])
     return folders
@@ -173,17 +208,32 @@ def _ancestors(path: str) -> Iterator[str]:
 
 
 def _run_directories(folders: dict[str, StoredPath]) -> list[str]:
-    """Also those that could not be listed, so that they are reported as unreadable."""
+    """Also those that cannot be read, so that they are reported. Links that lead nowhere are added to ``folders``."""
     runs = {path for path, folder in folders.items() if folder.error or _has_logs(folder.stamps)}
-    for path, folder in folders.items():  # Under Ray's own loggers, a trial that fails at once leaves only its error.
+    others = {path: folder for path, folder in folders.items() if path not in runs}
+    for path, folder in others.items():  # Under Ray's own loggers, a trial that fails at once leaves only its error.
         if ERROR_FILE in folder.stamps and (sweep := folders.get(path.rpartition("/")[0])):
             runs.update([path] * any(name.startswith(STATE_PREFIX) for name in sweep.stamps))
-    if with_metrics := {path for path, folder in folders.items() if METRICS_FILE in folder.stamps}:
-        # Above other runs, a metrics.csv is a summary of them, such as our own export.
-        runs |= with_metrics - {above for path in runs | with_metrics for above in _ancestors(path)}
+    likely = {path for path, folder in others.items() if other_logs(folder.stamps)}
+    # A checkpoint's copy of the log is read as that of the directory above.
+    likely -= {
+        path for path in likely if is_trainer_checkpoint(folders[path].name) and folders[path].parent.path in likely
+    }
+    # A config alone is a trial that has lost its logs, unless it is inside a trial.
+    with_logs = runs | likely
+    likely |= {p for p, own in others.items() if PARAMS_JSON in own.stamps and with_logs.isdisjoint(_ancestors(p))}
+    # Above other runs, such a file is a summary of them, or their shared config. But no user's table has the name of
+    # Hugging Face's state, which is above that trial's own events.
+    above_runs = {above for path in runs | likely for above in _ancestors(path)} if likely else set()
+    runs |= {p for p in likely if p not in above_runs or any(kind_of(n) == TRAINER_STATE for n in folders[p].stamps)}
+    for sweep_path in {path.rpartition("/")[0] for path in runs}.intersection(others).difference(runs):
+        for name in folders[sweep_path].dangling:
+            link = folders[sweep_path] / name
+            link.error, folders[link.path] = UnreadableError(DANGLING), link
+            runs.add(link.path)
     # A listing of a whole tree has the checkpoints too.
     return sorted(path for path in runs if (path.rpartition(f"/{_CHECKPOINT_PREFIX}")[0] or None) not in runs)
 
 
 def _has_logs(names: Iterable[str]) -> bool:
-    return any(name == RECORD_FILE or is_usual_log(name) for name in names)
+    return any(name == RECORD_FILE or is_rays_log(name) for name in names)

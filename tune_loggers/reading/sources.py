@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,25 +11,25 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import MIXED, STEP, Rows, has_column, is_config, nothing, row_numbers
-from tune_loggers.core.decoding import Warn, ignore
+from tune_loggers.core.columns import MIXED, STEP, Rows, floats_of, has_column, is_config, row_numbers
+from tune_loggers.core.decoding import Parser, Warn
 from tune_loggers.core.names import CONFIG, EVENTS, PROGRESS_FILE, RECORD_FILE, RESULT_FILE, STEP_KEYS
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.csv.dialect import Dialect
-from tune_loggers.formats.csv.reader import CsvParser, typed_rows
+from tune_loggers.formats.csv.reader import CsvParser
 from tune_loggers.formats.events.reader import EventParser, Scalars
 from tune_loggers.formats.events.table import EventTable, event_table
 from tune_loggers.formats.json.reader import JsonParser
-from tune_loggers.formats.record import AXIS, OPENED, PARTIAL, Stretch
-from tune_loggers.reading.axis import Axis, guessed_axis, logged_times, recorded_axis
-from tune_loggers.reading.configs import with_event_config, with_logged_config, with_recorded_config
-from tune_loggers.reading.inference import with_rays_spelling
-from tune_loggers.reading.request import Request
+from tune_loggers.formats.record import AXIS, OPENED, PARTIAL, Segment
+from tune_loggers.reading.axis import Axis, guessed_axis, logged_times, recorded_axis, with_rays_spelling
+from tune_loggers.reading.complete_csv import complete_csv
+from tune_loggers.reading.configs import with_configs, with_event_config, with_logged_config, with_recorded_config
+from tune_loggers.reading.other_tools import check_is_one_curve
 from tune_loggers.reading.runs import StoredRun, unlocked_cached_property
-from tune_loggers.reading.shortcut import complete_csv
+from tune_loggers.reading.selection import Request
 
 
-class Part(NamedTuple):
+class FileRows(NamedTuple):
     """Consecutive rows of one file. The arrays have an item for each."""
 
     file: str
@@ -57,8 +57,7 @@ class Sources:
     def __init__(self, run: StoredRun, request: Request) -> None:
         self._run = run
         self._request = request
-        self._axis_keys = frozenset(entry.get("key") for entry in run.record.of_kind(AXIS)) - set(STEP_KEYS) - {None}
-        keys = self._axis_keys
+        keys = {entry.get("key") for entry in run.record.of_kind(AXIS)} - {*STEP_KEYS, None}
         self._needs = (lambda name: name in keys or request.needs(name)) if keys else request.needs
         self._texts: dict[str, list[_TextFile]] = {}
         if rows := complete_csv(run, self._needs):
@@ -69,21 +68,21 @@ class Sources:
         #: Those of all columns in the files that gave rows, also the ones that were not wanted.
         self.names: set[str] = set()
 
-    def parts(self, stretch: Stretch) -> list[Part]:
-        """The stretch's rows, from the most exact file that has any."""
+    def rows_in(self, segment: Segment) -> list[FileRows]:
+        """The segment's rows, from the most exact file that has any."""
         for file in (RESULT_FILE, PROGRESS_FILE):
-            start, end = stretch.of(file)
-            may_have_rows = max(start, 0) < end and not self._is_csv_at_its_end(file, stretch)
-            if may_have_rows and (parts := list(self._text_parts(file, stretch))):
-                return parts
+            start, end = segment.of(file)
+            may_have_rows = max(start, 0) < end and not (file == PROGRESS_FILE and self._is_after_csv(segment))
+            if may_have_rows and (found := list(self._text_rows(file, segment))):
+                return found
         may_have_rows = (
-            self._has_events_beyond_text(stretch) if stretch.is_recorded else self._has_others_events(stretch)
+            self._has_events_beyond_text(segment) if segment.is_recorded else self._has_others_events(segment)
         )
-        return list(self._event_parts(stretch)) if may_have_rows else []
+        return list(self._event_rows(segment)) if may_have_rows else []
 
     def missing_rows(self) -> int:
         """A file that was cut at a line's end, as by a copy that stopped, shows no damage. Only the record tells."""
-        counts, missing = self._run.record.stretches()[-1].start, 0
+        counts, missing = self._run.record.segments[-1].start, 0
         for file, texts in self._texts.items():
             rows = sum(text.rows.table.num_rows for text in texts)
             if 0 < rows < counts.get(file, 0):
@@ -92,12 +91,12 @@ class Sources:
                     self._run.warn(file, f"has only {rows} of the {counts[file]} results that {RECORD_FILE} counts")
         return missing
 
-    def _has_events_beyond_text(self, stretch: Stretch) -> bool:
+    def _has_events_beyond_text(self, segment: Segment) -> bool:
         """Whether the events may hold results that the text files lack.
 
-        Writers that are open at once each number their own events, so a stretch may only seem to have some.
+        Writers that are open at once each number their own events, so a segment may only seem to have some.
         """
-        start, end = stretch.of(EVENTS)
+        start, end = segment.of(EVENTS)
         for file in (RESULT_FILE, PROGRESS_FILE) if start < end else ():
             if all(file in files for files in self._event_writers) and (texts := self._parsed(file)):
                 return self._events.results > sum(text.rows.table.num_rows for text in texts)
@@ -109,100 +108,108 @@ class Sources:
         by_writer = {str(entry.get("writer")): entry.get("files", ()) for entry in self._run.record.of_kind(OPENED)}
         return [files for files in by_writer.values() if EVENTS in files]
 
-    def _is_csv_at_its_end(self, file: str, stretch: Stretch) -> bool:
-        """Whether no other program has added rows since the run was closed. Counting them is cheap, and silent."""
-        names, count = self._run.logs.get(file, ()), 0
-        if file != PROGRESS_FILE or file in self._texts or stretch.is_recorded or not stretch.start.get(file):
+    def _is_after_csv(self, segment: Segment) -> bool:
+        """Whether the segment follows the run's closing, and the CSV can have no results from then."""
+        run = self._run
+        if segment.is_recorded or segment.end or not segment.start.get(PROGRESS_FILE):
             return False
-        if self._run.folder.size(file) == self._run.record.entries[-1].get("sizes", {}).get(file):
+        # A program that went on with the run would have added to both files. A spreadsheet adds its formulas to one.
+        has_json = any(text.rows.table.num_rows for text in self._texts.get(RESULT_FILE, ()))
+        if has_json and RESULT_FILE in run.record.written_files:
             return True
-        with suppress(OSError, ValueError):
-            for cells in (self._run.follow(name, partial(CsvParser, nothing), nothing, ignore) for name in names):
-                count += cells.table.num_rows + len(cells.lost)
-        return count <= stretch.start[file]
+        return bool(run.folder.size(PROGRESS_FILE) == run.record.entries[-1].get("sizes", {}).get(PROGRESS_FILE))
 
-    def _has_others_events(self, stretch: Stretch) -> bool:
+    def _has_others_events(self, segment: Segment) -> bool:
         """Whether event files of other writers hold results of their own, and are not just beside the text files."""
         logs, first_opening = self._run.logs, next(self._run.record.of_kind(OPENED), None)
         if list(logs) == [EVENTS]:
             return True
-        if first_opening and not stretch.start and not first_opening.get("earlier_events"):
+        if first_opening and not segment.start and not first_opening.get("earlier_events"):
             return False
         return len(logs.get(EVENTS, ())) > len(self._event_writers)  # Each of our writers makes one file.
 
-    def _text_parts(self, file: str, stretch: Stretch) -> Iterator[Part]:
+    def _text_rows(self, file: str, segment: Segment) -> Iterator[FileRows]:
         run = self._run
         for name, first_number, rows in self._parsed(file):
             numbers = first_number + row_numbers(rows.table.num_rows, rows.lost)
-            start, end = np.searchsorted(numbers, stretch.of(file))
+            start, end = numbers.searchsorted(segment.of(file)).tolist()
             if start == end:
                 continue
             self.names.update(rows.names)
             table = rows.table if end - start == len(numbers) else rows.table.slice(start, end - start)
             numbers = numbers[start:end]
             if file == PROGRESS_FILE:
-                table = with_rays_spelling(table, run.record if stretch.is_recorded else None)
-            if stretch.is_recorded:
+                table = with_rays_spelling(table, run.record if segment.is_recorded else None)
+            if segment.is_recorded:
                 axis = recorded_axis(table, numbers, run.record, file)
-                if rows.own_config and self._record_has_every_config(rows):
-                    table = table.select([column for column in table.column_names if column not in rows.own_config])
-                has_config = any(column in rows.own_config for column in table.column_names)
+            elif self._is_below_the_results(table, segment, name):
+                continue
             else:
                 self._check_has_steps(table, name)
                 axis = guessed_axis(table, run.is_foreign)
-                has_config = file == RESULT_FILE and any(map(is_config, table.column_names))
-            times = self._times(table, numbers, axis, file, stretch) if self._request.needs_time else np.empty(0)
-            if axis.key == STEP and not stretch.is_recorded and table[STEP].type != MIXED:  # It is the axis itself.
+            times = self._times(table, numbers, axis, file, segment) if self._request.needs_time else np.empty(0)
+            if axis.key == STEP and not segment.is_recorded and table[STEP].type != MIXED:  # It is the axis itself.
                 table = table.drop_columns([STEP])
             table = with_first(table, STEP, axis.steps)
-            if not has_config and stretch.is_recorded:
+            has_own_config = any(config for _, config in rows.configs)
+            if has_own_config and not (segment.is_recorded and self._record_has_every_config(rows)):
+                table = with_configs(table, np.arange(start, end), rows.configs)
+            elif segment.is_recorded:
                 table = with_recorded_config(table, numbers, run, file)
-            elif not has_config:
+            else:
                 table = with_logged_config(table, numbers - first_number, run, name)
-            yield Part(file, table, numbers, axis.iterations, times, axis.key, stretch.is_recorded)
+            yield FileRows(file, table, numbers, axis.iterations, times, axis.key, segment.is_recorded)
+
+    def _is_below_the_results(self, table: pa.Table, segment: Segment, name: str) -> bool:
+        """Whether these are rows that someone has added to a closed run's CSV, such as one with a formula."""
+        key = self._run.record.last(AXIS).get("key")
+        if name != PROGRESS_FILE or not (segment.start and key and has_column(table, key)):
+            return False
+        if is_below := not np.isfinite(floats_of(table[key])).any():
+            self._run.warn(name, f"has {table.num_rows} row(s) below its results without {key!r}, which are left out")
+        return is_below
 
     def _record_has_every_config(self, rows: Rows) -> bool:
         """If so, its configs replace those inside the results, so that all of a run's files give the same table."""
-        record, last = self._run.record, self._run.record.stretches()[-1]
+        record, last = self._run.record, self._run.record.segments[-1]
         was_continued = not last.is_recorded and rows.table.num_rows > last.start.get(RESULT_FILE, 0)
         gave_up = any(entry.get(CONFIG) for entry in record.of_kind(PARTIAL))
         is_edited = any(entry.get("files", {}).get(RESULT_FILE, {}).get("edited") for entry in record.of_kind(OPENED))
-        return self._run.record_is_sound and not (was_continued or gave_up or is_edited)
+        return self._run.record.is_sound and not (was_continued or gave_up or is_edited)
 
     def _parsed(self, file: str) -> list[_TextFile]:
         """Each file that makes up ``file``."""
         if file not in self._texts:
             run, first_number, self._texts[file] = self._run, 0, []
             for name in run.logs.get(file, ()):
-                read = self._read_json if file == RESULT_FILE else partial(self._read_csv, first_number)
-                rows = run.attempt(name, partial(read, name))
-                if rows and rows.names:
+                rows = run.parse_log(name, self._new_parser(file, first_number))
+                if rows and run.other_log:
+                    check_is_one_curve(rows.names, rows.table)
+                if rows and (rows.names or any(config for _, config in rows.configs)):
                     self._texts[file].append(_TextFile(name, first_number, rows))
                     first_number += rows.table.num_rows + len(rows.lost)
                 elif rows and rows.lost:
                     run.failures[name] = "no line of it is a whole JSON object"
         return self._texts[file]
 
-    def _read_json(self, name: str, warn: Warn) -> Rows:
-        is_ours = RESULT_FILE in self._run.record.written_files()
-        return self._run.follow(name, partial(JsonParser, self._needs, is_ours), (self._axis_keys, is_ours), warn)
+    def _new_parser(self, file: str, first_number: int) -> Callable[[Warn], Parser[Rows]]:
+        record = self._run.record
+        is_ours, last = file in record.written_files, record.segments[-1]
+        if file == RESULT_FILE:
+            return partial(JsonParser, self._needs, is_ours)
+        logged_rows = math.inf if is_ours and last.is_recorded else last.start.get(file, 0) * is_ours
+        return partial(CsvParser, self._needs, Dialect(record), first_number, logged_rows)
 
-    def _read_csv(self, first_number: int, name: str, warn: Warn) -> Rows:
-        dialect = Dialect(self._run.record)
-        is_escaped = not dialect.escapes or dialect.escapes[-1][1]
-        cells = self._run.follow(name, partial(CsvParser, self._needs, is_escaped), (self._axis_keys, is_escaped), warn)
-        return typed_rows(cells, self._needs, dialect, first_number, warn)
-
-    def _times(self, table: pa.Table, numbers: Any, axis: Axis, file: str, stretch: Stretch) -> NDArray[np.float64]:
+    def _times(self, table: pa.Table, numbers: Any, axis: Axis, file: str, segment: Segment) -> NDArray[np.float64]:
         """Where the results do not state their times, the events of the same results do."""
         times = logged_times(table)
-        if not (np.isnan(times).any() and stretch.is_recorded and EVENTS in stretch.start and EVENTS in self._run.logs):
+        if not (np.isnan(times).any() and segment.is_recorded and EVENTS in segment.start and EVENTS in self._run.logs):
             return times
         # The step must match too: a CSV that left out blank rows numbers the others differently.
         events = self._events
         places = zip(events.numbers.tolist(), events.table[STEP].to_pylist(), strict=True)
         time_at = dict(reversed(list(zip(places, events.times.tolist(), strict=True))))
-        in_events = numbers - stretch.start.get(file, 0) + stretch.start[EVENTS]
+        in_events = numbers - segment.start.get(file, 0) + segment.start[EVENTS]
         found = [time_at.get(place, np.nan) for place in zip(in_events.tolist(), axis.steps.to_pylist(), strict=True)]
         return np.where(np.isnan(times), found, times)
 
@@ -216,8 +223,7 @@ class Sources:
     def _event_files(self) -> list[Scalars]:
         run, files = self._run, []
         for name in run.logs.get(EVENTS, ()):
-            read = partial(run.follow, name, partial(EventParser, self._request.needs_tag), EVENTS)
-            if scalars := run.attempt(name, read):
+            if scalars := run.parse_log(name, partial(EventParser, self._request.needs_tag)):
                 files.append(scalars)
                 if scalars.damaged and not scalars.points:
                     run.failures[name] = "it is damaged"
@@ -231,8 +237,8 @@ class Sources:
     def _event_step_key(self) -> str | None:
         return next((file.step_key for file in reversed(self._event_files) if file.step_key), None)
 
-    def _event_parts(self, stretch: Stretch) -> Iterator[Part]:
-        run, (start, end) = self._run, stretch.of(EVENTS)
+    def _event_rows(self, segment: Segment) -> Iterator[FileRows]:
+        run, (start, end) = self._run, segment.of(EVENTS)
         # Rows that were not numbered come before the first opening. A text file that has rows from then has those too.
         if start >= end or EVENTS not in run.logs:
             return
@@ -244,7 +250,7 @@ class Sources:
         self.hparams = next((file.hparams for file in self._event_files if file.hparams), None)
         rows = slice(first, last)
         table, numbers, key = events.table[rows], events.numbers[rows], self._event_step_key
-        if stretch.is_recorded:
+        if segment.is_recorded:
             openings = [entry for row, entry in run.record.about(EVENTS, OPENED) if row <= start]
             how = openings[-1].get("files", {}).get(EVENTS, {}) if openings else {}
             prefix = how["prefix"] + "/" if how.get("prefix") else ""
@@ -253,7 +259,7 @@ class Sources:
         else:
             table, key, prefix = with_event_config(table, run, self.hparams), key or STEP, ""
         self.names.update(name.removeprefix(prefix) for name in events.names)
-        yield Part(EVENTS, table, numbers, events.iterations[rows], events.times[rows], key, True)
+        yield FileRows(EVENTS, table, numbers, events.iterations[rows], events.times[rows], key, True)
 
 
 def _as_logged(table: pa.Table, prefix: str) -> pa.Table:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
@@ -44,8 +44,10 @@ class StoredPath:
     pieces: dict[str, list[str]] = field(default_factory=dict, init=False, compare=False, repr=False)
     #: The names of the directories in it, and whether each is a link.
     directories: dict[str, bool] = field(default_factory=dict, init=False, compare=False, repr=False)
+    #: The names of the links in it that lead nowhere. They count as files.
+    dangling: list[str] = field(default_factory=list, init=False, compare=False, repr=False)
     #: Why a search could not list it.
-    error: OSError | None = field(default=None, init=False, compare=False, repr=False)
+    error: Exception | None = field(default=None, init=False, compare=False, repr=False)
 
     @classmethod
     def given(cls, path: StrPath, filesystem: Any = None) -> StoredPath:
@@ -84,17 +86,21 @@ class StoredPath:
             self.set_listing(self.location.entries())
             return
         stamps: dict[str, Stamp | None] = {}
-        directories = {}
+        directories, dangling = {}, []
         with os.scandir(self.path) as entries:
-            for entry in entries:
+            for entry in filter(lambda entry: not is_clutter(entry.name), entries):
                 if entry.is_dir():
                     directories[entry.name] = entry.is_symlink()
                 else:
                     stamps[entry.name] = None
+                    if entry.is_symlink() and not os.path.exists(entry.path):
+                        dangling.append(entry.name)
         self.stamps, self.pieces, self.directories = stamps, whole_files(stamps), directories
+        self.dangling = dangling
 
     def set_listing(self, infos: list[Any]) -> None:
         """Take pyarrow's ``FileInfo`` of each entry."""
+        infos = [info for info in infos if not is_clutter(info.base_name)]
         self.stamps = {info.base_name: Stamp(info.size, info.mtime_ns or 0) for info in infos if info.is_file}
         self.pieces = whole_files(self.stamps)
         self.directories = {info.base_name: False for info in infos if not info.is_file}
@@ -153,36 +159,42 @@ class StoredPath:
             with self.location.reaching() as filesystem, filesystem.open_input_file(path) as stream:
                 yield stream
         else:
-            with open(path, "rb") as stream:
+            with open(path, "rb", buffering=0) as stream:
                 yield stream
 
-    def blocks(
-        self, name: str, position: int, end: int, block_bytes: int, head: Callable[[], bytes] = bytes
-    ) -> Iterator[bytes]:
-        """A file's bytes from ``position`` to ``end``, through its pieces.
+    def blocks(self, name: str, block_bytes: int, position: int = 0, end: int = 2**63) -> Iterator[bytes]:
+        """A file's bytes from ``position`` to ``end``, through its pieces. A CSV file must be read from its start.
 
-        ``head`` gives the first line of a CSV file, which tells its pieces from those of a file that it replaced.
         Raises ``FileNotFoundError`` if a piece is missing, as when the listing is out of date.
         """
-        pieces = self.pieces.get(name, [])
-        for piece in (name, *pieces):
+        first_line = b""
+        for piece in (name, *self.pieces.get(name, ())):
             start = 0 if piece == name else start_of(piece)
-            if position >= end or (start and piece != piece_name(name, start, edition_of(name, io.BytesIO(head())))):
+            # A CSV file's first line tells its pieces from those of a file that it replaced.
+            if position >= end or (
+                start and piece != piece_name(name, start, edition_of(name, io.BytesIO(first_line)))
+            ):
                 continue
-            if pieces and start + self.stamp(piece).size <= position:
+            if self.pieces.get(name) and start + self.stamp(piece).size <= position:
                 continue
             if start > position:
                 raise FileNotFoundError(f"{name} lacks its bytes from {position} to {start}")
-            if start == position and (text := self._whole_text(name, piece, min(end - start, block_bytes))):
-                position += len(text)
-                yield text
-                continue
-            with self.open(piece) as stream:
-                stop = min(start + stream.seek(0, os.SEEK_END), end)
-                stream.seek(min(position, stop) - start)
-                while position < stop and (block := stream.read(min(stop - position, block_bytes))):
-                    position += len(block)
-                    yield block
+            for block in self._blocks_of_piece(name, piece, position - start, end - start, block_bytes):
+                if not first_line.endswith(b"\n"):
+                    first_line += block[: block.find(b"\n") + 1 or None] if name.endswith(".csv") else b"\n"
+                position += len(block)
+                yield block
+
+    def _blocks_of_piece(self, name: str, piece: str, position: int, end: int, block_bytes: int) -> Iterator[bytes]:
+        if self.source is not None and not position and (text := self._whole_text(name, piece, min(end, block_bytes))):
+            yield text
+            return
+        with self.open(piece) as stream:
+            size = min(stream.seek(0, os.SEEK_END), end)
+            stream.seek(min(position, size))
+            while position < size and (block := stream.read(min(size - position, block_bytes))):
+                position += len(block)
+                yield block
 
     def _whole_text(self, name: str, piece: str, max_bytes: int) -> bytes | None:
         """A small piece of a text file on S3, in one request. None if it has to be opened, which takes two."""
@@ -195,6 +207,11 @@ class StoredPath:
         text = b"\n".join(lines) + (b"" if lines[-1:] == [b"}"] else b"\n")  # So params.json ends.
         has_open_quote = name.endswith(".csv") and any(line.count(b'"') % 2 for line in lines)
         return text if lines and len(text) == size and not has_open_quote and b"\0" not in text else None
+
+
+def is_clutter(name: str) -> bool:
+    """What macOS adds to a zip file or to another system's disk, and Jupyter beside a file that it has opened."""
+    return name in ("__MACOSX", ".ipynb_checkpoints") or name.startswith("._")
 
 
 def _lines_of(filesystem: Any, path: str, size: int) -> list[bytes]:

@@ -190,7 +190,7 @@ class _StoredFile:
         data = b""
         for _ in range(MAX_LISTINGS):
             with suppress(FileNotFoundError):
-                for block in self._folder.blocks(self._name, start + len(data), end, end - start):
+                for block in self._folder.blocks(self._name, end - start, start + len(data), end):
                     data += block
             if start + len(data) >= end:
                 break

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, concatenate, floats_of, floats_under, is_metric
 from tune_loggers.core.decoding import UnreadableError
-from tune_loggers.core.names import EVENTS, ITERATION, PROGRESS_FILE, RECORD_FILE, SINCE_RESTORE
+from tune_loggers.core.names import EVENTS, ITERATION, PARAMS_JSON, PROGRESS_FILE, RECORD_FILE, SINCE_RESTORE
 from tune_loggers.core.options import suggestion
 from tune_loggers.formats.record import (
     AXIS,
@@ -26,13 +26,16 @@ from tune_loggers.formats.record import (
     RESET,
     RESTARTED,
     Entry,
-    Stretch,
+    Segment,
 )
-from tune_loggers.reading.configs import part_of_trial, without_addresses
-from tune_loggers.reading.inference import as_steps, config_changes, guess_current_rows
-from tune_loggers.reading.request import Request
-from tune_loggers.reading.runs import METRICS_FILE, StoredRun
-from tune_loggers.reading.sources import Part, Sources, with_first
+from tune_loggers.reading.axis import as_steps
+from tune_loggers.reading.configs import part_of_trial
+from tune_loggers.reading.restarts import config_changes, guess_current_rows
+from tune_loggers.reading.runs import ERROR_FILE, StoredRun
+from tune_loggers.reading.selection import Request
+from tune_loggers.reading.sources import FileRows, Sources, with_first
+
+_MAX_SLICES = 100
 
 
 class Mark(NamedTuple):
@@ -67,7 +70,10 @@ class Trial(NamedTuple):
         # A checkpoint goes with the row that it is of.
         marks = [mark for mark in self.marks if mark.entry["entry"] != CHECKPOINT or keep[mark.row - 1]]
         marks = [mark._replace(row=int(kept_before[mark.row])) for mark in marks]
-        return self._replace(table=self.table.filter(keep), marks=marks)
+        # Slices copy nothing, so a repeated config stays one value in memory.
+        ranges = np.diff(keep, prepend=False, append=False).nonzero()[0].reshape(-1, 2)
+        slices = [self.table[start:end] for start, end in ranges.tolist()] if 0 < len(ranges) <= _MAX_SLICES else None
+        return self._replace(table=pa.concat_tables(slices) if slices else self.table.filter(keep), marks=marks)
 
     def until(self, step: float) -> Trial | None:
         """With the rows up to this step, or None if there are none."""
@@ -78,39 +84,41 @@ class Trial(NamedTuple):
 
 
 def read_trial(run: StoredRun, request: Request) -> Trial | None:
-    """Each stretch of the run comes from the best file that has it. None if there are no results."""
+    """Each segment of the run comes from the best file that has it. None if there are no results."""
     if run.folder.error:
         raise run.folder.error
     sources = Sources(run, request)
-    parts = [part for stretch in _stretches(run) for part in sources.parts(stretch)]
-    if not parts:
+    found = [rows for segment in _segments(run) for rows in sources.rows_in(segment)]
+    if not found:
         _check_is_empty(run)
         return None
-    table = without_addresses(concatenate([part.table for part in parts]))
-    marks = _marks(run, parts)
-    keep = np.ones(table.num_rows, bool) if request.all_rows else _current_rows(run, table, parts)
-    skipped, iterations = _skipped_iterations(run, table, marks, parts)
+    table = concatenate([rows.table for rows in found])
+    marks = _marks(run, found)
+    keep = np.ones(table.num_rows, bool) if request.all_rows else _current_rows(run, table, found)
+    skipped, iterations = _skipped_iterations(run, table, marks, found)
     missing = max(sources.missing_rows(), skipped)
     request.names_seen.update(sources.names, table.column_names)
-    table = _with_chosen_axes(table, parts, request, sources.names)
-    table = with_first(table, TRIAL, pa.repeat(run.name, table.num_rows))
+    table = _with_chosen_axes(table, found, request, sources.names)
+    table = with_first(table, TRIAL, pa.repeat(pa.scalar(run.name, pa.string()), table.num_rows))
     table = table.select([index for index, name in enumerate(table.column_names) if request.keeps(name)])
-    may_be_sub_run = not run.record and (parts[0].file == EVENTS or METRICS_FILE in run.logs.get(PROGRESS_FILE, ()))
+    may_be_sub_run = not run.record and (found[0].file == EVENTS or run.other_log)
     part = part_of_trial(run, sources.hparams) if may_be_sub_run else ""
-    superseded, step_key = sources.superseded + int((~keep).sum()), request.step_key or parts[-1].step_key
+    superseded, step_key = sources.superseded + int((~keep).sum()), request.step_key or found[-1].step_key
     trial = Trial(run.name, table, superseded, part, marks, run, step_key, missing, iterations, bool(sources.hparams))
     return trial if keep.all() else trial.only(keep)
 
 
 def _skipped_iterations(
-    run: StoredRun, table: pa.Table, marks: Sequence[Mark], parts: Sequence[Part]
+    run: StoredRun, table: pa.Table, marks: Sequence[Mark], found: Sequence[FileRows]
 ) -> tuple[int, int | None]:
     """How many iterations have no row, and the highest. Nothing is implied unless the rows count one by one."""
-    iterations, since_restore = floats_under(table, ITERATION), floats_under(table, SINCE_RESTORE)
-    may_be_filtered = any(part.file == EVENTS or run.record.about(part.file, PARTIAL) for part in parts)
+    iterations = floats_under(table, ITERATION)
+    may_be_filtered = any(rows.file == EVENTS or run.record.about(rows.file, PARTIAL) for rows in found)
     if may_be_filtered or not np.isfinite(iterations).all():
         return 0, None
-    strides = np.diff(iterations)
+    if len(iterations) > 1 and (iterations == np.arange(1, len(iterations) + 1)).all():  # as in most runs
+        return 0, len(iterations)
+    strides, since_restore = np.diff(iterations), floats_under(table, SINCE_RESTORE)
     if not (np.median(strides) == 1 if strides.size else np.isfinite(since_restore[0])):
         return 0, None
     # Gaps are below the highest iteration so far only after a replay, or in a file that someone has sorted.
@@ -134,30 +142,32 @@ def _check_is_empty(run: StoredRun) -> None:
         raise UnreadableError("; ".join(f"{name}: {cause}" for name, cause in run.failures.items()))
     if count := recorded_results(run):
         raise UnreadableError(f"{RECORD_FILE} counts {count} result(s), but their files are missing or empty")
+    if not (run.logs or run.record or ERROR_FILE in run.files) and PARAMS_JSON in run.files:
+        raise UnreadableError(f"it has {PARAMS_JSON}, but no log")
 
 
 def recorded_results(run: StoredRun) -> int:
     """How many results the run had when it was last opened or closed."""
-    counts = run.record.stretches()[-1].start
-    return int(max((counts.get(file, 0) for file in run.record.written_files() if not run.only_file), default=0))
+    counts = run.record.segments[-1].start
+    return int(max((counts.get(file, 0) for file in run.record.written_files if not run.only_file), default=0))
 
 
-def _with_chosen_axes(table: pa.Table, parts: Sequence[Part], request: Request, names: set[str]) -> pa.Table:
+def _with_chosen_axes(table: pa.Table, found: Sequence[FileRows], request: Request, names: set[str]) -> pa.Table:
     """Add ``wall_time``, and put the chosen column in place of the automatic steps."""
     key, columns = request.step_key, table.column_names
-    times = np.concatenate([part.times for part in parts])
+    times = np.concatenate([rows.times for rows in found])
     if key is not None:
         if key == WALL_TIME:
             column = pa.array(times)
         elif key == STEP:  # A metric of that name has made way.
             column = table[f"{STEP} (2)" if f"{STEP} (2)" in columns else STEP]
         elif key == ITERATION:  # Events, and a filtered CSV, have it without having a column.
-            column = pa.array(np.concatenate([part.iterations for part in parts]), from_pandas=True)
+            column = pa.array(np.concatenate([rows.iterations for rows in found]), from_pandas=True)
             column = column.cast(pa.int64(), safe=False)
         elif key in columns:
             column = table[key]
         else:
-            column = table[STEP] if all(part.step_key == key for part in parts) else pa.nulls(1)
+            column = table[STEP] if all(rows.step_key == key for rows in found) else pa.nulls(1)
         if (steps := as_steps(column)) is None:
             hint = suggestion(key, filter(is_metric, names - {key}))
             raise UnreadableError(f"it has no numbers under {key!r} to use as steps.{hint}".rstrip("."))
@@ -169,46 +179,50 @@ def _with_chosen_axes(table: pa.Table, parts: Sequence[Part], request: Request, 
     return table
 
 
-def _stretches(run: StoredRun) -> list[Stretch]:
+def _segments(run: StoredRun) -> list[Segment]:
     """Where some of our callbacks ran beside Ray's, Ray's files hold the same results, uncounted by the record."""
-    record, stretches = run.record, run.record.stretches()
-    rays = run.logs.keys() - record.written_files()
+    record, segments = run.record, run.record.segments
+    rays = run.logs.keys() - record.written_files
     if not (rays and next(record.of_kind(OPENED), {}).get("trial_id")):
-        return stretches
+        return segments
     if next(iter(run.logs)) in rays:  # It is the most exact.
-        return [Stretch({}, {}, is_recorded=False)]
-    return [stretch._replace(end={**stretch.end, **dict.fromkeys(rays, -math.inf)}) for stretch in stretches]
+        return [Segment({}, {}, is_recorded=False)]
+    return [segment._replace(end={**segment.end, **dict.fromkeys(rays, -math.inf)}) for segment in segments]
 
 
-def _marks(run: StoredRun, parts: Sequence[Part], kinds: Sequence[str] = (RESTARTED, CHECKPOINT)) -> list[Mark]:
+def _marks(run: StoredRun, found: Sequence[FileRows], kinds: Sequence[str] = (RESTARTED, CHECKPOINT)) -> list[Mark]:
     marks, rows_before = [], 0
-    for part in parts:
-        for number, entry in run.record.about(part.file, *kinds):
+    for rows in found:
+        for number, entry in run.record.about(rows.file, *kinds):
             # A checkpoint stands after its row, and any other entry before its own.
             own_row = number - (entry["entry"] == CHECKPOINT)
-            if part.numbers[0] <= own_row <= part.numbers[-1]:
-                row = int(np.searchsorted(part.numbers, number))
+            if rows.numbers[0] <= own_row <= rows.numbers[-1]:
+                row = int(np.searchsorted(rows.numbers, number))
                 # Replaying a PBT schedule restarts a trial from its own latest checkpoint, which is no exploit.
                 is_own = entry.get("cause") == EXPLOITED and "/" not in str(entry.get("checkpoint"))
-                if is_own and row and part.iterations[row] == part.iterations[row - 1] + 1:
+                if is_own and row and rows.iterations[row] == rows.iterations[row - 1] + 1:
                     entry = entry | {"cause": CONTINUED, "donor": None}  # noqa: PLW2901
                 marks.append(Mark(rows_before + row, entry))
-        rows_before += len(part.numbers)
+        rows_before += len(rows.numbers)
     return marks
 
 
-def _current_rows(run: StoredRun, table: pa.Table, parts: Sequence[Part]) -> NDArray[np.bool_]:
+def _current_rows(run: StoredRun, table: pa.Table, found: Sequence[FileRows]) -> NDArray[np.bool_]:
     """A replay from iteration n supersedes the rows from n on, back to where the run last gave up its weights."""
-    steps, iterations = table[STEP].to_numpy(), np.concatenate([part.iterations for part in parts])
-    unrecorded = np.concatenate([np.full(len(part.numbers), not part.is_recorded) for part in parts])
-    restarts = _marks(run, parts, [RESTARTED])
-    if not all(_fits(mark, steps, iterations, parts) for mark in restarts + _marks(run, parts, [AXIS])):
+    steps, iterations = table[STEP].to_numpy(), np.concatenate([rows.iterations for rows in found])
+    unrecorded = np.concatenate([np.full(len(rows.numbers), not rows.is_recorded) for rows in found])
+    restarts = _marks(run, found, [RESTARTED])
+    fits = all(_fits(mark, steps, iterations, found) for mark in restarts + _marks(run, found, [AXIS]))
+    if restarts and any(rows.file == PROGRESS_FILE for rows in found):  # Sorted rows can fit the entries by chance.
+        going_back = ((np.diff(iterations) < 0) & ~unrecorded[1:]).nonzero()[0] + 1
+        fits = fits and set(going_back.tolist()) <= {mark.row for mark in restarts}
+    if not fits:
         if restarts:
             run.warn(RECORD_FILE, "does not match the rows, which may have been edited, so restarts are inferred")
         restarts, unrecorded = [], np.ones(len(steps), bool)
     keep = None
     if unrecorded.any():
-        keep = guess_current_rows(table, unrecorded, run.under_pbt, _exploits(run), partial(run.warn, parts[-1].file))
+        keep = guess_current_rows(table, unrecorded, run.under_pbt, _exploits(run), partial(run.warn, found[-1].file))
     keep = np.ones(len(steps), bool) if keep is None else keep
     exploits = np.flatnonzero(config_changes(table) & unrecorded).tolist() if restarts and unrecorded.any() else []
     exploits += [row for row, entry in restarts if entry.get("cause") in (EXPLOITED, RESET)]
@@ -226,9 +240,9 @@ def _exploits(run: StoredRun) -> set[int]:
     return {at for cause, at in restarts if cause == EXPLOITED and (REPLAYED, at) not in restarts}
 
 
-def _fits(mark: Mark, steps: NDArray[np.int64], iterations: NDArray[np.float64], parts: Sequence[Part]) -> bool:
+def _fits(mark: Mark, steps: NDArray[np.int64], iterations: NDArray[np.float64], found: Sequence[FileRows]) -> bool:
     """Whether the row after an entry is the one that it was written for. Rows may have been sorted or deleted."""
     row, entry = mark
-    if not any(entry["rows"].get(part.file) in part.numbers for part in parts):  # That very row is damaged.
+    if not any(entry["rows"].get(rows.file) in rows.numbers for rows in found):  # That very row is damaged.
         return True
     return bool(steps[row] == entry.get("step")) and entry.get("iteration") in (None, iterations[row])

@@ -69,6 +69,8 @@ def typed(name: str, column: Any, dialect: Dialect, numbers: NDArray[np.int64], 
     is_id = name in RAY_TEXT_KEYS or name.endswith("_id")
     recorded_from = [(row, MIXED) for row, _ in dialect.escapes[:1]]
     is_text = in_force([*recorded_from, *dialect.kinds.get(name, ())], numbers, TEXT if is_id else MIXED) == TEXT
+    if not is_text.any() and column[0].as_py() in ("True", "False") and pc.all(_matches(column, "True|False")).as_py():
+        return pc.equal(column, "True")
     with suppress(pa.ArrowInvalid):
         may_count = not is_text.any() or not (name in RAY_TEXT_KEYS or name in dialect.kinds)
         if may_count and pc.all(_matches(column, _INTEGER)).as_py():

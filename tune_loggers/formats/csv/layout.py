@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from itertools import islice
+from collections.abc import Container
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, ignore
@@ -27,8 +28,20 @@ _HAS_NUMBER = {
     ).search
     for separator in _SEPARATORS
 }
+# A crash leaves zeros in place of whole blocks, or of a number's digits. A text may have one or two.
+_ZEROS_OF_A_CRASH = re.compile(rb"^\0|\0{4}|(?:^|[,;\t|])[-+.\de]*\0[-+.\de\0]*(?:[,;\t|]|$)")
+_NOT_IN_OUR_HEADER = re.compile(rb"[;\t|]|(?:^|,)[ ,]|,\r?\n")
 _MAX_TITLE_LINES = 30
 _MAX_RESYNCS = 100
+
+
+class Logged(NamedTuple):
+    """What the run record says of a file. By default, nothing."""
+
+    #: How many rows our logger wrote. It is infinite while the run is open, and if its writer was killed.
+    rows: float = 0
+    #: The columns that it put text in.
+    text_columns: Container[str] = ()
 
 
 class Section(NamedTuple):
@@ -50,27 +63,21 @@ class Layout(NamedTuple):
         return sum(len(section.records) for section in self.sections)
 
 
-def find_layout(data: bytes, warn: Warn, *, resaved: bool, skipped_lines: int = 0) -> Layout:
+def find_layout(data: bytes, warn: Warn, logged: Logged, *, resaved: bool, skipped_lines: int = 0) -> Layout:
     """``resaved`` says that the file's encoding shows it was written by another program.
 
     ``skipped_lines`` counts the sound lines after the header that are missing from ``data``.
     """
     declared = _DECLARED_SEPARATOR.match(data)
     lines = data[declared.end() if declared else 0 :].splitlines(keepends=True)
-    headers = {separator: _header(lines, separator) for separator in ([declared[1]] if declared else _SEPARATORS)}
-    for candidate, (names, _, body_start) in headers.items():
-        _check_not_in_one_column(names, lines[body_start : body_start + 1], candidate)
-    if not declared and not any(b"|" in line for line in lines[headers[b"|"][2] :][:_MAX_TITLE_LINES]):
-        del headers[b"|"]  # The bar is part of a name, as in "H(y|x)".
-    separator = max(headers, key=lambda candidate: _likeness(headers[candidate][0]))
-    names, header, body_start = headers[separator]
+    separator, names, header, body_start = _find_header(lines, declared and declared[1], is_ours=logged.rows > 0)
     if not names:
         return Layout(separator, [], [])
     if body_start == len(lines) and not header.endswith((b"\n", b"\r")):
         warn("ends inside its header")
     resaved = resaved or separator != b"," or header.endswith(b"\r") or len(header.splitlines()) < body_start
     layout = Layout(separator, [Section(names, [])], [], resaved)
-    damaged, short = _add_records(layout, lines, body_start, header.rstrip(b"\r\n"), warn)
+    damaged, short = _add_records(layout, lines, body_start, logged, warn)
     damaged, short = ([line + skipped_lines for line in numbers] for numbers in (damaged, short))
     if damaged and not (layout.rows or skipped_lines):
         raise UnreadableError(f"line {damaged[0]} does not fit the {len(names)} column(s) of the header")
@@ -94,10 +101,26 @@ def whole_records_size(data: bytes) -> int:
 def count_rows(data: bytes) -> int:
     """How many rows a file in any dialect has, damaged ones included."""
     try:
-        layout = find_layout(as_utf8(data, ignore), ignore, resaved=True)
+        layout = find_layout(as_utf8(data, ignore), ignore, Logged(), resaved=True)
     except UnreadableError:
         return 0
     return layout.rows + len(layout.lost)
+
+
+def _find_header(lines: list[bytes], declared: bytes | None, is_ours: bool) -> tuple[bytes, list[str], bytes, int]:
+    """The separator, and what `_header` gives for it."""
+    if is_ours and not declared:  # The first record is the header, unless someone has saved the file differently.
+        header, row, *_ = *islice(split_records(lines), 2), b"", b""
+        bare = without_quoted(header)
+        if b"," in bare and bare.count(b",") == without_quoted(row).count(b",") and not _NOT_IN_OUR_HEADER.search(bare):
+            return b",", texts_of(header), header, len(header.splitlines())
+    headers = {separator: _header(lines, separator) for separator in ([declared] if declared else _SEPARATORS)}
+    for candidate, (names, _, body_start) in headers.items():
+        _check_not_in_one_column(names, lines[body_start : body_start + 1], candidate)
+    if not declared and not any(b"|" in line for line in lines[headers[b"|"][2] :][:_MAX_TITLE_LINES]):
+        del headers[b"|"]  # The bar is part of a name, as in "H(y|x)".
+    separator = max(headers, key=lambda candidate: _likeness(headers[candidate][0]))
+    return separator, *headers[separator]
 
 
 def _likeness(names: list[str]) -> tuple[bool, int]:
@@ -140,12 +163,19 @@ def texts_of(record: bytes, separator: bytes = b",") -> list[str]:
     return [unquote(cell).decode(errors="replace") for cell in split_cells(record, separator)]
 
 
-def _new_header(line: bytes, section: Section, separator: bytes) -> list[str] | None:
-    """A row's names, if it is a header: it has no number, and it names a column that held numbers."""
+def _new_header(line: bytes, section: Section, separator: bytes, logged: Logged) -> list[str] | None:
+    """A row's names, if it is a header: it has no number and no gap, and it names a column that held numbers."""
     if _HAS_NUMBER[separator](line):
         return None
     names, old = texts_of(line, separator), section.names
-    if len(set(names)) < len(names) or not any(map(set(old).__contains__, filter(None, names))):
+    known = set(filter(None, old))
+    # Our logger may have written a column's name as a value, but only into a column of text.
+    above_names = [column for column, name in zip_longest(old, names) if name in known]
+    if all(column in logged.text_columns for column in above_names):
+        return None
+    if names == old:
+        return names
+    if len(set(names)) < len(names) or ("" in names and "" not in old):
         return None
     if not section.records:
         return names if set(names) >= set(old) else None
@@ -154,7 +184,7 @@ def _new_header(line: bytes, section: Section, separator: bytes) -> list[str] | 
 
 
 def _add_records(
-    layout: Layout, lines: list[bytes], position: int, header: bytes, warn: Warn
+    layout: Layout, lines: list[bytes], position: int, logged: Logged, warn: Warn
 ) -> tuple[list[int], list[int]]:
     """Fill the layout from the line at ``position`` on. Returns the numbers of the damaged lines, and of the short."""
     separator, section = layout.separator, layout.sections[-1]
@@ -168,18 +198,19 @@ def _add_records(
         bare = without_quoted(line, separator)
         extra = bare.count(separator) + 1 - len(section.names)
         is_open = b'"' in bare and ends_in_quotes(line, separator)
-        if line == header or is_blank(line, separator):
+        has_zeros = b"\0" in line and _ZEROS_OF_A_CRASH.search(bare)
+        if is_blank(line, separator):
             continue
-        if not is_open and line != record and (names := _new_header(line, section, separator)):
-            header, section = line, Section(names, [])
-            layout.sections.append(section)
-        elif is_open or b"\0" in line or (extra > 0 and not bare.endswith(separator * extra)) or (extra and spans > 1):
+        if not is_open and line != record and (names := _new_header(line, section, separator, logged)):
+            if names != section.names:
+                layout.sections.append(section := Section(names, []))
+        elif is_open or has_zeros or (extra > 0 and not bare.endswith(separator * extra)) or (extra and spans > 1):
             damaged.append(first_line)
             layout.lost.append(layout.rows)
             if spans > 1 and len(damaged) < _MAX_RESYNCS:  # A stray quote has swallowed the next rows.
                 position = first_line
                 records = split_records(islice(lines, position, None), separator)
-        elif line == record and (extra < 0 or not (layout.resaved or SPREADSHEET_FLAG.search(bare))):
+        elif line == record and (extra < 0 or _may_be_torn(bare, layout, logged)):
             warn("has no line end after its last row, which may be unfinished and is left out")
         elif extra < 0 and damaged and damaged[-1] == first_line - 1:
             damaged.append(first_line)  # the rest of a damaged record
@@ -187,3 +218,12 @@ def _add_records(
             short += [first_line] * (extra < 0)
             section.records.append(line[: len(line) - extra] if extra > 0 else line + separator * -extra)
     return damaged, short
+
+
+def _may_be_torn(last_row: bytes, layout: Layout, logged: Logged) -> bool:
+    """Whether a row that has all its cells, and no line end, may lack a part of the last one.
+
+    Only our own logger is known to end every line, so it must still be writing, or be known to have written more.
+    """
+    is_resaved = layout.resaved or SPREADSHEET_FLAG.search(last_row)
+    return not is_resaved and layout.rows + len(layout.lost) + 1 < logged.rows

@@ -4,94 +4,107 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from tune_loggers.core.columns import Rows, Wanted, compacted, concatenate, everything, row_numbers, table_with
+from tune_loggers.core.columns import Rows, Wanted, concatenate, everything, row_numbers, table_with
 from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, refuse
 from tune_loggers.core.names import ITERATION, LATE_COLUMN, RAY_TEXT_KEYS, SINCE_RESTORE
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.formats.csv.cells import has_decimal_commas, typed
 from tune_loggers.formats.csv.dialect import Dialect
-from tune_loggers.formats.csv.layout import Layout, Section, find_layout, whole_records_size
+from tune_loggers.formats.csv.layout import Layout, Logged, Section, find_layout, whole_records_size
 from tune_loggers.formats.csv.text import unescape, unquote
 
 _QUOTED_DECIMAL_COMMA = re.compile(rb'"[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?"')
 
 
-class Cells(NamedTuple):
-    """Like `Rows`, but each cell is still text."""
-
-    table: pa.Table
-    lost: list[int]
-    names: Collection[str]
-    #: The separator, if the cells may have decimal commas. The table then has every column, to decide that by.
-    resaved_with: bytes | None
-
-
 class CsvParser:
-    """Keeps the wanted cells of plain rows as they come. See `reading.follower.Parser`.
+    """Keeps the wanted cells of plain rows as they come. See `core.decoding.Parser`.
 
-    From the first block that is damaged or re-saved, the file is left to `result`, which sees all of the rest.
+    From the first block that is damaged or re-saved, the file is left to `finish`, which sees all of the rest.
     """
 
-    def __init__(self, wanted: Wanted = everything, is_escaped: bool = True) -> None:
+    def __init__(self, wanted: Wanted, dialect: Dialect, first_number: int, logged_rows: float, warn: Warn) -> None:
+        """The dialect numbers the file's first row ``first_number``. ``logged_rows`` is as in `Logged`."""
         self._wanted = wanted
-        self._is_escaped = is_escaped
+        self._dialect = dialect
+        self._first_number = first_number
+        self._logged_rows = logged_rows
+        self._warn = warn
+        self._is_escaped = not dialect.escapes or dialect.escapes[-1][1]
         self._header = b""
-        self._lines = 0
+        self._lines = self._rows = 0
         self._is_plain = True
+        #: Their cells are still text.
         self._tables: list[pa.Table] = []
         self._names: set[str] = set()
-        self._problems: list[str] = []
 
     def add(self, data: bytes) -> int:
         end = whole_records_size(data) if self._is_plain else 0
         if not end:
             return 0
         text = self._header + data[:end]
-        layout = _plain_layout(text)
+        layout = _plain_layout(text, self._logged())
         if layout is None:
             self._is_plain = False
         if layout is None or not layout.rows:
             return 0
-        self._tables = compacted([*self._tables, self._cells(layout, self._wanted, self._problems.append)])
+        self._tables.append(self._cells(layout, self._wanted))
         self._header = text[: text.index(b"\n") + 1]
         self._lines += text.count(b"\n") - 1
+        self._rows += layout.rows
         return end
 
-    def result(self, rest: bytes, warn: Warn) -> Cells:
-        for problem in self._problems:
-            warn(problem)
+    def finish(self, rest: bytes) -> Rows:
         if not rest:
-            return Cells(concatenate(self._tables), [], self._names, None)
+            return self._typed(concatenate(self._tables), [], None)
         data = self._header + rest
-        text = as_utf8(data, warn)
+        text = as_utf8(data, self._warn)
         resaved = text is not data and b"\xef\xbf\xbd" not in text[-3:]
-        layout = find_layout(text, warn, resaved=resaved, skipped_lines=self._lines)
+        layout = find_layout(text, self._warn, self._logged(), resaved=resaved, skipped_lines=self._lines)
+        # Whether a comma is a decimal mark is decided by all of the columns.
         may_have_commas = not self._tables and (layout.separator != b"," or b'"' in text)
-        last = [self._cells(layout, everything if may_have_commas else self._wanted, warn)] if layout.rows else []
-        rows_before = sum(table.num_rows for table in self._tables)
-        lost = [rows_before + rows for rows in layout.lost]
-        return Cells(concatenate(self._tables + last), lost, self._names, layout.separator if may_have_commas else None)
+        last = [self._cells(layout, everything if may_have_commas else self._wanted)] if layout.rows else []
+        lost = [self._rows + rows for rows in layout.lost]
+        return self._typed(concatenate(self._tables + last), lost, layout.separator if may_have_commas else None)
 
-    def _cells(self, layout: Layout, wanted: Wanted, warn: Warn) -> pa.Table:
+    def _logged(self) -> Logged:
+        """For the rows that are still to come."""
+        return Logged(self._logged_rows - self._first_number - self._rows, self._dialect.kinds)
+
+    def _typed(self, table: pa.Table, lost: list[int], separator: bytes | None) -> Rows:
+        """Restore each cell's type. ``separator`` is given if the cells may have decimal commas."""
+        columns, dialect = dict(zip(table.column_names, table.columns, strict=True)), self._dialect
+        numeric = {name: text for name, text in columns.items() if not (name in RAY_TEXT_KEYS or name in dialect.kinds)}
+        if separator and has_decimal_commas(numeric, separator, self._warn):
+            pattern = r"^([-+]?[0-9]+),([0-9]+(?:[eE][-+]?[0-9]+)?)$"
+            columns |= {name: pc.replace_substring_regex(text, pattern, r"\1.\2") for name, text in numeric.items()}
+        for name in filter(lambda name: name.lower() in (ITERATION, SINCE_RESTORE), numeric):  # re-saved as "1.0"
+            columns[name] = pc.replace_substring_regex(columns[name], r"^([0-9]+)\.0+$", r"\1")
+        numbers = self._first_number + row_numbers(table.num_rows, lost)
+        wanted = filter(self._wanted, columns)
+        columns = {name: typed(name, columns[name], dialect, numbers, self._warn) for name in wanted}
+        return Rows(table_with(columns, table.num_rows), lost, self._names)
+
+    def _cells(self, layout: Layout, wanted: Wanted) -> pa.Table:
         tables = []
         for section in filter(lambda section: section.records, layout.sections):
             columns = self._text_columns(section, layout.separator, wanted)
             if LATE_COLUMN in columns:
-                columns |= self._late_columns(columns.pop(LATE_COLUMN), section.names, wanted, warn)
+                columns |= self._late_columns(columns.pop(LATE_COLUMN), section.names, wanted)
             tables.append(table_with(columns, len(section.records)))
         return concatenate(tables)
 
     def _text_columns(self, section: Section, separator: bytes, wanted: Wanted) -> dict[str, Any]:
         given = list(map(unescape, section.names)) if self._is_escaped else section.names
-        padded = all(name.startswith(" ") for name in given[1:]) and len(given) > 1
+        # A name that fills its column's width has no padding, and after commas only the first has none.
+        spaced = [name.startswith(" ") for name in given]
+        padded = len(given) > 1 and (all(spaced[1:]) or 2 * sum(spaced) > len(given))
         padded = padded or all(name.endswith(" ") for name in given[:-1] or [""])
         places: dict[str, str] = {}
         for place, name in enumerate(given):
@@ -121,7 +134,7 @@ class CsvParser:
             if given[int(place)] or column.null_count < len(column)
         }
 
-    def _late_columns(self, column: Any, taken: list[str], wanted: Wanted, warn: Warn) -> dict[str, Any]:
+    def _late_columns(self, column: Any, taken: list[str], wanted: Wanted) -> dict[str, Any]:
         packed, header = column.to_pylist(), set(taken)
         late: dict[str, list[str | None]] = {}
         for row, cell in enumerate(packed):
@@ -133,7 +146,7 @@ class CsvParser:
                             late[name] = [None] * len(packed)
                         late[name][row] = unquote(text.encode()).decode() or None
             except (ValueError, AttributeError, RecursionError):
-                warn(f"has a damaged cell under {LATE_COLUMN}, which is left out")
+                self._warn(f"has a damaged cell under {LATE_COLUMN}, which is left out")
         return {name: pa.chunked_array([cells], pa.string()) for name, cells in late.items()}
 
 
@@ -142,26 +155,11 @@ def _trimmed(column: Any) -> Any:
     return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
-def _plain_layout(text: bytes) -> Layout | None:
+def _plain_layout(text: bytes, logged: Logged) -> Layout | None:
     """The layout of sound UTF-8 rows under a header of one line, with commas between the cells and not in numbers."""
     with suppress(UnreadableError):
         if as_utf8(text, refuse) is text and not (b'"' in text and _QUOTED_DECIMAL_COMMA.search(text)):
-            layout = find_layout(text, refuse, resaved=False)
+            layout = find_layout(text, refuse, logged, resaved=False)
             has_short_header = text.count(b'"', 0, text.index(b"\n")) % 2 == 0
             return layout if len(layout.sections) == 1 and has_short_header and not layout.resaved else None
     return None
-
-
-def typed_rows(cells: Cells, wanted: Wanted, dialect: Dialect, first_number: int, warn: Warn) -> Rows:
-    """Restore each cell's type. The dialect numbers the first row ``first_number``."""
-    table = cells.table
-    columns = dict(zip(table.column_names, table.columns, strict=True))
-    numeric = {name: text for name, text in columns.items() if name not in RAY_TEXT_KEYS and name not in dialect.kinds}
-    if cells.resaved_with and has_decimal_commas(numeric, cells.resaved_with, warn):
-        pattern = r"^([-+]?[0-9]+),([0-9]+(?:[eE][-+]?[0-9]+)?)$"
-        columns |= {name: pc.replace_substring_regex(text, pattern, r"\1.\2") for name, text in numeric.items()}
-    for name in filter(lambda name: name.lower() in (ITERATION, SINCE_RESTORE), numeric):  # re-saved as "1.0"
-        columns[name] = pc.replace_substring_regex(columns[name], r"^([0-9]+)\.0+$", r"\1")
-    numbers = first_number + row_numbers(table.num_rows, cells.lost)
-    columns = {name: typed(name, text, dialect, numbers, warn) for name, text in columns.items() if wanted(name)}
-    return Rows(table_with(columns, table.num_rows), cells.lost, cells.names)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import struct
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from tensorboard.compat.proto import event_pb2, types_pb2
 
-from tune_loggers.core.columns import Wanted, everything
+from tune_loggers.core.columns import Wanted
 from tune_loggers.core.decoding import Warn
 from tune_loggers.formats.events import forms, hparams
 from tune_loggers.formats.events.encode import CONFIG_CHANGED, ITERATION_FIELD, ROW_FIELD, read_position
@@ -56,15 +56,16 @@ class Scalars:
     hparams: dict[str, Any] | None = None
     #: The key that the x axis follows, if our logger wrote the file and it is one of Ray's.
     step_key: str | None = None
-    #: How many stretches of bytes were skipped.
+    #: In how many places bytes were skipped.
     damaged: int = 0
 
 
 class EventParser:
-    """See `reading.follower.Parser`."""
+    """See `core.decoding.Parser`."""
 
-    def __init__(self, wanted: Wanted = everything) -> None:
+    def __init__(self, wanted: Wanted, warn: Warn) -> None:
         self._wanted = wanted
+        self._warn = warn
         self._found = Scalars()
         self._count = 0
         self._is_scalar: dict[str, bool] = {}
@@ -81,14 +82,15 @@ class EventParser:
             self._add_events(payloads)
         return scanner.end
 
-    def result(self, rest: bytes, warn: Warn) -> Scalars:
+    def finish(self, rest: bytes) -> Scalars:
         scanner = RecordScanner(io.BytesIO(rest), len(rest))
         list(scanner)
-        if damaged := self._found.damaged + scanner.damaged:
-            warn(f"is damaged in {damaged} place(s); the records there are left out")
+        self._found.damaged += scanner.damaged
+        if self._found.damaged:
+            self._warn(f"is damaged in {self._found.damaged} place(s); the records there are left out")
         if scanner.torn:
-            warn("ends in an unfinished record, which is left out")
-        return replace(self._found, damaged=damaged)
+            self._warn("ends in an unfinished record, which is left out")
+        return self._found
 
     def _add_events(self, payloads: list[bytes]) -> None:
         events = np.full(len(payloads), _BLANK)

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import STEP
+from tune_loggers.core.columns import STEP, check_not_too_sparse
 from tune_loggers.core.names import RAY_PREFIX
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.events.reader import EVENT, HPARAMS_END, NEW_CONFIG, OTHER, REPLAY, Points, Scalars
@@ -83,6 +83,8 @@ def event_table(files: Sequence[Scalars], all_rows: bool, has_record: bool) -> E
     first_row[order] = np.cumsum(heights[order]) - heights[order]
     slot_of_row = np.repeat(order, heights[order])
 
+    wanted = [points.values for points in tags.values() if points.values is not None]
+    check_not_too_sparse(len(slot_of_row), len(wanted), sum(map(len, wanted)))
     columns = {STEP: pa.array(firsts["step"][slot_of_row])}
     names = {STEP: None}
     times, event_times = np.where(is_result, firsts["time"], np.nan)[slot_of_row], events["time"]

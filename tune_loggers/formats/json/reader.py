@@ -7,26 +7,31 @@ import math
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from tune_loggers.core.columns import (
     MIXED,
     Rows,
     Wanted,
+    check_not_too_sparse,
     column_of,
-    compacted,
     concatenate,
-    everything,
+    cut_cells,
+    numbers_of,
     table_of,
+    table_with,
     values_of,
 )
 from tune_loggers.core.decoding import Warn, as_utf8
-from tune_loggers.core.flatten import flatten
+from tune_loggers.core.flatten import Row, Shape, flatten
+from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import ITERATION
-from tune_loggers.formats.json.with_arrow import Names, read_with_arrow
+from tune_loggers.formats.json.templates import Match, match_lines, without_config
 
 _MAX_SALVAGE_TRIES = 300
 
@@ -49,61 +54,125 @@ class Damage:
 
 
 class JsonParser:
-    """One row per line. See `reading.follower.Parser`."""
+    """One row per line. See `core.decoding.Parser`."""
 
-    def __init__(self, wanted: Wanted = everything, is_ours: bool = False) -> None:
+    def __init__(self, wanted: Wanted, is_ours: bool, warn: Warn) -> None:
         self._wanted = wanted
         self._is_ours = is_ours
+        self._warn = warn
         self._tables: list[pa.Table] = []
-        self._names = Names()
+        self._names: set[str] = set()
+        self._last_shape: Shape | None = None
+        self._configs: list[tuple[int, dict[str, Any]]] = []
         self._damage = Damage()
-        self._problems: list[str] = []
 
     def add(self, data: bytes) -> int:
         is_first = not self._damage.lines
         if is_first and (0 in data[:2] or data.startswith((BOM_UTF16_LE, BOM_UTF16_BE))):
-            return 0  # UTF-16 cannot be cut at a line feed's byte, so `result` gets all of it.
+            return 0  # UTF-16 cannot be cut at a line feed's byte, so `finish` gets all of it.
         end = data.rfind(b"\n") + 1
         if end:
-            text = data[:end] if data.isascii() else as_utf8(data[:end], self._problems.append)
-            self._tables = compacted([*self._tables, self._table(text, _lines(text), self._damage)])
+            self._tables.append(self._table(as_utf8(data[:end], self._warn)))
         return end
 
-    def result(self, rest: bytes, warn: Warn) -> Rows:
-        for problem in dict.fromkeys(self._problems):
-            warn(problem)
-        damage = replace(self._damage, damaged_lines=[*self._damage.damaged_lines], lost=[*self._damage.lost])
-        data = as_utf8(rest, warn)
-        lines = _lines(data)
-        if lines and not data.endswith((b"\n", b"\r")) and not any(True for _ in _objects(lines[-1].decode(), set())):
-            warn("ends in an unfinished record, which is left out")
-            data = data[: -len(lines.pop())]
-        table = concatenate([*self._tables, self._table(data, lines, damage)] if lines else self._tables)
-        damage.report(warn)
-        table = table if self._is_ours else _repair_nans(table)
-        return Rows(table, damage.lost, self._names.all, self._names.of_config)
+    def finish(self, rest: bytes) -> Rows:
+        lines = as_utf8(rest, self._warn).splitlines(keepends=True)
+        if lines and not lines[-1].endswith((b"\n", b"\r")) and not list(_objects(lines[-1].decode(), set())):
+            self._warn("ends in an unfinished record, which is left out")
+            lines.pop()
+        tables = [*self._tables, self._parsed(lines)] if lines else self._tables
+        if len(tables) > 1:
+            values = sum(len(column) - column.null_count for table in tables for column in table.columns)
+            check_not_too_sparse(self._damage.rows, sum(map(self._wanted, self._names)), values)
+        table = concatenate(tables)
+        self._damage.report(self._warn)
+        return Rows(table if self._is_ours else _repair_nans(table), self._damage.lost, self._names, self._configs)
 
-    def _table(self, data: bytes, lines: list[bytes], damage: Damage) -> pa.Table:
-        with suppress(pa.ArrowException, ValueError, RecursionError):
-            table = read_with_arrow(data, lines, self._wanted, self._names)
-            damage.lines, damage.rows = damage.lines + len(lines), damage.rows + len(lines)
-            return table
-        return table_of(map(self._cells, parse_lines(lines, damage)))
+    def _table(self, data: bytes) -> pa.Table:
+        # A crash can leave zeros in place of several lines' bytes, so that the ends of two look like one line.
+        if b"\0" not in data:
+            with suppress(ValueError, RecursionError):
+                return self._by_templates(data)
+        return self._parsed(data.splitlines())
 
-    def _cells(self, result: dict[str, Any]) -> list[tuple[str, Any]]:
-        wanted = self._wanted
+    def _parsed(self, lines: list[bytes]) -> pa.Table:
+        """The slow way, which takes any lines."""
+
+        def cells(result: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+            row, config = self._flatten(result)
+            self._note_names(row.shape)
+            self._note_config(self._damage.rows - 1, config)
+            return (cell for cell in row.items() if self._wanted(cell[0]))
+
+        return table_of(map(cells, parse_lines(lines, self._damage)))
+
+    def _flatten(self, result: Any) -> tuple[Row, dict[str, Any]]:
+        if type(result) is not dict:
+            raise ValueError("not an object")
+        values, config = without_config(result)
         # A list may be a whole image, and flattening would check each of its numbers. Only a plain key is its own tag.
-        unwanted = [
-            key for key, value in result.items() if type(value) is list and key.isidentifier() and not wanted(key)
-        ]
-        row = flatten(result | dict.fromkeys(unwanted))
-        self._names.add(row.shape)
-        return [cell for cell in row.items() if wanted(cell[0])]
+        lists = (key for key, value in values.items() if type(value) is list and key.isidentifier())
+        return flatten(values | {key: None for key in lists if not self._wanted(key)}), config
+
+    def _by_templates(self, data: bytes) -> pa.Table:
+        """Raises ``ValueError``, and has then changed nothing, if a line is damaged or few are alike."""
+        matches, other_lines = match_lines(data)
+        if sum(len(match.lines) for match in matches) <= len(other_lines):
+            raise ValueError("templates fit too few lines")
+        others = {line: self._flatten(json.loads(text)) for line, text in other_lines.items()}
+        groups = [(match.lines, match.shape, match.config) for match in matches]
+        groups += [(np.array([line]), row.shape, config) for line, (row, config) in others.items()]
+        texts = [self._texts(data, match) for match in matches]
+        if others:
+            rows = (row.items() for row, _ in others.values())
+            texts.append(table_of([(k, to_json(v).decode()) for k, v in row if self._wanted(k)] for row in rows))
+        table, config_changes = texts[0], [(0, matches[0].config)]
+        if len(groups) > 1:
+            order = np.concatenate([lines for lines, _, _ in groups]).argsort()
+            table = concatenate(texts)
+            table = table.take(order) if table.num_columns else table
+            group_of = np.repeat(np.arange(len(groups)), [len(lines) for lines, _, _ in groups])[order]
+            config_changes = [
+                (at, groups[group_of[at]][2]) for at in np.diff(group_of, prepend=-1).nonzero()[0].tolist()
+            ]
+        shapes = [shape for _, shape in sorted(((lines[0], shape) for lines, shape, _ in groups), key=itemgetter(0))]
+        names = filter(self._wanted, dict.fromkeys(name for shape in dict.fromkeys(shapes) for name in shape.by_tag))
+        table = table_with({name: _values(table[name]) for name in names}, table.num_rows)
+
+        for shape in shapes:
+            self._note_names(shape)
+        for line, config in config_changes:
+            self._note_config(self._damage.rows + line, config)
+        self._damage.lines += table.num_rows
+        self._damage.rows += table.num_rows
+        return table
+
+    def _texts(self, data: bytes, match: Match) -> pa.Table:
+        """The wanted values of some lines, each still as JSON."""
+        chosen = {leaf.tag: index for index, leaf in enumerate(match.shape.leaves) if self._wanted(leaf.tag)}
+        cells = cut_cells(data, *match.spans(list(chosen.values())))
+        if any(column.null_count for column in cells):
+            raise ValueError("a key has no value")
+        return table_with(dict(zip(chosen, cells, strict=True)), len(match.lines))
+
+    def _note_names(self, shape: Shape) -> None:
+        if shape is not self._last_shape:
+            self._last_shape = shape
+            self._names.update(shape.by_tag)
+
+    def _note_config(self, row: int, config: dict[str, Any]) -> None:
+        if not self._configs or config != self._configs[-1][1]:
+            self._configs.append((row, config))
 
 
-def _lines(data: bytes) -> list[bytes]:
-    lines = data.splitlines() if b"\r" in data else data.split(b"\n")
-    return lines[:-1] if lines and not lines[-1] else lines
+def _values(texts: Any) -> Any:
+    """A column of JSON texts as their values."""
+    if (numbers := numbers_of(texts)) is not None:
+        return numbers
+    values = json.loads(f"[{','.join(text or 'null' for text in texts.to_pylist())}]")
+    if len(values) != len(texts) or dict in set(map(type, values)):
+        raise ValueError("not one value in each line")
+    return column_of(values)
 
 
 def parse_lines(lines: list[bytes], damage: Damage) -> Iterator[dict[str, Any]]:
@@ -146,9 +215,9 @@ def _objects(text: str, usual_keys: set[str]) -> Iterator[tuple[dict[str, Any], 
 
 def _repair_nans(table: pa.Table) -> pa.Table:
     """Ray's logger writes a float32 NaN as the text "null"."""
-    for index, name in enumerate(table.column_names):
-        if table.column(index).type == MIXED:
+    for index, kind in enumerate(table.schema.types):
+        if kind == MIXED:
             values = [math.nan if value == "null" else value for value in values_of(table.column(index))]
             if not any(isinstance(value, str) for value in values):
-                table = table.set_column(index, name, column_of(values))
+                table = table.set_column(index, table.field(index).name, column_of(values))
     return table

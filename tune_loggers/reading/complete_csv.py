@@ -7,11 +7,10 @@ written, and it is the file that people open and save again. Any doubt leaves th
 from __future__ import annotations
 
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from tune_loggers.core.columns import Rows, Wanted, values_of
-from tune_loggers.core.decoding import ignore
+from tune_loggers.core.decoding import parse_blocks
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG, PROGRESS_FILE, RESULT_FILE
@@ -19,7 +18,6 @@ from tune_loggers.formats.csv.dialect import Dialect
 from tune_loggers.formats.csv.intact import IntactCsvParser
 from tune_loggers.formats.json.writer import as_object
 from tune_loggers.formats.record import ENDED, OPENED, PARTIAL, Record
-from tune_loggers.reading.follower import Follower
 from tune_loggers.reading.runs import StoredRun
 
 _TEXT_FILES = (RESULT_FILE, PROGRESS_FILE)
@@ -27,16 +25,16 @@ _TEXT_FILES = (RESULT_FILE, PROGRESS_FILE)
 
 def complete_csv(run: StoredRun, wanted: Wanted) -> Rows | None:
     """All rows of a closed run, or None unless its CSV is complete and untouched."""
-    if run.logs.get(PROGRESS_FILE) != [PROGRESS_FILE] or not run.record_is_sound:
+    if run.logs.get(PROGRESS_FILE) != [PROGRESS_FILE] or not (run.record and run.record.is_sound):
         return None
     files = [file for file in _TEXT_FILES if file in run.logs]
-    count = _complete_rows(run.record, files)
     with suppress(OSError, ValueError):
-        if count and _is_worth_it(run, files) and _has_sizes_as_closed(run, files):
-            follower = Follower(PROGRESS_FILE, partial(IntactCsvParser, wanted, Dialect(run.record)))
-            rows = follower.read(run.folder, ignore)
-            is_untouched = follower.checksum == run.record.entries[-1].get("csv_checksum")
-            if is_untouched and rows.table.num_rows == count and (RESULT_FILE not in files or _ends_alike(run, rows)):
+        if RESULT_FILE in files and run.is_small(RESULT_FILE):
+            return None
+        if (count := _complete_rows(run.record, files)) and _has_sizes_as_closed(run, files):
+            known = Dialect(run.record), run.record.entries[-1].get("csv_checksum")
+            rows = run.read(PROGRESS_FILE, lambda blocks: parse_blocks(IntactCsvParser(wanted, *known), blocks))
+            if rows.table.num_rows == count and (RESULT_FILE not in files or _ends_alike(run, rows)):
                 return rows
     return None
 
@@ -46,7 +44,7 @@ def _complete_rows(record: Record, files: list[str]) -> int:
     last = record.entries[-1]
     if last["entry"] != ENDED or not last.get("closed") or record.about(PROGRESS_FILE, PARTIAL):
         return 0
-    if not record.written_files() >= set(files):
+    if not record.written_files >= set(files):
         return 0
     for entry in record.of_kind(OPENED):
         hows = [how for file, how in entry.get("files", {}).items() if file in files]
@@ -54,18 +52,13 @@ def _complete_rows(record: Record, files: list[str]) -> int:
             how.get("step_key") != hows[0].get("step_key") for how in hows
         ):
             return 0
-    *stretches, after_closing = record.stretches()
-    for stretch in stretches:
-        sizes = {stretch.end.get(file, 0) - stretch.start.get(file, 0) for file in (*files, *stretch.end)}
-        own = {stretch.end.get(file, 0) - stretch.start.get(file, 0) for file in files}
-        if own != {max(sizes)} or (max(sizes) and not stretch.is_recorded):
+    *segments, after_closing = record.segments
+    for segment in segments:
+        sizes = {segment.end.get(file, 0) - segment.start.get(file, 0) for file in (*files, *segment.end)}
+        own = {segment.end.get(file, 0) - segment.start.get(file, 0) for file in files}
+        if own != {max(sizes)} or (max(sizes) and not segment.is_recorded):
             return 0
     return int(after_closing.start.get(PROGRESS_FILE, 0))
-
-
-def _is_worth_it(run: StoredRun, files: list[str]) -> bool:
-    """Not for small files, nor for those that are already being followed."""
-    return not run.is_small(files[0]) and not any(name in files for name, _ in run.followers or ())
 
 
 def _has_sizes_as_closed(run: StoredRun, files: list[str]) -> bool:

@@ -1,0 +1,186 @@
+"""The files of tools other than Ray: what they are called, and which of them are no trial's curve."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from tune_loggers.core.columns import STEP, TRIAL, has_column
+from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, ignore
+from tune_loggers.core.names import EVENTS, PARAMS_JSON, PROGRESS_FILE, RESULT_FILE, is_event_file
+from tune_loggers.core.values import Simplifier
+from tune_loggers.formats.events.records import HEADER_SIZE, header
+from tune_loggers.reading.stored_path import StoredPath
+
+
+class LogFormat(NamedTuple):
+    #: The one of Ray's files whose parser reads it.
+    like: str
+    #: What turns all of its text into that format, if it is not in it.
+    convert: Callable[[bytes], bytes] | None = None
+
+
+def _monitor_as_csv(text: bytes) -> bytes:
+    """Stable-Baselines3 begins with a comment. When it appends, it writes that again, or not even a header."""
+    text = re.sub(rb"(?m)^#\{.*$", b"", text)
+    return b"r,l,t\n" + text if re.match(rb"\s*-?\d", text) else text
+
+
+def _document_as_lines(text: bytes) -> bytes:
+    """A JSON list of results, or the one that Hugging Face's ``Trainer`` keeps in its state."""
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UnreadableError(f"it is neither one JSON document nor an object on each line ({error})") from None
+    results = document.get("log_history") if isinstance(document, dict) else document
+    if not (isinstance(results, list) and all(isinstance(result, dict) for result in results)):
+        raise UnreadableError("it seems to be one JSON document, such as a config, and has no list of results")
+    return "".join(f"{json.dumps(result)}\n" for result in results).encode()
+
+
+_CSV, _JSON_LINES, _DOCUMENT = (
+    LogFormat(PROGRESS_FILE),
+    LogFormat(RESULT_FILE),
+    LogFormat(RESULT_FILE, _document_as_lines),
+)
+
+TRAINER_STATE, MONITOR = "trainer_state.json", "monitor.csv"
+#: The logs that make a directory a trial, best first. Beside one of the `CONFIGS`, so does a lone file of any name.
+LOGS = {
+    "metrics.csv": _CSV,  # Lightning
+    TRAINER_STATE: _DOCUMENT,  # Hugging Face
+    "progress.json": _JSON_LINES,  # Stable-Baselines3, whose progress.csv has Ray's name
+    MONITOR: LogFormat(PROGRESS_FILE, _monitor_as_csv),  # Stable-Baselines3; also 0.monitor.csv
+}
+#: People give this name to their own tables too, so it is a log only beside a config.
+LOGS_BESIDE_A_CONFIG = ("results.csv",)  # Ultralytics
+#: The first of these that is not empty is the config of a run without ``params.json``.
+CONFIGS = (
+    "hparams.yaml",  # Lightning
+    "args.yaml",  # Ultralytics
+    "config.yaml",
+    "config.yml",
+    ".hydra/config.yaml",
+    "config.json",
+)
+
+#: Tables with a row for each trial, by some of their columns.
+_TABLES_OF_TRIALS = {
+    "Optuna's": {"number", "datetime_start", "state"},
+    "MLflow's": {"run_id", "experiment_id", "artifact_uri"},
+    "W&B's": {"Name", "State", "Runtime"},
+    "Tune's": {"trial_id", "logdir"},
+}
+#: Other files, by how they begin.
+_NO_LOGS = {
+    "a Parquet file": rb"PAR1",
+    "a workbook, or another zip file": rb"PK\x03\x04",
+    "a gzip file": rb"\x1f\x8b",
+    "a pickle": rb"\x80[\x02-\x05]",
+    "an SQLite database": rb"SQLite format",
+    "one of MLflow's metric files": rb"\d{13} \S+ \d+\s*(\n|$)",
+}
+
+_TRAINER_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+
+
+def add_inner_files(folder: StoredPath) -> None:
+    """Make the files that tools keep one level down count as the directory's own."""
+    if ".hydra" in folder.directories:
+        folder.has_file(".hydra/config.yaml")
+    if TRAINER_STATE not in folder.stamps:  # Each checkpoint has the log so far.
+        saved = sorted(filter(is_trainer_checkpoint, folder.directories), key=lambda name: (len(name), name))
+        any(folder.has_file(f"{name}/{TRAINER_STATE}") for name in reversed(saved))
+
+
+def is_trainer_checkpoint(name: str) -> bool:
+    return bool(_TRAINER_CHECKPOINT.fullmatch(name))
+
+
+def kind_of(name: str) -> str:
+    """The name that a file would have in `LOGS`."""
+    return MONITOR if name.endswith(f".{MONITOR}") else name.rpartition("/")[2]
+
+
+def other_logs(files: Collection[str]) -> list[str]:
+    """The likeliest log in a directory without Ray's text files. There are several if it cannot be told."""
+    has_config, has_events = any(name in files for name in CONFIGS), any(map(is_event_file, files))
+    if has_events and not has_config:  # The file is then more likely a user's own table.
+        return []
+    for kind in (*LOGS, *LOGS_BESIDE_A_CONFIG * has_config):
+        if found := [name for name in files if kind_of(name) == kind]:
+            return found
+    if has_events or not (has_config or PARAMS_JSON in files):
+        return []
+    return [name for name in files if name.endswith((".csv", ".tsv", ".jsonl", ".ndjson"))]
+
+
+def format_of(folder: StoredPath, name: str) -> LogFormat:
+    """By its name if that is known, and else by how it begins."""
+    if kind_of(name) in LOGS:
+        return LOGS[kind_of(name)]
+    with folder.open(name) as stream:
+        start = stream.read(1024)
+    if start[:HEADER_SIZE] == header(int.from_bytes(start[:8], "little")):
+        return LogFormat(EVENTS)
+    if what := next((what for what, pattern in _NO_LOGS.items() if re.match(pattern, start)), None):
+        raise UnreadableError(f"it is not a CSV, JSON Lines or event file, and seems to be {what}")
+    text = as_utf8(start, ignore).lstrip()
+    if b"\0" in text.partition(b"\n")[0]:
+        raise UnreadableError("it is not a CSV, JSON Lines or event file")
+    if re.match(rb"\[\s*\{|\{\s*\n", text):
+        return _DOCUMENT
+    if text.startswith(b"#{"):
+        return LOGS[MONITOR]
+    return _JSON_LINES if text.startswith(b"{") or name.lower().endswith((".json", ".jsonl", ".ndjson")) else _CSV
+
+
+def check_is_one_curve(names: Collection[str], table: pa.Table) -> None:
+    """``names`` are all of a file's columns, and ``table`` has some of them."""
+    advice = "give the directory with the trials' own logs"
+    for whose, columns in _TABLES_OF_TRIALS.items():
+        if columns.issubset(names):
+            raise UnreadableError(f"it seems to be {whose} table of trials, with a row for each; {advice}")
+    if (
+        STEP in names
+        and has_column(table, TRIAL)
+        and table[TRIAL].type == pa.string()
+        and len(table[TRIAL].unique()) > 1
+    ):
+        raise UnreadableError(f"it seems to be an export of several trials; {advice}")
+    if any("." in name for name in names) and all(re.fullmatch(r"[-+.\de]+( \(\d+\))?", name) for name in names):
+        raise UnreadableError("its first line holds numbers, so it seems to have no header")
+
+
+def read_yaml(data: bytes, warn: Warn) -> dict[str, Any]:
+    """Lightning dumps any Python object. None is built here: each becomes the plain data that describes it."""
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        pass
+
+    def describe(loader: Any, tag: str, node: Any) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return loader.construct_mapping(node, deep=True)
+        if isinstance(node, yaml.SequenceNode):
+            return loader.construct_sequence(node, deep=True)
+        return node.value or tag.rpartition(":")[2]  # A class or function has only its name.
+
+    Loader.add_multi_constructor("", describe)
+    # PyYAML follows YAML 1.1, where 3e-05 is text. To YAML 1.2, to Hydra and to people, it is a number.
+    with_exponent = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", with_exponent, list("-+.0123456789"))
+    try:
+        config = yaml.load(as_utf8(data, warn), Loader) or {}
+    except yaml.YAMLError as error:
+        raise UnreadableError(
+            f"it is not valid YAML ({' '.join(str(error).split())}), so its config is left out"
+        ) from None
+    if not isinstance(config, dict):
+        raise UnreadableError("it is not a YAML mapping, so its config is left out")
+    plain: dict[str, Any] = Simplifier().plain(config)
+    return plain
