@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, redirect_stdout
 from unittest import mock
 
@@ -212,10 +213,12 @@ def live_runs(count, seconds):
         time.sleep(max(started + 1 - time.monotonic(), 0))
         ages.append(time.monotonic() - np.percentile(list(newest.values()), 5))
     closes = []
-    for logger in loggers:  # The first are closed while the others' last results are still being uploaded.
+    for logger in loggers[:20]:  # while the others' last results are still being uploaded
         with Stopwatch() as close:
             logger.close()
         closes.append(close.seconds)
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(lambda logger: logger.close(), loggers[20:]))
     print(
         f"{count:,} live runs: for 95%, the stored row is {np.median(ages):.1f} s old, at worst {max(ages):.1f} s; "
         f"closing one takes at most {max(closes):.2f} s; on_result takes {np.median(calls) * 1e6:.0f} µs",
@@ -264,5 +267,5 @@ def run():
         writers(filesystem, seen)
         requests(filesystem, seen)
     status(live_runs(scaled(200), scaled(120)), scaled(200))
-    live_runs(scaled(1000), scaled(120))
+    live_runs(scaled(1000), scaled(100))
     week()

@@ -1,5 +1,6 @@
 """Many runs share a pool of uploads. Requests are held up by events here, so nothing depends on speed."""
 
+import multiprocessing
 import re
 import subprocess
 import threading
@@ -104,6 +105,28 @@ def test_one_warning_for_all_runs_and_ever_fewer_tries_while_an_error_lasts(warn
     assert len(read_results("b", filesystem=bucket.filesystem)) == 61
     (warning,) = warned()
     assert "refused" in warning
+
+
+@pytest.mark.slow
+def test_a_child_that_is_forked_during_an_outage_uploads_by_itself(warned):
+    logger, parent = creator_on(bucket := Bucket(), 0.01)({}), multiprocessing.current_process()
+
+    def refuse_the_parent(request, path):
+        if multiprocessing.current_process() is parent:
+            raise OSError("storage is down")
+
+    def work():
+        logger.on_result({"n": 1})
+        wait_for(lambda: any(path.endswith("result.json") for path in list(bucket.objects)), seconds=30)
+
+    bucket.before = refuse_the_parent
+    logger.on_result({"n": 0})
+    wait_for(warned)
+    (child := multiprocessing.get_context("fork").Process(target=work)).start()
+    child.join()
+    bucket.before = lambda request, path: None
+    logger.close()
+    assert child.exitcode == 0
 
 
 @pytest.mark.slow

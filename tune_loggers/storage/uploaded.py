@@ -86,8 +86,6 @@ class UploadedDirectory(Directory):
         self.unsynced: Path | None = None
         #: Whether to upload beside such a history, as opposed to waiting for `start_over`.
         self.may_divert = False
-        self.failing_since: float | None = None
-        self._error: Exception | None = None
         self._failed_deletions = 0
         self._must_sync = False
         self.after_fork()
@@ -100,6 +98,8 @@ class UploadedDirectory(Directory):
     def after_fork(self) -> None:
         """A child takes part once it logs, so that it stores its rows whether or not its parent lives."""
         self.is_open = self._is_closing = False
+        self.failing_since: float | None = None
+        self._error: Exception | None = None
         # When the oldest write was made that no round has begun to upload, and the oldest that is not stored.
         self._unsent_since = self._unstored_since = math.inf
         # How often `flush` and `close` have asked for a round, and up to which of those calls all is stored.
@@ -168,8 +168,8 @@ class UploadedDirectory(Directory):
             self._unsent_since = monotonic()
             if self._error is None:  # Otherwise a retry is scheduled, which must not be brought forward.
                 uploader.schedule(self, self._period)
-        elif monotonic() - self._period - LATE_SECONDS > min(self._unsent_since, self._unstored_since):
-            self._warn_of_delay()
+        else:
+            self._warn_if_late()
 
     def recover(self) -> None:
         if self.has_resumed:  # Otherwise the files begin anew, and `resume` will compare them with the stored ones.
@@ -234,8 +234,7 @@ class UploadedDirectory(Directory):
         except Exception as error:
             self._must_sync |= must_sync
             return self._failed(error)
-        if started - self._period - LATE_SECONDS > self._unstored_since:
-            self._warn_of_delay()
+        self._warn_if_late()
         has_recovered, self._unstored_since = self._error is not None, math.inf
         self._error = self.failing_since = None
         if self.has_resumed or not self.is_open:
@@ -255,9 +254,10 @@ class UploadedDirectory(Directory):
     def warn_of_outage(self, error: Exception) -> None:
         self._warnings.report(f"Cannot store logs in {self.location.parent}; they wait on this machine", error)
 
-    def _warn_of_delay(self) -> None:
+    def _warn_if_late(self) -> None:
         seconds = monotonic() - min(self._unsent_since, self._unstored_since)
-        if self._error is None and not self._warnings.has_told_of_delay:  # An error has its own warning.
+        # An error has a warning of its own.
+        if seconds > self._period + LATE_SECONDS and self._error is None and not self._warnings.has_told_of_delay:
             self._warnings.has_told_of_delay = True
             self._warnings.report(
                 f"Uploads to {self.location.parent} are {seconds:.0f} s behind. The results wait in "
