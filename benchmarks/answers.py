@@ -75,20 +75,31 @@ def build(root, what):
     print(f"report, {what}: {size}; {times}; {in_browser(Path(made.path))}", flush=True)
 
 
+# From the event to the end of the frame that shows its result.
+RESPONSE = """async ([selector, text]) => {
+    const [element, start] = [document.querySelector(selector), performance.now()];
+    if (text === null) element.click();
+    else Object.assign(element, { value: text }).dispatchEvent(new Event("input"));
+    for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
+    await new Promise(setTimeout);
+    return (performance.now() - start) / 1000;
+}"""
+
+
 def in_browser(path):
     if not shutil.which("chromium"):
         return "not opened, for want of chromium"
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1920, "height": 1600})  # The table and the curves are in view.
         page.evaluate("1")
         with Stopwatch() as drawing:
             page.goto(path.as_uri())
-            page.wait_for_selector("#chart[data-drawn]")
-        with Stopwatch() as selecting:
-            page.evaluate("document.querySelector('#table input').click()")
-            for _ in range(3):  # The curves are changed in the next frame, and painted in the one after.
-                page.evaluate("new Promise(requestAnimationFrame)")
-    return f"first drawing: {duration(drawing.seconds)}; highlighting a trial: {duration(selecting.seconds)}"
+            page.wait_for_selector("#plot[data-ranges]")
+        tick = np.median([page.evaluate(RESPONSE, ["#table input", None]) for _ in range(5)])
+        # Each of these keeps most of the trials, which is the slow case.
+        search = np.median([page.evaluate(RESPONSE, ["#search", f"p{k}>0.05"]) for k in range(5)])
+    return f"first drawing: {duration(drawing.seconds)}; a tick: {duration(tick)}; a filter: {duration(search)}"
 
 
 def run():

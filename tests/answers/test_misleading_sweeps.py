@@ -90,7 +90,7 @@ def test_the_winners_lineage_has_the_winning_result(exploited, warned):
     assert "taker won at step 3 with weights that it later gave up" in warned()[0]
     page = report_results(exploited, "loss", "min").html
     schedule = page.partition('id="schedule"')[2].partition("<tbody>")[2].partition("</tbody>")[0]
-    assert re.sub("<.*?>", " ", schedule).split() == ["taker", "1", "3", "1"]
+    assert re.sub("<.*?>", " ", schedule).split() == ["taker", "1", "3", "1", "9"]
     assert html.escape(warned()[0]).replace("&#x27;", "&#39;") in page
 
 

@@ -14,7 +14,7 @@ from tune_loggers.analysis.where import Where
 from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
 from tune_loggers.outputs.destination import OutputFile
-from tune_loggers.outputs.report.findings import gather
+from tune_loggers.outputs.report.curves import read_with_curves
 from tune_loggers.outputs.report.page import render, require_extra
 from tune_loggers.reading.search import Paths
 from tune_loggers.storage.paths import StrPath
@@ -57,7 +57,7 @@ def report_results(
     strict: bool = False,
     progress: bool = False,
 ) -> Report:
-    """One HTML page, which needs no server or network: what won, curves, hyperparameters, failures and PBT's lineage.
+    """One HTML page, which needs no server or network: what won, curves, hyperparameters, pictures and failures.
 
     It needs the ``report`` extra. The result has the page as ``html`` and its file as ``path``, and shows inline in
     a notebook.
@@ -84,8 +84,9 @@ def report_results(
     target = None if output is None else OutputFile(output, (".html", ".htm"), force)
     with _warnings() as warnings:
         reading = {"step_key": step_key, "filesystem": filesystem, "strict": strict, "progress": progress}
-        findings = gather(path, metric, mode, include, over=over, by=by, rank_by=rank_by, at=at, where=where, **reading)
-    page = render(findings, title, warnings)
+        ranking = {"over": over, "by": by, "rank_by": rank_by, "at": at, "where": where}
+        sweep, curves = read_with_curves(path, metric, mode, include, **ranking, **reading)
+        page = render(sweep, curves, title, warnings)
     if target is not None:
         with target.writing() as temporary, open(temporary, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(page)

@@ -1,108 +1,214 @@
-"""The findings as plain data for the page's scripts. Users' text is only ever set as text there."""
+"""A sweep as plain data for the page's scripts. Trials are known there by their index in ``sweep.scores``."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
-from tune_loggers.analysis.importance import is_log_scaled, is_numeric, parameter_columns
-from tune_loggers.analysis.scores import TrialScore
-from tune_loggers.analysis.seeds import SWEEP, varying_keys
+from tune_loggers.analysis.importance import is_log_scaled, parameter_columns
+from tune_loggers.analysis.leaderboard import Candidate
+from tune_loggers.analysis.lineage import Stage, read_family, schedule
+from tune_loggers.analysis.seeds import SWEEP, identity, varying_keys
 from tune_loggers.analysis.sweep import Sweep
-from tune_loggers.analysis.text import spelt_out
-from tune_loggers.core.columns import CONFIG_PREFIX, column_of, floats_of
-from tune_loggers.formats.record import REPLACED
+from tune_loggers.analysis.where import with_elements
+from tune_loggers.core.columns import CONFIG_PREFIX, STEP
 from tune_loggers.outputs.destination import write_csv
 from tune_loggers.outputs.ranking import with_metric_named
-from tune_loggers.outputs.report.findings import Findings, Lineage
-from tune_loggers.outputs.report.packing import PackedCurves
-from tune_loggers.outputs.terminal import cell, flag_columns
+from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves
+from tune_loggers.outputs.report.pictures import Pictures
 from tune_loggers.reading.statuses import Config
 
 MAX_AXES = 12
 
 
-def page_data(findings: Findings, curves: PackedCurves) -> dict[str, Any]:
-    sweep = findings.sweep
-    board, scores = sweep.board, sweep.scores
-    indices = {score: index for index, score in enumerate(scores)}
-    configs = [score.config for score in scores]
-    varying = set(varying_keys(configs))
-    rows, rank = [], 0
-    for row, checkpoint in zip(board.rows, board.checkpoints(board.rows), strict=True):
-        rank += row.is_ranked
-        rows.append(
-            {
-                "name": spelt_out(sweep.short_names.get(row.name, row.name)),
-                "label": "" if board.is_grouped else board.keys.label(row.members[0].trial, row.config),
-                "rank": rank if row.is_ranked else None,
-                "trials": [indices[member] for member in row.members],
-                "checkpoint": checkpoint and spelt_out(str(checkpoint.folder)),
-                "error": cell(row.error),
-            }
+class Content:
+    def __init__(self, sweep: Sweep, curves: Curves) -> None:
+        self.sweep, self.curves, self.pictures = sweep, curves, Pictures(sweep)
+        #: The same sweep with a row for each trial, so that every seed can be reached.
+        self.by_trial = Sweep(sweep.reader) if sweep.grouping else sweep
+        self.indices = {trial.name: index for index, trial in enumerate(sweep.trials)}
+        self.lineage = Lineage(sweep) if any(score.has_exploits for score in sweep.scores) else None
+        # Single trials cannot be tested, so marking all of them would say nothing.
+        self.contenders = sweep.verdict.contenders if sweep.grouping and len(sweep.verdict.contenders) > 1 else []
+        self.pareto_front = [row for row in sweep.board.rows if row.flags.get("pareto")]
+
+    def data(self) -> dict[str, Any]:
+        sweep, criterion = self.sweep, self.sweep.criterion
+        configs = [score.config for score in sweep.scores]
+        # What --where sees and the table does not: the elements of lists, and values that changed later.
+        latest = [with_elements(trial.config) for trial in sweep.trials]
+        unseen = [
+            {key: value for key, value in own.items() if key not in config or identity(value) != identity(config[key])}
+            for own, config in zip(latest, configs, strict=True)
+        ]
+        return {
+            "xLabel": sweep.x_label,
+            "grouped": bool(sweep.grouping),
+            "columns": self._columns(),
+            "rows": self._rows(),
+            "trials": self._trials(),
+            "facts": self._facts(),
+            "configs": _shared_and_own(configs),
+            "latestConfigs": _shared_and_own(unseen),
+            "metrics": self.curves.metrics,
+            "smoothingWeights": SMOOTHING_WEIGHTS,
+            "axes": self.axes[:MAX_AXES],
+            "score": _axis(f"{criterion.column} {criterion.metric}", [score.value for score in sweep.scores]),
+            "lowerIsBetter": criterion.sign > 0,
+            "pareto": self._pareto_axes() if self.pareto_front else None,
+            "pictures": self.pictures.data(self.indices),
+            "lineage": self.lineage and self.lineage.data(),
+        }
+
+    def downloads(self) -> dict[str, str]:
+        """By file name, the CSV that ``summary`` writes."""
+        return {"leaderboard.csv": _csv(self.sweep)} | (
+            {"trials.csv": _csv(self.by_trial)} if self.sweep.grouping else {}
         )
+
+    def trials_of(self, rows: Sequence[Candidate]) -> list[int]:
+        return [self.indices[member.trial.name] for row in rows for member in row.members]
+
+    def _rows(self) -> list[dict[str, Any]]:
+        rows, rank, contenders = [], 0, set(self.contenders)
+        for row in self.sweep.board.rows:
+            rank += row.is_ranked
+            rows.append(
+                {
+                    "name": self.sweep.short_names.get(row.name, row.name),
+                    "rank": rank if row.is_ranked else None,
+                    "trials": self.trials_of([row]),
+                    "marks": ["contender"] * (row in contenders) + ["pareto"] * row.flags.get("pareto", False),
+                }
+            )
+        return rows
+
+    def _trials(self) -> list[dict[str, Any]]:
+        board = self.by_trial.board
+        checkpoints = dict(zip((row.name for row in board.rows), board.checkpoints(board.rows), strict=True))
+        return [
+            {
+                "name": self.sweep.short_names[trial.name],
+                "names": list(dict.fromkeys(filter(None, [trial.name, trial.folder.name, trial.trial_id]))),
+                "label": board.keys.label(trial, score.config),
+                "sweep": trial.sweep,
+                "status": trial.status,
+                "error": trial.error,
+                "tags": trial.tags,
+                "checkpoint": (checkpoint := checkpoints[trial.name]) and str(checkpoint.folder),
+                "hasExploits": score.has_exploits,
+                "diverged": score.diverged,
+                "stoppedEarly": trial.stopped_early,
+            }
+            for score, trial in zip(self.sweep.scores, self.sweep.trials, strict=True)
+        ]
+
+    def _facts(self) -> list[tuple[str, list[Any]]]:
+        """Further keys of --where, each with every trial's value. A metric's is its last."""
+        scores, trials = self.sweep.scores, self.sweep.trials
+        facts = {name: [getattr(t, name) for t in trials] for name in (STEP, "results", "missing_results")}
+        facts |= {name: [getattr(score, name) for score in scores] for name in ("best", "last")}
+        for name in (metric["name"] for metric in self.curves.metrics):
+            curves = (score.curves.get(name) for score in scores)
+            facts[name] = [curve.values[-1].item() if curve and curve.values.size else None for curve in curves]
+        return list(facts.items())
+
+    def _columns(self) -> list[dict[str, Any]]:
+        """The leaderboard's, after the name. The download has every figure, and the table those that people read."""
+        rows, ranked_by = self.sweep.board.rows, self.sweep.criterion.column
+        figures = list(rows[0].figures)
+        if self.sweep.grouping:
+            spare = ("/std", "/ci_low", "/ci_high", "best_step/mean")
+            interval = (f"{ranked_by}/ci_low", f"{ranked_by}/ci_high")
+            figures = [name for name in figures if name in interval or not name.endswith(spare)]
+        figures.sort(key=lambda name: name.partition("/")[0] != ranked_by)
+        columns = [(_plain_title(name), [row.figures[name] for row in rows]) for name in figures]
+        columns.append(("status", [row.status for row in rows]))
+        flags = {name: [row.flags[name] for row in rows] for name in rows[0].flags if name != "pareto"}
+        columns += [(name, values) for name, values in flags.items() if any(values)]
+        columns += [(SWEEP, [row.sweep for row in rows])] * any(row.sweep for row in rows)
+        own = [{"title": title, "values": values, "isConfig": False} for title, values in columns]
+        return own + [
+            {"title": _name(key), "values": [row.config.get(key) for row in rows], "isConfig": True}
+            for key in self.sweep.board.keys.all
+        ]
+
+    @cached_property
+    def axes(self) -> list[dict[str, Any]]:
+        """One for each parameter that varies, the most important first."""
+        columns = parameter_columns(self.sweep.scores, self.sweep.grouping)
+        order = self.sweep.importance.table["parameter"].to_pylist()
+        return [_axis(name, columns[name]) for name in dict.fromkeys([*order, *columns]) if name in columns]
+
+    def _pareto_axes(self) -> list[dict[str, Any]]:
+        """Each row's value of what it is ranked by, and of each further metric."""
+        board, criterion = self.sweep.board, self.sweep.criterion
+        axes = [_axis(str(criterion), [row.value if row.is_ranked else None for row in board.rows])]
+        for name, column in board.further.items():
+            values = [row.figures[column + "/mean" * board.is_grouped] for row in board.rows]
+            axes.append(_axis(f"{name} ({criterion.modes[name]})", values))
+        return axes
+
+
+class Lineage:
+    """What PBT did, and the schedule of the winner's weights."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self._short_names, family = sweep.short_names, read_family(sweep.reader)
+        self._stages = schedule(sweep.winning_lineage(family), sweep.criterion.metric)
+        self.exploits = [
+            exploit._replace(donor=self._short(exploit.donor), taker=self._short(exploit.taker))
+            for exploit in family.exploits()
+            if exploit.taker in sweep.short_names
+        ]
+        self.notes = family.notes
+        # Also the keys that the winner never changed, if other trials had other values.
+        configs = [stage.config for stage in self._stages]
+        varying = {*varying_keys(configs), *varying_keys([t.first_config for t in sweep.trials if t.results])}
+        self.keys = [key for key in dict.fromkeys(key for config in configs for key in config) if key in varying]
+        #: The stages, joined where an exploit kept the config.
+        self.schedule = [self._joined(list(same)) for _, same in groupby(self._stages, self._values)]
+
+    def _short(self, name: str) -> str:
+        return self._short_names.get(name, name)
+
+    def _values(self, stage: Stage) -> list[Any]:
+        return [identity(stage.config.get(key)) for key in self.keys]
+
+    def _joined(self, stages: Sequence[Stage]) -> Stage:
+        trials = " → ".join(name for name, _ in groupby(self._short(stage.trial) for stage in stages))
+        value = next((stage.value for stage in reversed(stages) if stage.value is not None), None)
+        return stages[0]._replace(trial=trials, last_step=stages[-1].last_step, value=value)
+
+    def data(self) -> dict[str, Any]:
+        return {
+            "exploits": self.exploits,
+            "stages": [[self._short(stage.trial), stage.first_step, stage.last_step] for stage in self._stages],
+            "schedules": [_axis(_name(key), [s.config.get(key) for s in self._stages]) for key in self.keys[:MAX_AXES]],
+        }
+
+
+def _name(key: str) -> str:
+    return key.removeprefix(CONFIG_PREFIX)
+
+
+def _plain_title(column: str) -> str:
+    return column.replace("/ci_low", " 95% low").replace("/ci_high", " 95% high").replace("/mean", " mean")
+
+
+def _axis(name: str, values: Sequence[Any]) -> dict[str, Any]:
+    numbers = [value for value in values if type(value) in (int, float)]
+    return {"name": name, "values": values, "isLog": bool(numbers) and is_log_scaled(numbers)}
+
+
+def _shared_and_own(configs: Sequence[Config]) -> dict[str, Any]:
+    """The keys and values that all have, once, and the others of each."""
+    varying = set(varying_keys(configs))
     return {
-        "xLabel": spelt_out(sweep.x_label),
-        "grouped": board.is_grouped,
-        "columns": _columns(sweep),
-        "rows": rows,
-        "csv": _csv(sweep),
-        "trials": [_trial(score, sweep, varying) for score in scores],
-        "sharedConfig": _config_texts({key: value for key, value in configs[0].items() if key not in varying}),
-        "metrics": [metric | {"name": spelt_out(metric["name"])} for metric in curves.metrics],
-        "arrays": curves.arrays,
-        "axes": parameter_axes(findings)[:MAX_AXES],
-        "score": _axis(f"{sweep.criterion.column} {sweep.criterion.metric}", [s.value for s in scores]),
-        "lowerIsBetter": sweep.criterion.sign > 0,
-        "descent": findings.lineage and _descent(findings.lineage, findings),
-    }
-
-
-def _trial(score: TrialScore, sweep: Sweep, varying: set[str]) -> dict[str, Any]:
-    trial = score.trial
-    return {
-        "name": spelt_out(sweep.short_names[trial.name]),
-        "fullName": spelt_out(trial.name),
-        "sweep": spelt_out(trial.sweep),
-        "status": trial.status,
-        "tags": list(map(spelt_out, trial.tags)),
-        "turns": score.has_exploits,
-        "isReplaced": trial.status == REPLACED,
-        "config": _config_texts({key: value for key, value in score.config.items() if key in varying}),
-    }
-
-
-def _config_texts(config: Config) -> list[list[str]]:
-    return [[spelt_out(key.removeprefix(CONFIG_PREFIX)), spelt_out(str(value))] for key, value in config.items()]
-
-
-def _columns(sweep: Sweep) -> list[dict[str, Any]]:
-    """The leaderboard's, after the name. The download has every figure, and the table those that people read."""
-    rows, criterion = sweep.board.rows, sweep.criterion
-    figures = list(rows[0].figures)
-    if sweep.grouping:
-        spare = ("/std", "/ci_low", "/ci_high", "best_step/mean")
-        interval = (f"{criterion.column}/ci_low", f"{criterion.column}/ci_high")
-        figures = [name for name in figures if name in interval or not name.endswith(spare)]
-    figures.sort(key=lambda name: name.partition("/")[0] != criterion.column)
-    columns: list[tuple[str, Sequence[Any]]] = [(name, [row.figures[name] for row in rows]) for name in figures]
-    columns.append(("status", [row.status for row in rows]))
-    columns += flag_columns({name: [row.flags[name] for row in rows] for name in rows[0].flags})
-    columns += [(SWEEP, [row.sweep for row in rows])] * any(row.sweep for row in rows)
-    columns += [(key, [row.config.get(key) for row in rows]) for key in sweep.board.keys.all]
-    return [_column(title, values) for title, values in columns]
-
-
-def _column(title: str, values: Sequence[Any]) -> dict[str, Any]:
-    """JSON has no NaN, infinity or long integers, so the exact values go as text."""
-    plain = title.replace("/ci_low", " 95% low").replace("/ci_high", " 95% high").replace("/mean", " mean")
-    return {
-        "title": spelt_out(title.removeprefix(CONFIG_PREFIX) if title.startswith(CONFIG_PREFIX) else plain),
-        "isStatus": title == "status",
-        "isNumeric": is_numeric(values),
-        "shown": list(map(cell, values)),
-        "exact": ["" if value is None else spelt_out(str(value)) for value in values],
+        "shared": [(_name(key), value) for key, value in configs[0].items() if key not in varying],
+        "own": [[(_name(key), value) for key, value in config.items() if key in varying] for config in configs],
     }
 
 
@@ -111,37 +217,3 @@ def _csv(sweep: Sweep) -> str:
     pieces: list[bytes] = []
     write_csv(pieces.append, table.schema, [table], ",", decimal_comma=False)
     return b"".join(pieces).decode()
-
-
-def parameter_axes(findings: Findings) -> list[dict[str, Any]]:
-    """One for each parameter that varies, the most important first."""
-    sweep = findings.sweep
-    columns = parameter_columns(sweep.scores, sweep.grouping)
-    order = sweep.importance.table["parameter"].to_pylist()
-    return [_axis(name, columns[name]) for name in dict.fromkeys([*order, *columns]) if name in columns]
-
-
-def _axis(name: str, values: Sequence[Any]) -> dict[str, Any]:
-    """``values`` become finite numbers or indices into ``categories``, and None where they have no place."""
-    axis = {"name": spelt_out(name), "shown": list(map(cell, values))}
-    if is_numeric(values):
-        numbers = [number if math.isfinite(number) else None for number in floats_of(column_of(values)).tolist()]
-        return axis | {"kind": "log" if is_log_scaled(values) else "linear", "values": numbers}
-    texts = [cell(value) if value is not None else "None" for value in values]
-    categories = {text: index for index, text in enumerate(sorted(set(texts)))}
-    return axis | {"kind": "category", "categories": list(categories), "values": [categories[text] for text in texts]}
-
-
-def _descent(lineage: Lineage, findings: Findings) -> dict[str, Any]:
-    def short(name: str) -> str:
-        return spelt_out(findings.sweep.short_names.get(name, name))
-
-    configs = [stage.config for stage in lineage.stages]
-    return {
-        "takeovers": [[short(t.donor), t.donor_step, short(t.taker), t.step] for t in lineage.exploits],
-        "stages": [[short(stage.trial), stage.first_step, stage.last_step] for stage in lineage.stages],
-        "schedules": [
-            _axis(key.removeprefix(CONFIG_PREFIX), [config.get(key) for config in configs])
-            for key in varying_keys(configs)[:MAX_AXES]
-        ],
-    }

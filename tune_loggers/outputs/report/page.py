@@ -1,4 +1,4 @@
-"""Put the findings into words, and fill in the page's template."""
+"""Fill in the page's template, with its data, styles and scripts."""
 
 from __future__ import annotations
 
@@ -13,53 +13,51 @@ from pathlib import Path
 from typing import Any
 
 from tune_loggers.analysis.names import counted, listed
-from tune_loggers.analysis.seeds import varying_keys
 from tune_loggers.analysis.sweep import Sweep
+from tune_loggers.analysis.text import spelt_out
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.formats.record import FAILED, REPLACED
-from tune_loggers.outputs.report.content import MAX_AXES, page_data, parameter_axes
-from tune_loggers.outputs.report.findings import Findings
-from tune_loggers.outputs.report.packing import PackedCurves
+from tune_loggers.outputs.report.content import MAX_AXES, Content
+from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves
 from tune_loggers.outputs.terminal import cell
+from tune_loggers.reading.statuses import TrialInfo
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("common.js", "scales.js", "table.js", "curves.js", "parameters.js", "descent.js")
 _MAX_NOTES = 30
+_MAX_EXACT_INTEGER = 2**53 - 1  # in JavaScript
 
 
 def require_extra() -> None:
-    if missing := [name for name in ("bokeh", "jinja2", "sklearn") if not find_spec(name)]:
+    if missing := [name for name in ("jinja2", "sklearn") if not find_spec(name)]:
         raise ImportError(f"The report needs {', '.join(missing)}: install the 'report' extra.")
 
 
-def render(findings: Findings, title: str | None, warnings: Sequence[str]) -> str:
+def render(sweep: Sweep, curves: Curves, title: str | None, warnings: Sequence[str]) -> str:
+    """``warnings`` may still grow meanwhile."""
     import jinja2
 
-    sweep, curves = findings.sweep, PackedCurves(findings)
-    lineage, axes = findings.lineage, len(parameter_axes(findings))
+    content = Content(sweep, curves)
+    data = _for_json(content.data()) | {"downloads": content.downloads()}
     # Every value is shown as a table's cell would be, and then escaped. Only what is marked safe is not.
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.finalize = lambda value: value if hasattr(value, "__html__") else cell(value)
-    # Inside a script element only "<" means anything to HTML, and JSON can spell that another way.
-    data = json.dumps(page_data(findings, curves), allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
     return environment.from_string(_text(_HERE / "page.html")).render(
         title=title or listed(sorted({trial.sweep for trial in sweep.trials})),
         made=f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC",
         sweep=sweep,
+        content=content,
+        caveats=[(one.text, [content.indices[n] for n in one.trials if n in content.indices]) for one in sweep.caveats],
         notes=_notes(sweep, warnings),
-        has_curves=bool(curves.metrics),
-        curves_note=curves.note,
-        has_parameters=axes > 0 and len(sweep.trials) > 1,
-        axes_note=f"The charts show the {MAX_AXES} most important of {axes} parameters." if axes > MAX_AXES else "",
         importance=[row for row in sweep.importance.table.to_pylist() if not math.isnan(row["importance"])],
         failures=_failures(sweep),
-        lineage=lineage,
-        schedule_keys=varying_keys([stage.config for stage in lineage.stages]) if lineage else [],
+        counted=counted,
         config_prefix=CONFIG_PREFIX,
-        data=data,
+        max_axes=MAX_AXES,
+        smoothing_weights=SMOOTHING_WEIGHTS,
+        # Inside a script element only "<" means anything to HTML, and JSON can spell that another way.
+        data=json.dumps(data, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
         style=_text(_HERE / "page.css"),
-        library=_chart_library() if curves.metrics else [],
-        script="\n".join(_text(_HERE / name) for name in _SCRIPTS),
+        script=_script(),
     )
 
 
@@ -67,12 +65,23 @@ def _text(path: Path) -> str:
     return path.read_text(encoding="utf-8")
 
 
-def _chart_library() -> list[str]:
-    """BokehJS, from the installed package. Bokeh itself is not imported, which would take a second."""
-    package = find_spec("bokeh")
-    assert package is not None  # See `require_extra`.
-    scripts = Path(str(package.origin)).parent / "server" / "static" / "js"
-    return [_text(scripts / name) for name in ("bokeh.min.js", "bokeh-api.min.js")]
+def _script() -> str:
+    """The modules as one, since a page of one file cannot import. Only data.js and main.js run code as they load."""
+    paths = sorted((_HERE / "scripts").glob("*.js"), key=lambda p: (p.stem != "data", p.stem == "main", p.stem))
+    return re.sub(r"^import [^;]*;\n|^export ", "", "\n".join(map(_text, paths)), flags=re.MULTILINE)
+
+
+def _for_json(value: Any) -> Any:
+    """With text fit to show, and the numbers that JSON lacks as ``scripts/data.js`` reads them."""
+    if isinstance(value, dict):
+        return {key: _for_json(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_for_json, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": json.dumps(value)}
+    if isinstance(value, int) and abs(value) > _MAX_EXACT_INTEGER:
+        return {"integer": hex(abs(value)), "isNegative": value < 0}
+    return spelt_out(value) if isinstance(value, str) else value
 
 
 def _notes(sweep: Sweep, warnings: Sequence[str]) -> list[str]:
@@ -88,20 +97,10 @@ def _notes(sweep: Sweep, warnings: Sequence[str]) -> list[str]:
     return notes[:_MAX_NOTES] + [f"There were {len(notes) - _MAX_NOTES:,} more warnings."] * (len(notes) > _MAX_NOTES)
 
 
-def _failures(sweep: Sweep) -> list[dict[str, Any]]:
+def _failures(sweep: Sweep) -> list[list[TrialInfo]]:
     """Errors that differ only in their numbers, such as sizes and addresses, are one kind. The commonest first."""
     kinds = defaultdict(list)
     for trial in sweep.trials:
         if trial.status == FAILED:
             kinds[re.sub(r"0x[0-9a-f]+|\d+(\.\d+)?", "0", trial.error or "")].append(trial)
-    return [
-        {
-            "error": trials[0].error or "No error was recorded",
-            "count": counted(len(trials), "trial"),
-            "is_one_error": len({trial.error for trial in trials}) == 1,
-            "trials": [
-                (sweep.short_names[t.name], sweep.board.keys.label(t, t.config), t.results, t.error) for t in trials
-            ],
-        }
-        for trials in sorted(kinds.values(), key=len, reverse=True)
-    ]
+    return sorted(kinds.values(), key=len, reverse=True)

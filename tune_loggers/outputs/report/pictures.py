@@ -1,0 +1,99 @@
+"""The images that trials logged, chosen and shrunk to fit a budget."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections import defaultdict
+from itertools import zip_longest
+from typing import Any
+
+from tune_loggers.analysis.names import counted
+from tune_loggers.analysis.scores import TrialScore
+from tune_loggers.analysis.sweep import Sweep
+from tune_loggers.core.problems import log
+from tune_loggers.reading.images import ImageSample
+
+_BUDGET_BYTES = 6_000_000
+_MAX_TRIALS, _MAX_TAGS, _MAX_STEPS = 48, 4, 16
+# A picture gets the longest of these sides at which its tag has room for a few steps.
+_SIDES, _FEW_STEPS = (512, 384, 256, 192, 128, 96, 64), 4
+
+
+class Pictures:
+    def __init__(self, sweep: Sweep) -> None:
+        #: By tag and trial name: a step and a data URL for each picture, in order.
+        self.by_tag: dict[str, dict[str, list[tuple[int, str]]]] = defaultdict(dict)
+        self._logged = 0
+        runs = {run.name: run for run in sweep.reader.files.runs}
+        names = [score.trial.name for score in _by_priority(sweep) if score.trial.name in runs]
+        self._is_every_trial = len(names) <= _MAX_TRIALS
+        del names[_MAX_TRIALS:]
+        last_step = None if sweep.reader.step_key else sweep.reader.at  # Events know only the automatic x axis.
+        room = _BUDGET_BYTES
+        for place, name in enumerate(names):
+            sample = ImageSample(runs[name], _MAX_TAGS, _MAX_STEPS, last_step)
+            self._logged += sum(sample.counts.values())
+            for tag, images in sample.images.items():
+                self._add(tag, name, images, room // (len(names) - place) // len(sample.images))
+            room -= sum(len(url) for trials in self.by_tag.values() for _, url in trials.get(name, ()))
+
+    def _add(self, tag: str, trial: str, images: list[tuple[int, bytes]], room: int) -> None:
+        from PIL import Image
+
+        # The last and the first step, and then those that halve the distances, so that any few are evenly spread.
+        order = sorted(range(len(images)), key=lambda at: (at != len(images) - 1, at != 0, -(at & -at)))
+        chosen, allowance = [], room // min(len(images), _FEW_STEPS)
+        for step, image in map(images.__getitem__, order):
+            try:
+                url = _shrunk(image, allowance)
+            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+                log.warning("The picture %r of %s at step %d cannot be read.", tag, trial, step)
+                continue
+            if (room := room - len(url)) < 0:
+                break
+            chosen.append((step, url))
+        if chosen:
+            self.by_tag[tag][trial] = sorted(chosen)
+
+    @property
+    def note(self) -> str:
+        shown = sum(len(own) for trials in self.by_tag.values() for own in trials.values())
+        whose = "the trials" if self._is_every_trial else f"the {_MAX_TRIALS} leading trials"
+        return (
+            f"This file has {shown:,} of the {counted(self._logged, 'picture')} that {whose} logged. To keep them "
+            f"within {_BUDGET_BYTES / 1e6:g} MB, a trial has at most {_MAX_TAGS} tags and {_MAX_STEPS + 1} steps, "
+            f"pictures are shrunk to at most {_SIDES[0]} pixels a side, and a large video shows its first frame."
+        )
+
+    def data(self, indices: dict[str, int]) -> list[dict[str, Any]]:
+        """``indices`` has the page's number for each trial name."""
+        return [
+            {"tag": tag, "trials": [[indices[name], own] for name, own in trials.items()]}
+            for tag, trials in self.by_tag.items()
+        ]
+
+
+def _by_priority(sweep: Sweep) -> list[TrialScore]:
+    """In the leaderboard's order, with the best seed of every config before any second one."""
+    return [score for seeds in zip_longest(*(row.members for row in sweep.board.rows)) for score in seeds if score]
+
+
+def _shrunk(file: bytes, allowance: int) -> str:
+    """A data URL: of the file itself if that is small enough."""
+    from PIL import Image
+
+    image = Image.open(io.BytesIO(file), formats=["PNG", "GIF", "JPEG"])
+    pixels = image.convert("RGBA")
+    if max(image.size) <= _SIDES[0] and len(url := _data_url(file, str(image.format))) <= allowance:
+        return url
+    for side in _SIDES:
+        pixels.thumbnail((side, side))
+        pixels.save(encoded := io.BytesIO(), "WEBP", quality=80, method=2)
+        if len(url := _data_url(encoded.getvalue(), "WEBP")) <= allowance:
+            break
+    return url
+
+
+def _data_url(file: bytes, file_format: str) -> str:
+    return f"data:image/{file_format.lower()};base64,{base64.b64encode(file).decode()}"
