@@ -12,6 +12,7 @@ from tune_loggers.core.names import is_of_this_run
 from tune_loggers.core.options import OptionKeywords, Options, checked_tags
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.existing import first_hparams
+from tune_loggers.loggers.description import Description, checked_description
 from tune_loggers.loggers.run import LoggerClass, Run
 from tune_loggers.loggers.unified import LOGGERS, UnifiedLogger, checked_loggers, start_logger
 from tune_loggers.storage.destination import checked_destination, open_uploaded
@@ -41,6 +42,9 @@ def tf2_logger_creator_factory(
     start_server: bool = False,
     tags: Iterable[str] = (),
     filesystem: Any = None,
+    metric: str | None = None,
+    mode: str | None = None,
+    origin: bool = True,
     **options: Unpack[OptionKeywords],
 ) -> LoggerCreator:
     """A picklable ``creator(config)`` that returns a `UnifiedLogger` of ``loggers``.
@@ -55,6 +59,9 @@ def tf2_logger_creator_factory(
         tags: Labels for the runs. They go into the run record, where ``--where`` finds them, and into
             TensorBoard as text.
         filesystem: A ``pyarrow.fs`` or fsspec file system that ``local_dir`` is on.
+        metric: The flat name of the metric that the runs are judged by, so that no command needs to be told.
+        mode: ``"min"`` or ``"max"``, whichever is better.
+        origin: Record the command, the git commit and diff, the packages' versions and the host.
         **options: The logging options, such as ``exclude`` or ``upload_every``; `Logger` lists them.
     """
     if not isinstance(identifier, str) or not identifier:
@@ -68,6 +75,7 @@ def tf2_logger_creator_factory(
         unique=unique,
         tags=checked_tags(tags),
         options=Options(options).keywords(),
+        description=checked_description(metric, mode, origin),
     )
     creator._destination()
     if start_server:
@@ -80,7 +88,9 @@ def tf2_logger_creator_factory(
 class LoggerCreator:
     """What `tf2_logger_creator_factory` returns. Users' pickles name this class and its attributes."""
 
-    _filesystem: Any = None  # Earlier pickles have none.
+    # Earlier pickles have none of these.
+    _filesystem: Any = None
+    _description = Description(launch=None)
     _has_stored_leftovers = False
 
     def __init__(
@@ -93,6 +103,7 @@ class LoggerCreator:
         unique: bool,
         tags: list[str],
         options: Any,
+        description: Description,
     ) -> None:
         self.local_dir = local_dir
         self.server: TensorBoardServer | None = None
@@ -102,10 +113,12 @@ class LoggerCreator:
         self._unique = unique
         self._tags = tags
         self._options = options
+        self._description = description
 
     def __call__(self, config: Any = None) -> UnifiedLogger:
         options, columns = Options(self._options), HParamColumns()
         name = f"{self._name}_{unique_stamp(random_bytes=4)}" if self._unique else self._name
+        latest: list[str] = []
         if location := self._destination():
             wanted = None if self._unique else is_of_this_run
             directory: Directory = open_uploaded(
@@ -118,7 +131,10 @@ class LoggerCreator:
             for earlier in latest:  # of any identifier, since TensorBoard shows them all in one table
                 columns.fit(first_hparams(earlier))
             _latest[self.local_dir] = os.stat(self.local_dir).st_mtime_ns, [*latest, directory.path][-_RUNS_TO_MATCH:]
-        return start_logger(Run(directory, config, tags=self._tags, hparam_columns=columns), self._loggers, options)
+        run = Run(directory, config, tags=self._tags, hparam_columns=columns)
+        logger = start_logger(run, self._loggers, options)
+        run.describe(self._description, latest[::-1])
+        return logger
 
     def _destination(self) -> Location | None:
         """Where to upload to, if anywhere. The first call also stores what killed runs left of that place."""

@@ -22,6 +22,7 @@ FORMAT, VERSION = "tune_loggers.run", 1
 # The kinds of entry
 OPENED, RESTARTED, CHECKPOINT, ENDED = "opened", "restarted", "checkpoint", "ended"
 AXIS, CONFIGURED, COLUMNS, PARTIAL = "axis", "config", "columns", "partial"
+DESCRIBED, RESUMED = "described", "resumed"
 
 # The causes of a restart
 CONTINUED, REPLAYED, EXPLOITED, RESET = "continued", "replayed", "exploited", "reset"
@@ -115,7 +116,7 @@ class Record:
     @property
     def status(self) -> str:
         """A killed run has no last entry, and so is still running."""
-        entry = self.last(OPENED, RESTARTED, ENDED)
+        entry = self.last(OPENED, RESTARTED, RESUMED, ENDED)
         return str(entry.get("status", RUNNING)) if entry else UNKNOWN
 
     def open_writers(self) -> list[Any]:

@@ -16,12 +16,15 @@ from tune_loggers.core.config import Config
 from tune_loggers.core.hparams import HParamColumns, config_cells
 from tune_loggers.core.names import ITERATION
 from tune_loggers.core.options import OptionKeywords, Options, checked_tags
-from tune_loggers.core.problems import Problems
+from tune_loggers.core.origin import origin_of_this_process
+from tune_loggers.core.problems import Problems, ignoring
 from tune_loggers.formats.record import FAILED, FINISHED, INTERRUPTED, PAUSED
 from tune_loggers.integrations import ray_private
+from tune_loggers.integrations.search_space import described_space
 from tune_loggers.integrations.sweep import PendingTrials, lend_files_at_trial_ends
 from tune_loggers.integrations.trial_run import TrialRun
 from tune_loggers.loggers.csv import CSVLogger
+from tune_loggers.loggers.description import Description, checked_description
 from tune_loggers.loggers.json import JsonLogger
 from tune_loggers.loggers.run import LoggerClass
 from tune_loggers.loggers.tf2 import TF2Logger
@@ -37,7 +40,7 @@ _runs: WeakValueDictionary[int, TrialRun] = WeakValueDictionary()
 
 # What `_start_afresh` sets, and a pickle leaves out.
 _LIVE_STATE = {"_runs", "_left_to_duplicate", "_callback_before", "_watched", "_waiting_for_storage"}
-_LIVE_STATE |= {"_pending", "_columns", "_seen", "_checked_options"}
+_LIVE_STATE |= {"_pending", "_columns", "_seen", "_checked_options", "_told_to_tune"}
 
 
 class _Callback(stock.LoggerCallback):
@@ -49,6 +52,7 @@ class _Callback(stock.LoggerCallback):
     _classes: Sequence[LoggerClass] = ()
     _tags: Sequence[str] = ()
     _has_extras = False
+    _description = Description(launch=None)
 
     def __init__(self, **options: Unpack[OptionKeywords]) -> None:
         # The stock classes' __init__ is skipped: it sets up their files, and one imports torch.
@@ -68,6 +72,7 @@ class _Callback(stock.LoggerCallback):
         self._columns = HParamColumns()
         self._seen: WeakSet[Any] = WeakSet()
         self._checked_options = Options(self._options)
+        self._told_to_tune: Description = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _LIVE_STATE}
@@ -86,6 +91,9 @@ class _Callback(stock.LoggerCallback):
     def setup(self, *args: Any, **info: Any) -> None:
         self._runs, self._is_set_up = {}, True
         self._callback_before = ray_private.callback_before(self)
+        self._told_to_tune = _goal_and_space(self._description)
+        if "launch" in self._description:  # git can answer while Tune starts the first trial.
+            origin_of_this_process(self._description["launch"])
         lend_files_at_trial_ends(lambda trial: _runs.get(id(trial)))
 
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
@@ -169,6 +177,8 @@ class _Callback(stock.LoggerCallback):
             classes = self._classes or ([self._format] if self._format else [])
             follows = bool(run.callbacks) and self._follows(run.callbacks[-1])
             run.join(self, follows, classes, self._checked_options, self._columns)
+            if len(run.callbacks) == 1:
+                run.describe({**self._told_to_tune, **self._description})
         except Exception as error:
             self._relay.report(f"{type(self).__name__} cannot log {trial}", error)
             return None
@@ -190,6 +200,18 @@ class _Callback(stock.LoggerCallback):
 
     def _has_stock(self, *hooks: str) -> bool:
         return all(getattr(getattr(self, hook), "__func__", None) is getattr(_Callback, hook) for hook in hooks)
+
+
+def _goal_and_space(given: Description) -> Description:
+    """What Tune was told. If Ray's private part has changed, only this is lost."""
+    told: Description = {}
+    with ignoring(Exception):
+        metric, mode = ray_private.goal_of_the_sweep()
+        if metric and given.get("metric", metric) == metric:  # Tune's mode says nothing of another metric.
+            told["metric"], told["mode"] = Config({"goal": [metric, mode]}).plain["goal"]
+    with ignoring(Exception):
+        told["search_space"] = described_space(ray_private.space_of_the_sweep())
+    return told
 
 
 def _has_run(trial: Any) -> bool:
@@ -269,7 +291,13 @@ class UsersLoggersCallback(_Callback):
 
 
 def logger_callbacks(
-    *, loggers: Iterable[LoggerClass] = (), tags: Iterable[str] = (), **options: Unpack[OptionKeywords]
+    *,
+    loggers: Iterable[LoggerClass] = (),
+    tags: Iterable[str] = (),
+    metric: str | None = None,
+    mode: str | None = None,
+    origin: bool = True,
+    **options: Unpack[OptionKeywords],
 ) -> list[stock.LoggerCallback]:
     """The callbacks that replace Ray's default loggers: ``RunConfig(callbacks=logger_callbacks())``.
 
@@ -280,6 +308,9 @@ def logger_callbacks(
             are stored with the trial's. A subclass of a built-in logger takes that one's place.
         tags: Labels for every trial. They go into the run record, where ``--where`` finds them, and into
             TensorBoard as text.
+        metric: The flat name of the metric that the trials are judged by. The default is what Tune was told.
+        mode: ``"min"`` or ``"max"``, whichever is better.
+        origin: Record the command, the git commit and diff, the packages' versions and the host.
         **options: The logging options, such as ``exclude`` or ``upload_every``; `Logger` lists them.
     """
     callbacks: list[_Callback] = [
@@ -288,6 +319,7 @@ def logger_callbacks(
         TF2LoggerCallback(**options),
     ]
     further, checked = list(checked_loggers(loggers)), checked_tags(tags)
+    description = checked_description(metric, mode, origin)
     has_extras = any(cls not in (CSVLogger, JsonLogger, TF2Logger) for cls in further)
     for callback in callbacks:
         callback._classes = [
@@ -299,5 +331,6 @@ def logger_callbacks(
         callbacks[-1]._classes = further
     for callback in callbacks:
         callback._relay, callback._tags, callback._has_extras = callbacks[0]._relay, checked, has_extras
+        callback._description = description
         callback._start_afresh()
     return list(callbacks)

@@ -13,6 +13,7 @@ from typing import Any
 import ray
 from ray import tune
 from ray.tune.callback import CallbackList
+from ray.tune.search.sample import Categorical
 
 from tune_loggers.core.errors import error_in_traceback
 from tune_loggers.core.names import DONE
@@ -112,6 +113,41 @@ def callback_before(callback: object) -> object:
     """From a callback's ``setup``: the one that Tune calls just before it, or None."""
     callbacks = getattr(_callback_list(), "_callbacks", [])
     return next((before for before, other in pairwise(callbacks) if other is callback), None)
+
+
+def goal_of_the_sweep() -> tuple[Any, Any]:
+    """From a callback's ``setup``: the metric and the mode, from wherever they were given. Either may be None."""
+    given = _arguments_of_tune_run()
+    owners = [given["scheduler"], getattr(given["search_alg"], "searcher", None)]
+    goals = [
+        (given["metric"], given["mode"]),
+        *((getattr(o, "_metric", None), getattr(o, "_mode", None)) for o in owners),
+    ]
+    metric = next((metric for metric, _ in goals if metric), None)
+    return metric, next((mode for own, mode in goals if mode and own in (metric, None)), None)
+
+
+def space_of_the_sweep() -> Any:
+    """From a callback's ``setup``: the ``param_space``. Tune has put placeholders in it for all that is not data."""
+    given = _arguments_of_tune_run()
+    resolvers = [resolver for some in given["placeholder_resolvers"].values() for resolver in some]
+    originals = {one.get_placeholder(): one._fn if hasattr(one, "_fn") else one._value for one in resolvers}
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, tuple) and all(isinstance(item, str) for item in value) and value in originals:
+            return originals[value]
+        if isinstance(value, Categorical):
+            return Categorical(restored(value.categories))
+        if isinstance(value, dict):
+            return {key: restored(item) for key, item in value.items()}
+        return list(map(restored, value)) if isinstance(value, (list, tuple)) else value
+
+    return restored(given["experiments"][0].spec["config"])
+
+
+def _arguments_of_tune_run() -> dict[str, Any]:
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals.get("__name__") == "ray.tune.tune")
+    return next(dict(frame.f_locals) for frame in frames if frame.f_code.co_name == "run")
 
 
 def _callback_list() -> CallbackList | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import posixpath
@@ -21,6 +22,7 @@ from tune_loggers.core.values import Simplifier
 from tune_loggers.formats.record import CHECKPOINT, REPLAYED
 from tune_loggers.integrations.train_private import Controller
 from tune_loggers.loggers.base import run_of
+from tune_loggers.loggers.description import Description, checked_description
 from tune_loggers.loggers.run import Run
 from tune_loggers.loggers.timeline import Restart
 from tune_loggers.loggers.unified import LOGGERS, start_logger
@@ -41,17 +43,29 @@ class TrainLoggerCallback(UserCallback):
         logger_creator: A function of the config that returns a logger, as from `tf2_logger_creator_factory`.
             Without one, the logs go beside the run's checkpoints in its ``storage_path``.
         average: Log each number's mean over the workers, instead of rank 0's metrics.
+        metric: The flat name of the metric that the runs are judged by, so that no command needs to be told.
+        mode: ``"min"`` or ``"max"``, whichever is better.
+        origin: Record the command, the git commit and diff, the packages' versions and the host.
     """
 
-    def __init__(self, logger_creator: Callable[[Any], Any] | None = None, *, average: bool = False) -> None:
+    def __init__(
+        self,
+        logger_creator: Callable[[Any], Any] | None = None,
+        *,
+        average: bool = False,
+        metric: str | None = None,
+        mode: str | None = None,
+        origin: bool = True,
+    ) -> None:
         if logger_creator is not None and not callable(logger_creator):
             raise TypeError(f"'logger_creator' must be a function of the config, not {logger_creator!r}.")
         self._creator = logger_creator
         self._average = average
+        self._description = checked_description(metric, mode, origin)
         self._fit: _Fit | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(type(self), average=self._average), (self._creator,)
+        return partial(type(self), average=self._average), (self._creator,), {"_description": self._description}
 
     def after_report(self, run_context: Any, metrics: list[dict[str, Any]], checkpoint: Any) -> None:
         merged = _mean([Simplifier().plain(m) for m in metrics]) if self._average else metrics[0]
@@ -62,15 +76,22 @@ class TrainLoggerCallback(UserCallback):
 
     def _fit_of(self, run_context: Any) -> _Fit:
         if self._fit is None or getattr(self._fit.context, "run_id", None) != getattr(run_context, "run_id", None):
-            self._fit = _Fit(run_context, self._creator)
+            self._fit = _Fit(run_context, self._creator, self._description)
         return self._fit
 
 
 class _Fit:
     """One call of ``fit``, as seen in the controller's process."""
 
-    def __init__(self, context: Any, creator: Callable[[Any], Any] | None) -> None:
+    def __init__(self, context: Any, creator: Callable[[Any], Any] | None, description: Description) -> None:
         self.context = context
+        self._description: Description | None = description
+        if isinstance(creators := getattr(creator, "_description", None), dict):  # One of ours describes its own runs.
+            creator, self._description = copy.copy(creator), None
+            both = {**creators, **description}
+            if not ("launch" in creators and "launch" in description):
+                both.pop("launch", None)
+            vars(creator)["_description"] = both
         self._creator = creator or self._log_beside_the_run
         self._problems = Problems()
         self._logger: Any = None
@@ -95,6 +116,8 @@ class _Fit:
         """Create the logger. If that fails, the next report tries again."""
         if self._logger is None:
             self._logger = self._creator(getattr(self.context, "train_loop_config", None) or {})
+            if self._description and (run := run_of(self._logger)):
+                run.describe(self._description)
 
     def report(self, metrics: Mapping[str, Any], checkpoint: Any) -> None:
         self._problems.attempt(self._open)

@@ -28,9 +28,20 @@ from tune_loggers.core.names import (
 )
 from tune_loggers.core.options import Options
 from tune_loggers.core.problems import Problems
-from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, FINISHED, OPENED, PARTIAL, REPLAYED, RESTARTED, Record
+from tune_loggers.formats.record import (
+    CHECKPOINT,
+    EXPLOITED,
+    FINISHED,
+    OPENED,
+    PARTIAL,
+    REPLAYED,
+    RESTARTED,
+    RESUMED,
+    Record,
+)
 from tune_loggers.integrations import ray_private
 from tune_loggers.loggers.csv import CSVLogger
+from tune_loggers.loggers.description import Description
 from tune_loggers.loggers.json import JsonLogger
 from tune_loggers.loggers.run import LoggerClass, Run
 from tune_loggers.loggers.timeline import Restart
@@ -162,6 +173,9 @@ class TrialRun:
             self._backlog.append(lambda: self.run.log(result, self._shares[id(callback)].all_loggers))
         self.run.log(result, share.all_loggers)
 
+    def describe(self, description: Description) -> None:
+        self._do(lambda: self.run.describe(description))
+
     def configure(self, callback: object, config: Any) -> None:
         self._do(self._configure, id(callback), config)
 
@@ -181,6 +195,8 @@ class TrialRun:
             self._restart = Restart(EXPLOITED, path, posixpath.basename(posixpath.dirname(path)))
         elif self._restart is None or self.run.position.restart is self._restart:  # An unrecorded exploit stays one.
             self._restart = Restart(REPLAYED, path, error=self._error) if path or self._has_results else Restart()
+        if self._state == "paused":  # The restart itself is recorded only with the next result.
+            self._do(lambda: self.run.locked(self.run.record.add, RESUMED))
         self._checkpoint, self._error, self._state = checkpoint, None, "starting"
         self._do(lambda restart: self.run.restarting(restart), self._restart)  # noqa: PLW0108
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tune_loggers.core.config import Config
 from tune_loggers.core.names import EVENTS, ITERATION, PROGRESS_FILE, RAY_PREFIX, RECORD_FILE, RESULT_FILE, STEP_KEYS
+from tune_loggers.core.origin import HOST
 from tune_loggers.core.problems import ignoring
 from tune_loggers.core.steps import as_step
 from tune_loggers.formats.axis import steps_after
@@ -25,8 +25,6 @@ from tune_loggers.storage.pieces import join_in_place
 
 if TYPE_CHECKING:
     from tune_loggers.formats.events.existing import ExistingEvents
-
-HOST = os.environ.get("COMPUTERNAME", "") if sys.platform == "win32" else os.uname().nodename
 
 
 class ExistingLogs:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -13,12 +13,24 @@ from google_crc32c import extend
 from tune_loggers.core.config import Config
 from tune_loggers.core.flatten import Row
 from tune_loggers.core.names import EVENTS, PROGRESS_FILE, RESULT_FILE
+from tune_loggers.core.origin import HOST, Origin
 from tune_loggers.core.problems import ignoring
-from tune_loggers.formats.record import CHECKPOINT, CONFIGURED, ENDED, OPENED, PARTIAL, RESTARTED, RecordFile
-from tune_loggers.loggers.existing_logs import HOST, ExistingLogs
+from tune_loggers.formats.record import (
+    CHECKPOINT,
+    CONFIGURED,
+    DESCRIBED,
+    ENDED,
+    OPENED,
+    PARTIAL,
+    RESTARTED,
+    Record,
+    RecordFile,
+)
+from tune_loggers.loggers.description import origin_fields
+from tune_loggers.loggers.existing_logs import ExistingLogs
 from tune_loggers.loggers.timeline import Position, Restart
 from tune_loggers.storage.directory import Directory
-from tune_loggers.storage.lock import process_mark
+from tune_loggers.storage.lock import pid_namespace, process_mark
 from tune_loggers.storage.paths import is_uri
 
 # A config that changes with every result would make a line of each. Then only result.json has it.
@@ -42,6 +54,9 @@ class RecordWriter:
         self._configs_from_results = 0
         #: The checkpoints that this writer saw saved, by path.
         self._checkpoints: dict[str, dict[str, Any]] = {}
+        #: An origin that was recorded before git had answered.
+        self.pending_origin: Origin | None = None
+        self._earlier_records: Iterable[Record] = ()
 
     @cached_property
     def file(self) -> RecordFile:
@@ -61,7 +76,7 @@ class RecordWriter:
 
     def opened(self, existing: ExistingLogs, config: Config, is_joining: bool) -> None:
         """Add an ``opened`` entry. Each callback that joins the run adds one, and only the first has the config."""
-        self._writer |= {"pid": os.getpid(), "started": process_mark(os.getpid())}
+        self._writer |= {"pid": os.getpid(), "started": process_mark(os.getpid()), "namespace": pid_namespace()}
         fields: dict[str, Any] = {"writer": self._writer, "files": self._options}
         if not is_joining:
             self._config, self._configs_from_results = config, 0
@@ -73,6 +88,17 @@ class RecordWriter:
         if not (is_joining or existing.record) and existing.has_events and existing.events.step is not None:
             fields["earlier_events"] = True  # Their rows have no numbers, so the counts below do not show them.
         self.file.add(OPENED, existing.rows | {name: count() for name, count in self._counters.items()}, **fields)
+
+    def described(self, fields: dict[str, Any], origin: Origin | None, earlier: Iterable[Record]) -> None:
+        if origin:
+            self.pending_origin, self._earlier_records = None if origin.is_complete else origin, earlier
+            fields = fields | {"origin": origin_fields(origin, self._directory, earlier)}
+        if fields:
+            self.add(DESCRIBED, (), writer=self._writer["id"], **fields)
+
+    def complete_origin(self) -> None:
+        if self.pending_origin and self.pending_origin.is_complete:
+            self.described({}, self.pending_origin, self._earlier_records)
 
     def configured(self, config: Config, by_result: bool = False) -> None:
         if config is self._config:
@@ -102,11 +128,11 @@ class RecordWriter:
         earlier = {entry.get("path"): entry for entry in existing.record.of_kind(CHECKPOINT)}
         return (earlier | self._checkpoints).get(self.relative(path))
 
-    def ended(self, status: str, error: dict[str, str] | None, stopped: bool, position: Position, closed: bool) -> None:
+    def ended(
+        self, status: str, error: dict[str, str] | None, details: dict[str, Any], position: Position, closed: bool
+    ) -> None:
         writer = {**self._writer, "pid": os.getpid()}  # A forked child that closes leaves its parent's run open.
-        fields: dict[str, Any] = {"writer": writer, "status": status, "closed": closed}
-        if stopped:
-            fields["stopped"] = True
+        fields: dict[str, Any] = {"writer": writer, "status": status, "closed": closed, **details}
         if position.has_results:
             fields |= {"step_key": position.key or None, "step": position.step, "iteration": position.iteration}
         if closed and PROGRESS_FILE in self._counters:

@@ -8,18 +8,21 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from tune_loggers.core import forks
 from tune_loggers.core.config import Config
-from tune_loggers.core.errors import describe_error
+from tune_loggers.core.errors import describe_error, traceback_text
 from tune_loggers.core.flatten import Row, flatten_apart_from_config
 from tune_loggers.core.hparams import HParamColumns
 from tune_loggers.core.options import Options
+from tune_loggers.core.origin import origin_of_this_process
 from tune_loggers.core.problems import raise_if_from_signal
 from tune_loggers.core.values import describe
 from tune_loggers.formats.params import ParamsFiles
 from tune_loggers.formats.record import CONTINUED, FAILED, FINISHED, INTERRUPTED, PARTIAL, PAUSED, UNKNOWN
+from tune_loggers.loggers.description import Description, records_in
 from tune_loggers.loggers.existing_logs import ExistingLogs
 from tune_loggers.loggers.large_values import LargeValues
 from tune_loggers.loggers.record_writer import RecordWriter
@@ -90,7 +93,7 @@ class Run:
         self.position = Position()
         #: Neither is true before the first opening.
         self._is_open = self.is_closed = False
-        self._status: tuple[str, dict[str, str] | None, bool] | None = None
+        self._status: tuple[str, dict[str, str] | None, dict[str, Any]] | None = None
         self._restart = Restart(CONTINUED if self.existing.has_live_writer() else None)
         self._late_step: int | None = None
         self._params = ParamsFiles(directory)
@@ -192,6 +195,8 @@ class Run:
             self._params.write_again()
         elif self._params.retries.held:
             self._params.retries.retry()
+        if self.record.pending_origin:
+            self.record.complete_origin()
         self.directory.written()
         for failure in failures:
             self.problems.report(*failure)
@@ -336,6 +341,14 @@ class Run:
         self._open(ExistingLogs(self.directory))
         self.directory.was_deleted = False
 
+    def describe(self, description: Description, neighbours: Sequence[str] = ()) -> None:
+        """Record the open run's goal and origin. One of the ``neighbours``, which are local runs, may hold the diff."""
+        fields: dict[str, Any] = dict(description)
+        origin = origin_of_this_process(fields.pop("launch")) if "launch" in fields else None
+        if origin:
+            origin.wait_to_start()
+        self.locked(self.record.described, fields, origin, chain([self.existing.record], records_in(neighbours)))
+
     def configure(self, config: Any) -> None:
         """The results from here on come from this config."""
         self.locked(self._configure, config)
@@ -374,7 +387,10 @@ class Run:
         self, status: str, error: BaseException | dict[str, str] | None = None, stopped: bool = False
     ) -> None:
         """Say how the run ended, just before it is closed. It was ``stopped`` if a scheduler or a stopper ended it."""
-        self._status = status, describe_error(error) if isinstance(error, BaseException) else error, stopped
+        details: dict[str, Any] = {"stopped": True} if stopped else {}
+        if isinstance(error, BaseException):
+            details["traceback"], error = traceback_text(error), describe_error(error)
+        self._status = status, error, details
         self._announce(status)
 
     def end_with(self, error: BaseException) -> None:
@@ -386,7 +402,7 @@ class Run:
 
     def pause(self) -> None:
         """Record that the run has paused. It stays open, and goes on with its next restart."""
-        self.locked(self.record.ended, PAUSED, None, False, self.position, False)
+        self.locked(self.record.ended, PAUSED, None, {}, self.position, False)
         self._announce(PAUSED)
 
     def _announce(self, status: str) -> None:
@@ -421,6 +437,9 @@ class Run:
     def _close(self) -> None:
         was_open, self._is_open, self.is_closed = self._is_open, False, True
         if was_open and self._status:
+            if self.record.pending_origin:
+                self.record.pending_origin.wait_to_close()
+                self.record.complete_origin()
             self.record.ended(*self._status, self.position, True)
             self.record.file.close()
         self._large_values.close()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tune_loggers.core.columns import table_of, values_of
-from tune_loggers.core.errors import error_in_traceback
+from tune_loggers.core.errors import error_in_traceback, without_colours
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.names import CONFIG, ITERATION
 from tune_loggers.core.problems import log
@@ -34,6 +34,10 @@ class RayTrial(NamedTuple):
     written: float
     #: That of its last result, and 0 if it has had none.
     iteration: int
+    #: When it began to run, by the driver's clock. None if it had not.
+    started: float | None
+    #: Which of the Tuners that have used the sweep's directory it belongs to, counted from 0.
+    tuner: int = 0
 
 
 class Experiment:
@@ -42,6 +46,10 @@ class Experiment:
     def __init__(self, folder: StoredPath) -> None:
         self.folder = folder
         self.trials: dict[str, RayTrial] = {}
+        #: The metric that Tune was told. The state does not have the mode.
+        self.metric: str | None = None
+        #: From when to when a trial that has no place among the `trials` must have begun to have been forgotten.
+        self._restored: list[tuple[float, float]] = []
         self._stamps: dict[str, Stamp] = {}
         self._states: dict[str, dict[str, RayTrial]] = {}
         self.refresh()
@@ -58,23 +66,50 @@ class Experiment:
         for name in names:
             if stamps[name] != self._stamps.get(name):
                 try:
-                    self._states[name] = _parse_state(self.folder.read(name), stamps[name].modified_ns / 1e9)
+                    state = json.loads(self.folder.read(name))
+                    self._states[name] = _trials_in(state, stamps[name].modified_ns / 1e9)
+                    metric = state.get("runner_data", {}).get("_metric")
+                    self.metric = metric if isinstance(metric, str) else None
                 except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                     if name not in self._states:  # Ray does not write it atomically, so it may be half written.
                         log.warning("%s cannot be read, so some statuses may be out of date.", self.folder / name)
-        self._stamps, self.trials = stamps, {}
+        self._stamps, self.trials, self._restored = stamps, {}, []
         for name in filter(self._states.__contains__, names):
-            self.trials = _followed_by(self.trials, self._states[name])
+            self._follow_with(self._states[name])
+
+    def _follow_with(self, later: dict[str, RayTrial]) -> None:
+        """Take in the state of a later driver, which has either restored the sweep or begun another in its place."""
+        tuners = {trial.trial_id: trial.tuner for trial in self.trials.values()}
+        # A restarted trial keeps its tag and config, and gets an id without the number that a new search would give.
+        restarted = [(t.tag, t.config) for t in later.values() if t.trial_id not in tuners and "_" not in t.trial_id]
+        current = {trial.trial_id for trial in later.values()}
+        continued = [
+            trial.tuner
+            for trial in self.trials.values()
+            if trial.trial_id in current or (trial.status != FINISHED and (trial.tag, trial.config) in restarted)
+        ]
+        tuner = continued[0] if continued else max(tuners.values(), default=-1) + 1
+        left = {name: t for name, t in self.trials.items() if t.trial_id not in current and t.status != PENDING}
+        self.trials = {name: t._replace(status=REPLACED) if t.tuner == tuner else t for name, t in left.items()}
+        self.trials |= {name: trial._replace(tuner=tuner) for name, trial in later.items()}
+        if continued and (starts := [trial.started for trial in later.values() if trial.started]):
+            others = [t.started for t in left.values() if t.started and t.tuner != tuner]
+            self._restored.append((max(others, default=0), max(starts)))
+
+    def has_forgotten(self, started: float) -> bool:
+        """Of a trial that no state lists: whether it began after a killed driver's last state, and before a restore."""
+        return any(start < started < end for start, end in self._restored)
 
 
-def _parse_state(data: bytes, written: float) -> dict[str, RayTrial]:
+def _trials_in(experiment: dict[str, Any], written: float) -> dict[str, RayTrial]:
     trials = {}
-    for state in _trial_states(json.loads(data)):
+    for state in _trial_states(experiment):
         status, tag = _STATUSES.get(state["status"], UNKNOWN), str(state.get("experiment_tag"))
         trial_id, config = str(state["trial_id"]), state.get(CONFIG)
         config = config if isinstance(config, dict) and not _is_pickle(config) else state.get("evaluated_params")
         iteration = int((state.get("last_result") or state.get("_last_result") or {}).get(ITERATION, 0))
-        trial = RayTrial(trial_id, status, tag.partition("@perturbed")[0], dict(config or {}), written, iteration)
+        tag, started = tag.partition("@perturbed")[0], state.get("start_time")
+        trial = RayTrial(trial_id, status, tag, dict(config or {}), written, iteration, started)
         directory = str(state.get("relative_logdir") or state.get("logdir") or trial_id)
         trials[directory.replace("\\", "/").rpartition("/")[2]] = trial
     return trials
@@ -85,22 +120,6 @@ def _trial_states(experiment: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for entry in experiment["trial_data" if "trial_data" in experiment else "checkpoints"]:
         parts = entry if isinstance(entry, list) else [entry]
         yield dict(ChainMap(*(json.loads(part) if isinstance(part, str) else part for part in parts)))
-
-
-def _followed_by(earlier: dict[str, RayTrial], later: dict[str, RayTrial]) -> dict[str, RayTrial]:
-    """A trial that a later state lacks was either restarted as a new trial, or is of an earlier experiment."""
-    if not earlier:
-        return later
-    known = {trial.trial_id for trial in earlier.values()}
-    # A restarted trial keeps its tag and config, and gets an id without the number that a new search would give.
-    restarted = [(t.tag, t.config) for t in later.values() if t.trial_id not in known and "_" not in t.trial_id]
-    current = {trial.trial_id for trial in later.values()}
-    left = {}
-    for name, trial in earlier.items():
-        if trial.trial_id not in current and trial.status != PENDING:
-            is_replaced = trial.status != FINISHED and (trial.tag, trial.config) in restarted
-            left[name] = trial._replace(status=REPLACED) if is_replaced else trial
-    return left | later
 
 
 def _is_pickle(value: Any) -> bool:
@@ -119,11 +138,14 @@ def flat_config(config: Any) -> dict[str, Any]:
     return {name: values_of(table[name])[0] for name in table.column_names}
 
 
-def last_error(trial: StoredPath) -> dict[str, str] | None:
-    """The last of the failures in a trial's ``error.txt``. The trial may have been retried, and succeeded."""
+def last_failure(trial: StoredPath) -> str:
+    """The last traceback in a trial's ``error.txt``. The trial may have been retried, and succeeded."""
     text = trial.read(ERROR_FILE).decode(errors="replace").rpartition("Failure # ")
-    failure = text[2].partition("\n")[2] if text[1] else text[2]
-    return error_in_traceback(failure) if failure.strip() else None
+    return without_colours(text[2].partition("\n")[2] if text[1] else text[2]).strip()
+
+
+def last_error(trial: StoredPath) -> dict[str, str] | None:
+    return error_in_traceback(failure) if (failure := last_failure(trial)) else None
 
 
 class LoggedExploit(NamedTuple):

@@ -2,41 +2,53 @@
 
 from __future__ import annotations
 
+import json
 import posixpath
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from tune_loggers.core.columns import STEP, has_column, is_config, values_of
+from tune_loggers.core.columns import STEP, floats_of, has_column, is_config, values_of
 from tune_loggers.core.names import CONFIG, PARAMS_JSON
 from tune_loggers.core.values import unused_name, valid_text
-from tune_loggers.formats import record
 from tune_loggers.formats.record import (
     ENDED,
     FAILED,
     FINISHED,
     INTERRUPTED,
     OPENED,
+    PAUSED,
     REPLACED,
     RESTARTED,
+    RESUMED,
     RUNNING,
     UNKNOWN,
+    Record,
 )
 from tune_loggers.reading.configs import params_of
 from tune_loggers.reading.experiment import PENDING, Experiment, RayTrial, flat_config, last_error
 from tune_loggers.reading.runs import ERROR_FILE, StoredRun
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial, recorded_results
+from tune_loggers.storage.lock import is_running
 
 Config = dict[str, Any]
 
-STATUSES = (RUNNING, record.PAUSED, PENDING, FINISHED, FAILED, INTERRUPTED, REPLACED, UNKNOWN)
+STATUSES = (RUNNING, PAUSED, PENDING, FINISHED, FAILED, INTERRUPTED, REPLACED, UNKNOWN)
 #: The columns that `Statuses` looks at, where a trial has them.
 STATUS_COLUMNS = frozenset({"done", "timestamp", "trial_id"})
+
+# A bucket can be a minute behind, and a trial may load its data for long before its first result.
+_STALLED_PACES, _STALLED_SECONDS, _STALLED_WITHOUT_RESULTS_SECONDS = 5, 120, 3600
+# Another machine's process cannot be seen. After this long, and as many paces, nothing shows that it still runs.
+_LOST_PACES, _LOST_SECONDS = 20, 86400
 
 
 @dataclass(eq=False)
@@ -67,6 +79,35 @@ class TrialInfo:
     stopped_early: bool = False
     #: The nested config that it was started with. Its results' own may differ, since RLlib fills in defaults.
     given_config: Any = None
+    record: Record = field(default_factory=Record)
+    #: When it began, in seconds since 1970; and the longest time between two results, or else the usual one.
+    started: float | None = None
+    pace: float = 0
+    #: Whether its process has gone without closing it.
+    is_dead: bool = False
+    #: See `RayTrial.tuner`.
+    tuner: int | None = None
+
+    @property
+    def nested_config(self) -> dict[str, Any]:
+        """As it was given or, where no file has that, as the results had it."""
+        if isinstance(self.given_config, dict) and self.given_config:
+            return self.given_config
+        nested: dict[str, Any] = {}
+        for key, value in self.first_config.items():
+            *above, name = key.split("/")[1:]
+            inner = reduce(lambda outer, part: outer.setdefault(part, {}), above, nested)
+            inner[name] = value
+            with suppress(ValueError):  # Lists are JSON text in a flat config.
+                inner[name] = json.loads(value) if isinstance(value, str) and value.startswith("[") else value
+        return nested
+
+    def is_stalled(self, limit: float | None = None) -> bool:
+        """Whether it is dead, or has been silent for ``limit`` seconds. The default follows from its own pace."""
+        if self.status != RUNNING:
+            return self.is_dead
+        own = max(_STALLED_PACES * self.pace, _STALLED_SECONDS) if self.results else _STALLED_WITHOUT_RESULTS_SECONDS
+        return _silence(self) > (own if limit is None else limit)
 
     @property
     def is_sound(self) -> bool:
@@ -98,8 +139,14 @@ class Statuses:
     def describe(self, run: StoredRun, trial: Trial | None, unreadable: str | None = None) -> TrialInfo:
         """The same object as last time, unless something has changed."""
         owner = _owner(run, trial) if trial else run
-        rays = self._experiment(owner).trials.get(posixpath.basename(owner.directory))
+        experiment = self.experiment(owner)
+        rays = experiment.trials.get(posixpath.basename(owner.directory))
+        first_opened = next(owner.record.of_kind(OPENED), {})
         status = _status(owner, rays, trial)
+        if not rays and first_opened.get("trial_id") and experiment.has_forgotten(first_opened.get("time", 0)):
+            status = REPLACED
+        is_alive = _is_alive(owner.record) if status in (RUNNING, PAUSED) else None
+        status = INTERRUPTED if is_alive is False else status
         sources = (status, len(owner.record.entries), len(owner.folder.stamps), unreadable, trial and id(trial.table))
         known = self._known.get(run.name)
         if known and known[0] == sources and (trial is None or self._tables.get(run.name) is trial.table):
@@ -118,6 +165,14 @@ class Statuses:
             info.given_config = opened.get(CONFIG) or params_of(run) or info.given_config
             info.first_config = info.config = flat_config(info.given_config)
         info.missing_results = _missing_results(run, rays if owner is run else None, trial, status)
+        info.record, info.tuner, info.is_dead = owner.record, rays.tuner if rays else None, is_alive is False
+        info.started = first_opened.get("time") or (rays and rays.started) or info.started
+        if info.results and info.updated and info.started and not info.pace:
+            info.pace = max(info.updated - info.started, 0) / info.results
+        if info.is_dead:
+            info.error = "its process ended without closing it"
+        elif status == RUNNING and not is_alive and _silence(info) > max(_LOST_PACES * info.pace, _LOST_SECONDS):
+            info.status, info.is_dead, info.error = UNKNOWN, True, "it was never closed, and has long been silent"
         if unreadable:
             info.results, info.error = None, f"cannot be read: {unreadable}"
         self._known[run.name] = sources, info
@@ -140,7 +195,7 @@ class Statuses:
                     self._known[shown] = (rays.status,), info
                 yield self._known[shown][1]
 
-    def _experiment(self, run: StoredRun) -> Experiment:
+    def experiment(self, run: StoredRun) -> Experiment:
         path = run.directory.rpartition("/")[0]
         if path not in self._experiments:
             self._experiments[path] = Experiment(run.folder.parent)
@@ -173,7 +228,7 @@ def _status(run: StoredRun, rays: RayTrial | None, trial: Trial | None) -> str:
     if rays and not trial and status in (RUNNING, UNKNOWN):
         rays = rays._replace(status=_status_without_results(rays))
     if status == RUNNING:  # A writer that was killed never said how it ended, but Ray may have seen it since.
-        since = run.record.last(OPENED, RESTARTED).get("time", 0)
+        since = run.record.last(OPENED, RESTARTED, RESUMED).get("time", 0)
         has_ended = rays and rays.status in (FINISHED, FAILED, INTERRUPTED) and rays.written > since
         return rays.status if rays and has_ended else RUNNING
     if status != UNKNOWN:
@@ -185,6 +240,21 @@ def _status(run: StoredRun, rays: RayTrial | None, trial: Trial | None) -> str:
     if trial and rays and rays.status == PENDING and (_last_written(run) or 0) > rays.written:
         return RUNNING
     return rays.status if rays else UNKNOWN
+
+
+def _is_alive(record: Record) -> bool | None:
+    """Whether a process that has the run open still exists. None if this machine cannot tell."""
+    writers = [writer if isinstance(writer, dict) else {} for writer in record.open_writers()]
+    verdicts = {is_running(writer.get("pid"), writer.get("started"), writer.get("namespace")) for writer in writers}
+    return True if True in verdicts else False if verdicts == {False} else None
+
+
+def _silence(info: TrialInfo) -> float:
+    """Seconds since its last result, or since it was opened or resumed after that."""
+    last = info.record.last(OPENED, RESUMED)
+    is_after_the_results = max(last.get("rows", {}).values(), default=0) >= (info.results or 0)
+    since = max(info.updated or 0, last.get("time", 0) if is_after_the_results else 0) or info.started
+    return time.time() - since if since else 0
 
 
 def _status_without_results(rays: RayTrial) -> str:
@@ -231,6 +301,9 @@ def _add_progress(info: TrialInfo, trial: Trial) -> None:
     info.first_config, info.config = config_at(table, 0), config_at(table, table.num_rows - 1)
     trial_id, stamp = _last(table, "trial_id"), _last(table, "timestamp")
     info.trial_id = info.trial_id or (trial_id if isinstance(trial_id, str) else None)
+    if isinstance(stamp, (int, float)) and 1e9 < stamp < 1e10:
+        stamps = floats_of(table["timestamp"])
+        info.started, info.pace = float(np.nanmin(stamps)), float(np.fmax.reduce(np.diff(stamps), initial=0))
     # Ray's own stamp survives copying the sweep, which a file's time may not.
     if trial_id and isinstance(stamp, (int, float)) and 1e9 < stamp < 1e10:
         info.updated = stamp

@@ -82,6 +82,24 @@ def process_mark(pid: int) -> str | None:
     return _own_mark(pid) if pid == forks.pid else _read_mark(pid)
 
 
+@lru_cache(maxsize=1)
+def pid_namespace() -> str | None:
+    """Two processes with the same one, on Linux, mean the same by a process id. Containers each have their own."""
+    with ignoring(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{boot.read(8)}.{os.stat('/proc/self/ns/pid').st_ino}"
+    return None
+
+
+def is_running(pid: object, mark: object, namespace: object) -> bool | None:
+    """Whether the process that had this id, mark and namespace still runs. None where that cannot be seen from here."""
+    own = pid_namespace()
+    if not (own and type(pid) is int and isinstance(mark, str) and mark.startswith(own.partition(".")[0])):
+        return None
+    # Earlier records name no namespace. Where /proc hides other users' processes, a mark is empty.
+    now = process_mark(pid) if namespace in (own, None) else ""
+    return None if now == "" else now == mark
+
+
 def _read_mark(pid: int) -> str | None:
     if sys.platform == "win32":  # There, os.kill would end the process.
         return "" if pid == forks.pid else None

@@ -1,0 +1,162 @@
+"""Which code this process runs, and how it was started. No environment variable or untracked file is recorded."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import re
+import sys
+import threading
+import time
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from tune_loggers.core import forks
+from tune_loggers.core.secrets import masked_command
+from tune_loggers.core.values import valid_text
+
+HOST = os.environ.get("COMPUTERNAME", "") if sys.platform == "win32" else os.uname().nodename
+
+_MAX_DIFF_BYTES = 1_000_000
+_MAX_BYTES_READ = 32 * _MAX_DIFF_BYTES
+_NOTE_BYTES = 200
+_START_SECONDS, _CLOSE_SECONDS, _GIT_SECONDS = 0.05, 1.0, 120
+# Whatever the user's settings, `git apply` must take it.
+_DIFF = (
+    "diff HEAD --binary --no-color --no-ext-diff --no-textconv --submodule=short -U3 --src-prefix=a/ --dst-prefix=b/"
+)
+
+
+def this_launch() -> dict[str, Any]:
+    """The ``command`` and ``directory`` of this process, and the directory of its ``code``."""
+    launch: dict[str, Any] = {"command": None, "directory": None, "code": None}
+    with suppress(OSError):  # The directory may have been deleted.
+        launch["directory"] = launch["code"] = os.getcwd()
+    if not _is_ray_worker():
+        launch["command"] = list(map(valid_text, masked_command(sys.orig_argv)))
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        # A launcher, such as torchrun or a notebook's kernel, is not the user's code.
+        if script and os.path.isfile(script) and not os.path.abspath(script).startswith(sys.prefix + os.sep):
+            launch["code"] = os.path.dirname(os.path.abspath(script))
+    return launch
+
+
+def _is_ray_worker() -> bool:
+    return "".join(sys.argv[:1]).endswith("default_worker.py")
+
+
+def origin_of_this_process(drivers_launch: dict[str, Any] | None) -> Origin:
+    """Gathered once. A Ray worker was not started by the user, so it goes by the launch of its driver."""
+    origin = _origin(forks.pid)
+    origin.begin(drivers_launch if drivers_launch and _is_ray_worker() else None)
+    return origin
+
+
+@cache
+def _origin(pid: int) -> Origin:
+    return Origin()
+
+
+class Origin:
+    """git is asked in a thread, since it can take long in a large repository, or hang."""
+
+    def __init__(self) -> None:
+        #: They are complete once `is_complete`.
+        self.fields: dict[str, Any] = {}
+        #: Of the tracked files, against the commit. None while it is not known.
+        self.diff: bytes | None = None
+        self._done = threading.Event()
+        self._began_at: float | None = None
+        self._has_waited_to_close = False
+
+    def begin(self, launch: dict[str, Any] | None) -> None:
+        if self._began_at is not None:
+            return
+        self._began_at, launch = time.monotonic(), launch or this_launch()
+        self.fields = {
+            "command": launch["command"],
+            "directory": launch["directory"] and valid_text(launch["directory"]),
+        }
+        self.fields |= {"commit": None, "branch": None, "python": sys.version.split()[0], "host": HOST}
+        try:
+            threading.Thread(target=self._ask_git, args=[launch], name="tune_loggers git", daemon=True).start()
+        except RuntimeError:  # Python is exiting, or has no thread left.
+            self._done.set()
+        self.fields["packages"] = _loaded_packages()
+
+    @property
+    def is_complete(self) -> bool:
+        return self._done.is_set()
+
+    def wait_to_start(self) -> None:
+        self._done.wait(max((self._began_at or 0) + _START_SECONDS - time.monotonic(), 0))
+
+    def wait_to_close(self) -> None:
+        """Only the first run that closes waits."""
+        if not self._has_waited_to_close:
+            self._has_waited_to_close = True
+            self._done.wait(_CLOSE_SECONDS)
+
+    def _ask_git(self, launch: dict[str, Any]) -> None:
+        for directory in filter(None, dict.fromkeys([launch["code"], launch["directory"]])):
+            if head := _git(directory, "rev-parse --show-toplevel HEAD --abbrev-ref HEAD"):
+                top, commit, branch = os.fsdecode(head).rstrip("\n").rsplit("\n", 2)
+                self.fields.update(commit=commit, branch=None if branch == "HEAD" else valid_text(branch))
+                diff = _git(top, _DIFF)
+                self.diff = diff and _cut(diff)
+                break
+        self._done.set()
+
+
+def _git(directory: str, arguments: str) -> bytes | None:
+    """What git prints, or None if it fails. It takes no lock, so that it cannot get in the way of the user's own."""
+    import subprocess
+
+    command, nothing = ["git", "--no-optional-locks", *arguments.split()], subprocess.DEVNULL
+    with (
+        suppress(OSError, RuntimeError),
+        subprocess.Popen(command, cwd=directory, stdin=nothing, stdout=subprocess.PIPE, stderr=nothing) as git,
+    ):
+        assert git.stdout is not None
+        timer = threading.Timer(_GIT_SECONDS, git.kill)
+        timer.daemon = True
+        timer.start()
+        atexit.register(git.kill)
+        output = git.stdout.read(_MAX_BYTES_READ)
+        timer.cancel()
+        if len(output) == _MAX_BYTES_READ or git.wait() == 0:
+            return output
+    return None
+
+
+def _cut(diff: bytes) -> bytes:
+    """Whole files are left out, so that the rest still applies."""
+    if len(diff) <= _MAX_DIFF_BYTES:
+        return diff
+    files = re.split(rb"(?m)^(?=diff --git )", diff)[1:]
+    kept, room = [], _MAX_DIFF_BYTES - _NOTE_BYTES
+    for file in files[: -1 if len(diff) == _MAX_BYTES_READ else None]:  # The last one may be only a start.
+        if len(file) <= room:
+            kept.append(file)
+            room -= len(file)
+    note = f"This diff was cut to 1 MB: it lacks the changes to at least {len(files) - len(kept)} file(s).\n"
+    return b"".join([note.encode(), *kept])
+
+
+def _loaded_packages() -> dict[str, str]:
+    """By the name that they are imported under. Asking `importlib.metadata` for these would take a second."""
+    installed = {}
+    for directory in reversed(sys.path):
+        with suppress(OSError):
+            for name in os.listdir(directory) if directory.endswith("-packages") else ():
+                if name.endswith(".dist-info"):
+                    package, _, version = name.removesuffix(".dist-info").partition("-")
+                    installed[package.lower()] = version
+    versions = {}
+    for name, module in list(sys.modules.items()):
+        if "." not in name and not name.startswith("_") and name not in sys.stdlib_module_names:
+            own = getattr(module, "__dict__", {}).get("__version__")  # Plain `getattr` could start a lazy import.
+            if version := (own if isinstance(own, str) else installed.get(name.lower(), "")):
+                versions[name] = valid_text(version)
+    return dict(sorted(versions.items()))
