@@ -13,7 +13,8 @@ SECTIONS = {
     "Logging": "logger_callbacks tf2_logger_creator_factory Trainable attach TrainLoggerCallback "
     "CSVLoggerCallback JsonLoggerCallback TF2LoggerCallback",
     "Questions and outputs": "read_results read_trials list_metrics summarize_results parameter_importance "
-    "read_lineage report_results export_results plot_results TensorBoardServer",
+    "read_lineage list_sweeps describe_trial compare_trials suggest_space tabulate_results "
+    "report_results export_results plot_results TensorBoardServer",
     "Loggers": "Logger Row Run UnifiedLogger CSVLogger JsonLogger TF2Logger LOGGERS to_tf_values",
     "Writers": "SummaryWriter DistributedWriter TensorWriter TensorReader Mode",
 }
@@ -22,13 +23,8 @@ GIVEN = {"Row": ["get", "items"], "Run": ["options_for", "warn"]}
 
 INTRODUCTION = """# API reference
 
-Import every name from `tune_loggers`; its submodules are not public. `help()` shows the same text.
-
-```python
-import tune_loggers
-
-help(tune_loggers.logger_callbacks)
-```
+Import every name from `tune_loggers`; its submodules are not public. This page has each signature and purpose, and
+`help()` describes every argument. The logging options are under [Logging](logging.md#options).
 """
 
 _FIELDS = re.compile(r"^(Args|Attributes):\n((?: {4}.*\n?)+)", re.MULTILINE)
@@ -63,26 +59,36 @@ def call(name, function):
     )
 
 
-def markdown(docstring):
-    docstring = inspect.cleandoc(docstring).partition(">>>")[0].replace("``", "`") + "\n"
+def prose(docstring):
+    """Without the arguments and the examples."""
+    text = _FIELDS.sub("", inspect.cleandoc(docstring).partition(">>>")[0] + "\n").replace("``", "`")
+    return re.sub(r"^(Returns|Raises):\n {4}", r"\1: ", text, flags=re.MULTILINE).strip()
 
-    def table(found):
-        rows = (f"| `{name}` | {text.replace('|', '&#124;')} |\n" for name, text in fields(found[0]).items())
-        return f"| {'Argument' if found[1] == 'Args' else 'Attribute'} | Meaning |\n| --- | --- |\n{''.join(rows)}"
 
-    return re.sub(r"^(Returns|Raises):\n {4}", r"\1: ", _FIELDS.sub(table, docstring), flags=re.MULTILINE).strip()
+def first_paragraph(text):
+    return " ".join(text.partition("\n\n")[0].split())
 
 
 def entry(name):
     value = getattr(tune_loggers, name)
     if name == "LOGGERS":
         return "### LOGGERS\n\nA creator's default formats: `(CSVLogger, TF2Logger)`."
-    parts = [f"### {name}", *([] if name in (*GIVEN, "Mode") else [f"`{call(name, value)}`"]), markdown(value.__doc__)]
+    parts = [f"### {name}", *([] if name in (*GIVEN, "Mode") else [f"`{call(name, value)}`"]), prose(value.__doc__)]
     if name == "Mode":
         parts.append(", ".join(f"`{mode.name}`" for mode in value))
-    for key, method in methods(name).items():
-        parts += [f"**`.{call(key, method) if callable(method) else key}`**", markdown(method.__doc__)]
-    return "\n\n".join(parts)
+    if name in GIVEN:
+        parts.append(
+            "\n".join(f"- `.{key}`: {text}" for key, text in fields(inspect.cleandoc(value.__doc__)).items()).replace(
+                "``", "`"
+            )
+        )
+    if name != "SummaryWriter":  # Its methods are torch's and tensorboardX's.
+        own = (
+            (call(key, method) if callable(method) else key, prose(method.__doc__))
+            for key, method in methods(name).items()
+        )
+        parts.append("\n".join(f"- `.{key}`: {first_paragraph(text)}" for key, text in own))
+    return "\n\n".join(filter(None, parts))
 
 
 def page():

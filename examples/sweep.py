@@ -15,7 +15,7 @@ import numpy as np
 import ray
 from ray import tune
 
-from tune_loggers import logger_callbacks, report_results
+from tune_loggers import logger_callbacks, report_results, summarize_results
 
 
 def train(config):
@@ -37,17 +37,18 @@ if __name__ == "__main__":
     results = tune.Tuner(
         train,
         param_space={"lr": tune.grid_search([0.01, 0.03, 0.1, 0.3]), "seed": tune.grid_search([0, 1])},
-        tune_config=tune.TuneConfig(reuse_actors=True),
+        tune_config=tune.TuneConfig(metric="loss", mode="min", reuse_actors=True),
         run_config=tune.RunConfig(storage_path=str(directory), callbacks=logger_callbacks(), verbose=0),
     ).fit()
 
     command, logs = Path(sys.executable).with_name("tune-loggers"), results.experiment_path
-    print(f"\nBest config: {results.get_best_result('loss', 'min').config}")
+    # Not results.get_best_result(), which picks one lucky seed by its last value.
+    print(f"\n{summarize_results(logs, over='seed').attrs['verdict']}")
     print(f"The logs are in {logs}")
     print(f"View them:   {shlex.join([str(command), 'board', logs])}")
-    print(f"Rank them:   {shlex.join([str(command), 'summary', logs])} --metric loss --mode min --over seed")
+    print(f"Rank them:   {shlex.join([str(command), 'summary', logs])} --over seed")
     try:
-        report = report_results(logs, "loss", "min", Path(logs, "report.html"), over="seed")
+        report = report_results(logs, output=Path(logs, "report.html"), over="seed")
         print(f"Open the report: {report.path}")
     except ImportError as error:  # It says what to install.
         print(error)

@@ -1,5 +1,8 @@
+import itertools
 import os
 import pty
+import re
+import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -8,6 +11,8 @@ import pytest
 from support import cli as in_process
 from support import files
 from support.logs import iterations, log
+
+from tune_loggers import tf2_logger_creator_factory
 
 COMMAND = [sys.executable, "-m", "tune_loggers"]
 
@@ -131,3 +136,24 @@ def test_a_closed_pipe_is_no_error(tmp_path):
         export.stdout.readline()
         export.stdout.close()
         assert export.stderr.read() == b""
+
+
+def test_each_help_ends_with_two_examples_that_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for sweep in ("exp", "baseline"):
+        for number, (lr, env, seed) in enumerate(itertools.product((0.1, 0.2), "ab", (0, 1))):
+            creator = tf2_logger_creator_factory(
+                f"trial_{number:05d}", f"runs/{sweep}", unique=False, metric="loss", mode="min"
+            )
+            with creator({"lr": lr, "env": env, "seed": seed}) as logger:
+                for result in iterations(1, 2, 3, acc=lr + seed / 100):
+                    logger.on_result(result)
+    names = re.findall(r"^  (\w+) ", in_process.call("--help").stdout.partition("Commands:")[2], re.MULTILINE)
+    assert len(names) == 14
+    for name in names:
+        *_, title, first, second = in_process.call(name, "--help").stdout.splitlines()
+        assert title.strip() == "Examples:"
+        for _, *words in map(shlex.split, (first, second)):
+            never_ends = name == "board" or "--watch" in words
+            done = in_process.call(*words, *["--help"] * never_ends)
+            assert (words[0], done.returncode) == (name, 0), done.stderr

@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from tune_loggers.outputs.plot import plot_results
     from tune_loggers.outputs.ranking import parameter_importance, read_lineage, summarize_results
     from tune_loggers.outputs.report import report_results
+    from tune_loggers.outputs.suggest import suggest_space
+    from tune_loggers.outputs.sweeps import compare_trials, describe_trial, list_sweeps
+    from tune_loggers.outputs.table import tabulate_results
     from tune_loggers.outputs.trials import list_metrics, read_results, read_trials
     from tune_loggers.reading.tensors import TensorReader
     from tune_loggers.writers.summary_writer import SummaryWriter
@@ -58,8 +61,11 @@ __all__ = [
     "Trainable",
     "UnifiedLogger",
     "attach",
+    "compare_trials",
+    "describe_trial",
     "export_results",
     "list_metrics",
+    "list_sweeps",
     "logger_callbacks",
     "parameter_importance",
     "plot_results",
@@ -67,7 +73,9 @@ __all__ = [
     "read_results",
     "read_trials",
     "report_results",
+    "suggest_space",
     "summarize_results",
+    "tabulate_results",
     "tf2_logger_creator_factory",
     "to_tf_values",
 ]
@@ -89,6 +97,9 @@ _MODULES = {
     "loggers.unified": ["LOGGERS", "UnifiedLogger"],
     "outputs.export": ["export_results"],
     "outputs.report": ["report_results"],
+    "outputs.sweeps": ["compare_trials", "describe_trial", "list_sweeps"],
+    "outputs.suggest": ["suggest_space"],
+    "outputs.table": ["tabulate_results"],
     "outputs.trials": ["list_metrics", "read_results", "read_trials"],
     "outputs.plot": ["plot_results"],
     "outputs.ranking": ["parameter_importance", "read_lineage", "summarize_results"],

@@ -270,7 +270,7 @@ def joined(ranges: Sequence[RowRange]) -> pa.Table:
     return with_config_last(concatenate([rows.table for rows in ranges]))
 
 
-def find_trial(wanted: str, trials: Sequence[TrialInfo]) -> TrialInfo:
+def find_trial(wanted: str, trials: Sequence[TrialInfo], needs_results: bool = True) -> TrialInfo:
     """By its name, its id, or a part of its name that no other has."""
     found = [trial for trial in trials if trial.name == wanted]
     found = found or [t for t in trials if wanted in (t.trial_id, t.folder.name, f"{t.sweep}/{t.trial_id}")]
@@ -279,9 +279,9 @@ def find_trial(wanted: str, trials: Sequence[TrialInfo]) -> TrialInfo:
         raise ValueError(f"Several trials match {wanted!r}: {listed([trial.name for trial in found])}.")
     if not found:
         raise ValueError(f"There is no trial {wanted!r}.{suggestion(wanted, (t.trial_id or t.name for t in trials))}")
-    if found[0].results is None:
+    if needs_results and found[0].results is None:
         raise ValueError(f"{found[0].name} {found[0].error}")  # The error begins with "cannot be read".
-    if not found[0].results:
+    if needs_results and not found[0].results:
         raise ValueError(f"{found[0].name} has no results{f': {found[0].error}' if found[0].error else '.'}")
     return found[0]
 

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.leaderboard import Candidate
 from tune_loggers.analysis.names import listed
 from tune_loggers.analysis.scores import Curve, TrialScore
-from tune_loggers.analysis.seeds import Group, ShownKeys
+from tune_loggers.analysis.seeds import SWEEP, Group, ShownKeys
 from tune_loggers.analysis.statistics import Moments, on_grid
 from tune_loggers.analysis.sweep import Sweep
 from tune_loggers.analysis.text import spelt_out
@@ -28,9 +27,17 @@ from tune_loggers.reading.statuses import TrialInfo
 class Series(NamedTuple):
     """What one line stands for: a trial, or the trials of a group that go into its mean."""
 
-    label: str
+    name: str
     members: Sequence[TrialScore]
     is_mean: bool
+    #: ``n``, ``failed`` and ``diverged``.
+    counts: dict[str, int]
+    #: Its value of the key that has a panel for each.
+    facet: Any = None
+
+    @property
+    def label(self) -> str:
+        return label_of(self.name, [self])
 
 
 class Line(NamedTuple):
@@ -47,20 +54,32 @@ class Line(NamedTuple):
         return np.insert(self.steps.astype(float), self.breaks, np.nan), np.insert(self.values, self.breaks, np.nan)
 
 
-def series_of(sweep: Sweep) -> list[Series]:
-    """In the leaderboard's order."""
+def series_of(sweep: Sweep, facet: str | None = None) -> list[Series]:
+    """In the leaderboard's order. The key ``facet`` has panels of its own, so the labels leave it out."""
     if not sweep.grouping:
-        return _trials(sweep)
+        return _trials(sweep, facet)
     warn_of_diverged_seeds(sweep)
-    return [group_series(row.name, row, sweep.criterion.metrics) for row in sweep.board.rows]
+    series = []
+    for row in sweep.board.rows:
+        members = [member for member in row.members if member.trial.is_sound]
+        count = sum(any(np.isfinite(m.curves[name].values).any() for name in sweep.criterion.metrics) for m in members)
+        config = {key: value for key, value in row.config.items() if key != facet}
+        name = sweep.grouping.name(row.members[0].trial, config, facet != SWEEP) if facet else row.name
+        counts = {"n": count, "failed": row.figures["failed"], "diverged": row.flags["diverged"]}
+        series.append(Series(spelt_out(name), members, True, counts, sweep.values_of(row).get(facet or "")))
+    return series
 
 
-def group_series(name: str, row: Candidate, metrics: Sequence[str]) -> Series:
-    members = [member for member in row.members if member.trial.is_sound]
-    count = sum(any(np.isfinite(member.curves[metric].values).any() for metric in metrics) for member in members)
-    losses = {"failed": row.figures["failed"], "diverged": row.flags["diverged"]}
-    lost = "".join(f", {number} {fate}" for fate, number in losses.items() if number)
-    return Series(f"{spelt_out(name)} (n={count}{lost})", members, True)
+def label_of(name: str, alike: Sequence[Series]) -> str:
+    """A legend's entry for series of one name, each in a panel of its own: how many seeds, and how many were lost."""
+    lost = {fate: sum(series.counts[fate] for series in alike) for fate in ("failed", "diverged")}
+    if not alike[0].is_mean:
+        remarks = [fate if len(alike) == 1 else f"{count} {fate}" for fate, count in lost.items() if count]
+    else:
+        sizes = sorted({series.counts["n"] for series in alike})
+        remarks = [f"n={sizes[0]}" + (f" to {sizes[-1]}" if len(sizes) > 1 else "")]
+        remarks += [f"{count} {fate}" for fate, count in lost.items() if count]
+    return f"{name} ({', '.join(remarks)})" if remarks else name
 
 
 def warn_of_diverged_seeds(sweep: Sweep) -> None:
@@ -72,29 +91,31 @@ def warn_of_diverged_seeds(sweep: Sweep) -> None:
             log.warning(message, metric, listed([sweep.short_names[trial.name] for trial in lost]))
 
 
-def _trials(sweep: Sweep) -> list[Series]:
+def _trials(sweep: Sweep, facet: str | None) -> list[Series]:
     scores, names = [row.members[0] for row in sweep.board.rows if row.members[0].trial.results], sweep.short_names
     if replaced := [names[score.trial.name] for score in scores if score.trial.status == REPLACED]:
         log.info("Not drawn, since Tune replaced them: %s.", listed(replaced))
     trials = [score.trial for score in scores if score.trial.status != REPLACED]
-    keys = ShownKeys(trials * 2, [trial.first_config for trial in trials] + [trial.config for trial in trials])
-    has_sweeps = len({trial.sweep for trial in trials}) > 1
-    uses = Counter((trial.sweep, keys.label(trial, trial.config)) for trial in trials)
+    configs = [trial.first_config for trial in trials] + [trial.config for trial in trials]
+    keys = ShownKeys(trials * 2, [{key: value for key, value in own.items() if key != facet} for own in configs])
+    has_sweeps = len({trial.sweep for trial in trials}) > 1 and facet != SWEEP
+    facets = {trial: trial.sweep if facet == SWEEP else trial.first_config.get(facet or "") for trial in trials}
+    uses = Counter((trial.sweep, facets[trial], keys.label(trial, trial.config)) for trial in trials)
     series = []
     for score in scores:
         trial, name = score.trial, names[score.trial.name]
         if trial.status == REPLACED:
             continue
         if not (config := keys.label(trial, trial.config)):
-            text = name
+            text = "each trial" if facet and uses[trial.sweep, facets[trial], config] == 1 else name
         elif score.has_exploits or keys.label(trial, trial.first_config) != config:  # No one config made this line.
             text = f"{name} (last: {config})"
-        elif uses[trial.sweep, config] > 1:
+        elif uses[trial.sweep, facets[trial], config] > 1:
             text = f"{config} ({name})"
         else:
             text = f"{trial.sweep}: {config}" if has_sweeps else config
-        fate = " (failed)" if not trial.is_sound else " (diverged)" if score.diverged else ""
-        series.append(Series(spelt_out(text + fate), [score], False))
+        counts = {"n": 1, "failed": int(not trial.is_sound), "diverged": int(trial.is_sound and score.diverged)}
+        series.append(Series(spelt_out(text), [score], False, counts, facets[trial]))
     return series
 
 
@@ -121,14 +142,30 @@ def _smoothed(values: NDArray[np.float64], weight: float) -> NDArray[np.float64]
 
 def mean_line(lines: Sequence[Line]) -> Line:
     """Each trial is interpolated between its own steps, and not extended beyond them."""
-    grid = np.unique(np.concatenate([np.empty(0, np.int64), *(line.steps for line in lines)]))
+    grid, rows = _interpolated(lines)
     moments = Moments(len(grid))
-    for line in lines:
-        if line.steps.size:
-            placed = on_grid(line.steps, line.values, grid)
-            logged = ~np.isnan(placed)
-            moments.add(np.interp(grid, grid[logged], placed[logged], left=np.nan, right=np.nan))
+    for row in rows:
+        moments.add(row)
     return Line(grid, moments.mean, np.empty(0, np.intp), np.empty(0, np.intp), moments)
+
+
+def median_line(series: Series, metric: str, smooth: float) -> tuple[Line, tuple[Any, Any]]:
+    """Like `mean_line`, with the lower and the upper quartile."""
+    grid, rows = _interpolated([trial_line(member.curves[metric], smooth) for member in series.members])
+    low, median, high = np.nanquantile(list(rows), [0.25, 0.5, 0.75], axis=0) if grid.size else np.empty((3, 0))
+    return Line(grid, median, np.empty(0, np.intp), np.empty(0, np.intp)), (low, high)
+
+
+def _interpolated(lines: Sequence[Line]) -> tuple[NDArray[np.int64], Iterator[NDArray[np.float64]]]:
+    """All the lines' steps, and each line's values at those."""
+    grid = np.unique(np.concatenate([np.empty(0, np.int64), *(line.steps for line in lines)]))
+
+    def values_of(line: Line) -> NDArray[np.float64]:
+        placed = on_grid(line.steps, line.values, grid)
+        logged = ~np.isnan(placed)
+        return np.asarray(np.interp(grid, grid[logged], placed[logged], left=np.nan, right=np.nan))
+
+    return grid, (values_of(line) for line in lines if line.steps.size)
 
 
 def table_of_means(group: Group, table_of: Callable[[TrialInfo], pa.Table], selection: Selection) -> pa.Table:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from tune_loggers.analysis.names import prominence
 from tune_loggers.core.columns import MIXED, floats_of, is_metric, table_of
 from tune_loggers.reading.trial import Trial
 
-_KINDS = {pa.int64(): "number", pa.float64(): "number", pa.bool_(): "flag", pa.string(): "text", MIXED: "mixed"}
+_KINDS = {pa.int64(): "number", pa.float64(): "number", pa.bool_(): "flag", MIXED: "mixed"}
+_REFERENCE = re.compile(r"<array \w+ ([\dx]+) \w+>")
+_PICTURE = re.compile(r"<PIL\.|<Figure |Figure\(\d")
+_CHANNELS = (1, 3, 4)
 
 
 @dataclass
@@ -24,14 +31,17 @@ class _Tally:
 
 
 def metrics_table(trials: Iterable[Trial], wants: Callable[[str], bool]) -> pa.Table:
-    """A row for each metric, by name."""
+    """A row for each metric: returns and losses first, and bookkeeping last."""
     tallies: dict[str, _Tally] = {}
     for trial in trials:
         for name, column in zip(trial.table.column_names, trial.table.columns, strict=True):
             if column.null_count == len(column) or not (is_metric(name) and wants(name)):
                 continue
             tally = tallies.setdefault(name, _Tally())
-            tally.kinds.add(_KINDS.get(column.type, "mixed"))
+            is_text = column.type == pa.string()
+            tally.kinds.add(
+                _kind_of_text(column.drop_null()[-1].as_py()) if is_text else _KINDS.get(column.type, "mixed")
+            )
             tally.trials += 1
             tally.results += len(column) - column.null_count
             if column.type not in (pa.string(), pa.bool_()):
@@ -39,9 +49,25 @@ def metrics_table(trials: Iterable[Trial], wants: Callable[[str], bool]) -> pa.T
                 tally.lowest = float(np.fmin.reduce(values, initial=tally.lowest))
                 tally.highest = float(np.fmax.reduce(values, initial=tally.highest))
     rows = []
-    for name, tally in sorted(tallies.items()):
+    for name, tally in sorted(tallies.items(), key=lambda item: (*prominence(item[0]), item[0])):
         kind = next(iter(tally.kinds)) if len(tally.kinds) == 1 else "mixed"
         extremes = (tally.lowest, tally.highest) if kind in ("number", "mixed") else (None, None)
         rows.append((name, kind, tally.trials, tally.results, *extremes))
     names = ("metric", "type", "trials", "results", "min", "max")
     return table_of(zip(names, row, strict=True) for row in rows) if rows else pa.table({name: [] for name in names})
+
+
+def _kind_of_text(text: str) -> str:
+    """Arrays and pictures are text in a table: JSON, a reference, or a description."""
+    shape: Any = ()
+    if reference := _REFERENCE.fullmatch(text):
+        shape = list(map(int, reference[1].split("x")))
+    elif _PICTURE.match(text):
+        return "image"
+    elif text.startswith("["):
+        try:
+            shape = np.array(json.loads(text), float).shape
+        except (ValueError, TypeError) as error:
+            return "text" if isinstance(error, json.JSONDecodeError) else "list"
+    has_channels = 3 <= len(shape) <= 5 and (shape[-1] in _CHANNELS or shape[-3] in _CHANNELS)
+    return ("image", "images", "video")[len(shape) - 3] if has_channels else "array" if shape else "text"

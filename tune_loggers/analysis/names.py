@@ -43,9 +43,23 @@ def with_precision(value: float, uncertainty: float, digits: int = 2) -> str:
     """
     if not (math.isfinite(value) and 0 < uncertainty < math.inf):
         return f"{value:.4g}"
+    uncertainty = float(f"{uncertainty:.{digits}g}")
     size = math.floor(math.log10(max(abs(value), uncertainty)))
     decimals = min(digits - 1 - math.floor(math.log10(uncertainty)), 9 - size)
     return f"{value:.{max(decimals, 0)}f}" if -4 <= size < 9 else f"{value:.{decimals + size}e}"
+
+
+def domain_text(domain: dict[str, Any]) -> str:
+    """One key's part of a search space.
+
+    >>> domain_text({"kind": "loguniform", "low": 1e-4, "high": 0.1})
+    'loguniform 0.0001 to 0.1'
+    """
+    if "values" in domain:
+        return f"{domain['kind']} of {', '.join(map(figure, domain['values']))}"
+    bounds = f" {figure(domain['low'])} to {figure(domain['high'])}" if "low" in domain else ""
+    steps = f" in steps of {figure(domain['q'])}" if domain.get("q") else ""
+    return f"{'log' if domain.get('log') else ''}{domain['kind']}{bounds}{steps}"
 
 
 def in_words(parts: Sequence[str]) -> str:

@@ -37,6 +37,16 @@ def varying_keys(configs: Sequence[Config]) -> list[str]:
     return [key for key in keys if len({identity(config.get(key)) for config in configs}) > 1]
 
 
+def in_order(rows: Iterable[tuple[tuple[Any, Any], ...]]) -> list[tuple[tuple[Any, Any], ...]]:
+    """Sort rows of values, each paired with its `identity`: numbers by size, and then the rest as text."""
+    return sorted(rows, key=lambda row: [_sort_key(value) for value, _ in row])
+
+
+def _sort_key(value: Any) -> tuple[bool, Any]:
+    is_number = type(value) in (int, float) and identity(value) != "nan"
+    return not is_number, value if is_number else str(value)
+
+
 def is_seed(key: str) -> bool:
     """Whether the name of a config column says that it is a seed."""
     return bool(_SEED_KEY.search(key))
@@ -127,23 +137,28 @@ class Grouping:
         """A sub-run, such as ``loss/train``, is combined only with that sub-run of other trials."""
         rest = {t: {k: v for k, v in t.first_config.items() if k not in self.ignored} for t in self._trials}
         keys = _differing_keys(list(rest.items()))
-        shown, is_apart = ShownKeys(self._trials, list(rest.values())), self._are_sweeps_apart()
+        self._shown, self._is_apart = ShownKeys(self._trials, list(rest.values())), self._are_sweeps_apart()
         groups: dict[tuple[Any, ...], Group] = {}
         names: set[str] = set()
         for trial, config in sorted(rest.items(), key=lambda item: not item[0].results):
-            sweep = trial.sweep if is_apart else None
+            sweep = trial.sweep if self._is_apart else None
             same = (sweep, trial.part, *(identity(config.get(key)) for key in keys))
             if same not in groups and config and not trial.results:  # It lacks the keys that only results bring.
                 fits = (at for at, group in groups.items() if at[:2] == same[:2] and _agrees(config, group.config))
                 same = next(fits, same)
             if same not in groups:
-                name = (shown.label(trial, config) or "all trials") + (f" ({trial.part})" if trial.part else "")
-                name = f"{trial.sweep}: {name}" if is_apart or shown.are_sweeps_unrelated else name
-                groups[same] = Group(unused_name(name, names), config, [], sweep)
+                groups[same] = Group(unused_name(self.name(trial, config), names), config, [], sweep)
                 names.add(groups[same].name)
             groups[same].members.append(trial)
         self._check(list(groups.values()), keys)
         return list(groups.values())
+
+    def name(self, trial: TrialInfo, config: Config, names_sweep: bool = True) -> str:
+        """That of one of the `groups`, from a member and as much of its config as is to be shown."""
+        name = (self._shown.label(trial, config) or "all trials") + (f" ({trial.part})" if trial.part else "")
+        return (
+            f"{trial.sweep}: {name}" if names_sweep and (self._is_apart or self._shown.are_sweeps_unrelated) else name
+        )
 
     def _are_sweeps_apart(self) -> bool:
         """Two sweeps that ran the very same config and seed differ in something else, such as their code."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,15 +11,17 @@ from tune_loggers.analysis.leaderboard import Candidate, Leaderboard
 from tune_loggers.analysis.lineage import Family, RowRange
 from tune_loggers.analysis.names import counted, figure, in_words, listed, short_names, totals
 from tune_loggers.analysis.scores import Metrics, Modes, TrialScore
-from tune_loggers.analysis.seeds import Grouping, Over
+from tune_loggers.analysis.seeds import SWEEP, Grouping, Over
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.analysis.verdict import Verdict
-from tune_loggers.core.columns import STEP
+from tune_loggers.core.columns import CONFIG_PREFIX, STEP
+from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.formats.record import FAILED, PAUSED, RUNNING
 from tune_loggers.reading.checkpoints import Checkpoint
 from tune_loggers.reading.experiment import PENDING
 from tune_loggers.reading.search import Paths
+from tune_loggers.reading.statuses import Config
 
 _MAX_LABEL = 120
 
@@ -41,9 +43,9 @@ def read_sweep(
     **reading: Any,
 ) -> Sweep:
     """The arguments are those of the public functions."""
-    with TrialReader(path, metric, mode, **reading) as reader:
-        if reader.criterion is None or (needs_mode and not reader.criterion.mode):
-            raise ValueError("Give --metric and --mode: what to rank by, and whether 'min' or 'max' is better.")
+    with TrialReader(path, metric, mode, goal="required" if needs_mode else "optional", **reading) as reader:
+        if reader.criterion is None:
+            raise ValueError(reader.why_no_goal(None, reader.recorded_goals()))
         reader.read()
         return Sweep(reader, over, by)
 
@@ -54,7 +56,7 @@ class Sweep:
     def __init__(self, reader: TrialReader, over: Over = None, by: str | None = None) -> None:
         """The reader must have a criterion, and have gone through its trials."""
         assert reader.criterion is not None
-        reader.require_metrics()
+        reader.require_metrics(is_ranking=True)
         self.reader, self.criterion = reader, reader.criterion
         # A sub-run that is about other metrics takes no part.
         self.scores = [
@@ -69,7 +71,27 @@ class Sweep:
 
     @cached_property
     def verdict(self) -> Verdict:
-        return Verdict(self.board, self.criterion, self.grouping, self.name_of)
+        return self.verdict_among(self.board.rows)
+
+    def verdict_among(self, rows: Sequence[Candidate]) -> Verdict:
+        return Verdict(rows, self.criterion, self.grouping, self.name_of)
+
+    def values_of(self, row: Candidate) -> Config:
+        """A row's config, and its sweep where there are several that are kept apart."""
+        return row.config | ({SWEEP: row.sweep} if row.sweep else {})
+
+    def config_keys(self, names: str | Iterable[str] | None, argument: str) -> list[str]:
+        """The keys of `values_of` that an argument names."""
+        known = {key.removeprefix(CONFIG_PREFIX): key for row in self.board.rows for key in self.values_of(row)}
+        keys = []
+        for given in [names] if isinstance(names, str) else names or ():
+            name = given if given in known else given.removeprefix(CONFIG_PREFIX)
+            if CONFIG_PREFIX + name in self.grouping.ignored:
+                raise ValueError(f"{given!r} is averaged over, so it cannot be in {argument!r} too.")
+            if name not in known:
+                raise ValueError(f"No trial has the config key {given!r}.{suggestion(name, known)}")
+            keys.append(known[name])
+        return keys
 
     def name_of(self, row: Candidate) -> str:
         """A row's name in a sentence."""
@@ -144,11 +166,16 @@ class Sweep:
     @cached_property
     def caveats(self) -> list[Caveat]:
         """What to doubt. A healthy sweep has none."""
+        return [*self.caveats_of_the_trials, *self._caveats_of_the_leader()]
+
+    @cached_property
+    def caveats_of_the_trials(self) -> list[Caveat]:
+        """Those that hold whichever trials are compared."""
         files = self.reader.files
         return [
             *self._lost_trials(),
             *(Caveat(text, list(names)) for text, names in files.problems()),
-            *map(Caveat, self.grouping.caveats),
+            *map(Caveat, filter(None, [self.reader.shared_directories(), *self.grouping.caveats])),
             *self._unequal_terms(),
         ]
 
@@ -197,6 +224,8 @@ class Sweep:
                 yield Caveat(
                     f"The trials share only the steps up to {figure(shared[1])}, of {figure(longest.item())}; {advice}."
                 )
+
+    def _caveats_of_the_leader(self) -> Iterator[Caveat]:
         if self.criterion.mode and (unfair := self.verdict.unfair):
             names = listed([f"{self.name_of(match.rival)} (--at {figure(match.fair_step)})" for match in unfair])
             trials = [member.trial.name for match in unfair for member in match.rival.members]

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from tune_loggers.analysis.names import counted, listed, metric_suggestion, short_names
+from tune_loggers.analysis.goals import choices_of, criterion_for
+from tune_loggers.analysis.names import counted, listed, metric_suggestion, prominence, short_names
 from tune_loggers.analysis.scores import Criterion, Metrics, Modes, TrialScore
 from tune_loggers.analysis.where import Filter, Where
-from tune_loggers.core.columns import STEP, Wanted, nothing, numeric_metrics
+from tune_loggers.core.columns import STEP, Wanted, everything, nothing, numeric_metrics
 from tune_loggers.core.problems import log
 from tune_loggers.reading.checkpoints import CHECKPOINT_COLUMN
+from tune_loggers.reading.description import Goal, goal_in
 from tune_loggers.reading.experiment import flat_config
 from tune_loggers.reading.reader import Reader
-from tune_loggers.reading.search import Paths, as_list
+from tune_loggers.reading.search import REQUESTS_AT_ONCE, Paths, as_list
 from tune_loggers.reading.statuses import STATUS_COLUMNS, Statuses, TrialInfo
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _MAX_ERRORS_NAMED = 10
+_GOALS_SAMPLED = 32
 
 
 class Found(NamedTuple):
@@ -41,8 +45,9 @@ class TrialReader:
     """Iterate over it inside a ``with`` block, whose end says what the files lacked.
 
     ``columns`` tells which columns to read besides the metrics, and ``curves`` which to keep in the scores too. Under
-    ``may_be_empty``, it is an answer and not a mistake if no trial meets the conditions. The other arguments are
-    those of the public functions.
+    ``may_be_empty``, it is an answer and not a mistake if no trial meets the conditions. ``goal`` says whether
+    the recorded one fills in ``metric`` and ``mode``, and whether it is a mistake if they are still open then. The
+    other arguments are those of the public functions.
     """
 
     def __init__(
@@ -51,6 +56,7 @@ class TrialReader:
         metric: Metrics | None = None,
         mode: Modes | None = None,
         *,
+        goal: Literal["required", "optional", "unused"] = "unused",
         rank_by: str = "best",
         at: float | None = None,
         columns: Wanted = nothing,
@@ -71,13 +77,16 @@ class TrialReader:
         if at is not None and (isinstance(at, (bool, str)) or not at >= 0):
             raise ValueError(f"'at' must be a step, such as 1000, not {at!r}.")
         self.paths, self.at, self.step_key, self.filesystem = as_list(path), at, step_key, filesystem
-        self.criterion = Criterion(metric, mode, rank_by) if metric else None
-        self.metrics = self.criterion.metrics if self.criterion else []
-        self.filter = Filter(where, has_metric=bool(self.criterion))
+        self.filter = Filter(where)
         options: dict[str, Any] = {"step_key": step_key, "wall_time": wall_time, "filesystem": filesystem}
         self.files = Reader(self.paths, all_rows=all_rows, columns=is_wanted, **options)
         self._roots = [_root(given, filesystem) for given in self.paths]
         self._statuses = Statuses()
+        self.criterion = self._criterion(metric, mode, rank_by, goal)
+        self.metrics = self.criterion.metrics if self.criterion else []
+        self.filter.has_metric = bool(self.criterion)
+        # A trial need not have logged a metric yet that nobody has asked for.
+        self._needs_metrics = bool(metric) or goal == "required"
         self._curves, self._strict, self._progress, self._may_be_empty = curves, strict, progress, may_be_empty
         #: By sweep, the highest step and count of results among its trials.
         self._longest: dict[str, tuple[float, int]] = {}
@@ -86,6 +95,40 @@ class TrialReader:
         self.unfiltered: list[TrialInfo] = []
         self.trials: list[TrialInfo] = []
         self.scores: list[TrialScore] = []
+
+    def _criterion(self, metric: Metrics | None, mode: Modes | None, rank_by: str, goal: str) -> Criterion | None:
+        uses_record = not (metric and mode) and (goal != "unused" or self.filter.is_about_a_score)
+        goals = self.recorded_goals(None if goal == "required" else _GOALS_SAMPLED) if uses_record else {}
+        criterion = criterion_for(metric, mode, rank_by, goals)
+        if criterion and (not metric or (criterion.mode and not mode)):
+            log.info("Going by the recorded goal: %s.", Goal(tuple(criterion.metrics), tuple(criterion.modes.values())))
+        if goal == "required" and not (criterion and criterion.mode):
+            raise ValueError(self.why_no_goal(criterion, goals))
+        if mode and not criterion:
+            raise ValueError("--mode needs a --metric.")
+        return criterion
+
+    def recorded_goals(self, sample: int | None = None) -> dict[str, Goal]:
+        """By trial name. With ``sample``, of only about so many trials."""
+        runs = self.files.runs[:: len(self.files.runs) // sample + 1 if sample else 1]
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE if runs[0].filesystem else 1) as pool:
+            goals = dict(zip(runs, pool.map(lambda run: goal_in(run.record), runs), strict=True))
+        for run in runs:
+            if not goals[run] and (metric := self._statuses.experiment(run).metric):
+                goals[run] = Goal((metric,), ())
+        return {run.name: goal for run, goal in goals.items() if goal}
+
+    def why_no_goal(self, criterion: Criterion | None, goals: Mapping[str, Goal]) -> str:
+        if criterion:
+            return f"Give --mode min or --mode max: the files do not settle which is better for {criterion.metric!r}."
+        if goals:
+            return f"The trials' goals differ. Choose with --metric and --mode: {choices_of(goals)}."
+        first = next(
+            (f.trial for f in TrialReader(self.paths, columns=everything, filesystem=self.filesystem) if f.trial), None
+        )
+        names = sorted(numeric_metrics(first.table), key=prominence) if first else []
+        choices = f" The metrics are {listed(names)}." if names else ""
+        return f"These trials have recorded no goal, so give --metric and --mode.{choices}"
 
     def __enter__(self) -> Self:
         return self
@@ -132,7 +175,22 @@ class TrialReader:
         self.files.incomplete = {info.name: info.missing_results for info in self.trials if info.missing_results}
         if self._strict:  # Now, before any file is written.
             self.files.finish(strict=True)
+        if text := self.shared_directories():
+            log.warning("%s", text)
         self.filter.check(self.files.column_names, self._may_be_empty)
+
+    def shared_directories(self) -> str | None:
+        """A caveat, if the trials of two Tuners pass for one sweep."""
+        counts = Counter((trial.sweep, trial.tuner) for trial in self.trials if trial.tuner is not None)
+        sweeps = [sweep for sweep, count in Counter(sweep for sweep, _ in counts).items() if count > 1]
+        if not sweeps:
+            return None
+        firsts = {t.tuner: t for t in reversed(self.trials) if t.sweep == sweeps[0] and t.tuner is not None}
+        parts = (f"{counts[t.sweep, tuner]:,} like {t.trial_id}" for tuner, t in sorted(firsts.items()))
+        return (
+            f"Several Tuners had one name and storage_path, so {listed(sweeps)} mixes their trials "
+            f"({', '.join(parts)}); --where trial=... chooses by id."
+        )
 
     def _score(self, info: TrialInfo, trial: Trial | None) -> TrialScore | None:
         if self.criterion is None:
@@ -185,20 +243,22 @@ class TrialReader:
             cause = f" The first error: {errors[0]}" if errors else ""
             raise ValueError(f"No results could be read from the {counted(len(self.trials), 'trial')} found.{cause}")
 
-    def require_metrics(self) -> None:
+    def require_metrics(self, is_ranking: bool = False) -> None:
         """Raise unless some trial has numbers for each of the metrics."""
         self.require_results()
         names = self.files.column_names
         if STEP in self.metrics and f"{STEP} (2)" in names:
             log.warning("'step' is the x axis; the metric that was logged under that name is 'step (2)'.")
-        for name in self.metrics:
+        for name in self.metrics if self._needs_metrics or is_ranking else ():
             if any(score.curves[name].steps.size for score in self.scores):
                 continue
             if name not in names:
                 raise ValueError(f"No trial has the metric {name!r}.{metric_suggestion(name, names)}")
             if self.at is not None:
                 raise ValueError(f"The metric {name!r} holds no numbers up to step {self.at:g}.")
-            raise ValueError(f"The metric {name!r} holds no numbers in these trials: it is text, a list or an array.")
+            raise ValueError(
+                f"The metric {name!r} holds no numbers in these trials: an array, a picture or text is no number."
+            )
 
     def name_those_without_results(self) -> None:
         names, by_cause = short_names(self.trials), defaultdict(list)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tune_loggers.analysis.leaderboard import Candidate, Leaderboard, sample_of
+from tune_loggers.analysis.leaderboard import Candidate, sample_of
 from tune_loggers.analysis.names import counted, figure, in_words, with_precision
 from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite
-from tune_loggers.analysis.seeds import Grouping, is_seed
+from tune_loggers.analysis.seeds import Grouping, is_seed, varying_keys
 from tune_loggers.analysis.statistics import LEVEL, Comparison, Sample, compare, is_tie, winner_interval
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.formats.record import FAILED
@@ -76,8 +77,8 @@ def _length(row: Candidate) -> float:
     return sample_of([member.length for member in _started(row)]).mean
 
 
-def lost_seeds(row: Candidate, criterion: Criterion) -> str:
-    """Such as "4 of its 5 seeds diverged and 1 failed", or nothing if all of them count in full."""
+def seed_fates(row: Candidate, criterion: Criterion) -> dict[str, int]:
+    """How many of a row's seeds do not count in full, by the reason. The commonest first."""
 
     def fate(member: TrialScore) -> str | None:
         if member.trial.status == FAILED:
@@ -90,13 +91,16 @@ def lost_seeds(row: Candidate, criterion: Criterion) -> str:
             return "never reached the target" if criterion.kind == "reach" else "missing"
         return None
 
-    fates = [*map(fate, row.members), *["missing"] * row.absent]
-    whole = f" of its {counted(len(fates), 'seed')}"
+    return dict(Counter([*filter(None, map(fate, row.members)), *["missing"] * row.absent]).most_common())
+
+
+def lost_seeds(row: Candidate, criterion: Criterion) -> str:
+    """Such as "4 of its 5 seeds diverged and 1 failed", or nothing."""
+    whole = f" of its {counted(len(row.members) + row.absent, 'seed')}"
     parts: list[str] = []
-    for name in dict.fromkeys(sorted(filter(None, fates), key=fates.count, reverse=True)):
-        count = fates.count(name)
-        verb = ("is " if count == 1 else "are ") * (name in ("missing", "incomplete"))
-        parts.append(f"{count}{'' if parts else whole} {verb}{name}")
+    for fate, count in seed_fates(row, criterion).items():
+        verb = ("is " if count == 1 else "are ") * (fate in ("missing", "incomplete"))
+        parts.append(f"{count}{'' if parts else whole} {verb}{fate}")
     return in_words(parts)
 
 
@@ -104,20 +108,21 @@ class Verdict:
     """One or two sentences. Whoever reads only the first must not be misled."""
 
     def __init__(
-        self, board: Leaderboard, criterion: Criterion, grouping: Grouping, name_of: Callable[[Candidate], str]
+        self, rows: Sequence[Candidate], criterion: Criterion, grouping: Grouping, name_of: Callable[[Candidate], str]
     ) -> None:
-        self._board, self._criterion, self._name_of = board, criterion, name_of
+        """``rows`` are of a leaderboard, in its order."""
+        self._rows, self._criterion, self._name_of = rows, criterion, name_of
         self.is_clear = False
         #: The leader, and the rows that cannot be told from it.
         self.contenders: list[Candidate] = []
         self.interval: tuple[float, float] | None = None
         #: The matches that are undecided because the rival ran for less.
         self.unfair: list[Match] = []
-        if (leader := board.winner) is None:
+        if not (leader := rows[0]).is_ranked:
             self.text = f"There is no winner: {self._why_none()}."
             return
         judge = Judge(criterion, grouping)
-        matches = judge.matches(leader, [row for row in board.rows[1:] if self._is_rival(row)])
+        matches = judge.matches(leader, [row for row in rows[1:] if self._is_rival(row)])
         # Where the final values cannot be told apart either, the budgets are not what is in the way.
         self.unfair = [m for m in matches if m.fair_step is not None and (m.comparison.is_ahead or not grouping)]
         undecided = [match for match in matches if not match.is_won]
@@ -128,7 +133,7 @@ class Verdict:
         lost = lost_seeds(leader, criterion)
         intact = next((m.rival for m in matches if m.rival.is_ranked and not lost_seeds(m.rival, criterion)), None)
         if lost and intact:  # The lead is only that of the seeds that survived.
-            self.contenders = [row for row in board.rows if row is intact or row in self.contenders]
+            self.contenders = [row for row in rows if row is intact or row in self.contenders]
         self.is_clear = bool(matches) and not undecided and not lost
         if is_finite(leader.value):
             self.interval = winner_interval([judge.sample(row) for row in self.contenders])
@@ -145,7 +150,7 @@ class Verdict:
         )
 
     def _why_none(self) -> str:
-        sound = [member for row in self._board.rows for member in row.members if member.trial.is_sound]
+        sound = [member for row in self._rows for member in row.members if member.trial.is_sound]
         if not sound:
             return "every trial has failed"
         if self._criterion.kind == "reach" and any(member.value is not None for member in sound):
@@ -216,7 +221,9 @@ class Verdict:
         first += f", but {', and '.join(doubts)}." if doubts else "."
         if not ranked or ties:
             return first
-        seeds = [key.removeprefix(CONFIG_PREFIX) for key in self._board.keys.all if is_seed(key)]
+        seeds = [
+            key.removeprefix(CONFIG_PREFIX) for key in varying_keys([row.config for row in self._rows]) if is_seed(key)
+        ]
         advice = f"--over {seeds[0]} tests it" if seeds else "that takes several seeds of each config"
         return f"{first} The next reached {figure(ranked[0].rival.value)}, and the lead is untested: {advice}."
 

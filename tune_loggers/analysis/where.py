@@ -36,23 +36,28 @@ _MAX_ELEMENTS = 16
 class Filter:
     """Keeps the trials that meet every condition. `check` tells afterwards whether the conditions made sense."""
 
-    def __init__(self, where: Where, has_metric: bool) -> None:
+    def __init__(self, where: Where) -> None:
         self.texts = [where] if isinstance(where, str) else list(where or ())
         if isinstance(where, dict) or not all(isinstance(text, str) for text in self.texts):
             raise TypeError(f"'where' must be a condition such as 'lr<0.01', or a list of them, not {where!r}.")
         self._conditions = list(map(_Condition, self.texts))
         self._keys = {condition.key for condition in self._conditions}
-        self._facts = _FACTS + _SCORE_FACTS * has_metric
-        self._needs_all = "diverged" in self._keys and not has_metric
+        self.is_about_a_score = bool(self._keys & {"diverged", *_SCORE_FACTS})
+        #: Whether the trials come with a score.
+        self.has_metric = False
         self._config_keys: set[str] = set()
         self._changed: set[str] = set()
         self._diverged_metrics: set[str] = set()
         self._trials: set[str] = set()
         self._has_kept = False
 
+    @property
+    def _facts(self) -> tuple[str, ...]:
+        return _FACTS + _SCORE_FACTS * self.has_metric
+
     def needs(self, name: str) -> bool:
         """Whether a condition may be about this column or flag."""
-        return name in self._keys or (self._needs_all and name not in _FACTS)
+        return name in self._keys or ("diverged" in self._keys and not self.has_metric and name not in _FACTS)
 
     def __call__(self, info: TrialInfo, trial: Trial | None, score: TrialScore | None) -> bool:
         if not self._conditions:

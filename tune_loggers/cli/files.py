@@ -10,10 +10,11 @@ from typing import Any
 import click
 
 import tune_loggers
+from tune_loggers.analysis.text import spelt_out
 from tune_loggers.cli import options
 
 
-@click.command("export")
+@options.command("export runs/exp -o results.xlsx", "export runs/exp --include loss --over seed -o means.csv")
 @options.paths
 @options.output("A .csv, .tsv, .xlsx or .parquet file. Default: CSV on standard output.")
 @click.option("--include", multiple=True, metavar="GLOB", help="Keep only these metrics. Repeatable.")
@@ -52,43 +53,51 @@ def _size(context: click.Context, parameter: Any, text: str | None) -> tuple[flo
     return width, height
 
 
-@click.command("plot")
+@options.command(
+    "plot runs/exp --over seed --facet env --size 6.75x2.2 -o curves.pdf",
+    "plot runs/exp --metric loss --metric acc --overlay --smooth 0.6 -o both.png",
+)
 @options.paths
-@options.metrics("The metric to plot. Repeat it for a panel each.", required=True)
-@options.output("A .png, .svg or .pdf file.", required=True)
+@options.metrics("The metric to plot. Repeat it for a panel each.")
+@click.option("-o", "--output", metavar="FILE", default="plot.png", help="A .png, .svg or .pdf. Default: plot.png.")
 @options.mode("Of more than ten lines, label the best ten.")
 @options.where
 @options.over
 @options.by
 @click.option(
     "--band",
-    type=click.Choice(["std", "ci", "none"]),
+    type=click.Choice(["std", "ci", "iqr", "none"]),
     default="std",
-    help="With --over: one standard deviation (default), or the mean's 95% interval.",
+    help="With --over: one standard deviation (default), the mean's 95% interval, or median and quartiles.",
 )
+@click.option("--facet", metavar="KEY", help="A panel for each value of this config key, such as env.")
+@click.option("--overlay", is_flag=True, help="Draw the metrics in one panel.")
 @options.step_key
 @click.option("--log-x", is_flag=True, help="Give the x axis a log scale.")
 @click.option("--log-y", is_flag=True, help="Give the y axis a log scale.")
 @click.option("--smooth", default=0.0, metavar="WEIGHT", help="From 0 to below 1, as in TensorBoard.")
 @click.option("--size", metavar="WxH", callback=_size, help="In inches, such as 8x5.")
 @click.option("--title", help="A line above the figure.")
+@click.option("--x-label", help="The x axis's label.")
+@click.option("--y-label", help="The y axes' label.")
+@click.option("--label", "labels", nargs=2, multiple=True, metavar="OLD NEW", help="Rename a label. Repeatable.")
 @options.all_rows
 @options.strict
 @options.force
-def plot(**arguments: Any) -> None:
+def plot(labels: tuple[tuple[str, str], ...], **arguments: Any) -> None:
     """Plot metrics, a line per trial.
 
     With --over, draw the mean and a band. Each trial is interpolated between its own steps, and
     counts only as far as it ran.
     """
-    tune_loggers.plot_results(progress=True, **arguments)
+    tune_loggers.plot_results(labels=dict(labels), progress=True, **arguments)
 
 
-@click.command("report")
+@options.command("report runs/exp --over seed", "report runs/exp --include acc --title 'First sweep' -o first.html")
 @options.paths
-@options.metrics("The metric to rank by. Repeat it to show others beside it.", required=True)
-@options.modes(required=True)
-@options.output("The .html file to write.", required=True)
+@options.metrics("The metric to rank by. Repeat it to show others beside it.")
+@options.modes()
+@click.option("-o", "--output", metavar="FILE", default="report.html", help="Default: report.html.")
 @options.rank_by
 @options.at
 @click.option("--include", multiple=True, metavar="GLOB", help="Embed these metrics' curves too. Repeatable.")
@@ -101,10 +110,11 @@ def plot(**arguments: Any) -> None:
 @options.force
 def report(**arguments: Any) -> None:
     """Write one HTML file that anyone can open, offline."""
-    tune_loggers.report_results(progress=True, **arguments)
+    report = tune_loggers.report_results(progress=True, **arguments)
+    click.echo(spelt_out(f"Wrote {report.path}"), err=True)
 
 
-@click.command("board")
+@options.command("board runs/exp", "board runs/exp runs/baseline --port 6007")
 @options.paths
 @click.option("--port", default=6006, show_default=True, help="The first port to try.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")

@@ -9,6 +9,8 @@ import click
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
+_RECORDED = " Default: the goal that the sweep recorded."
+
 paths = click.argument("path", nargs=-1, required=True)
 where = click.option(
     "--where",
@@ -30,29 +32,36 @@ at = click.option("--at", type=float, metavar="STEP", help="Count only the rows 
 step_key = click.option("--x", "step_key", metavar="KEY", help="The column to use as the step, or x axis.")
 all_rows = click.option("--all-rows", is_flag=True, help="Keep the rows that a restore superseded.")
 strict = click.option("--strict", is_flag=True, help="Fail if a trial cannot be read, or lacks results.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print strict JSON, for scripts.")
 force = click.option("--force", is_flag=True, help="Replace an existing file.")
 separator = click.option("--separator", metavar="CHAR", help="Between CSV cells; 'tab' for a tab.")
 decimal_comma = click.option("--decimal-comma", is_flag=True, help="Write 0,5; the separator defaults to ';'.")
+
+
+def command(*examples: str) -> Callable[[Callable[..., None]], click.Command]:
+    """Make a subcommand whose help ends with these examples. Their first word is its name."""
+    lines = "\n".join(f"  tune-loggers {example}" for example in examples)
+    return click.command(examples[0].split()[0], epilog=f"\b\nExamples:\n{lines}")  # "\b" keeps the line breaks.
 
 
 def output(description: str, required: bool = False) -> Decorator:
     return click.option("-o", "--output", metavar="FILE", required=required, help=description)
 
 
-def mode(description: str = "Whether lower or higher is better.", required: bool = False) -> Decorator:
-    return click.option("--mode", type=click.Choice(["min", "max"]), required=required, help=description)
+def mode(description: str = "Whether lower or higher is better.") -> Decorator:
+    return click.option("--mode", type=click.Choice(["min", "max"]), help=description)
 
 
-def modes(description: str = "Whether lower or higher is better.", required: bool = False) -> Decorator:
+def modes(description: str = "Whether lower or higher is better.") -> Decorator:
     description += " Repeat it, once for each metric, to mark the Pareto front."
-    return click.option("--mode", type=click.Choice(["min", "max"]), multiple=True, required=required, help=description)
+    return click.option("--mode", type=click.Choice(["min", "max"]), multiple=True, help=description)
 
 
-def metrics(description: str, required: bool = False) -> Decorator:
-    return click.option("--metric", multiple=True, required=required, help=description)
+def metrics(description: str) -> Decorator:
+    return click.option("--metric", multiple=True, help=description + _RECORDED)
 
 
-def one_metric(description: str, required: bool = False) -> Decorator:
+def one_metric(description: str) -> Decorator:
     """Left to itself, click would silently take the last of several."""
 
     def only(context: click.Context, parameter: Any, names: tuple[str, ...]) -> str | None:
@@ -60,4 +69,4 @@ def one_metric(description: str, required: bool = False) -> Decorator:
             raise click.BadParameter("this command takes one metric.")
         return names[0] if names else None
 
-    return click.option("--metric", multiple=True, required=required, callback=only, help=description)
+    return click.option("--metric", multiple=True, callback=only, help=description + _RECORDED)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -19,7 +20,20 @@ if TYPE_CHECKING:
     from tune_loggers.outputs.status import StatusView
 
 
-@click.command("status")
+# 1 and 2 are for a command that could not answer.
+_ALARM = 3
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(context: click.Context, parameter: Any, text: str | None) -> float | None:
+    if text is None:
+        return None
+    if not (parts := re.fullmatch(r"(\d+\.?\d*) ?([smhd])", text)):
+        raise click.BadParameter("give a time with its unit, such as 90s, 10m, 2h or 1d.")
+    return float(parts[1]) * _UNITS[parts[2]]
+
+
+@options.command("status runs/exp --watch", "status runs/exp --check --stalled 10m")
 @options.paths
 @options.one_metric("Show this metric's latest and best values, and its trend.")
 @options.mode("Whether lower or higher is better. Default: show both ends.")
@@ -27,27 +41,41 @@ if TYPE_CHECKING:
 @click.option(
     "--every", type=click.FloatRange(0.1, 86400), default=2, metavar="SECONDS", help="Between refreshes. Default: 2."
 )
+@click.option("--check", is_flag=True, help=f"Exit with {_ALARM} if a trial has failed, diverged or stalled.")
+@click.option(
+    "--stalled",
+    metavar="TIME",
+    callback=_seconds,
+    help="How long a running trial may be silent, such as 90s, 10m or 2h. Default: by its own pace.",
+)
 @options.where
 @options.step_key
+@options.as_json
 @options.strict
-def status(path: Any, metric: str | None, mode: Any, watch: bool, every: float, **reading: Any) -> None:
+def status(watch: bool, every: float, check: bool, stalled: float | None, as_json: bool, **reading: Any) -> None:
     """Show how each trial is doing."""
     from tune_loggers.analysis.trials import TrialReader
     from tune_loggers.outputs.status import StatusView
     from tune_loggers.outputs.terminal import terminal_width
 
-    if mode and not metric:
-        raise click.UsageError("--mode needs a --metric.")
-    open_reader = partial(TrialReader, path, metric, mode, may_be_empty=True, **reading)
+    if watch and (check or as_json):
+        raise click.UsageError("--watch never ends, so it cannot go with --check or --json.")
+    open_reader = partial(TrialReader, goal="optional", may_be_empty=True, **reading)
     with _once_a_trial_exists(open_reader, every) if watch else open_reader() as reader:
-        view = StatusView(reader)
-        view.refresh()
-        if watch:
+        view = StatusView(reader, stalled)
+        if as_json:
+            click.echo(view.as_json())
+        elif watch:
+            view.refresh()
             with suppress(KeyboardInterrupt):
                 _watch(view, every)
         else:
+            view.refresh()
             view.check_metric()
             click.echo("\n".join(view.lines(terminal_width())))
+    if check and (alarms := view.alarms()):
+        click.echo(spelt_out(" ".join(alarms)), err=True)
+        sys.exit(_ALARM)
 
 
 def _once_a_trial_exists(open_reader: Callable[[], TrialReader], every: float) -> TrialReader:

@@ -69,7 +69,8 @@ def export_results(
         wall_time: Add a ``wall_time`` column: when each row was logged, in seconds since 1970.
         over: Combine, at each step, the trials that differ only in this config key, or these keys.
         by: ``"sweep"`` never combines trials of different sweeps.
-        metric: In a workbook, chart this metric and put its column first. Of a list, the first is charted.
+        metric: In a workbook, chart this metric and put its column first. Of a list, the first is charted. By
+            default, the recorded one.
         mode: ``"min"`` or ``"max"``: make the workbook's summary a leaderboard by ``metric``, with a verdict.
         rank_by: For that leaderboard, as in `summarize_results`.
         at: Keep only the rows up to this step.
@@ -82,7 +83,7 @@ def export_results(
     """
     target = Output(output, separator, decimal_comma, force)
     is_workbook = target.ending == ".xlsx"
-    if (metric or mode) and not (is_workbook and metric):
+    if (metric or mode) and not is_workbook:
         raise ValueError("--metric, and --mode with it, are for .xlsx files; to choose columns, use --include.")
     selection = Selection(include, exclude, wall_time)
     rows: dict[str, Any] = {
@@ -93,8 +94,8 @@ def export_results(
         "wall_time": wall_time,
     }
     reading: dict[str, Any] = {"filesystem": filesystem, "strict": strict, "progress": progress}
-    reader = TrialReader(path, metric, mode, rank_by=rank_by, columns=selection.keeps, **rows, **reading)
-    is_ranked = bool(reader.criterion and reader.criterion.mode)
+    goal: Any = "optional" if is_workbook else "unused"
+    reader = TrialReader(path, metric, mode, goal=goal, rank_by=rank_by, columns=selection.keeps, **rows, **reading)
     places, last_values = {}, {}
     # Beside the output, since the temporary directory may be in memory.
     with reader, tempfile.TemporaryFile(dir=target.file.folder if target.file else None) as scratch:
@@ -103,10 +104,12 @@ def export_results(
             if trial:
                 places[info] = len(spool)
                 spool.add(table := selection.apply(trial))
-                last_values[info] = _last_values(table, selection) if is_workbook and not is_ranked else {}
+                last_values[info] = _last_values(table, selection) if is_workbook else {}
         reader.require_results()
         selection.check(reader.files.column_names)
-        sweep = Sweep(reader, over, by) if reader.criterion else None
+        has_values = any(score.last is not None for score in reader.scores)  # A recorded metric may be still to come.
+        sweep = Sweep(reader, over, by) if metric or (is_workbook and has_values) else None
+        is_ranked = bool(sweep and sweep.criterion.mode)
         if over:
             spool = _means(
                 spool, places, sweep.grouping if sweep else Grouping(reader.trials, over, by), selection, progress
@@ -117,7 +120,7 @@ def export_results(
         if is_workbook:
             summary = with_metric_named(sweep) if sweep and is_ranked else _overview(reader, last_values, selection)
             front = Front(summary, _without_results(reader.trials), _chart(sweep) if sweep else None)
-        schema = _arranged(spool, reader.metrics, varying_config)
+        schema = _arranged(spool, reader.metrics if sweep else [], varying_config)
         tables = (conform(spool[index], schema) for index in with_progress(range(len(spool)), "Writing", progress))
         target.write(schema, tables, "results", front, sweep.remarks() if sweep and is_ranked else ())
         reader.name_those_without_results()

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 import numbers
-import textwrap
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from tune_loggers.analysis.lines import Line, Series, line_of, series_of
-from tune_loggers.analysis.names import counted
+from tune_loggers.analysis.lines import Series, label_of, line_of, median_line, series_of
+from tune_loggers.analysis.names import label, listed
 from tune_loggers.analysis.scores import Direction, Metrics
-from tune_loggers.analysis.seeds import Over
+from tune_loggers.analysis.seeds import SWEEP, Over, identity, in_order
 from tune_loggers.analysis.sweep import read_sweep
 from tune_loggers.analysis.text import spelt_out
 from tune_loggers.analysis.where import Where
@@ -25,26 +25,38 @@ from tune_loggers.storage.paths import StrPath
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from tune_loggers.outputs.figure import Stroke, Style
+
 _COLOURS = 10  # More than these cannot be told apart.
-_BANDS = {"std": "mean ± standard deviation", "ci": "mean and 95% interval", "none": "mean"}
-_MAX_INCHES = 100
-_MAX_VALUE = 1e300  # Beyond it, matplotlib's arithmetic for the axis overflows.
+_BANDS = {
+    "std": "mean ± standard deviation",
+    "ci": "mean and 95% interval",
+    "iqr": "median and quartiles",
+    "none": "mean",
+}
+_DASHES = ("-", "--", ":", "-.")
+_MAX_INCHES, _MAX_FACETS, _FACETS_PER_ROW = 100, 64, 4
 
 
 def plot_results(
     path: Paths,
-    metric: Metrics,
+    metric: Metrics | None = None,
     output: StrPath | None = None,
     *,
     mode: Direction | None = None,
     over: Over = None,
     by: str | None = None,
-    band: Literal["std", "ci", "none"] = "std",
+    band: Literal["std", "ci", "iqr", "none"] = "std",
+    facet: str | None = None,
+    overlay: bool = False,
     smooth: float = 0,
     log_x: bool = False,
     log_y: bool = False,
     size: tuple[float, float] | None = None,
     title: str | None = None,
+    x_label: str | None = None,
+    y_label: str | None = None,
+    labels: Mapping[str, str] | None = None,
     where: Where = None,
     all_rows: bool = False,
     step_key: str | None = None,
@@ -57,159 +69,167 @@ def plot_results(
 
     Args:
         path: A trial, an experiment or any tree of them, local or a URI, or a list of those.
-        metric: The metric to plot, or a list of them.
+        metric: The metric to plot, or a list of them. By default, the recorded one.
         output: Also save the figure to this ``.png``, ``.svg`` or ``.pdf`` file.
         mode: ``"min"`` or ``"max"``. Of more than ten lines, the best ten by the first metric are coloured and
             labelled. Without it, those that end highest and lowest are.
         over: Draw one mean for the trials that differ only in this config key, or these keys.
         by: ``"sweep"`` never combines trials of different sweeps.
         band: Around a mean: ``"std"``, one standard deviation; ``"ci"``, its 95% interval; or ``"none"``.
+            ``"iqr"`` draws the median and its quartiles instead.
+        facet: Give each value of this config key, or each ``"sweep"``, a panel of its own.
+        overlay: Draw the metrics in one panel.
         smooth: The weight of an exponential moving average, from 0 to below 1, as in TensorBoard.
         log_x: Give the x axis a log scale.
         log_y: Give the y axes a log scale.
         size: The figure's width and height, in inches.
         title: A line above the figure.
+        x_label: The x axis's label.
+        y_label: The y axes' label.
+        labels: Old text to new: of a legend's entry, a part of one such as ``"algo=ppo"``, a panel's title or a metric.
         where: Keep the trials that meet this condition, such as ``"lr<0.01"``, or all of a list.
         all_rows: Draw the rows that a restore superseded too.
         step_key: The column to use as the x axis, instead of the automatic one.
         force: Replace ``output`` if it exists.
         filesystem: The ``pyarrow.fs`` or fsspec file system that ``path`` is on.
-        strict: Raise ``ValueError`` if a trial cannot be read, instead of leaving it out with a warning.
+        strict: Raise ``ValueError`` if a trial cannot be read or lacks results, instead of warning.
         progress: Show a progress bar, if standard error is a terminal.
     """
     try:
-        from matplotlib.figure import Figure
+        from tune_loggers.outputs.figure import COLOURS, Layout, Panel, Style, draw
     except ImportError:
         raise ImportError("Plotting needs matplotlib: install the 'plot' extra, or pip install matplotlib.") from None
     _check_style(band, smooth, size)
     target = None if output is None else OutputFile(output, (".png", ".svg", ".pdf"), force)
+    choosing: dict[str, Any] = {
+        "over": over,
+        "by": SWEEP if facet == SWEEP else by,
+        "where": where,
+        "step_key": step_key,
+    }
     reading: dict[str, Any] = {"all_rows": all_rows, "filesystem": filesystem, "strict": strict, "progress": progress}
-    sweep = read_sweep(
-        path, metric, mode, over=over, by=by, needs_mode=False, where=where, step_key=step_key, **reading
-    )
-    criterion, grouping = sweep.criterion, sweep.grouping
-    subjects = _with_points(series_of(sweep), criterion.metrics)
+    sweep = read_sweep(path, metric, mode, needs_mode=False, **choosing, **reading)
+    metrics, renamed = sweep.criterion.metrics, _Labels(labels)
+    if overlay and len(metrics) > len(_DASHES):
+        raise ValueError(f"At most {len(_DASHES)} metrics can be told apart in one panel.")
+    key = next(iter(sweep.config_keys(facet, "facet")), None)
+    all_series = _with_points(series_of(sweep, key), metrics)
     sweep.reader.name_those_without_results()
-    # Not through pyplot, which has global state. The layout keeps the legend inside, however it is saved.
-    figure = Figure(figsize=size or (10, 2.5 + 2.75 * len(criterion.metrics)), layout="constrained")
-    panels = figure.subplots(len(criterion.metrics), sharex=True, squeeze=False)[:, 0]
-    chosen, heading = _chosen(len(subjects), mode)
-    remarks = [_BANDS[band]] * bool(grouping) + [f"smoothed by {smooth:g}"] * bool(smooth)
-    for axes, name in zip(panels, criterion.metrics, strict=True):
-        _draw_panel(axes, subjects, chosen, name, band, smooth)
-        _scale(axes, name, log_x, log_y)
-        axes.set_ylabel(spelt_out(name) + (f"\n({', '.join(remarks)})" if remarks else ""), parse_math=False)
-    panels[-1].set_xlabel(spelt_out(sweep.x_label), parse_math=False)
-    _add_legend(panels[0], [subjects[index] for index in chosen], heading)
-    if title:
-        panels[0].set_title(spelt_out(title), parse_math=False, loc="left")
+    facets = [pair for (pair,) in in_order({((one.facet, identity(one.facet)),) for one in all_series})]
+    if len(facets) > _MAX_FACETS:
+        raise ValueError(f"{facet!r} has {len(facets):,} values, and a figure takes {_MAX_FACETS} panels.")
+    by_name: dict[str, list[Series]] = defaultdict(list)
+    for series in all_series:
+        by_name[series.name].append(series)
+    chosen, heading = _chosen(list(by_name), sweep.criterion.mode)
+    colours = dict(zip(chosen, COLOURS, strict=False))
+
+    def style_of(series: Series, name: str) -> Style:
+        if overlay and len(by_name) == 1:
+            return Style(COLOURS[metrics.index(name)], _DASHES[metrics.index(name)])
+        has_failed = not (series.is_mean or series.members[0].trial.is_sound)
+        return Style(colours.get(series.name), _DASHES[metrics.index(name) if overlay else has_failed])
+
+    rows = [metrics] if overlay else [[name] for name in metrics]
+    columns = math.ceil(len(facets) / math.ceil(len(facets) / _FACETS_PER_ROW))
+    panel_rows = len(rows) * math.ceil(len(facets) / columns)
+    default_size = (max(3.3 * columns, 6), 0.8 + 2.6 * panel_rows) if key else (10, 2.5 + 2.75 * len(rows))
+    layout = Layout(size or default_size, columns, "", title and spelt_out(title), log_x, log_y, [], None)
+    remark = ", ".join([_BANDS[band]] * bool(sweep.grouping) + [f"smoothed by {smooth:g}"] * bool(smooth))
+    is_remark_on_axis = remark and not (key or y_label is not None or layout.is_narrow)
+    panels: list[Panel | None] = []
+    for names in rows:
+        axis = ", ".join(map(renamed, names)) if y_label is None else spelt_out(y_label)
+        for value, same in facets:
+            own = [series for series in all_series if identity(series.facet) == same]
+            strokes = [_stroke(one, name, style_of(one, name), band, smooth) for one in own for name in names]
+            lost = sum(one.counts["failed"] + one.counts["diverged"] for one in own)
+            panel_title = renamed(label({key: value}, [key])) + f" ({lost} lost)" * bool(lost) if key else ""
+            panels.append(Panel(strokes, axis + f"\n({remark})" * bool(is_remark_on_axis), panel_title))
+        panels += [None] * (-len(facets) % columns)
+    for name in chosen:
+        style = style_of(by_name[name][0], metrics[0])
+        layout.legend.append((label_of(renamed(name), by_name[name]), style._replace(dashes="-") if key else style))
+    if overlay and len(by_name) == 1:
+        heading = layout.legend.pop()[0]
+    for name in metrics if overlay else ():
+        style = style_of(all_series[0], name)
+        layout.legend.append((renamed(name), style if len(by_name) == 1 else style._replace(colour="0.3")))
+    layout.x_label = renamed(sweep.x_label) if x_label is None else spelt_out(x_label)
+    layout.legend_title = "; ".join(filter(None, [heading, "" if is_remark_on_axis else remark])) or None
+    renamed.warn_of_unused()
+    figure = draw(panels, layout)
     if target is not None:
         with target.writing() as temporary:
-            figure.savefig(temporary, format=target.ending[1:], dpi=130)
+            figure.savefig(temporary, format=target.ending[1:], dpi=300 if layout.is_narrow else 130)
     return figure
+
+
+class _Labels:
+    """The user's own words for ours."""
+
+    def __init__(self, labels: Mapping[str, str] | None) -> None:
+        if not isinstance(labels, (Mapping, type(None))):
+            raise TypeError(f"'labels' must be a dict of old text to new, not {labels!r}.")
+        self._labels = {str(old): str(new) for old, new in (labels or {}).items()}
+        self._seen: dict[str, None] = {}
+
+    def __call__(self, text: str) -> str:
+        """As a whole, or else part by part. ``ppo`` stands for ``algo=ppo`` too."""
+
+        def part(piece: str) -> str:
+            self._seen.update(dict.fromkeys([piece, value := piece.partition("=")[2]]))
+            return self._labels.get(piece, self._labels.get(value, piece))
+
+        self._seen[text] = None
+        return spelt_out(self._labels[text] if text in self._labels else ", ".join(map(part, text.split(", "))))
+
+    def warn_of_unused(self) -> None:
+        if unused := [repr(old) for old in self._labels if old not in self._seen]:
+            known = listed([repr(text) for text in self._seen if text])
+            log.warning("The figure has no label %s. It has %s.", listed(unused), known)
+
+
+def _stroke(series: Series, metric: str, style: Style, band: str, smooth: float) -> Stroke:
+    from tune_loggers.outputs.figure import Stroke
+
+    if series.is_mean and band == "iqr":
+        median, quartiles = median_line(series, metric, smooth)
+        return Stroke(median, style, quartiles)
+    line = line_of(series, metric, smooth)
+    if line.moments is None:
+        return Stroke(line, style, raw=line_of(series, metric) if smooth and style.colour else None)
+    spread = line.moments.std if band == "std" else line.moments.margin
+    return Stroke(line, style, None if band == "none" else (line.values - spread, line.values + spread))
 
 
 def _check_style(band: str, smooth: float, size: Any) -> None:
     if band not in _BANDS:
-        raise ValueError(f"'band' must be 'std', 'ci' or 'none', not {band!r}.")
+        raise ValueError(f"'band' must be 'std', 'ci', 'iqr' or 'none', not {band!r}.")
     if not (isinstance(smooth, numbers.Real) and 0 <= smooth < 1):
         raise ValueError(f"'smooth' must be from 0 to below 1, not {smooth!r}.")
     if size is not None and not (np.shape(size) == (2,) and all(1 <= side <= _MAX_INCHES for side in size)):
         raise ValueError(f"'size' must be a width and a height in inches, each from 1 to {_MAX_INCHES}, not {size!r}.")
 
 
-def _with_points(subjects: Sequence[Series], metrics: Sequence[str]) -> list[Series]:
-    def has_points(subject: Series, metric: str) -> bool:
-        return any(np.isfinite(member.curves[metric].values).any() for member in subject.members)
+def _with_points(all_series: Sequence[Series], metrics: Sequence[str]) -> list[Series]:
+    def has_points(series: Series, metric: str) -> bool:
+        return any(np.isfinite(member.curves[metric].values).any() for member in series.members)
 
     for metric in metrics:
-        if not any(has_points(subject, metric) for subject in subjects):
+        if not any(has_points(series, metric) for series in all_series):
             raise ValueError(f"The metric {metric!r} has no finite value to plot.")
-    drawn = [subject for subject in subjects if any(has_points(subject, metric) for metric in metrics)]
-    if len(drawn) < len(subjects):
-        log.info("%d of %d lines have no finite value to draw.", len(subjects) - len(drawn), len(subjects))
+    drawn = [series for series in all_series if any(has_points(series, metric) for metric in metrics)]
+    if len(drawn) < len(all_series):
+        log.info("%d of %d lines have no finite value to draw.", len(all_series) - len(drawn), len(all_series))
     return drawn
 
 
-def _chosen(count: int, mode: Direction | None) -> tuple[list[int], str | None]:
+def _chosen(names: list[str], mode: Direction | None) -> tuple[list[str], str | None]:
     """The lines that get a colour and a label, and what the legend says of that choice."""
-    lines, half = list(range(count)), _COLOURS // 2
-    if count <= _COLOURS:
-        return lines, None
+    if len(names) <= _COLOURS:
+        return names, None
     if mode:
-        return lines[:_COLOURS], f"best {_COLOURS} of {count}"
-    return lines[:half] + lines[-half:], f"highest and lowest {half} of {count}, at the end"
-
-
-def _dashes(subject: Series) -> Literal["-", "--"]:
-    return "-" if all(member.trial.is_sound for member in subject.members) else "--"
-
-
-def _draw_panel(
-    axes: Any, subjects: Sequence[Series], chosen: Sequence[int], metric: str, band: str, smooth: float
-) -> None:
-    for index, subject in enumerate(subjects):
-        line = line_of(subject, metric, smooth)
-        if line.values.size and np.abs(line.values).max() > _MAX_VALUE:
-            log.warning("Values of %r beyond %g are drawn at that limit.", metric, _MAX_VALUE)
-            line = line._replace(values=line.values.clip(-_MAX_VALUE, _MAX_VALUE), moments=None)
-        if index not in chosen:
-            _draw_line(axes, line, color="0.8", linewidth=0.6, zorder=1)
-            continue
-        colour = f"C{chosen.index(index)}"
-        # The best is drawn on top.
-        _draw_line(
-            axes, line, color=colour, linewidth=1.5, linestyle=_dashes(subject), zorder=4 - index / len(subjects)
-        )
-        if smooth and not subject.is_mean:
-            _draw_line(axes, line_of(subject, metric), color=colour, linewidth=0.6, alpha=0.25, zorder=2)
-        if line.moments and band != "none":
-            spread = line.moments.std if band == "std" else line.moments.margin
-            low, high = line.values - spread, line.values + spread
-            axes.fill_between(line.steps, low, high, color=colour, alpha=0.18, linewidth=0, zorder=2)
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-
-
-def _draw_line(axes: Any, line: Line, **style: Any) -> None:
-    axes.plot(*line.with_gaps(), marker="o" if line.steps.size == 1 else None, **style)
-    if line.exploits.size:
-        marks = style | {"linestyle": "none", "marker": "D", "markersize": 3 * style["linewidth"]}
-        axes.plot(line.steps[line.exploits], line.values[line.exploits], **marks)
-
-
-def _scale(axes: Any, metric: str, log_x: bool, log_y: bool) -> None:
-    points = np.concatenate([line.get_xydata() for line in axes.lines])
-    for values, is_log, set_scale in ((points[:, 0], log_x, axes.set_xscale), (points[:, 1], log_y, axes.set_yscale)):
-        if is_log and not (values > 0).any():
-            raise ValueError(f"A log scale needs values above 0, and the curves of {metric!r} have none.")
-        if is_log:
-            set_scale("log", nonpositive="clip" if axes.collections else "mask")  # A band may reach below zero.
-            if hidden := int((values <= 0).sum()):
-                log.warning("A log scale cannot show %s of %r at or below 0.", counted(hidden, "point"), metric)
-
-
-def _add_legend(axes: Any, subjects: Sequence[Series], heading: str | None) -> None:
-    from matplotlib.lines import Line2D
-
-    handles = [Line2D([], [], color=f"C{at}", linestyle=_dashes(subject)) for at, subject in enumerate(subjects)]
-    labels = [subject.label for subject in subjects]
-    if any(line.get_marker() == "D" for line in axes.lines):
-        handles.append(Line2D([], [], color="0.3", linestyle="none", marker="D", markersize=4.5))
-        labels.append("went on from other weights")
-    # The legend may take about a third of the figure's width, and most of its height.
-    width, height = axes.figure.get_size_inches()
-    font = float(np.clip(min(width, height * 1.8), 6, 8.5))
-    characters, lines = int(width * 46 / font), max(math.floor((height * 50 / font - 2) / len(labels) - 0.4), 1)
-    legend = axes.legend(handles, ["."] * len(handles), title=heading, frameon=False, fontsize=font, loc="upper left")
-    # Set afterwards, and unparsed: matplotlib hides labels that begin with "_", and runs "$...$" as TeX.
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text="\n".join(textwrap.wrap(label, characters, max_lines=min(lines, 3))), parse_math=False)
-    # It gets a strip of the figure to itself. As part of its panel, a long legend would push the panels apart.
-    legend.set_in_layout(False)
-    share = min(legend.get_window_extent().width / axes.figure.bbox.width + 0.02, 0.6)
-    axes.figure.get_layout_engine().set(rect=(0, 0, 1 - share, 1))
-    legend.set_bbox_to_anchor((1 - share, 0.98), axes.figure.transFigure)
-    # An empty label at its far corner keeps it in a picture that is cropped to its contents, as in a notebook.
-    corner = legend.get_window_extent().transformed(axes.figure.transFigure.inverted())
-    axes.figure.text(min(corner.x1, 0.99), max(corner.y0, 0.01), " ")
+        return names[:_COLOURS], f"best {_COLOURS} of {len(names)}"
+    half = _COLOURS // 2
+    return names[:half] + names[-half:], f"highest and lowest {half} of {len(names)}, at the end"

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 def summarize_results(
     path: Paths,
-    metric: Metrics,
-    mode: Modes,
+    metric: Metrics | None = None,
+    mode: Modes | None = None,
     output: StrPath | None = None,
     *,
     over: Over = None,
@@ -53,7 +53,7 @@ def summarize_results(
 
     Args:
         path: A trial, an experiment or any tree of them, local or a URI, or a list of those.
-        metric: The metric to rank by, or a list of it and others to show beside it.
+        metric: The metric to rank by, or a list of it and others to show beside it. By default, the recorded one.
         mode: ``"min"`` or ``"max"``, whichever is better. With one for each metric, ``pareto`` marks the rows
             that no other beats in all of them.
         output: Also write the table to this ``.csv``, ``.tsv``, ``.xlsx`` or ``.parquet`` file.
@@ -82,6 +82,10 @@ def summarize_results(
     sweep = read_sweep(path, metric, mode, over=over, by=by, rank_by=rank_by, **choosing, **reading)
     if target is not None:
         write_leaderboard(sweep, target, top)
+    return leaderboard_frame(sweep, top)
+
+
+def leaderboard_frame(sweep: Sweep, top: int | None) -> pd.DataFrame:
     frame: pd.DataFrame = to_dataframe(sweep.board.table(top))
     frame.attrs.update(sweep.answer())
     return frame
@@ -100,8 +104,8 @@ def with_metric_named(sweep: Sweep, top: int | None = None) -> pa.Table:
 
 def parameter_importance(
     path: Paths,
-    metric: str,
-    mode: Direction,
+    metric: str | None = None,
+    mode: Direction | None = None,
     *,
     over: Over = None,
     rank_by: str = "best",
@@ -121,7 +125,7 @@ def parameter_importance(
 
     Args:
         path: An experiment or any tree of them, local or a URI, or a list of those.
-        metric: The metric to explain.
+        metric: The metric to explain. By default, the recorded one.
         mode: ``"min"`` or ``"max"``, whichever is better.
         over: Config keys that are no hyperparameters. One that is called a seed need not be named.
         rank_by: Each trial's value, as in `summarize_results`.
@@ -166,7 +170,7 @@ def read_lineage(
         path: The experiment, or any tree that holds it, local or a URI, or a list of those.
         trial: The trial's name, its id, or a part of its name that no other has. By default the winner, and under
             PBT up to the checkpoint that `summarize_results` names.
-        metric: The metric that decides the winner.
+        metric: The metric that decides the winner. By default, the recorded one.
         mode: ``"min"`` or ``"max"``, whichever is better.
         rank_by: What makes the winner, as in `summarize_results`.
         at: Count only the rows up to this step, which compares trials of different lengths fairly.
@@ -189,9 +193,7 @@ def trace(
     path: Paths, trial: str | None, metric: str | None, mode: Direction | None, selection: Selection, **reading: Any
 ) -> tuple[list[RowRange], TrialReader]:
     """The lineage, and the reader of all trials."""
-    with TrialReader(path, metric, mode, **reading) as reader:
-        if trial is None and not (reader.criterion and reader.criterion.mode):
-            raise ValueError("Name a trial, or give --metric and --mode to follow the winner.")
+    with TrialReader(path, metric, mode, goal="required" if trial is None else "optional", **reading) as reader:
         reader.read()
         reader.require_metrics()
         selection.check(reader.files.column_names)

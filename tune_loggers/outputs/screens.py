@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import click
+
 from tune_loggers.analysis.leaderboard import Candidate
 from tune_loggers.analysis.lineage import RowRange, schedule
-from tune_loggers.analysis.names import counted, figure, label, listed, short_names
+from tune_loggers.analysis.names import counted, domain_text, figure, label, listed, short_names
 from tune_loggers.analysis.seeds import varying_keys
 from tune_loggers.analysis.sweep import Sweep
+from tune_loggers.analysis.table import Table
 from tune_loggers.analysis.text import spelt_out
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL
-from tune_loggers.outputs.terminal import Column, flag_columns, folded, natural_width, table_lines
+from tune_loggers.outputs.table import grid
+from tune_loggers.outputs.terminal import Column, cell, flag_columns, folded, natural_width, table_lines
+from tune_loggers.reading.experiment import flat_config
 from tune_loggers.reading.statuses import Config, TrialInfo
 from tune_loggers.reading.stored_path import StoredPath
 
@@ -113,11 +119,12 @@ def _leaderboard_layouts(sweep: Sweep, rows: Sequence[Candidate], columns: list[
     yield columns + folding
 
 
-def metrics_lines(frame: pd.DataFrame, width: int) -> list[str]:
-    def known(value: Any) -> Any:
-        return None if isinstance(value, float) and math.isnan(value) else value
+def frame_lines(frame: pd.DataFrame, width: int) -> list[str]:
+    return table_lines([Column(name, _cells(frame, name)) for name in frame.columns], width)
 
-    return table_lines([Column(name, list(map(known, frame[name].tolist()))) for name in frame.columns], width)
+
+def _cells(frame: pd.DataFrame, name: str) -> list[Any]:
+    return [None if is_gap else value for value, is_gap in zip(frame[name].tolist(), frame[name].isna(), strict=True)]
 
 
 def importance_lines(frame: pd.DataFrame, width: int) -> list[str]:
@@ -150,3 +157,96 @@ def lineage_lines(ranges: Sequence[RowRange], trials: Sequence[TrialInfo], metri
     keys = varying_keys(configs) or varying_keys([trial.first_config for trial in trials if trial.results])
     columns = _first_that_fits([columns + layout for layout in _config_layouts(configs, keys)], width)
     return [*paragraphs([heading], width), *table_lines(columns, width)]
+
+
+def sweeps_lines(frame: pd.DataFrame, width: int) -> list[str]:
+    shown = frame.assign(commit=[commit and commit[:7] for commit in _cells(frame, "commit")])
+    for name in ("started", "updated"):
+        shown[name] = [
+            time and f"{time.to_pydatetime(warn=False).astimezone():%Y-%m-%d %H:%M}" for time in _cells(frame, name)
+        ]
+    return frame_lines(shown, width)
+
+
+def description_lines(trial: dict[str, Any], diff_command: str, width: int) -> list[str]:
+    """Paths, commands and tracebacks are never folded, so that they can be copied."""
+
+    def section(title: str, lines: Sequence[str]) -> list[str]:
+        return ["", click.style(title, bold=True), *(f"  {spelt_out(line)}" for line in lines)] if lines else []
+
+    def pairs(values: dict[str, Any]) -> list[str]:
+        return [f"{key}: {cell(value)}" for key, value in values.items() if value is not None]
+
+    origin, goal = trial["origin"], {"min": "lowest", "max": "highest"}.get(trial["mode"])
+    heading = f"{trial['trial']}: {trial['status']}, {counted(trial['results'] or 0, 'result')}"
+    heading += f" up to step {figure(trial['step'])}." if trial["results"] else "."
+    heading += f" Its {goal} {trial['metric']} is {figure(trial['best'])}." if trial["best"] is not None else ""
+    config = [f"{key.removeprefix(CONFIG_PREFIX)}: {value}" for key, value in flat_config(trial["config"]).items()]
+    restarts = [
+        ", ".join(pairs({name: value for name, value in one.items() if name != "time"})) for one in trial["restarts"]
+    ]
+    return [
+        *paragraphs([heading], width),
+        *section("Error", (trial["error"] or "").splitlines()),
+        *section("Config", config),
+        *section("Search space", [f"{key}: {domain_text(one)}" for key, one in (trial["search_space"] or {}).items()]),
+        *section("Restarts", restarts),
+        *section(
+            "Checkpoints", [", ".join([one["path"], *pairs(one | {"path": None})]) for one in trial["checkpoints"]]
+        ),
+        *(
+            line
+            for one in trial["earlier_origins"]
+            for line in section("Origin before a restore", _origin_lines(one, width))
+        ),
+        *section("Origin", _origin_lines(origin, width) or ["Not recorded."]),
+        *section("To run it again", _commands_to_repeat(origin, diff_command)),
+    ]
+
+
+def _origin_lines(origin: dict[str, Any], width: int) -> list[str]:
+    diff, packages = (
+        origin["diff"],
+        ", ".join(f"{name} {version}" for name, version in (origin["packages"] or {}).items()),
+    )
+    shown = origin | {"command": origin["command"] and shlex.join(origin["command"]), "packages": None}
+    shown["diff"] = counted(len(diff.splitlines()), "line") if diff else "none" if diff == "" else None
+    if diff and not diff.startswith("diff "):  # It begins by saying that it was cut.
+        shown["diff"] = diff.partition("\n")[0]
+    lines = [f"{name}: {value}" for name, value in shown.items() if value is not None]
+    return lines + (folded(f"packages: {packages}", width - 2) if packages else [])
+
+
+def _commands_to_repeat(origin: dict[str, Any], diff_command: str) -> list[str]:
+    if not origin["command"]:
+        return []
+    lines = [shlex.join(["cd", origin["directory"]])] if origin["directory"] else []
+    lines += [shlex.join(["git", "checkout", origin["commit"]])] if origin["commit"] else []
+    # From a subdirectory, git would apply only that directory's part.
+    lines += [f'{diff_command} | git -C "$(git rev-parse --show-toplevel)" apply'] if origin["diff"] else []
+    return [*lines, shlex.join(origin["command"])]
+
+
+def differences_lines(frame: pd.DataFrame, width: int) -> list[str]:
+    def text(key: str, value: Any) -> Any:
+        if key == "origin/command" and value:
+            return shlex.join(value)
+        return domain_text(value) if isinstance(value, dict) else None if value is None else str(value)
+
+    columns = [Column(side, list(map(text, frame["key"], frame[side]))) for side in "ab"]
+    return table_lines([Column("key", list(frame["key"])), *columns], width) if len(frame) else ["Nothing differs."]
+
+
+def paper_table_lines(table: Table, width: int) -> list[str]:
+    """A star stands for bold, which a pipe would lose."""
+    header, *rows = grid(table, str, lambda text: f"*{text}")
+    columns = [Column(title, [row[at] for row in rows]) for at, title in enumerate(header)]
+    caption = table.caption.replace("Bold marks", "A star marks").replace("is bold", "has a star")
+    return [*table_lines(columns, width), "", *paragraphs([caption], width), *bullets(table.caveats, width)]
+
+
+def suggestion_lines(frame: pd.DataFrame, width: int) -> list[str]:
+    """All but the source is comments, so that the whole can be pasted."""
+    advice = [f"{row['parameter']}: {row['action']}. {row['reason']}" for row in frame.to_dict("records")]
+    prose = [*paragraphs([frame.attrs["verdict"]], width - 2), *bullets([*advice, *frame.attrs["caveats"]], width - 2)]
+    return [*(f"# {line}" for line in prose), "from ray import tune", "", f"param_space = {frame.attrs['param_space']}"]

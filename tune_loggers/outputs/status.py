@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.names import short_names, totals
+from tune_loggers.analysis.names import counted, listed, short_names, totals
 from tune_loggers.analysis.scores import TrialScore
 from tune_loggers.analysis.text import spelt_out
 from tune_loggers.analysis.trials import TrialReader
@@ -23,7 +23,9 @@ _SPARKLINE_WIDTH = 10
 class StatusView:
     """Can be refreshed again and again, and then works only on the trials that have changed."""
 
-    def __init__(self, reader: TrialReader) -> None:
+    def __init__(self, reader: TrialReader, stalled: float | None = None) -> None:
+        """``stalled`` is how many seconds a running trial may be silent, or None to go by its pace."""
+        self._stalled = stalled
         self._reader = reader
         self._criterion = reader.criterion
         self._scores: dict[TrialInfo, TrialScore] = {}
@@ -37,6 +39,27 @@ class StatusView:
     def check_metric(self) -> None:
         if any(trial.results for trial in self._reader.trials):
             self._reader.require_metrics()
+
+    def alarms(self) -> list[str]:
+        """A sentence for each kind of trouble that some trial has."""
+        trials, names = self._reader.trials, short_names(self._reader.trials)
+        troubles = {
+            "failed": [trial for trial in trials if trial.status == "failed"],
+            "diverged": [score.trial for score in self._reader.scores if score.diverged],
+            "stalled": [trial for trial in trials if trial.is_stalled(self._stalled)],
+        }
+        named = {what: [names[trial.name] for trial in own] for what, own in troubles.items() if own}
+        return [f"{counted(len(own), 'trial')} {what}: {listed(own)}." for what, own in named.items()]
+
+    def as_json(self) -> str:
+        """Reads the trials, and gives what `read_trials` does, with whether each has stalled."""
+        from tune_loggers.outputs.json_output import frame_as_json
+        from tune_loggers.outputs.trials import trials_frame
+
+        frame = trials_frame(self._reader)
+        frame["stalled"] = frame["trial"].isin([t.name for t in self._reader.trials if t.is_stalled(self._stalled)])
+        frame.attrs.update(verdict=f"{totals(self._reader.trials)}.", caveats=self.alarms())
+        return frame_as_json(frame)
 
     def lines(self, width: int, height: int | None = None) -> list[str]:
         """With ``height``, only the trials that fit: first those that are running or have gone wrong."""
@@ -55,6 +78,7 @@ class StatusView:
             Column("step", [trial.step for trial in shown]),
             Column("updated", [trial.updated and _ago(now - trial.updated) for trial in shown]),
             *self._metric_columns(shown),
+            *flag_columns({"stalled": [trial.is_stalled(self._stalled) for trial in shown]}),
             *flag_columns(
                 {name: [getattr(trial, name) for trial in shown] for name in ("stopped_early", "missing_results")}
             ),
@@ -66,6 +90,8 @@ class StatusView:
 
     def _totals(self) -> str:
         line = totals(self._reader.trials)
+        if stalled := sum(trial.is_stalled(self._stalled) for trial in self._reader.trials):
+            line += f"; of those, {stalled:,} stalled"
         if self._criterion:
             lost = sum(score.diverged for score in self._scores.values())
             line += f". Metric: {spelt_out(self._criterion.metric)}" + (f", not finite in {lost:,}" if lost else "")

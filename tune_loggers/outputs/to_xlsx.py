@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -23,6 +24,10 @@ MAX_CELL_CHARS = 32_767
 _MAX_EXACT_INTEGER = 10**15  # Excel keeps 15 digits
 # A float is written with 16 digits, which would round the very largest up to infinity. Excel has no tiny ones.
 _FLOAT_RANGE = (2.3e-308, 1.79e308)
+
+
+class Bold(str):
+    """Text for a cell that stands out."""
 
 
 class Chart(NamedTuple):
@@ -48,23 +53,36 @@ def write_workbook(
 
     The workbook opens on the ``remarks``, but they come last, since programs read the first sheet.
     """
+    with _workbook(path) as book:
+        too_long: set[str] = set()
+        for title, table in [("summary", front.summary), ("no results", front.without_results)] if front else ():
+            if table.num_rows:
+                too_long |= _write_sheets(book, title, table.column_names, _rows([table]))
+        too_long |= _write_sheets(book, name, schema.names, _rows(tables))
+        if front and front.chart:
+            _add_chart(book, front.chart, front.summary.num_columns + 1)
+        if remarks:
+            _add_remarks(book, remarks)
+        if too_long:
+            names = listed([repr(name[:80]) for name in sorted(too_long)])
+            log.warning("Cells of %s are too long for Excel, and hold a note; .csv and .parquet keep them.", names)
+
+
+def write_rows(path: str, sheets: Mapping[str, Sequence[Sequence[Any]]]) -> None:
+    """Small sheets, by name. The first row of each is its header."""
+    with _workbook(path) as book:
+        for name, (header, *rows) in sheets.items():
+            _write_sheets(book, name, header, rows)
+
+
+@contextmanager
+def _workbook(path: str) -> Iterator[Any]:
     import xlsxwriter
 
     with tempfile.TemporaryDirectory(dir=os.path.dirname(path), suffix=".tmp") as scratch:
         book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
         try:
-            too_long: set[str] = set()
-            for title, table in [("summary", front.summary), ("no results", front.without_results)] if front else ():
-                if table.num_rows:
-                    too_long |= _write_sheets(book, title, table.column_names, _rows([table]))
-            too_long |= _write_sheets(book, name, schema.names, _rows(tables))
-            if front and front.chart:
-                _add_chart(book, front.chart, front.summary.num_columns + 1)
-            if remarks:
-                _add_remarks(book, remarks)
-            if too_long:
-                names = listed([repr(name[:80]) for name in sorted(too_long)])
-                log.warning("Cells of %s are too long for Excel, and hold a note; .csv and .parquet keep them.", names)
+            yield book
         finally:
             try:
                 book.close()
@@ -103,11 +121,12 @@ class _Sheet:
         self._header = header
         self._plain = book.add_format()
         self._indented = book.add_format({"indent": 1})  # Or text would run on from the number to its left.
+        self._bold = book.add_format({"bold": True, "indent": 1})
         self._widths = [len(title) + 5 for title in header]
         self.rows = 0
         self.too_long: set[str] = set()
         self._sheet.freeze_panes(1, 1)
-        self.add(header, book.add_format({"bold": True, "indent": 1}))
+        self.add(header, self._bold)
 
     def add(self, row: Sequence[Any], style: Any = None) -> None:
         for column, value in enumerate(row):
@@ -116,7 +135,7 @@ class _Sheet:
             elif _is_excel_number(value):
                 self._sheet.write_number(self.rows, column, value)
             elif value is not None:  # Also NaN, infinity and long integers, which Excel has no number for.
-                self._add_text(column, str(value), style)
+                self._add_text(column, str(value), self._bold if isinstance(value, Bold) else style)
         self.rows += 1
 
     def _add_text(self, column: int, text: str, style: Any) -> None:

@@ -92,24 +92,29 @@ def read_trials(
 
     Args:
         path: A trial, an experiment or any tree of them, local or a URI, or a list of those.
-        metric: Add this metric's latest value, as ``last``, and whether it has ``diverged``.
+        metric: Add this metric's latest value, as ``last``, and whether it has ``diverged``. By default, the
+            recorded one, if there is one.
         mode: ``"min"`` or ``"max"``: add the metric's ``best`` value too.
         where: Keep the trials that meet this condition, such as ``"lr<0.01"``, or all of a list.
         step_key: The column to use as ``step``, instead of the automatic axis.
         filesystem: The ``pyarrow.fs`` or fsspec file system that ``path`` is on.
         strict: Raise ``ValueError`` if a trial cannot be read or lacks results. Otherwise its ``error`` says why.
     """
+    reading: dict[str, Any] = {"where": where, "step_key": step_key, "filesystem": filesystem, "strict": strict}
+    with TrialReader(path, metric, mode, goal="optional", may_be_empty=True, **reading) as reader:
+        return trials_frame(reader)
+
+
+def trials_frame(reader: TrialReader) -> pd.DataFrame:
     import pandas as pd
 
-    if mode and not metric:
-        raise ValueError("'mode' needs a 'metric'.")
-    latest = []
-    reading: dict[str, Any] = {"where": where, "step_key": step_key, "filesystem": filesystem, "strict": strict}
-    with TrialReader(path, metric, mode, may_be_empty=True, **reading) as reader:
-        for info, trial, _ in reader:
-            latest.append(candidates(trial, trial.table.num_rows - 1) if trial else Candidates(newest_in=info.folder))
-        if any(info.results for info in reader.trials):
-            reader.require_metrics()
+    latest = [
+        candidates(trial, trial.table.num_rows - 1) if trial else Candidates(newest_in=info.folder)
+        for info, trial, _ in reader
+    ]
+    if any(info.results for info in reader.trials):
+        reader.require_metrics()
+    metric, mode = (reader.criterion.metric, reader.criterion.mode) if reader.criterion else (None, None)
     rows = []
     for index, (info, checkpoint) in enumerate(zip(reader.trials, existing(latest), strict=True)):
         score = reader.scores[index] if reader.criterion else None
@@ -125,6 +130,7 @@ def read_trials(
     frame: pd.DataFrame = to_dataframe(table_of(row.items() for row in rows)) if rows else pd.DataFrame(columns=names)
     frame["updated"] = pd.to_datetime(frame["updated"].astype(float), unit="s", utc=True)
     frame["tags"] = pd.Series([list(info.tags) for info in reader.trials], dtype=object)
+    frame.attrs.update(metric=metric, mode=mode)
     return frame.sort_values(TRIAL, ignore_index=True)
 
 

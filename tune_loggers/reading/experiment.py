@@ -141,7 +141,7 @@ def flat_config(config: Any) -> dict[str, Any]:
 def last_failure(trial: StoredPath) -> str:
     """The last traceback in a trial's ``error.txt``. The trial may have been retried, and succeeded."""
     text = trial.read(ERROR_FILE).decode(errors="replace").rpartition("Failure # ")
-    return without_colours(text[2].partition("\n")[2] if text[1] else text[2]).strip()
+    return without_colours(text[2].partition("\n")[2] if text[1] else text[2]).rstrip()
 
 
 def last_error(trial: StoredPath) -> dict[str, str] | None:

@@ -40,8 +40,8 @@ class Report:
 
 def report_results(
     path: Paths,
-    metric: Metrics,
-    mode: Modes,
+    metric: Metrics | None = None,
+    mode: Modes | None = None,
     output: StrPath | None = None,
     *,
     over: Over = None,
@@ -64,7 +64,7 @@ def report_results(
 
     Args:
         path: A trial, an experiment or any tree of them, local or a URI, or a list of those.
-        metric: The metric to rank by, or a list of it and others to show beside it.
+        metric: The metric to rank by, or a list of it and others to show beside it. By default, the recorded one.
         mode: ``"min"`` or ``"max"``, whichever is better.
         output: The ``.html`` file to write, or None for none.
         over: Combine the trials that differ only in this config key, or these keys.

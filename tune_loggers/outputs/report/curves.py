@@ -43,12 +43,14 @@ _SMALL_ROOM, _LARGE_ROOM = 6_500_000, 16_000_000
 _LOGGED_BITS, _SMOOTHED_BITS = 22, 12
 
 
-def read_with_curves(path: Paths, metric: Metrics, mode: Modes, include: Globs, **options: Any) -> tuple[Sweep, Curves]:
+def read_with_curves(
+    path: Paths, metric: Metrics | None, mode: Modes | None, include: Globs, **options: Any
+) -> tuple[Sweep, Curves]:
     """``options`` are those of `read_sweep`."""
     paths, patterns = as_list(path), as_globs("include", include) or ()
     is_included = TagFilter(patterns, None)
     # The first few trials, read whole, tell which metrics are worth showing. The others then need not be read whole.
-    first = TrialReader(paths, metric, mode, columns=everything, filesystem=options["filesystem"])
+    first = TrialReader(paths, metric, mode, goal="required", columns=everything, filesystem=options["filesystem"])
     tables = (found.trial.table for found in first if found.trial)
     sample = concatenate(list(islice(tables, _TRIALS_SAMPLED)) or [pa.table({})]).combine_chunks()
     optional = _default_metrics(sample, first.metrics)

@@ -1,0 +1,333 @@
+"""Where to search next: for each searched parameter, whether to widen, narrow or keep its range."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tune_loggers.analysis.evidence import Matrix, find_evident
+from tune_loggers.analysis.importance import (
+    Cause,
+    Columns,
+    features_of,
+    find_causes,
+    is_log_scaled,
+    is_lost,
+    is_numeric,
+    ranks_of,
+    samples_of,
+)
+from tune_loggers.analysis.leaderboard import sample_of
+from tune_loggers.analysis.names import counted, figure, in_words, listed
+from tune_loggers.analysis.scores import TrialScore
+from tune_loggers.analysis.seeds import identity, in_order, is_seed
+from tune_loggers.analysis.statistics import LEVEL, Sample, compare
+from tune_loggers.analysis.sweep import Sweep
+from tune_loggers.core.columns import CONFIG_PREFIX
+from tune_loggers.reading.description import search_space_in
+
+#: As the run record has it: a ``kind``, and ``low`` and ``high`` or ``values``.
+Domain = dict[str, Any]
+
+WIDEN, NARROW, KEEP = "widen", "narrow", "keep"
+
+_MIN_TRIALS, _TRIALS_PER_PARAMETER = 12, 3
+_MAX_CHOICES = 8
+_RESAMPLES = 200
+# All as shares of a range: what counts as its edge; the margin kept around good trials; how far it is widened at an
+# edge; and how much must go for narrowing to be worth it.
+_EDGE, _MARGIN, _WIDENING, _WORTH_NARROWING = 0.05, 0.05, 0.6, 0.15
+_BEST_SHARE = 0.12
+_AT_MOST_ONE = re.compile(r"gamma|lambda|momentum|beta|dropout|prob|tau|discount|decay|ratio|frac", re.IGNORECASE)
+
+
+class Advice(NamedTuple):
+    parameter: str
+    action: str
+    domain: Domain
+    reason: str
+
+
+@dataclass
+class Suggestion:
+    advice: list[Advice]
+    #: All that is to be searched, seeds too, by flat key.
+    space: dict[str, Domain]
+    #: A nested config that has every key.
+    config: dict[str, Any]
+    verdict: str
+    caveats: list[str]
+
+
+def suggest(sweep: Sweep) -> Suggestion:
+    tried = [s for s in sweep.scores if is_lost(s) or (s.trial.is_sound and s.value is not None)]
+    ranking = [member for row in sweep.board.rows for member in row.members]
+    if len({score.trial.sweep for score in ranking}) > 1 and sweep.board.keys.are_sweeps_unrelated:
+        raise ValueError("These sweeps have little in common; give the path of one.")
+    space, caveats = _searched_space(ranking)
+    seeds = [key for key in space if is_seed(CONFIG_PREFIX + key) or CONFIG_PREFIX + key in sweep.grouping.ignored]
+    searched = {key: domain for key, domain in space.items() if key not in seeds}
+    columns = {key: [_comparable(_value_at(s.trial.nested_config, key)) for s in tried] for key in searched}
+    costs = [math.inf if is_lost(s) else sweep.criterion.sign * sample_of([s.value]).mean for s in tried]
+    needed, count = max(_MIN_TRIALS, _TRIALS_PER_PARAMETER * len(searched)), len(samples_of(columns, len(tried)))
+    if not searched:
+        advice, verdict = [], "No parameter was searched, so there is nothing to suggest."
+    elif any(score.has_exploits for score in sweep.scores):
+        advice = [Advice(key, KEEP, domain, "Under PBT, no trial kept one value.") for key, domain in searched.items()]
+        verdict = "Keep the space: under PBT the trials share their weights, so they say nothing about the ranges."
+    elif count < needed:
+        advice = [Advice(key, KEEP, domain, "There are too few trials to say.") for key, domain in searched.items()]
+        unit = "trial" if count == len(tried) else "config"
+        verdict = f"Keep the space: {counted(count, unit)} with a value are too few, and advice takes {needed}."
+    else:
+        advice = advise(searched, columns, np.array(costs), find_causes(columns, tried), [is_lost(s) for s in tried])
+        changes = {action: [one.parameter for one in advice if one.action == action] for action in (WIDEN, NARROW)}
+        verdict = "; ".join(f"{action} {in_words(keys)}" for action, keys in changes.items() if keys)
+        verdict = f"{verdict[0].upper()}{verdict[1:]}." if verdict else "Keep the space: nothing shows a better one."
+    if any(score.trial.stopped_early for score in tried):
+        caveats.append("Trials that were stopped early count with what they had reached, which favours quick starters.")
+    config = _merged([score.trial.nested_config for score in ranking])
+    return Suggestion(advice, space | {one.parameter: one.domain for one in advice}, config, verdict, caveats)
+
+
+def _searched_space(scores: Sequence[TrialScore]) -> tuple[dict[str, Domain], list[str]]:
+    """The recorded one, if all trials had the same. Else, and for what it cannot describe, what the configs show."""
+    spaces = {json.dumps(search_space_in(s.trial.record)) for s in scores if s.trial.record} - {"null"}
+    recorded: dict[str, Domain] | None = json.loads(spaces.pop()) if len(spaces) == 1 else None
+    configs = [score.trial.nested_config for score in scores if score.trial.nested_config]
+    keys = recorded or dict.fromkeys(key for config in configs for key in _leaves(config))
+    space, drawn = {}, []
+    for key in keys:
+        if recorded and recorded[key].get("kind") != "other":
+            space[key] = recorded[key]
+        elif domain := _domain_of([value for config in configs if (value := _value_at(config, key)) is not _ABSENT]):
+            space[key] = domain | (
+                {"kind": "grid"} if is_seed(CONFIG_PREFIX + key) and len(domain.get("values", ())) else {}
+            )
+            drawn.append(key)
+    caveats = [f"The ranges of {listed(drawn)} are those of the trials' values, since none is recorded."] * bool(drawn)
+    return space, caveats
+
+
+def _domain_of(values: Sequence[Any]) -> Domain | None:
+    distinct = {identity(_comparable(value)): value for value in values}
+    if len(distinct) < 2:
+        return None
+    is_range = is_numeric(values) and all(value is not None and math.isfinite(value) for value in values)
+    if not is_range or len(distinct) <= min(_MAX_CHOICES, len(values) / 2):
+        ordered = in_order([((_comparable(value), kind),) for kind, value in distinct.items()])
+        return {"kind": "choice", "values": [distinct[kind] for ((_, kind),) in ordered]}
+    if all(type(value) is int for value in values):
+        return {"kind": "randint", "low": min(values), "high": max(values) + 1, "log": is_log_scaled(values)}
+    return {"kind": "loguniform" if is_log_scaled(values) else "uniform", "low": min(values), "high": max(values)}
+
+
+_ABSENT = object()
+
+
+def _leaves(config: dict[str, Any], above: str = "") -> Iterator[str]:
+    for name, value in config.items():
+        yield from _leaves(value, f"{above}{name}/") if isinstance(value, dict) and value else [above + name]
+
+
+def _value_at(value: Any, key: str) -> Any:
+    """By a flat key, which may have a slash of its own."""
+    for name, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        if key == str(name):
+            return item
+        if key.startswith(f"{name}/") and (found := _value_at(item, key.removeprefix(f"{name}/"))) is not _ABSENT:
+            return found
+    return _ABSENT
+
+
+def _comparable(value: Any) -> Any:
+    return None if value is _ABSENT else json.dumps(value, sort_keys=True) if isinstance(value, (dict, list)) else value
+
+
+def _merged(configs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The first one's values, and the keys that only others have."""
+    merged = {}
+    for name in dict.fromkeys(name for config in configs for name in config):
+        values = [config[name] for config in configs if name in config]
+        merged[name] = (
+            _merged([one for one in values if isinstance(one, dict)]) if isinstance(values[0], dict) else values[0]
+        )
+    return merged
+
+
+def advise(
+    space: dict[str, Domain], columns: Columns, costs: Matrix, causes: Sequence[Cause], is_lost: Sequence[bool]
+) -> list[Advice]:
+    """``costs`` has each trial's value, the lower the better. Only evident parameters change, and the ``causes``."""
+    kept = [
+        at for at, lost in enumerate(is_lost) if not (lost or any(c.covers(columns[c.parameter][at]) for c in causes))
+    ]
+    healthy = {key: [values[at] for at in kept] for key, values in columns.items()}
+    samples, ranks = samples_of(healthy, len(kept)), ranks_of(costs[kept])
+    values = {key: [own[sample[0]] for sample in samples] for key, own in healthy.items()}
+    results = ranks_of(np.array([ranks[sample].mean() for sample in samples]))
+    features = features_of(values) if len(samples) >= _MIN_TRIALS else {}
+    evident = [
+        key
+        for key, is_evident in zip(
+            features, find_evident(list(features.values()), results) if features else (), strict=True
+        )
+        if is_evident
+    ]
+    effects = _effects({key: features[key].inputs for key in evident}, results)
+    advice = []
+    for key, domain in space.items():
+        own = [cause for cause in causes if cause.parameter == key]
+        safe, reasons = _without_lost_region(domain, own, healthy[key]), [cause.text for cause in own]
+        applies = np.array([value is not None for value in values[key]], bool)
+        action = KEEP
+        if key in effects and "values" in safe:
+            action, safe, reason = _for_choices(key, safe, values[key], effects[key], own)
+        elif key in effects and is_numeric(values[key]):
+            numbers = np.array([value for value in values[key] if value is not None], float)
+            action, safe, reason = _for_a_range(key, safe, numbers, effects[key][applies], own)
+        else:
+            reason = "" if own else "There is no evidence that it matters within this range."
+        advice.append(
+            Advice(key, NARROW if own and action == KEEP else action, safe, " ".join([*reasons, reason]).strip())
+        )
+    return advice
+
+
+def _effects(inputs: dict[str, Matrix], results: Matrix) -> dict[str, Matrix]:
+    """For each parameter, the results less what an additive model puts down to the others."""
+    bases = {key: _basis(own[:, 0]) if own.shape[1] == 1 else own for key, own in inputs.items()}
+    if not bases:
+        return {}
+    weights = np.linalg.lstsq(np.hstack([np.ones((len(results), 1)), *bases.values()]), results, rcond=None)[0][1:]
+    parts = np.split(weights, np.cumsum([basis.shape[1] for basis in bases.values()])[:-1])
+    fitted = {key: basis @ part for (key, basis), part in zip(bases.items(), parts, strict=True)}
+    return {key: results - sum(fitted.values()) + own for key, own in fitted.items()}
+
+
+def _basis(positions: Matrix) -> Matrix:
+    """Of curves that can have one peak, and be lopsided. The positions are from -1 to 1."""
+    return np.asarray(np.polynomial.legendre.legvander(positions, 3)[:, 1:], float)
+
+
+def _without_lost_region(domain: Domain, causes: Sequence[Cause], healthy: Sequence[Any]) -> Domain:
+    """A range then ends at the furthest value that a healthy trial had."""
+    numbers = [value for value in healthy if type(value) in (int, float)]
+    for cause in causes:
+        if "values" in domain:
+            domain = domain | {"values": [value for value in domain["values"] if not cause.covers(_comparable(value))]}
+        elif numbers and cause.relation == ">=":
+            domain = domain | {"high": max(numbers) + (domain["kind"] == "randint")}
+        elif numbers and cause.relation == "<=":
+            domain = domain | {"low": min(numbers)}
+    return domain
+
+
+def _limits(key: str, low: float, high: float, is_log: bool, is_whole: bool, causes: Sequence[Cause]) -> list[float]:
+    """How far a range may grow: not into where trials were lost, nor past 0, nor past 1 for what may be a share."""
+    is_share = not is_whole and low >= 0 and high <= 1 and (not is_log or _AT_MOST_ONE.search(key))
+    limits = [
+        min(low, 1) if is_whole and low >= 0 else 0 if low >= 0 else -math.inf,
+        1 if is_share else 0 if high <= 0 else math.inf,
+    ]
+    relations = {cause.relation for cause in causes}
+    return [low if "<=" in relations else limits[0], high if ">=" in relations else limits[1]]
+
+
+def _for_a_range(
+    key: str, domain: Domain, values: Matrix, effect: Matrix, causes: Sequence[Cause]
+) -> tuple[str, Domain, str]:
+    is_whole, is_log = domain["kind"] == "randint", domain["kind"] == "loguniform" or bool(domain.get("log"))
+    old = [domain["low"], domain["high"] - is_whole]
+    if old[0] >= old[1]:
+        return KEEP, domain, ""
+    scale, unscale = (np.log, np.exp) if is_log else (np.asarray, np.asarray)
+    start, span = scale(old[0]), scale(old[1]) - scale(old[0])
+    ends, peak = _good_region(((scale(values.clip(*old)) - start) / span), effect)
+    limits = _limits(key, old[0], old[1], is_log, is_whole, causes)
+    is_at_edge = [peak <= _EDGE, peak >= 1 - _EDGE]
+    widens = [is_at_edge[side] and limits[side] != old[side] for side in (0, 1)]
+    ends = [-_WIDENING if widens[0] else max(ends[0], 0), 1 + _WIDENING if widens[1] else min(ends[1], 1)]
+    end_name = "low" if is_at_edge[0] else "high"
+    bounded = f"The best trials lie at the {end_name} end, which cannot move" if any(is_at_edge) else ""
+    if not any(widens) and ends[1] - ends[0] > 1 - _WORTH_NARROWING:
+        return KEEP, domain, f"{bounded or 'It matters, but good trials are spread over most of the range'}."
+    # A range of positive numbers, such as learning rates, must not come to include 0.
+    limits[0] = old[0] / 10 if limits[0] == 0 < old[0] and not is_log else limits[0]
+    new = [min(max(float(unscale(start + end * span)), limits[0]), limits[1]) for end in ends]
+    step = domain.get("q", 1 if is_whole else None)
+    low, high = (old[side] if ends[side] == side else _rounded(new, side, step, is_log, limits) for side in (0, 1))
+    if not any(widens):
+        low, high = max(low, old[0]), min(high, old[1])
+    if [low, high] == old or low >= high:
+        return KEEP, domain, "It matters, but the range cannot be drawn more closely."
+    reason = f"{bounded}; trials far from it" if bounded else f"Trials outside {figure(low)} to {figure(high)}"
+    reason = f"The best trials lie at the {end_name} end of the range." if any(widens) else f"{reason} did worse."
+    return WIDEN if any(widens) else NARROW, domain | {"low": low, "high": high + is_whole}, reason
+
+
+def _good_region(positions: Matrix, effect: Matrix) -> tuple[list[float], float]:
+    """From 0 to 1: the part of a range that has the best trials and every plausible peak, and the likeliest peak."""
+    grid, random = np.linspace(0, 1, 101), np.random.default_rng(0)
+    design, on_grid = (np.column_stack([np.ones(len(at)), _basis(2 * at - 1)]) for at in (positions, grid))
+    seen = (positions.min() - _EDGE <= grid) & (grid <= positions.max() + _EDGE)
+    weights = np.vstack([np.ones(len(effect)), random.exponential(size=(_RESAMPLES, len(effect)))])  # A bootstrap.
+    weighted = design.T * weights[:, None, :]
+    fits = np.linalg.pinv(weighted @ design) @ (weighted @ effect)[:, :, None]
+    peaks = grid[seen][(on_grid[seen] @ fits)[:, :, 0].argmin(axis=1)]
+    best = positions[np.argsort(effect)[: max(round(_BEST_SHARE * len(effect)), 5)]]
+    good = np.concatenate([np.quantile(peaks, [0.05, 0.95]), best])
+    return [good.min() - _MARGIN, good.max() + _MARGIN], float(peaks[0])
+
+
+def _rounded(ends: Sequence[float], side: int, step: float | None, is_log: bool, limits: Sequence[float]) -> float:
+    """One end of a range, moved outwards to a multiple of ``step``, or else to two telling digits."""
+    size = ends[side] if is_log and ends[1] > 2 * ends[0] else min(ends[1] - ends[0], abs(ends[side]) or math.inf)
+    unit = step or 10.0 ** (math.floor(math.log10(size or 1)) - 1)
+    multiple = (math.ceil if side else math.floor)(round(ends[side] / unit, 9))
+    multiple += (multiple * unit < limits[0] or (multiple <= 0 < ends[0])) - (multiple * unit > limits[1])
+    return multiple * unit if isinstance(unit, int) else float(f"{multiple * unit:.12g}")
+
+
+def _for_choices(
+    key: str, domain: Domain, values: Sequence[Any], effect: Matrix, causes: Sequence[Cause]
+) -> tuple[str, Domain, str]:
+    """Drop the values that are clearly worse than the best one. If that is a number at an end, add the next."""
+    choices, kinds = domain["values"], list(map(identity, values))
+    samples = [Sample(effect[[kind == identity(_comparable(one)) for kind in kinds]].tolist()) for one in choices]
+    best = min(range(len(choices)), key=lambda at: samples[at].mean if samples[at].count > 1 else math.inf)
+    tests = [compare(samples[best], sample) for sample in samples]
+    is_worse = [test.difference < 0 and test.p_value < LEVEL / max(len(choices) - 1, 1) for test in tests]
+    kept = [one for one, worse in zip(choices, is_worse, strict=True) if not worse]
+    dropped = listed([figure(one) for one, worse in zip(choices, is_worse, strict=True) if worse])
+    reason = f"{dropped} did clearly worse than {figure(choices[best])}." if dropped else ""
+    if dropped and (beyond := _next_value(key, choices, choices[best], causes)) is not None:
+        reason = f"The best value, {figure(choices[best])}, is at an end. {reason}"
+        return WIDEN, domain | {"values": sorted([*kept, beyond])}, reason
+    return (
+        NARROW if dropped else KEEP,
+        domain | {"values": kept},
+        reason or "It matters, but no value is clearly worse.",
+    )
+
+
+def _next_value(key: str, choices: Sequence[Any], best: Any, causes: Sequence[Cause]) -> float | None:
+    """What continues the numbers past the ``best``, if that is the lowest or the highest."""
+    if not all(type(one) in (int, float) and math.isfinite(one) for one in choices) or min(choices) < best < max(
+        choices
+    ):
+        return None
+    neighbour = min((one for one in choices if one != best), key=lambda one: abs(one - best))
+    is_whole, is_log = all(type(one) is int for one in choices), is_log_scaled(choices)
+    low, high = _limits(key, min(choices), max(choices), is_log, is_whole, causes)
+    beyond = best * best / neighbour if is_log else 2 * best - neighbour
+    if not (low <= beyond <= high if is_whole else low < beyond < high):
+        beyond = (best + (high if best > neighbour else low)) / 2
+    beyond = round(beyond) if is_whole else float(f"{beyond:.4g}")
+    return None if beyond in choices or sorted(choices) == [0, 1] else beyond
