@@ -16,6 +16,7 @@ from ray import tune
 from ray.tune import logger as stock
 from ray.tune.callback import CallbackList
 from support import files
+from support.limits import set_limit
 from support.logs import iterations
 from support.sweeps import logged_ids
 from support.trials import end_experiment, local_copy, make_trial, report
@@ -23,7 +24,6 @@ from support.waiting import wait_for
 from tensorboard.plugins.hparams import api_pb2
 
 from tune_loggers import CSVLogger, CSVLoggerCallback, JsonLoggerCallback, logger_callbacks, read_results
-from tune_loggers.integrations import trial_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
@@ -159,7 +159,7 @@ def test_results_follow_the_history_once_it_can_be_fetched(while_it_runs, trial,
 
 @pytest.mark.parametrize("ending", ["trial", "experiment", "overflow"])
 def test_a_fetch_that_never_works_loses_nothing(ending, trial, outage, monkeypatch, tmp_path):
-    monkeypatch.setattr(trial_run, "MAX_BACKLOG", 2 if ending == "overflow" else 100)
+    set_limit(monkeypatch, "MAX_BACKLOG", 2 if ending == "overflow" else 100)
     run(callbacks := logger_callbacks(upload_every=0.05), trial, [3, 4, 5])
     if ending == "overflow":
         callbacks[0].on_step_end(0, [trial])
