@@ -1,8 +1,11 @@
 """What the report's file holds, and how large it is. test_report_in_browser.py opens it."""
 
 import base64
+import html
 import io
+import itertools
 import json
+import re
 import subprocess
 import zlib
 from pathlib import Path
@@ -13,10 +16,11 @@ import pytest
 import tensorboardX
 from PIL import Image
 from support import files
-from support.answers import command, grid, trial
+from support.answers import command, grid, rays_trial, trial
 from support.pages import page_data, program
 
-from tune_loggers import SummaryWriter, report_results
+from tune_loggers import SummaryWriter, report_results, suggest_space
+from tune_loggers.analysis.names import domain_text
 
 pytestmark = pytest.mark.slow
 
@@ -96,6 +100,74 @@ def test_pictures_of_a_long_run_of_another_writer(tmp_path, warned):
     assert [picture.getpixel((0, 0))[0] for picture in own.values()] == list(own) == [*range(0, 97, 8), 98]
     assert "The picture 'cut' of t at step 3 cannot be read." in warned()
     assert max(pictures_of(report_results(tmp_path, "loss", "min", at=50))["digit"][0]) == 50
+
+
+@pytest.mark.parametrize("over", [None, "seed"])
+def test_secrets_are_masked_everywhere(over, tmp_path):
+    for n in range(4):
+        config = {"api_key": f"hunter2-{n // 2}-and-more", "db": {"url": "postgres://me:hunter2@host/x"}, "seed": n % 2}
+        config |= {"password": f"pw{n // 2}!", "max_tokens": 512, "monitor": {"key": "loss"}}
+        error = ValueError(f"{config['api_key']} was refused; token=hunter2") if n == 3 else None
+        trial(tmp_path / f"t{n}_api_key=hunter2-{n // 2}-an,seed={n % 2}", [n], config, error=error, saves=[1])
+    trial(tmp_path / "left out", [1], {"api_key": "hunter2-other"})
+    report = report_results(tmp_path, "loss", "min", over=over, where="api_key!=hunter2-other")
+    assert "hunter2" not in report.html
+    assert not re.search("pw[01]!", report.html)
+    assert "api_key=***, password=***" in report.html
+    data = page_data(report)
+    assert dict(data["configs"]["shared"]) == {
+        "db/url": "postgres://***@host/x",
+        "max_tokens": 512,
+        "monitor/key": "***",
+    }
+    assert data["metrics"][0]["name"] == "loss"
+
+
+def section(report, name):
+    """Its text, or None if it is left out."""
+    found = re.search(f'<section id="{name}".*?>(.*?)</section>', report.html, re.DOTALL)
+    return found and " ".join(html.unescape(re.sub("<.*?>", " ", found[1])).split())
+
+
+def test_the_goal_the_space_and_the_origin_but_no_diff(tmp_path):
+    space = {
+        "lr": {"kind": "loguniform", "low": 0.01, "high": 1},
+        "token": {"kind": "choice", "values": ["abc", "xyz"]},
+    }
+    for n, changes in enumerate([{}, {"diff_id": "1", "diff": "+ private code"}]):
+        run = trial(tmp_path / f"t{n}", [n], {"lr": n}, done=False)
+        origin = {"command": ["train.py", "a b"], "commit": f"c0ffee{n}", "packages": {"ray": "2.61"}, **changes}
+        run.record("described", metric="loss", mode="min", search_space=space, origin=origin)
+        run.close()
+    report = report_results(tmp_path)
+    about = section(report, "about")
+    for text in ("goal: minimise loss.", domain_text(space["lr"]), "train.py 'a b'", "c0ffee0", "c0ffee1", "ray 2.61"):
+        assert text in about
+    assert about.count("uncommitted changes") == 1
+    assert "xyz" not in about
+    assert "private code" not in report.html
+    assert section(report, "next") is section(report, "environments") is None
+
+
+def test_what_to_try_next_is_what_suggest_says(tmp_path):
+    for n in range(30):
+        rays_trial(tmp_path / f"t{n}", [{"loss": -n}], {"width": 10.0 + n, "wandb": {"api_key": "abc"}})
+    advice, shown = suggest_space(tmp_path, "loss", "min"), section(report_results(tmp_path, "loss", "min"), "next")
+    assert advice.attrs["verdict"] == "Widen width."
+    source = " ".join(advice.attrs["param_space"].split()).replace("'abc'", "'***'")
+    assert all(text in shown for text in (advice.attrs["verdict"], advice["reason"][0], source))
+
+
+@pytest.mark.parametrize("over", [None, "seed"])
+def test_the_table_by_environment(over, tmp_path):
+    for env, algo, seed in itertools.product(("Ant", "Pong"), ("dqn", "ppo"), range(3)):
+        loss = seed + 100 * ((env == "Ant") == (algo == "dqn"))
+        config = {"env": env, "horizon": len(env), "algo": algo, "seed": seed}
+        trial(tmp_path / f"{env}{algo}{seed}", [loss], config, error=OSError() if loss == 102 else None)
+    report = report_results(tmp_path, "loss", "min", over=over)
+    lost = "100.50 ± 0.71 (1 failed)"
+    assert f"env dqn ppo Ant {lost} 1.0 ± 1.0 Pong 1.0 ± 1.0 {lost} The lowest loss" in section(report, "environments")
+    assert re.findall("<td[^>]*><strong>(.*?)<", report.html) == ["1.0 ± 1.0"] * 2
 
 
 def test_the_command_and_what_it_could_not_read(tmp_path):

@@ -180,6 +180,10 @@ def test_the_table_by_keyboard(report, sweep, opened, tmp_path):
         summarize_results(sweep, "loss", "min", tmp_path / "summary.csv")
         assert download(page, "leaderboard.csv") == (tmp_path / "summary.csv").read_bytes()
         page.click("#leaderboard .reset")
+        assert (
+            page.locator("#rows").bounding_box()["height"]
+            > 10 * page.locator("#table tr").first.bounding_box()["height"]
+        )
         page.get_by_label("Filter by lr").press("ArrowUp")
         expect(names(page)).to_have_text(["t00", "t01", "t02", "crashed1", "crashed2", "never"])
 

@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
+import json
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
+
+import pyarrow as pa
 
 from tune_loggers.analysis.importance import is_log_scaled, parameter_columns
 from tune_loggers.analysis.leaderboard import Candidate
 from tune_loggers.analysis.lineage import Stage, read_family, schedule
 from tune_loggers.analysis.seeds import SWEEP, identity, varying_keys
 from tune_loggers.analysis.sweep import Sweep
+from tune_loggers.analysis.text import spelt_out
 from tune_loggers.analysis.where import with_elements
 from tune_loggers.core.columns import CONFIG_PREFIX, STEP
+from tune_loggers.core.secrets import masked_text, masked_value
 from tune_loggers.outputs.destination import write_csv
 from tune_loggers.outputs.ranking import with_metric_named
 from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves
+from tune_loggers.outputs.report.masking import Masking
 from tune_loggers.outputs.report.pictures import Pictures
 from tune_loggers.reading.statuses import Config
 
 MAX_AXES = 12
+_MAX_EXACT_INTEGER = 2**53 - 1  # in JavaScript
 
 
 class Content:
     def __init__(self, sweep: Sweep, curves: Curves) -> None:
         self.sweep, self.curves, self.pictures = sweep, curves, Pictures(sweep)
+        self.masking = Masking(sweep)
         #: The same sweep with a row for each trial, so that every seed can be reached.
         self.by_trial = Sweep(sweep.reader) if sweep.grouping else sweep
         self.indices = {trial.name: index for index, trial in enumerate(sweep.trials)}
@@ -35,6 +44,16 @@ class Content:
         self.pareto_front = [row for row in sweep.board.rows if row.flags.get("pareto")]
 
     def data(self) -> dict[str, Any]:
+        """As JSON can hold it. The long texts of encoded numbers and pictures need no checking."""
+        fit = partial(_for_json, mask=self.masking.text)
+        metrics = [metric | {"name": fit(metric["name"])} for metric in self.curves.metrics]
+        pictures = [
+            {"tag": fit(tag), "trials": [[self.indices[name], own] for name, own in trials.items()]}
+            for tag, trials in self.pictures.by_tag.items()
+        ]
+        return {**fit(self._tables()), "metrics": metrics, "pictures": pictures, "downloads": self._downloads()}
+
+    def _tables(self) -> dict[str, Any]:
         sweep, criterion = self.sweep, self.sweep.criterion
         configs = [score.config for score in sweep.scores]
         # What --where sees and the table does not: the elements of lists, and values that changed later.
@@ -52,21 +71,18 @@ class Content:
             "facts": self._facts(),
             "configs": _shared_and_own(configs),
             "latestConfigs": _shared_and_own(unseen),
-            "metrics": self.curves.metrics,
             "smoothingWeights": SMOOTHING_WEIGHTS,
             "axes": self.axes[:MAX_AXES],
             "score": _axis(f"{criterion.column} {criterion.metric}", [score.value for score in sweep.scores]),
             "lowerIsBetter": criterion.sign > 0,
             "pareto": self._pareto_axes() if self.pareto_front else None,
-            "pictures": self.pictures.data(self.indices),
             "lineage": self.lineage and self.lineage.data(),
         }
 
-    def downloads(self) -> dict[str, str]:
+    def _downloads(self) -> dict[str, str]:
         """By file name, the CSV that ``summary`` writes."""
-        return {"leaderboard.csv": _csv(self.sweep)} | (
-            {"trials.csv": _csv(self.by_trial)} if self.sweep.grouping else {}
-        )
+        sweeps = {"leaderboard.csv": self.sweep} | ({"trials.csv": self.by_trial} if self.sweep.grouping else {})
+        return {name: _csv(self.masking.table(with_metric_named(sweep))) for name, sweep in sweeps.items()}
 
     def trials_of(self, rows: Sequence[Candidate]) -> list[int]:
         return [self.indices[member.trial.name] for row in rows for member in row.members]
@@ -95,7 +111,7 @@ class Content:
                 "label": board.keys.label(trial, score.config),
                 "sweep": trial.sweep,
                 "status": trial.status,
-                "error": trial.error,
+                "error": trial.error and masked_text(trial.error),
                 "tags": trial.tags,
                 "checkpoint": (checkpoint := checkpoints[trial.name]) and str(checkpoint.folder),
                 "hasExploits": score.has_exploits,
@@ -131,7 +147,7 @@ class Content:
         columns += [(SWEEP, [row.sweep for row in rows])] * any(row.sweep for row in rows)
         own = [{"title": title, "values": values, "isConfig": False} for title, values in columns]
         return own + [
-            {"title": _name(key), "values": [row.config.get(key) for row in rows], "isConfig": True}
+            {"title": _name(key), "values": [masked_value(key, row.config.get(key)) for row in rows], "isConfig": True}
             for key in self.sweep.board.keys.all
         ]
 
@@ -199,6 +215,7 @@ def _plain_title(column: str) -> str:
 
 
 def _axis(name: str, values: Sequence[Any]) -> dict[str, Any]:
+    values = [masked_value(name, value) for value in values]
     numbers = [value for value in values if type(value) in (int, float)]
     return {"name": name, "values": values, "isLog": bool(numbers) and is_log_scaled(numbers)}
 
@@ -206,14 +223,27 @@ def _axis(name: str, values: Sequence[Any]) -> dict[str, Any]:
 def _shared_and_own(configs: Sequence[Config]) -> dict[str, Any]:
     """The keys and values that all have, once, and the others of each."""
     varying = set(varying_keys(configs))
-    return {
-        "shared": [(_name(key), value) for key, value in configs[0].items() if key not in varying],
-        "own": [[(_name(key), value) for key, value in config.items() if key in varying] for config in configs],
-    }
+
+    def pairs(config: Config, is_own: bool) -> list[tuple[str, Any]]:
+        return [(_name(key), masked_value(key, value)) for key, value in config.items() if (key in varying) == is_own]
+
+    return {"shared": pairs(configs[0], False), "own": [pairs(config, True) for config in configs]}
 
 
-def _csv(sweep: Sweep) -> str:
-    table = with_metric_named(sweep)
+def _csv(table: pa.Table) -> str:
     pieces: list[bytes] = []
     write_csv(pieces.append, table.schema, [table], ",", decimal_comma=False)
     return b"".join(pieces).decode()
+
+
+def _for_json(value: Any, mask: Callable[[str], str]) -> Any:
+    """With text fit to show, and the numbers that JSON lacks as ``scripts/data.js`` reads them."""
+    if isinstance(value, dict):
+        return {key: _for_json(item, mask) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_for_json(item, mask) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": json.dumps(value)}
+    if isinstance(value, int) and abs(value) > _MAX_EXACT_INTEGER:
+        return {"integer": hex(abs(value)), "isNegative": value < 0}
+    return spelt_out(mask(value)) if isinstance(value, str) else value

@@ -139,6 +139,8 @@ class Curves:
         marks[-1] = 0 if is_finite[-1] else _NOT_FINITE
         rows = (_rounded(row[kept].astype(float), bits) for row in (curve.values, *further_rows))
         points, parted = np.array([curve.steps[kept], *rows], float), np.flatnonzero(marks)
+        if not parted.size:
+            return points
         marked = points[:, parted]
         marked[1] = marks[parted]
         return np.insert(points, parted + 1, marked, axis=1)

@@ -10,21 +10,21 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-from tune_loggers.analysis.names import counted, listed
+from tune_loggers.analysis.names import counted, domain_text, listed
 from tune_loggers.analysis.sweep import Sweep
-from tune_loggers.analysis.text import spelt_out
 from tune_loggers.core.columns import CONFIG_PREFIX
+from tune_loggers.core.secrets import masked_text, masked_value
 from tune_loggers.formats.record import FAILED, REPLACED
+from tune_loggers.outputs.report import sections
 from tune_loggers.outputs.report.content import MAX_AXES, Content
 from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves
+from tune_loggers.outputs.suggest import param_space_source
 from tune_loggers.outputs.terminal import cell
 from tune_loggers.reading.statuses import TrialInfo
 
 _HERE = Path(__file__).parent
 _MAX_NOTES = 30
-_MAX_EXACT_INTEGER = 2**53 - 1  # in JavaScript
 
 
 def require_extra() -> None:
@@ -37,10 +37,11 @@ def render(sweep: Sweep, curves: Curves, title: str | None, warnings: Sequence[s
     import jinja2
 
     content = Content(sweep, curves)
-    data = _for_json(content.data()) | {"downloads": content.downloads()}
-    # Every value is shown as a table's cell would be, and then escaped. Only what is marked safe is not.
+    # Every value is shown as a table's cell would be, masked and escaped. Only what is marked safe is not.
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.finalize = lambda value: value if hasattr(value, "__html__") else cell(value)
+    environment.finalize = lambda value: value if hasattr(value, "__html__") else content.masking.text(cell(value))
+    functions = (counted, domain_text, masked_text, masked_value, param_space_source)
+    environment.globals.update({function.__name__: function for function in functions})
     return environment.from_string(_text(_HERE / "page.html")).render(
         title=title or listed(sorted({trial.sweep for trial in sweep.trials})),
         made=f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC",
@@ -50,12 +51,16 @@ def render(sweep: Sweep, curves: Curves, title: str | None, warnings: Sequence[s
         notes=_notes(sweep, warnings),
         importance=[row for row in sweep.importance.table.to_pylist() if not math.isnan(row["importance"])],
         failures=_failures(sweep),
-        counted=counted,
+        goals=sections.recorded_goals(sweep),
+        search_space=sections.search_space(sweep),
+        origins=sections.origins(sweep),
+        next_sweep=sections.next_sweep(sweep),
+        by_environment=sections.table_by_environment(sweep),
         config_prefix=CONFIG_PREFIX,
         max_axes=MAX_AXES,
         smoothing_weights=SMOOTHING_WEIGHTS,
         # Inside a script element only "<" means anything to HTML, and JSON can spell that another way.
-        data=json.dumps(data, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
+        data=json.dumps(content.data(), allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
         style=_text(_HERE / "page.css"),
         script=_script(),
     )
@@ -71,19 +76,6 @@ def _script() -> str:
     return re.sub(r"^import [^;]*;\n|^export ", "", "\n".join(map(_text, paths)), flags=re.MULTILINE)
 
 
-def _for_json(value: Any) -> Any:
-    """With text fit to show, and the numbers that JSON lacks as ``scripts/data.js`` reads them."""
-    if isinstance(value, dict):
-        return {key: _for_json(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return list(map(_for_json, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"float": json.dumps(value)}
-    if isinstance(value, int) and abs(value) > _MAX_EXACT_INTEGER:
-        return {"integer": hex(abs(value)), "isNegative": value < 0}
-    return spelt_out(value) if isinstance(value, str) else value
-
-
 def _notes(sweep: Sweep, warnings: Sequence[str]) -> list[str]:
     """What else a reader who does not see the terminal should know, besides the caveats."""
     conditions = sweep.reader.filter.texts
@@ -93,7 +85,7 @@ def _notes(sweep: Sweep, warnings: Sequence[str]) -> list[str]:
     if replaced := [sweep.short_names[trial.name] for trial in sweep.trials if trial.status == REPLACED]:
         notes.append(f"Not ranked, since Tune replaced them: {listed(replaced)}.")
     said = {caveat.text for caveat in sweep.caveats}
-    notes = [note for note in dict.fromkeys([*notes, *warnings]) if note not in said]
+    notes = [masked_text(note) for note in dict.fromkeys([*notes, *warnings]) if note not in said]
     return notes[:_MAX_NOTES] + [f"There were {len(notes) - _MAX_NOTES:,} more warnings."] * (len(notes) > _MAX_NOTES)
 
 

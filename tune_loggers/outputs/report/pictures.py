@@ -6,7 +6,6 @@ import base64
 import io
 from collections import defaultdict
 from itertools import zip_longest
-from typing import Any
 
 from tune_loggers.analysis.names import counted
 from tune_loggers.analysis.scores import TrialScore
@@ -65,13 +64,6 @@ class Pictures:
             f"within {_BUDGET_BYTES / 1e6:g} MB, a trial has at most {_MAX_TAGS} tags and {_MAX_STEPS + 1} steps, "
             f"pictures are shrunk to at most {_SIDES[0]} pixels a side, and a large video shows its first frame."
         )
-
-    def data(self, indices: dict[str, int]) -> list[dict[str, Any]]:
-        """``indices`` has the page's number for each trial name."""
-        return [
-            {"tag": tag, "trials": [[indices[name], own] for name, own in trials.items()]}
-            for tag, trials in self.by_tag.items()
-        ]
 
 
 def _by_priority(sweep: Sweep) -> list[TrialScore]:

@@ -34,8 +34,13 @@ function viewOf(ranges, isLog) {
 function legendItems(back, front, symbols) {
   const item = (colour, text) => html("li", {}, html("span", { class: "swatch", style: `color: ${colour}` }), text);
   const named = front.filter(({ isNamed }) => isNamed);
-  const titles = named.map(({ line }) => (line.label ? `${line.name}: ${line.label}` : line.name));
-  const texts = shortenedApart(titles, 90);
+  const shortened = (field) =>
+    shortenedApart(
+      named.map(({ line }) => line[field] ?? ""),
+      80,
+    );
+  const labels = shortened("label");
+  const texts = shortened("name").map((name, at) => (labels[at] ? `${name}: ${labels[at]}` : name));
   const inFront = new Set(front.map(({ line }) => line));
   const others = back.shown.filter(({ line }) => !inFront.has(line)).length;
   return [

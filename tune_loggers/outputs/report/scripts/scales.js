@@ -65,7 +65,7 @@ export function scaleOf({ values, isLog, hasWordsAbove }, tickCount = 6) {
   const numberPlace = (value) => numberStart + numberShare * (0.03 + 0.94 * line.at(withinFloats(value)));
   const marked = [];
   for (const value of numbers.length <= 6 ? numbers : roundValues(numbers[0], numbers.at(-1), isLog, tickCount)) {
-    if (!marked.length || numberPlace(value) - numberPlace(marked.at(-1)) > 0.7 / tickCount) marked.push(value);
+    if (!marked.length || numberPlace(value) - numberPlace(marked.at(-1)) > 0.8 / tickCount) marked.push(value);
   }
   return {
     at: (value) => (isOnNumberLine(value) ? numberPlace(value) : wordPlaces.get(textOf(value))),
@@ -85,7 +85,7 @@ export const tickLabel = (attributes, text, whole = text) => svg("text", attribu
 // A small chart with its axes drawn. `marks` gets functions from values to coordinates, and returns what to draw.
 export function smallChart(xAxis, yAxis, caption, marks) {
   const [left, right, top, bottom] = [54, 264, 8, 156];
-  const [xScale, yScale] = [scaleOf(xAxis, 4), scaleOf(yAxis)];
+  const [xScale, yScale] = [scaleOf(xAxis, 5), scaleOf(yAxis)];
   const across = (place) => left + place * (right - left);
   const up = (place) => bottom - place * (bottom - top);
   const count = xScale.ticks.length + xScale.wordTicks(Infinity).length;

@@ -130,4 +130,5 @@ export function showLeaderboard() {
     draw();
   });
   draw();
+  box.style.minHeight = `${box.getBoundingClientRect().height}px`;
 }

@@ -31,7 +31,9 @@ export function compareValues(a, b) {
 
 function withoutMiddle(text, length) {
   const half = Math.floor((length - 1) / 2);
-  return text.length > length ? `${text.slice(0, half)}…${text.slice(-half)}` : text;
+  // The halves of two numbers would read as one.
+  const [start, end] = [text.slice(0, half).replace(/=[\d.]+$/, "="), text.slice(-half).replace(/^[\d.]+,/, ",")];
+  return text.length > length ? `${start}…${end}` : text;
 }
 
 // Texts of about `length` at most, such that those that differ still do. Where that fails, they stay whole.

@@ -1,0 +1,111 @@
+"""The sections that repeat what ``show``, ``suggest`` and ``table`` say. Each is empty if it has nothing to say."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tune_loggers.analysis.names import domain_text
+from tune_loggers.analysis.seeds import is_seed
+from tune_loggers.analysis.suggest import KEEP, Suggestion, suggest
+from tune_loggers.analysis.sweep import Sweep
+from tune_loggers.analysis.table import Table
+from tune_loggers.core.columns import TRIAL
+from tune_loggers.outputs.report.masking import masked_tree
+from tune_loggers.reading.description import goal_in, origins_in, search_space_in
+
+_ENVIRONMENT_KEY = re.compile(r"/(env|environment|dataset|task|game|benchmark)(_?(id|name))?$", re.IGNORECASE)
+_MAX_TABLE_COLUMNS = 24
+
+
+class Origin(NamedTuple):
+    """One state of the code. Its diff never goes into the page."""
+
+    trials: list[int]
+    facts: dict[str, str]
+    packages: dict[str, str]
+
+
+def recorded_goals(sweep: Sweep) -> list[str]:
+    goals = dict.fromkeys(filter(None, (goal_in(trial.record) for trial in sweep.trials)))
+    verbs = {"min": "minimise", "max": "maximise"}
+    return [
+        ", ".join(f"{verbs[mode]} {name}" for name, mode in zip(*goal, strict=False)) or ", ".join(goal.metrics)
+        for goal in goals
+    ]
+
+
+def search_space(sweep: Sweep) -> dict[str, str]:
+    """By key, in words. Sweeps that are shown together may each have had their own."""
+    texts: dict[str, dict[str, None]] = defaultdict(dict)
+    for trial in sweep.trials:
+        for key, domain in (search_space_in(trial.record) or {}).items():
+            texts[key][domain_text(_masked_domain(key, domain))] = None
+    return {key: "; or ".join(own) for key, own in texts.items()}
+
+
+def _masked_domain(key: str, domain: dict[str, Any]) -> dict[str, Any]:
+    return {field: value if field == "kind" else masked_tree(key, value) for field, value in domain.items()}
+
+
+def origins(sweep: Sweep) -> list[Origin]:
+    """The leader's first. A trial that was restored with other code has several."""
+    found: dict[tuple[Any, Any], Origin] = {}
+    indices = {score: index for index, score in enumerate(sweep.scores)}
+    for score in (member for row in sweep.board.rows for member in row.members):
+        by_code = {(one.get("commit"), one.get("diff_id")): one for one in origins_in(score.trial.record)}
+        for code, origin in by_code.items():
+            if code not in found:
+                found[code] = Origin([], _origin_facts(origin), origin.get("packages") or {})
+            found[code].trials.append(indices[score])
+    return list(found.values())
+
+
+def _origin_facts(origin: dict[str, Any]) -> dict[str, str]:
+    facts = {
+        "command": shlex.join(origin.get("command") or ()),
+        **{name: origin.get(name) for name in ("directory", "commit", "branch")},
+        "changes": "diff_id" in origin and "The code had uncommitted changes; 'tune-loggers show --diff' prints them.",
+        **{name: origin.get(name) for name in ("python", "host")},
+    }
+    return {name: str(value) for name, value in facts.items() if value}
+
+
+def next_sweep(sweep: Sweep) -> Suggestion | None:
+    """With its secrets masked. None unless it changes something."""
+    try:
+        suggestion = suggest(sweep)
+    except ValueError:  # The sweeps are unrelated.
+        return None
+    if all(advice.action == KEEP for advice in suggestion.advice):
+        return None
+    space = {key: _masked_domain(key, domain) for key, domain in suggestion.space.items()}
+    advice = [one._replace(domain=space[one.parameter]) for one in suggestion.advice]
+    return replace(suggestion, advice=advice, space=space, config=masked_tree("", suggestion.config))
+
+
+def table_by_environment(sweep: Sweep) -> Table | None:
+    """A row for each value of a key such as ``env`` or ``dataset``, and a column for each config that ran there."""
+    if not any(map(_ENVIRONMENT_KEY.search, sweep.board.keys.all)):
+        return None
+    if not sweep.grouping:
+        sweep = Sweep(sweep.reader, list(filter(is_seed, sweep.board.keys.all)) or TRIAL)
+    rows = list(filter(_ENVIRONMENT_KEY.search, sweep.board.keys.all))
+    columns = [key for key in sweep.board.keys.all if key not in rows and not _follows(sweep, key, rows)]
+    configs = {repr([row.config.get(key) for key in columns]) for row in sweep.board.rows}
+    if not 1 < len(configs) <= _MAX_TABLE_COLUMNS:
+        return None
+    try:
+        return Table(sweep, rows, columns)
+    except ValueError:  # Something besides the config varies within a cell, such as the sweep.
+        return None
+
+
+def _follows(sweep: Sweep, key: str, others: list[str]) -> bool:
+    """Whether the ``others`` settle this key's value, as an environment does its own settings."""
+    configs = [row.config for row in sweep.board.rows]
+    counts = [len({repr([config.get(one) for one in keys]) for config in configs}) for keys in (others, [*others, key])]
+    return counts[0] == counts[1]
