@@ -148,7 +148,7 @@ def test_the_answer_links_to_what_it_speaks_of(report, sweep, opened):
         assert "15 trials: 12 finished, 3 failed." in answer
         assert str(sweep / "t00" / "checkpoint_000003") in answer
         sections = page.eval_on_selector_all("section", "all => all.map(one => one.id)")
-        assert sections == ["answer", "leaderboard", "curves", "parameters", "failures"]
+        assert sections == ["answer", "leaderboard", "curves", "parameters", "next", "failures"]
         failures = ["2 trials, with errors like MemoryError: needs 1 GiB", "1 trial KeyError: 'x'"]
         expect(page.locator("#failures summary")).to_contain_text(failures)
         expect(page.locator("#importance .evident td").first).to_have_text("lr")
