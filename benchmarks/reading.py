@@ -16,11 +16,11 @@ import polars as pl
 import tbparse
 from ray import tune
 from torch.utils.tensorboard import SummaryWriter
-from tune_loggers.reading.results import Reader
 
 from benchmarks import workloads
 from benchmarks.measure import Stopwatch, compare, fit_quietly, report, scaled
 from tune_loggers import CSVLogger, JsonLogger, TF2Logger, UnifiedLogger, logger_callbacks, read_results, to_tf_values
+from tune_loggers.reading.reader import Reader
 
 METRIC = "group_5/metric_5"
 DISTINCT_TRIALS = 4
@@ -67,12 +67,14 @@ def log(directory, results, loggers=(CSVLogger, JsonLogger, TF2Logger), **config
     return directory
 
 
-def linked_sweep(root, trials, results, **options):
-    """Trials of 1,000 rows of 100 metrics."""
+def linked_sweep(root, trials, results, is_killed=False, **options):
     for index in range(trials):
         directory = root / f"trial_{index:04d}"
         if index < DISTINCT_TRIALS:
             log(directory, ({**result, "seed": index} for result in results), lr=0.1, seed=index, **options)
+            if is_killed:  # Its record then lacks the last entry.
+                record = directory / "run.jsonl"
+                record.write_bytes(b"".join(record.read_bytes().splitlines(keepends=True)[:-1]))
         else:
             shutil.copytree(root / f"trial_{index % DISTINCT_TRIALS:04d}", directory, copy_function=os.link)
     return root
@@ -94,10 +96,10 @@ def flat(frame):
 
 def one_metric(root):
     group, key = METRIC.split("/")
-    for trials in (scaled(100), scaled(1000)):
-        path = linked_sweep(Path(tempfile.mkdtemp(dir=root)), trials, hundred_metrics())
+    for trials, state in ((scaled(100), "killed"), (scaled(100), "closed"), (scaled(1000), "closed")):
+        path = linked_sweep(Path(tempfile.mkdtemp(dir=root)), trials, hundred_metrics(), is_killed=state == "killed")
         compare_readers(
-            f"read_results, one metric of {trials:,} trials",
+            f"read_results, one metric of {trials:,} {state} trials",
             "Polars",
             lambda path=path: read_results(path, include=METRIC),
             lambda path=path: scan(path).select(pl.col(group).struct.field(key).alias(METRIC)).collect(),

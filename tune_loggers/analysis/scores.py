@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tune_loggers.analysis.names import figure
 from tune_loggers.analysis.statistics import on_grid
-from tune_loggers.core.columns import MIXED, STEP, floats_of, has_column, may_hold_numbers, values_of
+from tune_loggers.core.columns import MIXED, STEP, floats_of, has_column, may_hold_numbers, value_at, values_of
 from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.checkpoints import Candidates, candidates, exploit_rows, saved_checkpoints
 from tune_loggers.reading.statuses import Config, TrialInfo, config_at
@@ -297,4 +297,4 @@ def _row_beside(row: int, others: NDArray[np.intp], steps: NDArray[Any]) -> int 
 
 
 def _exact(column: pa.ChunkedArray, row: int) -> Any:
-    return values_of(column.slice(row, 1))[0]
+    return value_at(column, int(row))

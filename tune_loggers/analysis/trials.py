@@ -149,8 +149,8 @@ class TrialReader:
             pass
 
     def refresh(self) -> None:
-        """Bring `trials` and `scores` up to date, reading only what is new. The rest stay the same objects."""
-        trials = self.files.refresh()
+        """Bring `trials` and `scores` up to date, reading only changed trials. The rest stay the same objects."""
+        trials = self.files.refresh(self._progress)
         self._statuses.refresh()
         described = list(self._described(trials))
         self._note_lengths(info for info, _ in described)

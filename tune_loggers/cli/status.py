@@ -60,7 +60,7 @@ def status(watch: bool, every: float, check: bool, stalled: float | None, as_jso
 
     if watch and (check or as_json):
         raise click.UsageError("--watch never ends, so it cannot go with --check or --json.")
-    open_reader = partial(TrialReader, goal="optional", may_be_empty=True, **reading)
+    open_reader = partial(TrialReader, goal="optional", may_be_empty=True, progress=True, **reading)
     with _once_a_trial_exists(open_reader, every) if watch else open_reader() as reader:
         view = StatusView(reader, stalled)
         if as_json:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -121,6 +122,15 @@ def _repeated_chunk(value: Any, text: str, length: int) -> pa.Array:
     return pa.repeat(column_of([value])[0], length)
 
 
+def offsets_of(data: bytes, characters: bytes) -> NDArray[np.intp]:
+    """Where in ``data`` any of these characters is."""
+    codes = np.frombuffer(data, np.uint8)
+    is_found = codes == characters[0]
+    for character in characters[1:]:
+        is_found |= codes == character
+    return is_found.nonzero()[0]
+
+
 def cut_cells(data: bytes, starts: NDArray[np.intp], ends: NDArray[np.intp]) -> list[pa.Array]:
     """Columns of text, from matrices of the offsets in ``data`` at which the cells lie. An empty cell is a gap."""
     rows, count = starts.shape
@@ -138,26 +148,42 @@ def cut_cells(data: bytes, starts: NDArray[np.intp], ends: NDArray[np.intp]) -> 
     return [cells.slice(column * rows, rows) for column in range(count)]
 
 
-def numbers_of(texts: Any) -> Any | None:
-    """A column of text as int64 or float64, or None unless that holds every cell exactly."""
-    if texts.null_count == len(texts):
-        return None
-    first = (texts.drop_null() if texts.null_count else texts)[0].as_py()
-    if first[0] not in "-0123456789nN" or first == "null":
-        return None
-    for kind in (pa.int64(), pa.float64()) if first.lstrip("-").isdigit() else (pa.float64(),):
-        try:
-            numbers = texts.cast(kind)
-        except pa.ArrowInvalid:
-            continue
-        may_be_rounded = kind == pa.float64() and (abs(numbers.to_numpy(zero_copy_only=False)) >= EXACT_IN_FLOAT).any()
-        return None if may_be_rounded else numbers
-    return None
+def numbers_of(texts: dict[str, pa.Array]) -> dict[str, pa.Array]:
+    """Those of these columns of text whose every cell int64 or float64 holds exactly, as that type."""
+    integers, floats = {}, {}
+    for name, column in texts.items():
+        if column.null_count < len(column):
+            first = (column.drop_null() if column.null_count else column)[0].as_py()
+            if first.lstrip("-").isdigit():
+                integers[name] = column
+            elif first[0] in "-0123456789" or first in ("nan", "NaN"):
+                floats[name] = column
+    numbers = _cast(integers, pa.int64())
+    return numbers | _cast(floats | {name: texts[name] for name in integers if name not in numbers}, pa.float64())
+
+
+def _cast(texts: dict[str, pa.Array], kind: Any) -> dict[str, pa.Array]:
+    """Those that can be. One call converts them all, unless some cannot be, which halving then finds."""
+    if not texts:
+        return {}
+    with suppress(pa.ArrowInvalid):
+        numbers = pa.concat_arrays(list(texts.values())).cast(kind)
+        may_be_rounded = kind == pa.float64() and (abs(floats_of(numbers)) >= EXACT_IN_FLOAT).any()
+        if not may_be_rounded:
+            rows = len(numbers) // len(texts)
+            return {name: numbers.slice(index * rows, rows) for index, name in enumerate(texts)}
+    items, half = list(texts.items()), len(texts) // 2
+    return _cast(dict(items[:half]), kind) | _cast(dict(items[half:]), kind) if half else {}
 
 
 def values_of(column: Any) -> list[Any]:
     values: list[Any] = column.to_pylist()
     return [value and json.loads(value) for value in values] if column.type == MIXED else values
+
+
+def value_at(column: Any, row: int) -> Any:
+    value = column[row].as_py()
+    return json.loads(value) if type(value) is bytes else value
 
 
 def floats_of(column: Any) -> NDArray[np.float64]:

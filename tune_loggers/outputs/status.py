@@ -131,11 +131,14 @@ def sparkline(values: NDArray[np.float64]) -> str:
     if not values.size:
         return ""
     with np.errstate(all="ignore"):
-        means = np.array([share.mean() for share in np.array_split(values, min(_SPARKLINE_WIDTH, len(values)))])
-        finite = np.where(np.isfinite(means), means, np.nan)
-        low, high = np.fmin.reduce(finite), np.fmax.reduce(finite)
-        heights = np.nan_to_num((finite - low) / (high - low), nan=0.5) * (len(_BARS) - 1)
-    return "".join("!" if math.isnan(mean) else _BARS[round(at)] for mean, at in zip(finite, heights, strict=True))
+        count = min(_SPARKLINE_WIDTH, len(values))
+        sizes = len(values) // count + (np.arange(count) < len(values) % count)
+        means = (np.add.reduceat(values, sizes.cumsum() - sizes) / sizes).tolist()
+    finite = list(filter(math.isfinite, means))
+    low, high = min(finite, default=0) / 2, max(finite, default=0) / 2  # Halved, their difference cannot overflow.
+    heights = ((mean / 2 - low) / (high - low) if high > low else 0.5 for mean in means)
+    bars = zip(means, heights, strict=True)
+    return "".join(_BARS[round(height * (len(_BARS) - 1))] if math.isfinite(mean) else "!" for mean, height in bars)
 
 
 def _ago(seconds: float) -> str:

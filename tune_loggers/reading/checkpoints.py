@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import STEP, values_of
+from tune_loggers.core.columns import STEP, has_column, values_of
 from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, RESET
 from tune_loggers.reading.restarts import config_changes
 from tune_loggers.reading.stored_path import StoredPath
@@ -48,7 +48,7 @@ def exploit_rows(trial: Trial) -> NDArray[np.int64]:
     if trial.run.under_pbt and not trial.run.record:
         goes_back = np.diff(trial.table[STEP].to_numpy(), prepend=0) < 0
         rows += np.flatnonzero(config_changes(trial.table) | goes_back).tolist()
-    return np.unique(np.array([row for row in rows if 0 < row < trial.table.num_rows], np.int64))
+    return np.array(sorted({row for row in rows if 0 < row < trial.table.num_rows}), np.int64)
 
 
 def resolved(trial: Trial, path: str) -> StoredPath:
@@ -63,7 +63,7 @@ def resolved(trial: Trial, path: str) -> StoredPath:
 def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
     """Each checkpoint that the trial saved, after how many of its rows, in order."""
     marks = [(row, entry.get("path")) for row, entry in trial.marks if entry["entry"] == CHECKPOINT]
-    if not marks and CHECKPOINT_COLUMN in trial.table.column_names:
+    if not marks and has_column(trial.table, CHECKPOINT_COLUMN):
         marks = list(enumerate(values_of(trial.table[CHECKPOINT_COLUMN]), 1))
     return [(rows, resolved(trial, path)) for rows, path in marks if path and isinstance(path, str)]
 

@@ -9,13 +9,14 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from tune_loggers.core.columns import Rows, Wanted, values_of
+from tune_loggers.core.columns import Rows, Wanted, value_at
 from tune_loggers.core.decoding import parse_blocks
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.json_text import to_json
-from tune_loggers.core.names import CONFIG, PROGRESS_FILE, RESULT_FILE
+from tune_loggers.core.names import PROGRESS_FILE, RESULT_FILE
 from tune_loggers.formats.csv.dialect import Dialect
 from tune_loggers.formats.csv.intact import IntactCsvParser
+from tune_loggers.formats.json.templates import without_config
 from tune_loggers.formats.json.writer import as_object
 from tune_loggers.formats.record import ENDED, OPENED, PARTIAL, Record
 from tune_loggers.reading.runs import StoredRun
@@ -71,12 +72,10 @@ def _ends_alike(run: StoredRun, rows: Rows) -> bool:
     result = as_object(_last_line(run, rows.table.num_rows))
     if result is None:
         return False
-    if isinstance(result.get(CONFIG), dict):
-        del result[CONFIG]
-    logged = dict(flatten(result).items())
-    last = rows.table.slice(rows.table.num_rows - 1)
-    cells = zip(last.column_names, last.columns, strict=True)
-    return logged.keys() <= set(rows.names) and all(_is_same(logged.get(n), values_of(c)[0]) for n, c in cells)
+    logged, table = flatten(without_config(result)[0]), rows.table
+    cells = zip(table.column_names, table.columns, strict=True)
+    has_all_keys = logged.shape.by_tag.keys() <= set(rows.names)
+    return has_all_keys and all(_is_same(logged.get(name), value_at(column, -1)) for name, column in cells)
 
 
 def _is_same(logged: Any, cell: Any) -> bool:

@@ -11,10 +11,11 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from tune_loggers.core.columns import STEP, WALL_TIME, Wanted
-from tune_loggers.core.decoding import UnreadableError
+from tune_loggers.core.decoding import BLOCK_BYTES, UnreadableError
 from tune_loggers.core.names import PARAMS_JSON
 from tune_loggers.core.problems import log
 from tune_loggers.reading.axis import FOREIGN_STEP_KEYS
@@ -53,7 +54,7 @@ class Reader:
             raise ValueError(f"'step_key' must be the name of a column, or None, not {step_key!r}.")
         self._find = partial(find_runs, as_list(path), filesystem)
         self._request = Request(all_rows, columns, step_key, wall_time)
-        self._cache: list[_CachedTrial] = []
+        self._cache: list[_CachedTrial] | None = None
         self._said: set[str] = set()
         #: Every run that was found, also those without results.
         self.runs = self._find()
@@ -91,10 +92,11 @@ class Reader:
 
     def refresh(self, progress: bool = False) -> list[Trial]:
         """Look for new runs, and return all trials. They are kept, and later only changed ones are read again."""
-        self._cache = _carried_over(self._cache, self._find())
+        is_first = self._cache is None  # Then the runs have only just been found.
+        self._cache = _carried_over(self._cache or [], self.runs if is_first else self._find())
         due, tally = [cached for cached in self._cache if cached.is_due], _Tally()
         outcomes = self._outcomes([cached.run for cached in due])
-        for cached, outcome in zip(with_progress(due, "Reading", progress), outcomes, strict=True):
+        for cached, outcome in zip(with_progress(due, "Reading", progress and is_first), outcomes, strict=True):
             # A run that had trouble stays due, since the cause may pass, as when it is the network.
             cached.outcome, cached.is_due = outcome, isinstance(outcome, str) or bool(cached.run.failures)
             if isinstance(outcome, Trial):
@@ -156,6 +158,9 @@ class Reader:
         if not is_remote and all(map(_is_small, runs[:: len(runs) // _RUNS_SAMPLED + 1])):
             yield from map(self._read, runs)  # Threads would only take turns at the interpreter.
             return
+        # glibc keeps freed memory up to twice the largest block that it has freed. Without this one, which is never
+        # touched, it would hand each trial's buffers back to the system, and fresh pages take 40% of the time.
+        np.empty(4 * BLOCK_BYTES, np.uint8)
         threads = REQUESTS_AT_ONCE if is_remote else min(pa.cpu_count() + 1, _MAX_THREADS)
         with ThreadPoolExecutor(threads) as pool:
             futures = (pool.submit(self._read, run) for run in runs)

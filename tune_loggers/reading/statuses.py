@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tune_loggers.core.columns import STEP, floats_of, has_column, is_config, values_of
+from tune_loggers.core.columns import STEP, floats_of, has_column, is_config, value_at
 from tune_loggers.core.names import CONFIG, PARAMS_JSON
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.formats.record import (
@@ -116,10 +116,7 @@ class TrialInfo:
 
 
 def config_at(table: pa.Table, row: int) -> Config:
-    one_row = table.slice(row, 1)
-    return {
-        n: values_of(column)[0] for n, column in zip(table.column_names, one_row.columns, strict=True) if is_config(n)
-    }
+    return {name: value_at(table.column(at), row) for at, name in enumerate(table.column_names) if is_config(name)}
 
 
 class Statuses:
@@ -292,7 +289,7 @@ def _last_written(run: StoredRun) -> float | None:
 
 
 def _last(table: pa.Table, name: str) -> Any:
-    return values_of(table[name][-1:])[0] if has_column(table, name) else None
+    return value_at(table[name], -1) if has_column(table, name) else None
 
 
 def _add_progress(info: TrialInfo, trial: Trial) -> None:

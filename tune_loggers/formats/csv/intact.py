@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from google_crc32c import extend
 
-from tune_loggers.core.columns import Rows, Wanted, concatenate, cut_cells, numbers_of, table_with
+from tune_loggers.core.columns import Rows, Wanted, concatenate, cut_cells, numbers_of, offsets_of, table_with
 from tune_loggers.core.decoding import UnreadableError, refuse
 from tune_loggers.core.names import LATE_COLUMN
 from tune_loggers.formats.csv.cells import typed
@@ -37,12 +37,9 @@ class IntactCsvParser:
         self._rows = 0
 
     def add(self, data: bytes) -> int:
-        codes = np.frombuffer(data, np.uint8)
-        is_separator = codes == ord(",")
-        is_separator |= codes == ord("\n")
-        ends = is_separator.nonzero()[0]
+        ends = offsets_of(data, b",\n")
         if b'"' in data:
-            ends = ends[(codes == ord('"')).nonzero()[0].searchsorted(ends) % 2 == 0]
+            ends = ends[offsets_of(data, b'"').searchsorted(ends) % 2 == 0]
         has_header = not self._names
         if has_header:
             if b"\n" not in data:
@@ -52,16 +49,18 @@ class IntactCsvParser:
         ends = ends[: len(ends) - len(ends) % width].reshape(-1, width)
         if not len(ends):
             return 0
-        if b"\0" in data or (codes[ends[:, -1]] != ord("\n")).any():
+        if b"\0" in data or (np.frombuffer(data, np.uint8)[ends[:, -1]] != ord("\n")).any():
             raise UnreadableError("it is damaged")
 
-        chosen = [index for index, name in enumerate(self._names) if self._wanted(name)]
-        starts = ends[:, [index - 1 for index in chosen]] + 1
-        if chosen[:1] == [0]:  # A row's first cell starts after the last one of the row before.
+        chosen = np.array([index for index, name in enumerate(self._names) if self._wanted(name)], np.intp)
+        starts = ends.take(chosen - 1, axis=1) + 1
+        if 0 in chosen[:1]:  # A row's first cell starts after the last one of the row before.
             starts[:, 0] = np.concatenate([[0], starts[:-1, 0]])
         rows = slice(int(has_header), None)
-        cells = cut_cells(data, starts[rows], ends[rows][:, chosen])
-        columns = {self._names[at]: self._typed(self._names[at], own) for at, own in zip(chosen, cells, strict=True)}
+        names = [self._names[index] for index in chosen.tolist()]
+        texts = dict(zip(names, cut_cells(data, starts[rows], ends[rows].take(chosen, axis=1)), strict=True))
+        numbers = numbers_of({name: cells for name, cells in texts.items() if name not in self._dialect.kinds})
+        columns = {name: numbers[name] if name in numbers else self._typed(name, texts[name]) for name in names}
         self._tables.append(table_with(columns, len(ends) - has_header))
         self._rows += len(ends) - has_header
         size = int(ends[-1, -1]) + 1
@@ -74,8 +73,6 @@ class IntactCsvParser:
         return Rows(concatenate([table for table in self._tables if table.num_rows]), (), self._names)
 
     def _typed(self, name: str, cells: Any) -> Any:
-        if name not in self._dialect.kinds and (numbers := numbers_of(cells)) is not None:
-            return numbers
         cells.validate(full=True)
         is_quoted = pc.starts_with(cells, '"')
         if is_quoted.true_count:

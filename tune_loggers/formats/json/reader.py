@@ -8,7 +8,6 @@ from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -122,22 +121,21 @@ class JsonParser:
         others = {line: self._flatten(json.loads(text)) for line, text in other_lines.items()}
         groups = [(match.lines, match.shape, match.config) for match in matches]
         groups += [(np.array([line]), row.shape, config) for line, (row, config) in others.items()]
-        texts = [self._texts(data, match) for match in matches]
-        if others:
-            rows = (row.items() for row, _ in others.values())
-            texts.append(table_of([(k, to_json(v).decode()) for k, v in row if self._wanted(k)] for row in rows))
-        table, config_changes = texts[0], [(0, matches[0].config)]
-        if len(groups) > 1:
-            order = np.concatenate([lines for lines, _, _ in groups]).argsort()
-            table = concatenate(texts)
-            table = table.take(order) if table.num_columns else table
-            group_of = np.repeat(np.arange(len(groups)), [len(lines) for lines, _, _ in groups])[order]
-            config_changes = [
-                (at, groups[group_of[at]][2]) for at in np.diff(group_of, prepend=-1).nonzero()[0].tolist()
-            ]
-        shapes = [shape for _, shape in sorted(((lines[0], shape) for lines, shape, _ in groups), key=itemgetter(0))]
-        names = filter(self._wanted, dict.fromkeys(name for shape in dict.fromkeys(shapes) for name in shape.by_tag))
-        table = table_with({name: _values(table[name]) for name in names}, table.num_rows)
+        groups.sort(key=lambda group: group[0][0])
+        shapes = dict.fromkeys(shape for _, shape, _ in groups)
+        names = list(filter(self._wanted, dict.fromkeys(name for shape in shapes for name in shape.by_tag)))
+        count, config_changes = sum(len(lines) for lines, _, _ in groups), [(0, matches[0].config)]
+        if len(groups) == 1:
+            texts = self._texts(data, matches[0])
+        else:
+            texts = self._merged_texts(data, matches, {line: row for line, (row, _) in others.items()})
+            group_of = np.empty(count, int)
+            for index, (lines, _, _) in enumerate(groups):
+                group_of[lines] = index
+            changes = np.diff(group_of, prepend=-1).nonzero()[0].tolist()
+            config_changes = [(line, groups[group_of[line]][2]) for line in changes]
+        numbers = numbers_of(texts)
+        table = table_with({name: numbers[name] if name in numbers else _values(texts[name]) for name in names}, count)
 
         for shape in shapes:
             self._note_names(shape)
@@ -147,13 +145,22 @@ class JsonParser:
         self._damage.rows += table.num_rows
         return table
 
-    def _texts(self, data: bytes, match: Match) -> pa.Table:
+    def _texts(self, data: bytes, match: Match) -> dict[str, Any]:
         """The wanted values of some lines, each still as JSON."""
         chosen = {leaf.tag: index for index, leaf in enumerate(match.shape.leaves) if self._wanted(leaf.tag)}
         cells = cut_cells(data, *match.spans(list(chosen.values())))
         if any(column.null_count for column in cells):
             raise ValueError("a key has no value")
-        return table_with(dict(zip(chosen, cells, strict=True)), len(match.lines))
+        return dict(zip(chosen, cells, strict=True))
+
+    def _merged_texts(self, data: bytes, matches: list[Match], others: dict[int, Row]) -> dict[str, Any]:
+        """Those of all lines, in their order. Typed only now, a column is the same whichever templates fitted."""
+        tables = [table_with(self._texts(data, match), len(match.lines)) for match in matches]
+        cells = ([cell for cell in row.items() if self._wanted(cell[0])] for row in others.values())
+        tables.append(table_of([(name, to_json(value).decode()) for name, value in row] for row in cells))
+        order = np.concatenate([*(match.lines for match in matches), np.array(list(others), int)]).argsort()
+        table = concatenate(tables)
+        return {name: table[name].combine_chunks().take(order) for name in table.column_names}
 
     def _note_names(self, shape: Shape) -> None:
         if shape is not self._last_shape:
@@ -167,8 +174,6 @@ class JsonParser:
 
 def _values(texts: Any) -> Any:
     """A column of JSON texts as their values."""
-    if (numbers := numbers_of(texts)) is not None:
-        return numbers
     values = json.loads(f"[{','.join(text or 'null' for text in texts.to_pylist())}]")
     if len(values) != len(texts) or dict in set(map(type, values)):
         raise ValueError("not one value in each line")

@@ -1,8 +1,8 @@
 """Cut the wanted values out of JSON lines without parsing the others.
 
 A log's lines mostly differ only in their values. So one line is parsed, and the text between its values becomes a
-template. All other lines are compared with it at once, as arrays. That is three times as fast as Arrow's parser when
-it is told which columns to keep, and it also proves that the lines have no other keys.
+template. All other lines are compared with it at once, as arrays. That is faster than Arrow's parser even when that
+is told which columns to keep, and it also proves that the lines have no other keys.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tune_loggers.core.columns import offsets_of
 from tune_loggers.core.flatten import Shape, flatten
 from tune_loggers.core.names import CONFIG
 
@@ -88,15 +89,14 @@ def without_config(result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
 def match_lines(data: bytes) -> tuple[list[Match], dict[int, bytes]]:
     """The lines that fit a template, and if there are any, the others by their index. ``data`` ends a line."""
-    padded = data + bytes(2 * _WINDOW)
-    codes = np.frombuffer(data, np.uint8)
-    windows = np.ndarray(len(padded) - _WINDOW, f"V{_WINDOW}", padded, strides=(1,))  # one from each byte on
-    ends = (codes == ord("\n")).nonzero()[0]
+    ends = offsets_of(data, b"\n")
     if len(ends) < _MIN_LINES:
         return [], {}
     starts = np.concatenate([[0], ends[:-1] + 1])
-    colons = (codes == ord(":")).nonzero()[0]
-    is_after_key = codes[colons - 1] == ord('"')
+    colons = offsets_of(data, b":")
+    padded = b"".join([b" ", data, bytes(2 * _WINDOW)])
+    windows = np.ndarray(len(data) + _WINDOW, f"V{_WINDOW}", padded, 1, strides=(1,))  # one from each byte on
+    is_after_key = np.frombuffer(padded, np.uint8).take(colons) == ord('"')
     colons = colons if is_after_key.all() else colons[is_after_key]
     first_colons = colons.searchsorted(starts)
     key_counts = colons.searchsorted(ends) - first_colons
