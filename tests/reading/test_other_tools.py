@@ -140,6 +140,7 @@ def test_a_monitor_file_has_a_row_for_each_episode(text, tmp_path, warned):
     write(tmp_path / "1.monitor.csv", text)
     with pytest.raises(ValueError, match=r"any of 0\.monitor\.csv, 1\.monitor\.csv may be its log"):
         read_results(tmp_path)
+    assert "may be its log" in read_trials(tmp_path)["error"][0]
 
 
 @pytest.mark.parametrize(
@@ -155,6 +156,11 @@ def test_a_monitor_file_has_a_row_for_each_episode(text, tmp_path, warned):
 def test_a_file_that_is_no_curve_is_named_for_what_it_is(text, what, tmp_path):
     with pytest.raises(ValueError, match=what):
         read_results(write(tmp_path / "file", text), include="loss")
+
+
+def test_a_config_is_no_log(tmp_path):
+    with pytest.raises(ValueError, match="seems to be a config"):
+        read_results(write(tmp_path / "args.yaml", LR))
 
 
 def test_a_column_that_could_be_the_step_is_named(tmp_path, warned):

@@ -127,6 +127,14 @@ def test_results_with_nan_dates_and_lists_take_the_fast_path(tmp_path, monkeypat
     assert texts["learners/default_policy/num_trainable_parameters"][1].lower() == "nan"
 
 
+def test_many_columns_of_numbers_take_the_fast_path(tmp_path, monkeypatch):
+    results = [{"a": n, "b": n / 2, "c": 0.5, "late": n or 0.5, "text": "x"} for n in range(99)]
+    (tmp_path / "result.json").write_text("".join(json.dumps(result) + "\n" for result in results))
+    monkeypatch.setattr(json, "loads", parsed_by_python := mock.Mock(wraps=json.loads))
+    assert read_results(tmp_path).iloc[:, 2:].to_dict("records") == results
+    assert parsed_by_python.call_count == 2  # one line, and the column of text
+
+
 def test_types_are_reconciled_across_trials(tmp_path):
     log(tmp_path / "a", [{"x": 2**60 + 1, "y": 1, "only": 3}], {"batch": 32})
     log(tmp_path / "b", [{"x": 0.5, "y": 0.5}], {"batch": "auto"})

@@ -123,6 +123,8 @@ def format_of(folder: StoredPath, name: str) -> LogFormat:
     """By its name if that is known, and else by how it begins."""
     if kind_of(name) in LOGS:
         return LOGS[kind_of(name)]
+    if name.lower().endswith((".yaml", ".yml")):
+        raise UnreadableError("it seems to be a config; give the directory that it shares with a log")
     with folder.open(name) as stream:
         start = stream.read(1024)
     if start[:HEADER_SIZE] == header(int.from_bytes(start[:8], "little")):
