@@ -75,7 +75,7 @@ class IntactCsvParser:
     def _typed(self, name: str, cells: Any) -> Any:
         cells.validate(full=True)
         is_quoted = pc.starts_with(cells, '"')
-        if is_quoted.true_count:
+        if pc.any(is_quoted).as_py():
             unquoted = pc.replace_substring(pc.utf8_slice_codeunits(cells, 1, -1), '""', '"')
             cells = pc.if_else(is_quoted, unquoted, cells)
         return typed(name, cells, self._dialect, self._rows + np.arange(len(cells)), refuse)
