@@ -128,7 +128,7 @@ def offsets_of(data: bytes, characters: bytes) -> NDArray[np.intp]:
     is_found = codes == characters[0]
     for character in characters[1:]:
         is_found |= codes == character
-    return is_found.nonzero()[0]
+    return np.flatnonzero(is_found)
 
 
 def cut_cells(data: bytes, starts: NDArray[np.intp], ends: NDArray[np.intp]) -> list[pa.Array]:
