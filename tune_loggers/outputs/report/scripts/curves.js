@@ -28,7 +28,17 @@ function viewOf(ranges, isLog) {
     if (!Number.isFinite(value) || (isLog && value <= 0)) return NaN;
     return Math.max(-FAR_PIXELS, Math.min(height * (1 - scales.y.at(withinFloats(value))), FAR_PIXELS));
   }
-  return { width, height, ranges, scales, isLog, x: (step) => width * scales.x.at(step), y };
+  const x = (step) => width * scales.x.at(step);
+  // Kept for as long as the view is, since a filter paints the same lines again.
+  const known = new Map();
+  function pixelsOf(line) {
+    if (!known.has(line)) {
+      const ys = line.values.map(y);
+      known.set(line, { xs: line.steps.map(x), ys, isCut: ys.some((top) => top < 0 || top > height) });
+    }
+    return known.get(line);
+  }
+  return { width, height, ranges, scales, isLog, x, y, pixelsOf };
 }
 
 function legendItems(back, front, symbols) {
@@ -109,7 +119,7 @@ function watchDrags(plot, box, onDrag) {
 export function showCurves() {
   const plot = byId("plot");
   let [lines, isOutlier, usual, whole, view, back, backSymbols] = [];
-  let [zoom, front, isBackStale, loads] = [{}, [], true, 0];
+  let [zoom, front, isViewStale, isBackStale, loads] = [{}, [], true, true, 0];
 
   // The ranges are those of all trials, so that neither a filter nor a tick moves the axes.
   function fitRanges() {
@@ -121,10 +131,7 @@ export function showCurves() {
   }
 
   function outsideNote() {
-    const [low, high] = view.ranges.y;
-    const isOutside = (value) =>
-      Number.isFinite(value) && !Number.isNaN(view.y(value)) && (value < low || value > high);
-    const cut = zoom.y ? [] : lines.trials.filter(({ values }) => values.some(isOutside));
+    const cut = zoom.y ? [] : lines.trials.filter((line) => view.pixelsOf(line).isCut);
     const furthest = extentOf(cut, "values")?.sort((a, b) => Math.abs(b) - Math.abs(a))[0];
     const countUnfit = (sum, { values }) => sum + values.filter((value) => value <= 0 && Number.isFinite(value)).length;
     const unfit = view.isLog ? back.shown.map(({ line }) => line).reduce(countUnfit, 0) : 0;
@@ -136,22 +143,26 @@ export function showCurves() {
     ];
   }
 
-  function drawBack() {
+  function drawAxes() {
     const isLog = byId("log").checked;
     // A log scale can keep only the part of a zoom that is above zero.
     const y = zoom.y && isLog && zoom.y[0] <= 0 ? [usual.y[0], zoom.y[1]] : zoom.y;
     view = viewOf({ x: zoom.x ?? usual.x, y: y && y[0] < y[1] ? y : usual.y }, isLog);
+    byId("axes").replaceChildren(curveAxes(view, data.xLabel));
+    plot.dataset.ranges = JSON.stringify(view.ranges); // Tests and benchmarks read this.
+  }
+
+  function drawBack() {
     back = backLines(lines);
     backSymbols = paintLines(byId("back"), view, back.shown, false);
-    byId("axes").replaceChildren(curveAxes(view, data.xLabel));
     byId("outside").textContent = outsideNote().filter(Boolean).join(" ");
-    plot.dataset.ranges = JSON.stringify(view.ranges); // Tests and benchmarks read this.
   }
 
   const drawSoon = oncePerFrame(() => {
     if (!lines) return;
-    if (isBackStale) drawBack();
-    isBackStale = false;
+    if (isViewStale) drawAxes();
+    if (isViewStale || isBackStale) drawBack();
+    [isViewStale, isBackStale] = [false, false];
     const chosen = frontLines(lines, back);
     front = chosen.front;
     const symbols = new Set([...backSymbols, ...paintLines(byId("front"), view, front, true)]);
@@ -162,7 +173,7 @@ export function showCurves() {
   });
 
   function drawAll() {
-    isBackStale = true;
+    isViewStale = true;
     drawSoon();
   }
 
@@ -229,7 +240,10 @@ export function showCurves() {
   });
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
   whenWidthChanges(plot, drawAll);
-  listen(["filter"], drawAll);
+  listen(["filter"], () => {
+    isBackStale = true;
+    drawSoon();
+  });
   listen(["tick"], drawSoon);
   listen(["reset"], () => {
     [zoom, byId("log").checked, byId("smooth").value] = [{}, false, 0];

@@ -1,4 +1,4 @@
-// Painting lines on a canvas. A `view` has the canvas's width and height, and x(step) and y(value) in pixels.
+// Painting lines on a canvas. A `view` has the canvas's width and height, and turns steps and values into pixels.
 
 import { cssColour, svg } from "./dom.js";
 import { roundValues, tickTexts } from "./scales.js";
@@ -22,15 +22,15 @@ function piecesOf(count, isDrawn) {
   return pieces;
 }
 
-function paintLine(context, view, { steps, values, isDashed }, dotSize) {
-  const ys = values.map(view.y);
-  context.setLineDash(isDashed ? [6, 4] : []);
+function paintLine(context, view, line, dotSize) {
+  const { xs, ys } = view.pixelsOf(line);
+  context.setLineDash(line.isDashed ? [6, 4] : []);
   context.beginPath();
   for (const [first, last] of piecesOf(ys.length, (at) => !Number.isNaN(ys[at]))) {
-    const x = view.x(steps[first]);
+    const x = xs[first];
     if (first === last) context.fillRect(x - dotSize / 2, ys[first] - dotSize / 2, dotSize, dotSize);
     context.moveTo(x, ys[first]);
-    for (let at = first + 1; at <= last; at++) context.lineTo(view.x(steps[at]), ys[at]);
+    for (let at = first + 1; at <= last; at++) context.lineTo(xs[at], ys[at]);
   }
   context.stroke();
 }
@@ -55,10 +55,12 @@ export const SYMBOLS = {
 };
 
 // Where a line leaves the range, and where it is parted. Each symbol that is painted is added to `used`.
-function paintSymbols(context, view, { steps, values }, used, hasPartings) {
+function paintSymbols(context, view, line, used, hasPartings) {
+  const [{ values }, { xs, ys, isCut }] = [line, view.pixelsOf(line)];
+  if (!isCut && !hasPartings) return;
   let [lastX, lastSymbol] = [-Infinity, null];
-  for (let at = 0; at < steps.length; at++) {
-    const [x, y] = [view.x(steps[at]), view.y(values[at])];
+  for (let at = 0; at < xs.length; at++) {
+    const [x, y] = [xs[at], ys[at]];
     if (x < 0 || x > view.width || Number.isNaN(y)) continue;
     let symbol = y < 0 ? "▲" : y > view.height ? "▼" : null;
     if (!symbol && hasPartings) symbol = Number.isNaN(values[at + 1]) ? "×" : values[at - 1] === Infinity ? "◆" : null;

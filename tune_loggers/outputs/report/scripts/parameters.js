@@ -40,7 +40,8 @@ function coloursByScore() {
   ]);
 }
 
-// A mark for each trial, with a `refresh` that pales those that do not match, and repeats the ticked ones on top.
+// A mark for each trial, with a `refresh` that pales those that do not match, or hides them if there are many,
+// and repeats the ticked ones on top.
 // `shape` gives the attributes of a trial's mark, and whether it is ticked.
 function trialMarks(tag, colours, shape) {
   function mark(trial, color, isTicked) {
