@@ -165,7 +165,7 @@ def test_the_origin(repository, tmp_path):
     repository.apply(logs)
     assert {name: (repository.path / name).read_bytes() for name in changes} == changes
     shown = command("show", logs).stdout.partition("To run it again")[2]
-    assert f"git checkout {origin['commit']}\n" in shown
+    assert f"git -C {repository.path} checkout {origin['commit']}\n" in shown
     assert "--diff | git" in shown
 
 

@@ -71,7 +71,13 @@ def test_welchs_test_is_scipys():
     assert compare(Sample(one), Sample(other)).p_value == pytest.approx(
         stats.ttest_ind(one, other, equal_var=False).pvalue
     )
-    assert [compare(Sample([1] * 3), Sample([value] * 3)).p_value for value in (1, 2)] == [1, 0]
+    assert [compare(Sample([1] * 3), Sample([value] * 3)).is_ahead for value in (1, 2)] == [False, True]
+
+
+@pytest.mark.parametrize("seeds", [2, 3])
+def test_seeds_of_a_coarse_metric_that_agree_by_chance_are_seldom_clear(seeds):
+    values = np.random.default_rng(0).normal(size=(1500, 2, seeds)).round()
+    assert np.mean([len(judged(sweep)[1]) == 1 for sweep in values]) <= 0.05
 
 
 def parameters(random, count):

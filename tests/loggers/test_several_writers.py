@@ -274,12 +274,12 @@ def test_a_forked_childs_rows_are_read_once(tmp_path):
     code = """
         import os, sys, tune_loggers
         with tune_loggers.tf2_logger_creator_factory("run", sys.argv[1], step_key="n")({}) as logger:
-            if not os.fork():
+            if not (child := os.fork()):
                 for n in (10, 20):
                     logger.on_result({"n": n})
                 logger.close()
                 os._exit(0)
-            os.wait()
+            os.waitpid(child, 0)
             logger.on_result({"n": 30})
     """
     files.run_python(code, tmp_path)

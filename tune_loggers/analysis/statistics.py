@@ -108,7 +108,10 @@ def compare(first: Sample, second: Sample) -> Comparison:
             gaps = Sample([sum(one[seed]) / len(one[seed]) - sum(other[seed]) / len(other[seed]) for seed in shared])
             if is_tie(first.mean, second.mean):
                 return Comparison(0, 1, True)
-            paired = _p_value(gaps.mean, gaps.error, gaps.count - 1)
+            error = gaps.error
+            if error <= 1e-9 * abs(gaps.mean):
+                error = _rounding_std(first, second) * math.sqrt(2 / gaps.count)
+            paired = _p_value(gaps.mean, error, gaps.count - 1)
             unpaired = _welch(first, second) if (first.mean - second.mean) * gaps.mean > 0 else 1
             return Comparison(gaps.mean, float(np.minimum(2 * np.minimum(paired, unpaired), 1)), True)
     return Comparison(0 if is_tie(first.mean, second.mean) else first.mean - second.mean, _welch(first, second))
@@ -125,14 +128,24 @@ def _welch(first: Sample, second: Sample) -> float:
         return math.nan
     if is_tie(first.mean, second.mean):
         return 1
-    shares = sum((side.error / error) ** 4 / (side.count - 1) for side in (first, second)) if error else 1
-    return _p_value(first.mean - second.mean, error, 1 / shares)
+    difference = first.mean - second.mean
+    if error <= 1e-9 * abs(difference):
+        error = _rounding_std(first, second) * math.sqrt(1 / first.count + 1 / second.count)
+        return _p_value(difference, error, first.count + second.count - 2)
+    shares = sum((side.error / error) ** 4 / (side.count - 1) for side in (first, second))
+    return _p_value(difference, error, 1 / shares)
+
+
+def _rounding_std(first: Sample, second: Sample) -> float:
+    """Seeds of a coarse metric, such as an accuracy, can agree by chance. That hides a spread below its resolution."""
+    gaps = np.diff(np.unique([*first.values, *second.values]))
+    return float(gaps[gaps > 1e-9 * gaps.max(initial=0)].min(initial=math.inf)) / math.sqrt(12)
 
 
 def _p_value(difference: float, error: float, freedom: float) -> float:
     from scipy.special import stdtr
 
-    return float(2 * stdtr(freedom, -abs(difference) / error)) if error else 0
+    return float(2 * stdtr(freedom, -abs(difference) / error)) if error else 1
 
 
 def winner_interval(contenders: Sequence[Sample]) -> tuple[float, float] | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -189,8 +188,8 @@ def show(path: str, trial: str | None, metric: str | None, mode: Any, only_diff:
     elif as_json:
         click.echo(json_output.as_json(sweeps.description_of(info, reader)))
     else:
-        diff_command = shlex.join(["tune-loggers", "show", str(info.folder), "--diff"])
-        click.echo("\n".join(description_lines(sweeps.description_of(info, reader), diff_command, terminal_width())))
+        commands = sweeps.commands_to_repeat(info)
+        click.echo("\n".join(description_lines(sweeps.description_of(info, reader), commands, terminal_width())))
 
 
 @options.command("diff runs/exp runs/baseline", "diff runs/exp/trial_00000 runs/exp/trial_00001")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import re
+import subprocess
 import sys
 import threading
 import time
@@ -21,7 +22,7 @@ HOST = os.environ.get("COMPUTERNAME", "") if sys.platform == "win32" else os.una
 _MAX_DIFF_BYTES = 1_000_000
 _MAX_BYTES_READ = 32 * _MAX_DIFF_BYTES
 _NOTE_BYTES = 200
-_START_SECONDS, _CLOSE_SECONDS, _GIT_SECONDS = 0.05, 1.0, 120
+_START_SECONDS, _CLOSE_SECONDS, _GIT_SECONDS = 0.07, 1.0, 120
 # Whatever the user's settings, `git apply` must take it.
 _DIFF = (
     "diff HEAD --binary --no-color --no-ext-diff --no-textconv --submodule=short -U3 --src-prefix=a/ --dst-prefix=b/"
@@ -102,7 +103,9 @@ class Origin:
         for directory in filter(None, dict.fromkeys([launch["code"], launch["directory"]])):
             if head := _git(directory, "rev-parse --show-toplevel HEAD --abbrev-ref HEAD"):
                 top, commit, branch = os.fsdecode(head).rstrip("\n").rsplit("\n", 2)
-                self.fields.update(commit=commit, branch=None if branch == "HEAD" else valid_text(branch))
+                self.fields.update(
+                    repository=valid_text(top), commit=commit, branch=None if branch == "HEAD" else valid_text(branch)
+                )
                 diff = _git(top, _DIFF)
                 self.diff = diff and _cut(diff)
                 break
@@ -111,8 +114,6 @@ class Origin:
 
 def _git(directory: str, arguments: str) -> bytes | None:
     """What git prints, or None if it fails. It takes no lock, so that it cannot get in the way of the user's own."""
-    import subprocess
-
     command, nothing = ["git", "--no-optional-locks", *arguments.split()], subprocess.DEVNULL
     with (
         suppress(OSError, RuntimeError),

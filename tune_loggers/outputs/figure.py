@@ -26,6 +26,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 _MAX_VALUE = 1e300  # Beyond it, matplotlib's arithmetic for the axis overflows.
 _NARROW_INCHES = 4.5
 _MIN_POINTS = 5
+_KEY = re.compile(r"(?:^|(?<=, ))([^\s=,()]+)=")
 
 
 class Figure(matplotlib.figure.Figure):
@@ -215,13 +216,19 @@ def _add_legend(axes: Any, layout: Layout, is_below: bool) -> None:
     columns = max(columns, math.ceil(len(labels) / rows_that_fit)) if is_below else 1
     characters = int((room[0] / columns / font - 3) / 0.58)
     max_lines = int(np.clip(rows_that_fit // math.ceil(len(labels) / columns), 1, 3))
+    title = layout.legend_title
+    if any(_wrapped(label, characters, max_lines)[-1].endswith("…") for label in labels if label.strip()):
+        keys = {tuple(_KEY.findall(label)) for label in labels} - {()}
+        if len(keys) == 1:  # The keys are then named once, in the title.
+            labels = [_KEY.sub("", label) for label in labels]
+            title = ": ".join(filter(None, [title, ", ".join(keys.pop())]))
     spacing = {"handlelength": 1.5, "handletextpad": 0.5, "columnspacing": 1, "labelspacing": 0.35, "borderaxespad": 0}
     place = "lower center" if is_below else "upper left"
     legend = axes.legend(
         handles, ["."] * len(handles), frameon=False, fontsize=font, loc=place, ncol=columns, **spacing
     )
-    if layout.legend_title:
-        legend.set_title("\n".join(_wrapped(layout.legend_title, int(room[0] / font / 0.58))), {"size": font})
+    if title:
+        legend.set_title("\n".join(_wrapped(title, int(room[0] / font / 0.58))), {"size": font})
     # Set afterwards, and unparsed: matplotlib hides labels that begin with "_", and runs "$...$" as TeX.
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text="\n".join(_wrapped(label, characters, max_lines)), parse_math=False)

@@ -168,7 +168,7 @@ def sweeps_lines(frame: pd.DataFrame, width: int) -> list[str]:
     return frame_lines(shown, width)
 
 
-def description_lines(trial: dict[str, Any], diff_command: str, width: int) -> list[str]:
+def description_lines(trial: dict[str, Any], commands: Sequence[str], width: int) -> list[str]:
     """Paths, commands and tracebacks are never folded, so that they can be copied."""
 
     def section(title: str, lines: Sequence[str]) -> list[str]:
@@ -200,7 +200,7 @@ def description_lines(trial: dict[str, Any], diff_command: str, width: int) -> l
             for line in section("Origin before a restore", _origin_lines(one, width))
         ),
         *section("Origin", _origin_lines(origin, width) or ["Not recorded."]),
-        *section("To run it again", _commands_to_repeat(origin, diff_command)),
+        *section("To run it again", commands),
     ]
 
 
@@ -215,16 +215,6 @@ def _origin_lines(origin: dict[str, Any], width: int) -> list[str]:
         shown["diff"] = diff.partition("\n")[0]
     lines = [f"{name}: {value}" for name, value in shown.items() if value is not None]
     return lines + (folded(f"packages: {packages}", width - 2) if packages else [])
-
-
-def _commands_to_repeat(origin: dict[str, Any], diff_command: str) -> list[str]:
-    if not origin["command"]:
-        return []
-    lines = [shlex.join(["cd", origin["directory"]])] if origin["directory"] else []
-    lines += [shlex.join(["git", "checkout", origin["commit"]])] if origin["commit"] else []
-    # From a subdirectory, git would apply only that directory's part.
-    lines += [f'{diff_command} | git -C "$(git rev-parse --show-toplevel)" apply'] if origin["diff"] else []
-    return [*lines, shlex.join(origin["command"])]
 
 
 def differences_lines(frame: pd.DataFrame, width: int) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import zlib
 from collections import defaultdict
 from contextlib import suppress
@@ -134,6 +135,19 @@ def latest_diff(info: TrialInfo) -> bytes:
     if (diff := _diff_of(info, _latest_origin(info))) is None:
         raise ValueError(f"No diff is known of {info.name}.")
     return diff
+
+
+def commands_to_repeat(info: TrialInfo) -> list[str]:
+    """For a shell. They run the whole script again, and a masked secret must be put back."""
+    origin = _latest_origin(info)
+    if not origin.get("command"):
+        return []
+    git = shlex.join(["git", "-C", str(origin.get("repository"))])
+    lines = [f"{git} checkout {shlex.quote(origin['commit'])}"] if origin.get("commit") else []
+    if "diff_id" in origin:
+        lines.append(f"{shlex.join(['tune-loggers', 'show', str(info.folder), '--diff'])} | {git} apply")
+    lines += [shlex.join(["cd", origin["directory"]])] if origin.get("directory") else []
+    return [*lines, shlex.join(origin["command"])]
 
 
 def _only_or_best(reader: TrialReader) -> TrialInfo | None:

@@ -159,7 +159,7 @@ def _latex(table: Table) -> str:
     if table.has_aggregate:
         rows.insert(-1, r"\midrule")
     lines = [r"% Needs \usepackage{booktabs}.", r"\begin{table}", r"\centering"]
-    lines += [rf"\caption{{{_for_latex(' '.join([table.caption, *table.caveats]))}}}"]
+    lines += [rf"\caption{{{_for_latex(' '.join([table.caption, *table.caveats]))}}}", r"\smallskip"]
     lines += [rf"\begin{{tabular}}{{l{'r' * len(table.column_labels)}}}", r"\toprule", header, r"\midrule", *rows]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
 
