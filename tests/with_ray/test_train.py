@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 from support import examples, files
 from support.logs import iterations, log, without_record
 
-from tune_loggers import LOGGERS, Logger, read_results, tf2_logger_creator_factory
+from tune_loggers import LOGGERS, Logger, describe_trial, read_results, tf2_logger_creator_factory
 
 pytestmark = [pytest.mark.slow, pytest.mark.full, pytest.mark.usefixtures("local_ray")]
 
@@ -68,7 +69,11 @@ def callback(tmp_path):
 
 def test_steps_stay_right_across_a_failure_a_second_fit_and_fresh_storage(callback, tmp_path):
     logdir = tmp_path / "logs"
-    fit(tmp_path, callback(), 5, workers=2, marker=str(tmp_path / "marker"))
+    fit(tmp_path, callback(metric="epoch", mode="max"), 5, workers=2, marker=str(tmp_path / "marker"))
+    described = describe_trial(logdir)
+    assert (described["metric"], described["best"]) == ("epoch", 5)
+    assert described["origin"]["command"][0] == sys.orig_argv[0]  # It is the driver's, and not the controller's.
+    assert "default_worker" not in str(described["origin"]["command"])
     frame = read_results(logdir)
     assert list(frame["step"]) == list(frame["epoch"]) == [1, 2, 3, 4, 5]
     assert set(frame["by/rank"]) == {0}
@@ -95,8 +100,9 @@ def test_validation_metrics_beside_the_run_in_a_bucket(s3, tmp_path):
     from tune_loggers import TrainLoggerCallback
 
     bucket = s3.new_bucket()
-    fit((bucket, s3.filesystem), TrainLoggerCallback(), 5, validates=True)
+    fit((bucket, s3.filesystem), TrainLoggerCallback(metric="val_acc", mode="max", origin=False), 5, validates=True)
     logdir = s3.download(bucket, tmp_path) / "run"
+    assert (describe_trial(logdir)["best"], describe_trial(logdir)["origin"]["host"]) == (0.75, None)
     assert sorted(files.scalars(logdir)["val_acc"]) == [(2, 0.75), (4, 0.75)]
     frame = read_results(logdir)
     assert sorted(frame.dropna(subset="val_acc")["step"]) == [2, 4]

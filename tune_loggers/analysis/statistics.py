@@ -138,7 +138,7 @@ def _welch(first: Sample, second: Sample) -> float:
 
 def _rounding_std(first: Sample, second: Sample) -> float:
     """Seeds of a coarse metric, such as an accuracy, can agree by chance. That hides a spread below its resolution."""
-    gaps = np.diff(np.unique([*first.values, *second.values]))
+    gaps = np.diff(np.unique(np.array([*first.values, *second.values], float)))
     return float(gaps[gaps > 1e-9 * gaps.max(initial=0)].min(initial=math.inf)) / math.sqrt(12)
 
 
