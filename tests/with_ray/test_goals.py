@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, TrialScheduler
+from ray.tune.search import Searcher
 from support import files
 from support.answers import trial
 from support.trainables import Counting
@@ -67,8 +68,20 @@ def test_the_goal_and_the_space_of_a_tuner(tmp_path):
     )
 
 
-def test_the_goal_of_a_scheduler_and_of_the_callbacks(tmp_path):
+def test_the_goal_of_a_scheduler_a_searcher_and_the_callbacks(tmp_path):
+    class Once(Searcher):
+        def suggest(self, trial_id):
+            return {}
+
+        def on_trial_complete(self, *args, **kwargs):
+            pass
+
+        def save(self, path):
+            Path(path).touch()
+
     assert goal(run(tmp_path / "a", scheduler=ASHAScheduler(metric="id", mode="min"))) == ("id", "min")
+    assert goal(run(tmp_path / "none")) == (None, None)
+    assert goal(run(tmp_path / "searcher", search_alg=Once(metric="id", mode="min"))) == ("id", "min")
     callbacks = logger_callbacks(metric="training_iteration")
     assert goal(run(tmp_path / "b", callbacks, metric="id", mode="max")) == ("training_iteration", None)
 

@@ -13,6 +13,7 @@ from typing import Any
 import ray
 from ray import tune
 from ray.tune.callback import CallbackList
+from ray.tune.result import DEFAULT_METRIC
 from ray.tune.search.sample import Categorical
 
 from tune_loggers.core.errors import error_in_traceback
@@ -123,6 +124,8 @@ def goal_of_the_sweep() -> tuple[Any, Any]:
         (given["metric"], given["mode"]),
         *((getattr(o, "_metric", None), getattr(o, "_mode", None)) for o in owners),
     ]
+    # A scheduler that was told no metric makes one up.
+    goals = [(None if metric == DEFAULT_METRIC else metric, mode) for metric, mode in goals]
     metric = next((metric for metric, _ in goals if metric), None)
     return metric, next((mode for own, mode in goals if mode and own in (metric, None)), None)
 
