@@ -78,6 +78,23 @@ def test_goals_that_differ_or_are_missing_list_the_choices(tmp_path):
             ask(sweep(tmp_path / "none", metric=None, mode=None))
 
 
+def test_check_judges_each_trial_by_its_own_goal(tmp_path):
+    sweep(tmp_path / "all" / "a"), sweep(tmp_path / "all" / "b", [math.nan], metric="acc", mode="max")
+    assert command("status", tmp_path / "all", "--check").stderr == "1 trial diverged: b/t0.\n"
+    none = sweep(tmp_path / "none", [math.nan, 1], metric=None, mode=None)
+    assert "divergence was not checked" in command("status", none, "--check").stderr
+    assert "result was not compared" in command("diff", none, none).stdout
+    assert "result/best" in command("diff", none, tmp_path / "all/a", "--metric", "loss", "--mode", "max").stdout
+
+
+def test_under_pbt_the_config_is_the_one_that_won(tmp_path):
+    run = trial(tmp_path, [9], {"net": {"lr": 9}}, done=False)
+    run.exploit("donor", 1, {"net": {"lr": 2}})
+    run.log({"training_iteration": 2, "loss": 1})
+    run.close()
+    assert describe_trial(tmp_path, metric="loss", mode="min")["config"] == {"net": {"lr": 2}}
+
+
 def test_a_goal_that_is_not_logged_yet_does_not_stop_the_status(tmp_path):
     sweep(tmp_path / "exp", metric="eval/return", mode="max")
     assert command("status", tmp_path / "exp").stdout.startswith("3 trials: 3 finished")

@@ -114,3 +114,24 @@ def test_under_pbt_it_says_that_nothing_was_tested(tmp_path):
     shown = command("importance", tmp_path, "--metric", "loss", "--mode", "min").stdout
     assert "was not tested: these trials took over each other's weights" in shown
     assert "no evidence" not in shown
+
+
+@pytest.mark.parametrize("others", [[0.5, 1, 5], ["a", "b", "c"]])
+def test_none_can_be_the_cause(others, tmp_path):
+    clips = [None, *others] * 10
+    write(tmp_path, {"clip": clips}, [float("nan") if clip is None else n % 7 for n, clip in enumerate(clips)])
+    assert (
+        parameter_importance(tmp_path, "loss", "min")
+        .attrs["verdict"]
+        .startswith("clip predicts divergence: 10 of 10 trials with clip = None")
+    )
+
+
+def test_environments_of_other_scales_do_not_hide_an_effect(tmp_path):
+    rows = [(scale, lr, seed) for scale in (1, 100, 10_000) for lr in (1, 2, 3) for seed in range(3)]
+    write(
+        tmp_path,
+        dict(zip(["env", "lr", "seed"], zip(*rows, strict=True), strict=True)),
+        [env * lr for env, lr, _ in rows],
+    )
+    assert parameter_importance(tmp_path, "loss", "min", over="env")["evident"].tolist() == [True]

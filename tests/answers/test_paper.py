@@ -55,7 +55,7 @@ def test_the_cells(study):
     shown = command(
         "table", study, "--rows", "env", "--columns", "algo", "--over", "seed", "--metric", RETURN, "--mode", "max"
     )
-    assert re.fullmatch(r"hopper +\d{4} ± \d{3} +\*\d{4} ± \d{2,3} +\*\d{4} ± \d{2,3}", shown.stdout.splitlines()[2])
+    assert re.fullmatch(r"hopper +\d{4} ± \d{2} +\*\d{4} ± \d{2,3} +\*\d{4} ± \d{2,3}", shown.stdout.splitlines()[2])
 
 
 def test_the_aggregate_is_scipys(study):
@@ -109,6 +109,15 @@ def test_lost_seeds_empty_cells_and_users_text_in_markdown(damaged, tmp_path):
     assert rows[AWKWARD[1]] == ["*-3.990 ± 0.010 (1 diverged)", "*-4.990 ± 0.010"]
     assert rows[AWKWARD[3]] == ["\N{EN DASH}", "*-4.990 ± 0.010"]
     assert "over the 3 of 4 rows that are complete" in (tmp_path / "out.md").read_text(encoding="utf-8")
+
+
+def test_a_seed_that_never_reaches_the_target_stays_in_the_table(tmp_path):
+    for algo, curves in {"a": [[1, 1], [1, 1], [0, 0]], "b": [[0, 1]] * 3}.items():
+        for seed, curve in enumerate(curves):
+            trial(tmp_path / "exp" / f"{algo}{seed}", curve, {"env": "x", "algo": algo, "seed": seed})
+    frame = table(tmp_path / "exp", tmp_path / "out.md", "loss", rank_by="reach:1", aggregate=True)
+    assert frame[["mean", "count"]].to_numpy().tolist() == [[math.inf, 3], [2, 3], [2 / 3, 3], [0, 3]]
+    assert "∞ (1 never reached the target)" in (tmp_path / "out.md").read_text(encoding="utf-8")
 
 
 def test_latex(damaged, tmp_path):

@@ -133,6 +133,20 @@ def test_a_region_that_diverges_is_cut_off_and_bad_choices_are_dropped(tmp_path)
     assert (frame["values"]["act"], frame["values"]["batch"][-2:]) == (["gelu", "relu"], [128, 256])
 
 
+def test_a_side_that_was_hardly_tried_is_not_cut():
+    tried, space = np.linspace(2, 3.7, 20), {"x": SPACE["x"]}
+    (advice,) = advise(space, {"x": tried.tolist()}, -tried, [], [False] * 20)
+    assert (advice.action, advice.domain["high"] > 4) == ("widen", True)
+
+
+def test_a_grid_stays_one_and_no_trials_directory_is_used_again(tmp_path):
+    for n in range(12):
+        rays_trial(tmp_path / str(n), [{"loss": 1}], {"lr": n % 2, "env": "xyz"[n % 3], "out": f"runs/{n}"})
+    attrs = suggest_space(tmp_path, "loss", "min", over="env").attrs
+    grids = {"lr": tune.grid_search([0, 1]), "env": tune.grid_search(["x", "y", "z"])}
+    assert (eval(attrs["param_space"]), attrs["caveats"][1][-6:]) == (grids, ": out.")
+
+
 def test_too_few_trials_keep_the_space(tmp_path):
     frame = sweep(tmp_path, lambda random: {"lr": random.uniform()}, lambda config: config["lr"], count=6)
     assert (frame["action"].tolist(), frame.attrs["verdict"]) == (
@@ -163,7 +177,8 @@ def test_the_printed_space_runs_in_a_tuner(tmp_path):
         tuning = tune.TuneConfig(metric="loss", mode="min", reuse_actors=True, max_concurrent_trials=1)
         return tune.Tuner(lambda _: {"loss": 1}, param_space=param_space, tune_config=tuning, run_config=config).fit()
 
-    fit("first", space)
+    fit("first", space | {"function": math.tanh, "pair": (1, 2)})
+    assert suggest_space(tmp_path / "first").attrs["caveats"][-1].endswith("plain forms: function, pair.")
     exec(command("suggest", tmp_path / "first").stdout, printed := {})
     results = fit("second", printed["param_space"])
     assert [{key: result.config[key] for key in [*fixed, "seed"]} for result in results] == [

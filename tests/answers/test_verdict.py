@@ -148,7 +148,7 @@ def test_a_lead_in_every_environment_is_found_by_pairs(shares_seeds, tmp_path):
                 config = {"algo": algo, "env": env, "seed": seed if shares_seeds else seed + gain}
                 trial(tmp_path / f"{algo}{env}{seed}", [level + 100 * seed + gain], config)
     attrs = summarize_results(tmp_path, "loss", "max", over=["seed", "env"]).attrs
-    assert first_sentence(attrs) == "algo=A is clearly ahead of algo=B (by pairs, p < 0.001)."
+    assert first_sentence(attrs).startswith("algo=A is clearly ahead of algo=B (by pairs, p ")
 
 
 def test_skipping_a_hard_environment_is_no_lead(tmp_path):
@@ -163,6 +163,43 @@ def test_a_longer_run_must_also_be_ahead_at_the_rivals_last_step(early, clear, t
     attrs = over_seeds(tmp_path)
     assert (attrs["clear"], len(attrs["contenders"]), len(attrs["caveats"])) == (clear, 2 - clear, 1 - clear)
     assert clear or re.search("budgets differ.*--at 5 ", first_sentence(attrs))
+
+
+def test_a_rival_whose_seeds_stopped_at_different_steps(tmp_path):
+    slow, quick = [0.7, 0.69, 0.68, 0.65, 0.6, 0.4, 0.1], [0.75, 0.71, 0.6, 0.55, 0.5]
+    curves = {1: [[x + value for value in slow] for x in NEAR], 2: [[x + value for value in quick] for x in NEAR]}
+    del curves[2][0][2:]
+    assert "--at 5 " in first_sentence(over_seeds(grid(tmp_path, curves)))
+
+
+def test_the_advised_step_settles_the_budgets_whatever_the_cadence(tmp_path):
+    log(tmp_path / "a", [{"timesteps_total": 4 * n, "loss": 9 - n} for n in range(1, 9)])
+    log(tmp_path / "b", [{"timesteps_total": 3 * n, "loss": 8 - n} for n in range(1, 6)])
+    assert "--at 15 " in summary(tmp_path).attrs["verdict"]
+    assert summary(tmp_path, at=15).attrs["caveats"] == []
+
+
+def test_a_config_that_did_better_before_it_failed_is_named(tmp_path):
+    grid(grid(tmp_path, {1: NEAR, 2: [x + 1 for x in NEAR]}), {3: [0.05] * 5, 4: [9] * 5}, error=MemoryError())
+    expected = "lr=1 leads, but lr=3 did better before failing, though 1 other config had no value to compare."
+    assert first_sentence(over_seeds(tmp_path)) == expected
+    assert (
+        summary(tmp_path)
+        .attrs["caveats"][1]
+        .startswith("These did better than the leader before they failed: 3_0 (0.05)")
+    )
+
+
+def test_another_trials_better_checkpoint_is_named(tmp_path):
+    trial(tmp_path / "a", [1, 0.1], saves=[1])
+    trial(tmp_path / "b", [1, 0.11], saves=[2])
+    assert summary(tmp_path).attrs["caveats"] == [
+        f"Another trial has a better checkpoint (0.11, against the winner's 1): {tmp_path}/b/checkpoint_000002"
+    ]
+    assert (
+        command("summary", tmp_path, "--mode", "max", "--mode", "min", "--metric", "loss").stdout.split("\n")[1][0]
+        == "a"
+    )
 
 
 def test_at_takes_the_rows_up_to_a_step_in_everything_that_ranks(tmp_path):

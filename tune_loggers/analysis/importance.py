@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from tune_loggers.analysis.evidence import Feature, Matrix, find_evident, find_predictor
 from tune_loggers.analysis.names import counted, figure, in_words, listed
 from tune_loggers.analysis.scores import Criterion, TrialScore
-from tune_loggers.analysis.seeds import SWEEP, Grouping, identity
+from tune_loggers.analysis.seeds import SWEEP, Grouping, identity, is_seed
 from tune_loggers.analysis.where import with_elements
 from tune_loggers.core.columns import CONFIG_PREFIX, column_of, floats_of
 from tune_loggers.core.values import unused_name
@@ -79,7 +79,7 @@ def importance(scores: Sequence[TrialScore], criterion: Criterion, grouping: Gro
         untested = f"that takes at least {_MIN_TRIALS} {unit} with a value"
     elif features:
         costs = [math.inf if causes and is_lost(score) else criterion.sign * score.value for score in used]
-        ranks = ranks_of(floats_of(column_of(costs)))
+        ranks = ranks_by_task(floats_of(column_of(costs)), used, grouping)
         results = ranks_of(np.array([ranks[sample].mean() for sample in samples]))
         shares = _shares(list(features.values()), results)
         if any(score.has_exploits for score in used):
@@ -151,6 +151,8 @@ def find_causes(columns: Columns, scores: Sequence[TrialScore]) -> list[Cause]:
         if is_mostly_lost.sum() < 2 or is_mostly_lost.all():
             break
         splits = [split for name, values in columns.items() for split in _splits(name, [values[s[0]] for s in samples])]
+        # A parameter that is unset only because of another ties with that one, which is the better answer.
+        splits.sort(key=lambda split: split[0].value is None)
         chosen = find_predictor([inside for _, inside in splits], is_mostly_lost)
         if chosen is None:
             break
@@ -168,10 +170,11 @@ def _splits(name: str, values: Sequence[Any]) -> Iterator[tuple[Cause, NDArray[n
         for at in np.unique(numbers, return_index=True)[1]:
             yield Cause(name, ">=", values[at], ""), numbers >= numbers[at]
             yield Cause(name, "<=", values[at], ""), numbers <= numbers[at]
+        yield Cause(name, "=", None, ""), np.array([value is None for value in values])
     else:
         kinds = list(map(identity, values))
         for kind, count in Counter(kinds).most_common(_MAX_CATEGORIES):
-            if count > 1 and kind != identity(None):
+            if count > 1:
                 yield Cause(name, "=", values[kinds.index(kind)], ""), np.array([kind == own for own in kinds])
 
 
@@ -209,6 +212,20 @@ def ranks_of(values: Matrix) -> Matrix:
     """From -1 to 1, and equal for ties. They are the same on a log scale, and one diverged trial cannot swamp them."""
     _, at, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray((2 * np.cumsum(counts) - counts)[at] / len(values) - 1)
+
+
+def ranks_by_task(costs: Matrix, scores: Sequence[TrialScore], grouping: Grouping) -> Matrix:
+    """Within each environment, or whatever else is combined over and is no seed: their scales may differ widely."""
+    keys = [key for key in grouping.keys if not is_seed(key)]
+    tasks: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for index, score in enumerate(scores):
+        tasks[tuple(identity(score.trial.first_config.get(key)) for key in keys)].append(index)
+    if len(tasks) > len(scores) / 3:  # Such as a directory's name, which each trial has to itself.
+        return ranks_of(costs)
+    ranks = np.zeros(len(costs))
+    for own in tasks.values():
+        ranks[own] = ranks_of(costs[own])
+    return ranks
 
 
 def features_of(columns: Columns) -> dict[str, Feature]:

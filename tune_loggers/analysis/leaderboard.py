@@ -120,8 +120,7 @@ class Leaderboard:
         figures = _spread("best", [member.best for member in sound])
         figures["best_step/mean"] = sample_of([member.best_step for member in sound]).mean
         figures |= _spread("last", [member.last for member in sound])
-        # A seed that never reached the target stays in the mean, which is then infinite.
-        counted = [m for m in sound if m.is_ranked or (self._criterion.kind == "reach" and m.value is not None)]
+        counted = counted_members(members, self._criterion)
         figures |= _spread(column, [member.value for member in counted])
         for name, title in self.further.items():
             found = [member.further[name] for member in sound if name in member.further]
@@ -185,6 +184,12 @@ class Leaderboard:
             own |= row.flags | {key: row.config.get(key) for key in self.keys.all}
             cells.append(own | ({"error": row.error} if has_errors else {}))
         return table_of(own.items() for own in cells)
+
+
+def counted_members(members: Sequence[TrialScore], criterion: Criterion) -> list[TrialScore]:
+    """Those that go into a mean. A seed that never reached the target stays in it, and makes it infinite."""
+    is_reach = criterion.kind == "reach"
+    return [one for one in members if one.is_ranked or (is_reach and one.trial.is_sound and one.value is not None)]
 
 
 def sample_of(values: Sequence[Any], seeds: Sequence[tuple[Any, ...]] = ()) -> Sample:

@@ -110,7 +110,7 @@ def compare(first: Sample, second: Sample) -> Comparison:
                 return Comparison(0, 1, True)
             error = gaps.error
             if error <= 1e-9 * abs(gaps.mean):
-                error = _rounding_std(first, second) * math.sqrt(2 / gaps.count)
+                error = _rounding_std(first, second) * math.sqrt(1 / first.count + 1 / second.count)
             paired = _p_value(gaps.mean, error, gaps.count - 1)
             unpaired = _welch(first, second) if (first.mean - second.mean) * gaps.mean > 0 else 1
             return Comparison(gaps.mean, float(np.minimum(2 * np.minimum(paired, unpaired), 1)), True)
@@ -118,8 +118,8 @@ def compare(first: Sample, second: Sample) -> Comparison:
 
 
 def is_tie(one: float, other: float) -> bool:
-    """Means of equal values differ by rounding."""
-    return math.isclose(one, other, rel_tol=1e-12)
+    """Means of equal values differ by rounding. Infinite ones may stand for quite different values."""
+    return math.isfinite(one) and math.isclose(one, other, rel_tol=1e-12)
 
 
 def _welch(first: Sample, second: Sample) -> float:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,25 +20,21 @@ from tune_loggers.analysis.importance import (
     is_log_scaled,
     is_lost,
     is_numeric,
+    ranks_by_task,
     ranks_of,
     samples_of,
 )
 from tune_loggers.analysis.leaderboard import sample_of
 from tune_loggers.analysis.names import counted, figure, in_words, listed
-from tune_loggers.analysis.scores import TrialScore
-from tune_loggers.analysis.seeds import identity, in_order, is_seed
+from tune_loggers.analysis.search_space import Domain, comparable, search_space_of, value_at
+from tune_loggers.analysis.seeds import identity, is_seed
 from tune_loggers.analysis.statistics import LEVEL, Sample, compare
 from tune_loggers.analysis.sweep import Sweep
 from tune_loggers.core.columns import CONFIG_PREFIX
-from tune_loggers.reading.description import search_space_in
-
-#: As the run record has it: a ``kind``, and ``low`` and ``high`` or ``values``.
-Domain = dict[str, Any]
 
 WIDEN, NARROW, KEEP = "widen", "narrow", "keep"
 
 _MIN_TRIALS, _TRIALS_PER_PARAMETER = 12, 3
-_MAX_CHOICES = 8
 _RESAMPLES = 200
 # All as shares of a range: what counts as its edge; the margin kept around good trials; how far it is widened at an
 # edge; and how much must go for narrowing to be worth it.
@@ -70,10 +66,10 @@ def suggest(sweep: Sweep) -> Suggestion:
     ranking = [member for row in sweep.board.rows for member in row.members]
     if len({score.trial.sweep for score in ranking}) > 1 and sweep.board.keys.are_sweeps_unrelated:
         raise ValueError("These sweeps have little in common; give the path of one.")
-    space, caveats = _searched_space(ranking)
+    space, config, caveats = search_space_of([score.trial for score in ranking], sweep.grouping.ignored)
     seeds = [key for key in space if is_seed(CONFIG_PREFIX + key) or CONFIG_PREFIX + key in sweep.grouping.ignored]
     searched = {key: domain for key, domain in space.items() if key not in seeds}
-    columns = {key: [_comparable(_value_at(s.trial.nested_config, key)) for s in tried] for key in searched}
+    columns = {key: [comparable(value_at(s.trial.nested_config, key)) for s in tried] for key in searched}
     costs = [math.inf if is_lost(s) else sweep.criterion.sign * sample_of([s.value]).mean for s in tried]
     needed, count = max(_MIN_TRIALS, _TRIALS_PER_PARAMETER * len(searched)), len(samples_of(columns, len(tried)))
     if not searched:
@@ -86,79 +82,14 @@ def suggest(sweep: Sweep) -> Suggestion:
         unit = "trial" if count == len(tried) else "config"
         verdict = f"Keep the space: {counted(count, unit)} with a value are too few, and advice takes {needed}."
     else:
-        advice = advise(searched, columns, np.array(costs), find_causes(columns, tried), [is_lost(s) for s in tried])
+        ranks = ranks_by_task(np.array(costs), tried, sweep.grouping)
+        advice = advise(searched, columns, ranks, find_causes(columns, tried), [is_lost(s) for s in tried])
         changes = {action: [one.parameter for one in advice if one.action == action] for action in (WIDEN, NARROW)}
         verdict = "; ".join(f"{action} {in_words(keys)}" for action, keys in changes.items() if keys)
         verdict = f"{verdict[0].upper()}{verdict[1:]}." if verdict else "Keep the space: nothing shows a better one."
     if any(score.trial.stopped_early for score in tried):
         caveats.append("Trials that were stopped early count with what they had reached, which favours quick starters.")
-    config = _merged([score.trial.nested_config for score in ranking])
     return Suggestion(advice, space | {one.parameter: one.domain for one in advice}, config, verdict, caveats)
-
-
-def _searched_space(scores: Sequence[TrialScore]) -> tuple[dict[str, Domain], list[str]]:
-    """The recorded one, if all trials had the same. Else, and for what it cannot describe, what the configs show."""
-    spaces = {json.dumps(search_space_in(s.trial.record)) for s in scores if s.trial.record} - {"null"}
-    recorded: dict[str, Domain] | None = json.loads(spaces.pop()) if len(spaces) == 1 else None
-    configs = [score.trial.nested_config for score in scores if score.trial.nested_config]
-    keys = recorded or dict.fromkeys(key for config in configs for key in _leaves(config))
-    space, drawn = {}, []
-    for key in keys:
-        if recorded and recorded[key].get("kind") != "other":
-            space[key] = recorded[key]
-        elif domain := _domain_of([value for config in configs if (value := _value_at(config, key)) is not _ABSENT]):
-            space[key] = domain | (
-                {"kind": "grid"} if is_seed(CONFIG_PREFIX + key) and len(domain.get("values", ())) else {}
-            )
-            drawn.append(key)
-    caveats = [f"The ranges of {listed(drawn)} are those of the trials' values, since none is recorded."] * bool(drawn)
-    return space, caveats
-
-
-def _domain_of(values: Sequence[Any]) -> Domain | None:
-    distinct = {identity(_comparable(value)): value for value in values}
-    if len(distinct) < 2:
-        return None
-    is_range = is_numeric(values) and all(value is not None and math.isfinite(value) for value in values)
-    if not is_range or len(distinct) <= min(_MAX_CHOICES, len(values) / 2):
-        ordered = in_order([((_comparable(value), kind),) for kind, value in distinct.items()])
-        return {"kind": "choice", "values": [distinct[kind] for ((_, kind),) in ordered]}
-    if all(type(value) is int for value in values):
-        return {"kind": "randint", "low": min(values), "high": max(values) + 1, "log": is_log_scaled(values)}
-    return {"kind": "loguniform" if is_log_scaled(values) else "uniform", "low": min(values), "high": max(values)}
-
-
-_ABSENT = object()
-
-
-def _leaves(config: dict[str, Any], above: str = "") -> Iterator[str]:
-    for name, value in config.items():
-        yield from _leaves(value, f"{above}{name}/") if isinstance(value, dict) and value else [above + name]
-
-
-def _value_at(value: Any, key: str) -> Any:
-    """By a flat key, which may have a slash of its own."""
-    for name, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        if key == str(name):
-            return item
-        if key.startswith(f"{name}/") and (found := _value_at(item, key.removeprefix(f"{name}/"))) is not _ABSENT:
-            return found
-    return _ABSENT
-
-
-def _comparable(value: Any) -> Any:
-    return None if value is _ABSENT else json.dumps(value, sort_keys=True) if isinstance(value, (dict, list)) else value
-
-
-def _merged(configs: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The first one's values, and the keys that only others have."""
-    merged = {}
-    for name in dict.fromkeys(name for config in configs for name in config):
-        values = [config[name] for config in configs if name in config]
-        merged[name] = (
-            _merged([one for one in values if isinstance(one, dict)]) if isinstance(values[0], dict) else values[0]
-        )
-    return merged
 
 
 def advise(
@@ -173,13 +104,8 @@ def advise(
     values = {key: [own[sample[0]] for sample in samples] for key, own in healthy.items()}
     results = ranks_of(np.array([ranks[sample].mean() for sample in samples]))
     features = features_of(values) if len(samples) >= _MIN_TRIALS else {}
-    evident = [
-        key
-        for key, is_evident in zip(
-            features, find_evident(list(features.values()), results) if features else (), strict=True
-        )
-        if is_evident
-    ]
+    found = find_evident(list(features.values()), results).tolist() if features else []
+    evident = list(compress(features, found))
     effects = _effects({key: features[key].inputs for key in evident}, results)
     advice = []
     for key, domain in space.items():
@@ -221,7 +147,7 @@ def _without_lost_region(domain: Domain, causes: Sequence[Cause], healthy: Seque
     numbers = [value for value in healthy if type(value) in (int, float)]
     for cause in causes:
         if "values" in domain:
-            domain = domain | {"values": [value for value in domain["values"] if not cause.covers(_comparable(value))]}
+            domain = domain | {"values": [value for value in domain["values"] if not cause.covers(comparable(value))]}
         elif numbers and cause.relation == ">=":
             domain = domain | {"high": max(numbers) + (domain["kind"] == "randint")}
         elif numbers and cause.relation == "<=":
@@ -249,9 +175,10 @@ def _for_a_range(
         return KEEP, domain, ""
     scale, unscale = (np.log, np.exp) if is_log else (np.asarray, np.asarray)
     start, span = scale(old[0]), scale(old[1]) - scale(old[0])
-    ends, peak = _good_region(((scale(values.clip(*old)) - start) / span), effect)
+    positions = (scale(values.clip(*old)) - start) / span
+    ends, peak = _good_region(positions, effect)
     limits = _limits(key, old[0], old[1], is_log, is_whole, causes)
-    is_at_edge = [peak <= _EDGE, peak >= 1 - _EDGE]
+    is_at_edge = [peak <= positions.min() + _EDGE, peak >= positions.max() - _EDGE]
     widens = [is_at_edge[side] and limits[side] != old[side] for side in (0, 1)]
     ends = [-_WIDENING if widens[0] else max(ends[0], 0), 1 + _WIDENING if widens[1] else min(ends[1], 1)]
     end_name = "low" if is_at_edge[0] else "high"
@@ -283,7 +210,9 @@ def _good_region(positions: Matrix, effect: Matrix) -> tuple[list[float], float]
     peaks = grid[seen][(on_grid[seen] @ fits)[:, :, 0].argmin(axis=1)]
     best = positions[np.argsort(effect)[: max(round(_BEST_SHARE * len(effect)), 5)]]
     good = np.concatenate([np.quantile(peaks, [0.05, 0.95]), best])
-    return [good.min() - _MARGIN, good.max() + _MARGIN], float(peaks[0])
+    low, high = good.min() - _MARGIN, good.max() + _MARGIN
+    # A side is cut only where there are trials to show that it is worse.
+    return [low if positions.min() < low else 0, high if positions.max() > high else 1], float(peaks[0])
 
 
 def _rounded(ends: Sequence[float], side: int, step: float | None, is_log: bool, limits: Sequence[float]) -> float:
@@ -300,7 +229,7 @@ def _for_choices(
 ) -> tuple[str, Domain, str]:
     """Drop the values that are clearly worse than the best one. If that is a number at an end, add the next."""
     choices, kinds = domain["values"], list(map(identity, values))
-    samples = [Sample(effect[[kind == identity(_comparable(one)) for kind in kinds]].tolist()) for one in choices]
+    samples = [Sample(effect[[kind == identity(comparable(one)) for kind in kinds]].tolist()) for one in choices]
     best = min(range(len(choices)), key=lambda at: samples[at].mean if samples[at].count > 1 else math.inf)
     tests = [compare(samples[best], sample) for sample in samples]
     is_worse = [test.difference < 0 and test.p_value < LEVEL / max(len(choices) - 1, 1) for test in tests]

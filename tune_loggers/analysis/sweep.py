@@ -225,11 +225,31 @@ class Sweep:
                     f"The trials share only the steps up to {figure(shared[1])}, of {figure(longest.item())}; {advice}."
                 )
 
+    def _better_checkpoint(self) -> Iterator[Caveat]:
+        """The winner may have saved none of its good weights."""
+        if self.grouping or self.criterion.kind != "best" or not self.checkpoint or self.checkpoint.value is None:
+            return
+        sign, own = self.criterion.sign, self.checkpoint.value
+        rows = [row for row in self.board.rows if row.is_ranked and sign * row.value < sign * own]
+        found = [
+            (one, row)
+            for one, row in zip(self.board.checkpoints(rows), rows, strict=True)
+            if one and one.value is not None
+        ]
+        best, row = min(found, key=lambda pair: sign * pair[0].value, default=(self.checkpoint, None))
+        if row and sign * best.value < sign * own:
+            scores = f"{figure(best.value)}, against the winner's {figure(own)}"
+            yield Caveat(f"Another trial has a better checkpoint ({scores}): {best.folder}", [row.name])
+
     def _caveats_of_the_leader(self) -> Iterator[Caveat]:
         if self.criterion.mode and (unfair := self.verdict.unfair):
             names = listed([f"{self.name_of(match.rival)} (--at {figure(match.fair_step)})" for match in unfair])
             trials = [member.trial.name for match in unfair for member in match.rival.members]
             yield Caveat(f"The budgets differ, and with as many steps as the leader these might win: {names}.", trials)
+        if self.criterion.mode and not self.grouping and (failed := self.verdict.better_but_failed):
+            names = listed([f"{self.short_names[row.name]} ({figure(row.value)})" for row in failed])
+            yield Caveat(f"These did better than the leader before they failed: {names}.", [row.name for row in failed])
+        yield from self._better_checkpoint()
         for name in self.criterion.metrics[1:] if self.board.winner else ():
             members = self.board.winner.ranked if self.board.winner else []
             if stale := [m for m in members if name in m.further and m.further[name][1] != m.step]:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.leaderboard import Candidate, sample_of
+from tune_loggers.analysis.leaderboard import Candidate, counted_members, sample_of
 from tune_loggers.analysis.names import counted, figure, listed, with_precision
+from tune_loggers.analysis.scores import Criterion
 from tune_loggers.analysis.seeds import identity, in_order, varying_keys
 from tune_loggers.analysis.sweep import Sweep
 from tune_loggers.analysis.verdict import seed_fates
@@ -103,7 +104,8 @@ class Table:
         text = with_precision(mean, std) + (f" ± {with_precision(std, std)}" if np.isfinite(std) else "")
         fates = seed_fates(row, self._sweep.criterion)
         lost = ", ".join(f"{count} {fate}" for fate, count in fates.items())
-        return Cell(self._keys(values), figures, text if np.isfinite(mean) else None, lost, is_bold)
+        text = "∞" if mean == np.inf else text  # Some seed never reached the target.
+        return Cell(self._keys(values), figures, None if np.isnan(mean) else text, lost, is_bold)
 
     def _caption(self, filled: Sequence[Candidate]) -> str:
         counts = sorted({row.figures["count"] for row in filled}) or [0]
@@ -116,10 +118,10 @@ class Table:
         )
 
     def _add_aggregate(self, grid: Sequence[Sequence[Candidate | None]], column_values: Sequence[Any]) -> None:
-        whole = [[one for one in row if one] for row in grid if all(one and np.isfinite(one.value) for one in row)]
+        whole = [[one for one in row if one] for row in grid if all(one and not np.isnan(one.value) for one in row)]
         if not whole:
             raise ValueError("No row has a value in every column, so there is nothing to aggregate.")
-        scores = [_normalised(row, self._sweep.criterion.sign) for row in whole]
+        scores = [_normalised(row, self._sweep.criterion) for row in whole]
         cells, names = [], [(AGGREGATE, None)] * len(self.row_keys)
         for at, column in enumerate(column_values):
             strata, members = [row[at] for row in scores], [row[at] for row in whole]
@@ -144,10 +146,13 @@ class Table:
         )
 
 
-def _normalised(row: Sequence[Candidate], sign: int) -> list[NDArray[np.float64]]:
-    gains = [-sign * np.array(sample_of([member.value for member in one.ranked]).values) for one in row]
-    low, spread = np.concatenate(gains).min(), np.ptp(np.concatenate(gains))
-    return [(own - low) / spread if spread else np.full(len(own), 0.5) for own in gains]
+def _normalised(row: Sequence[Candidate], criterion: Criterion) -> list[NDArray[np.float64]]:
+    """A seed that never reached the target gets 0, like the worst that did."""
+    values = ([member.value for member in counted_members(one.members, criterion)] for one in row)
+    gains = [-criterion.sign * np.array(sample_of(own).values) for own in values]
+    finite = np.concatenate([own[np.isfinite(own)] for own in gains])
+    low, spread = (finite.min(), np.ptp(finite)) if finite.size else (0, 0)
+    return [np.where(np.isfinite(own), (own - low) / spread if spread else 0.5, 0) for own in gains]
 
 
 def interquartile_mean(values: NDArray[np.float64]) -> Any:

@@ -196,7 +196,10 @@ class TrialReader:
         if self.criterion is None:
             return None
         also = list(filter(self._curves, numeric_metrics(trial.table))) if trial else []
-        return self.criterion.score(info, trial, also)
+        score = self.criterion.score(info, trial, also)
+        if trial and trial.is_cut and self.at is not None:  # It ran that far, whether or not it logged there.
+            score.length = self.at
+        return score
 
     def _note_lengths(self, trials: Iterable[TrialInfo]) -> None:
         for info in trials:

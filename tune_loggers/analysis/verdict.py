@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from tune_loggers.analysis.leaderboard import Candidate, sample_of
-from tune_loggers.analysis.names import counted, figure, in_words, with_precision
+from tune_loggers.analysis.names import counted, figure, in_words, listed, with_precision
 from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite
-from tune_loggers.analysis.seeds import Grouping, is_seed, varying_keys
+from tune_loggers.analysis.seeds import Grouping, identity, is_seed, varying_keys
 from tune_loggers.analysis.statistics import LEVEL, Comparison, Sample, compare, is_tie, winner_interval
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.formats.record import FAILED
@@ -53,19 +54,21 @@ class Judge:
         return math.nan if value is None else value
 
     def matches(self, leader: Candidate, rivals: Sequence[Candidate]) -> list[Match]:
-        """A rival that ran for less may only be behind for that, so it must also be behind at its own last step."""
-        sign, matches = self._criterion.sign, []
-        samples: dict[float | None, Sample] = {None: self.sample(leader, None, sign)}
+        """A rival may be behind only for having run less, so it must also be behind where each of its seeds ended."""
+        sign = self._criterion.sign
+        leaders_at = cache(lambda step: self.sample(leader, step, sign))
+
+        def is_ahead_at(step: float, rival: Candidate) -> bool:
+            then = compare(leaders_at(step), self.sample(rival, step, sign))
+            # Single trials cannot be tested, so for them it is enough to be ahead at all.
+            return then.is_ahead if self._grouping else then.difference < 0
+
+        matches = []
         for rival in rivals:
-            step = None
-            if self._criterion.kind != "auc" and 0 <= _length(rival) < _SAME_LENGTH * _length(leader):
-                step = min(member.length for member in _started(rival))
-                if step not in samples:
-                    samples[step] = self.sample(leader, step, sign)
-                then = compare(samples[step], self.sample(rival, step, sign))
-                # Single trials cannot be tested, so for them it is enough to be ahead at all.
-                step = None if then.is_ahead or (not self._grouping and then.difference < 0) else step
-            matches.append(Match(rival, compare(samples[None], self.sample(rival, None, sign)), step))
+            is_shorter = self._criterion.kind != "auc" and _length(rival) < _SAME_LENGTH * _length(leader)
+            last_steps = sorted({member.length for member in _started(rival)}, reverse=True) if is_shorter else []
+            step = next((step for step in last_steps if not is_ahead_at(step, rival)), None)
+            matches.append(Match(rival, compare(leaders_at(None), self.sample(rival, None, sign)), step))
         return matches
 
 
@@ -118,6 +121,8 @@ class Verdict:
         self.interval: tuple[float, float] | None = None
         #: The matches that are undecided because the rival ran for less.
         self.unfair: list[Match] = []
+        #: The rows that have no rank, since they failed, but had done better than the leader by then.
+        self.better_but_failed: list[Candidate] = []
         if not (leader := rows[0]).is_ranked:
             self.text = f"There is no winner: {self._why_none()}."
             return
@@ -127,6 +132,7 @@ class Verdict:
         self.unfair = [m for m in matches if m.fair_step is not None and (m.comparison.is_ahead or not grouping)]
         undecided = [match for match in matches if not match.is_won]
         self.contenders = [leader, *(match.rival for match in undecided)]
+        self.better_but_failed = [row for row in rows if not row.is_ranked and self._was_ahead(row, leader)]
         if not grouping:
             self.text = self._of_a_trial(leader, matches)
             return
@@ -134,7 +140,7 @@ class Verdict:
         intact = next((m.rival for m in matches if m.rival.is_ranked and not lost_seeds(m.rival, criterion)), None)
         if lost and intact:  # The lead is only that of the seeds that survived.
             self.contenders = [row for row in rows if row is intact or row in self.contenders]
-        self.is_clear = bool(matches) and not undecided and not lost
+        self.is_clear = bool(matches) and not (undecided or lost or self.better_but_failed)
         if is_finite(leader.value):
             self.interval = winner_interval([judge.sample(row) for row in self.contenders])
         finding = self._finding(leader, matches, lost)
@@ -149,6 +155,10 @@ class Verdict:
             row.is_ranked or not any(member.diverged for member in sound)
         )
 
+    def _was_ahead(self, row: Candidate, leader: Candidate) -> bool:
+        mean = sample_of([member.value for member in row.members if is_finite(member.value)]).mean
+        return bool(self._criterion.sign * mean < self._criterion.sign * sample_of([leader.value]).mean)
+
     def _why_none(self) -> str:
         sound = [member for row in self._rows for member in row.members if member.trial.is_sound]
         if not sound:
@@ -161,7 +171,10 @@ class Verdict:
 
     def _finding(self, leader: Candidate, matches: Sequence[Match], lost: str) -> str:
         early = leader.flags["stopped_early"]
-        aside = f", though {early} of its seeds stopped early" if early else ""
+        unranked = len(self._rows) - 1 - len(matches) - len(self.better_but_failed)
+        asides = [f"{early} of its seeds stopped early"] * bool(early)
+        asides += [f"{counted(unranked, 'other config')} had no value to compare"] * bool(unranked)
+        aside = f", though {in_words(asides)}" if asides else ""
         if self.is_clear:
             closest = max(matches, key=lambda match: match.comparison.p_value)
             test, name = _test_text(closest.comparison), self._name_of(closest.rival)
@@ -169,6 +182,8 @@ class Verdict:
                 return f"is clearly ahead of {name} ({test}){aside}"
             return f"is clearly ahead of all {len(matches):,} others ({test} against the closest, {name}){aside}"
         doubts = [lost] if lost else []
+        if failed := self.better_but_failed:
+            doubts.append(f"{listed([self._name_of(row) for row in failed])} did better before failing")
         if self.unfair:
             doubts.append(self.budget_text())
         close = [match for match in matches if not match.is_won and match not in self.unfair]
@@ -178,7 +193,7 @@ class Verdict:
         if ties:
             return f"ties with {self._names(ties)}" + "".join(f", and {doubt}" for doubt in doubts)
         if not matches:
-            return "is the only config with a value" + (f", and {lost}" if lost else "")
+            return "is the only config that can be ranked" + "".join(f", and {doubt}" for doubt in doubts)
         return f"leads, but {', and '.join(doubts)}{aside}"
 
     def budget_text(self) -> str:
@@ -186,8 +201,8 @@ class Verdict:
         first, more = self.unfair[0], len(self.unfair) - 1
         step, others = figure(first.fair_step), f", like {counted(more, 'other')}," if more else ""
         return (
-            f"the budgets differ: {self._name_of(first.rival)}{others} stopped before the leader was ahead of it "
-            f"(--at {step} compares them fairly)"
+            f"the budgets differ: {self._name_of(first.rival)}{others} ran for fewer steps, and the leader was "
+            f"not shown to be ahead by then (--at {step} compares them fairly)"
         )
 
     def _names(self, matches: Sequence[Match]) -> str:
@@ -209,7 +224,13 @@ class Verdict:
     def _of_a_trial(self, leader: Candidate, matches: Sequence[Match]) -> str:
         (score,), ranked = leader.members, [match for match in matches if match.rival.is_ranked]
         ties = [match for match in ranked if match.rival.value == leader.value]
-        how = f"ties with {self._names(ties)}" if ties else "did best" if ranked else "is the only trial with a value"
+        how = (
+            f"ties with {self._names(ties)}"
+            if ties
+            else "did best"
+            if ranked
+            else "is the only trial that can be ranked"
+        )
         at = f" at step {figure(score.step)}" if self._criterion.kind in ("best", "last") else ""
         doubts = ["it diverged"] * score.diverged
         doubts += [f"it was stopped early, at step {figure(score.trial.step)}"] * score.trial.stopped_early
@@ -221,10 +242,11 @@ class Verdict:
         first += f", but {', and '.join(doubts)}." if doubts else "."
         if not ranked or ties:
             return first
-        seeds = [
-            key.removeprefix(CONFIG_PREFIX) for key in varying_keys([row.config for row in self._rows]) if is_seed(key)
-        ]
-        advice = f"--over {seeds[0]} tests it" if seeds else "that takes several seeds of each config"
+        keys = varying_keys([row.config for row in self._rows])
+        seeds = [key.removeprefix(CONFIG_PREFIX) for key in keys if is_seed(key)]
+        configs = {tuple(identity(row.config.get(key)) for key in keys if not is_seed(key)) for row in self._rows}
+        has_repeats = seeds and len(configs) < len(self._rows)
+        advice = f"--over {seeds[0]} tests it" if has_repeats else "that takes several seeds of each config"
         return f"{first} The next reached {figure(ranked[0].rival.value)}, and the lead is untested: {advice}."
 
 

@@ -54,11 +54,16 @@ def mode(description: str = "Whether lower or higher is better.") -> Decorator:
 
 def modes(description: str = "Whether lower or higher is better.") -> Decorator:
     description += " Repeat it, once for each metric, to mark the Pareto front."
-    return click.option("--mode", type=click.Choice(["min", "max"]), multiple=True, help=description)
+
+    def chosen(context: click.Context, parameter: Any, given: tuple[str, ...]) -> tuple[str, ...]:
+        """For one metric, a later one overrides an earlier one, such as a wrapper script's."""
+        return given if len(context.params.get("metric", ())) > 1 else given[-1:]
+
+    return click.option("--mode", type=click.Choice(["min", "max"]), multiple=True, callback=chosen, help=description)
 
 
 def metrics(description: str) -> Decorator:
-    return click.option("--metric", multiple=True, help=description + _RECORDED)
+    return click.option("--metric", multiple=True, is_eager=True, help=description + _RECORDED)
 
 
 def one_metric(description: str) -> Decorator:

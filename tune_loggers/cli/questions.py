@@ -195,12 +195,14 @@ def show(path: str, trial: str | None, metric: str | None, mode: Any, only_diff:
 @options.command("diff runs/exp runs/baseline", "diff runs/exp/trial_00000 runs/exp/trial_00001")
 @click.argument("a")
 @click.argument("b")
+@options.one_metric("The metric that decides a sweep's winner.")
+@options.mode()
 @options.as_json
-def diff(a: str, b: str, as_json: bool) -> None:
+def diff(as_json: bool, **arguments: Any) -> None:
     """Show what differs between two trials or sweeps, A and B."""
     from tune_loggers.outputs.screens import differences_lines
 
-    print_frame(tune_loggers.compare_trials(a, b), as_json, differences_lines)
+    print_frame(tune_loggers.compare_trials(**arguments), as_json, differences_lines)
 
 
 @options.command(

@@ -8,10 +8,12 @@ from typing import Any
 
 MASK = "***"
 
-# The end of a name. `max_tokens`, `tokenizer` and `sort_key` are none.
+# The end of a name. `max_tokens`, `eos_token` and `sort_key` are none.
 _NAME = (
-    r"(?:passw(?:or)?d|passphrase|secret|token|credentials?|authorization|webhook(?:[_-]?url)?"
-    r"|(?:api|access|account|secret|private|auth|license|wandb|openai)[_-]?key(?:[_-]?id)?|(?<![a-z])(?:auth|pwd|pass|dsn))"
+    r"(?:passw(?:or)?d|passphrase|secret|secret[_-]key[_-]base|credentials?|authorization|webhook(?:[_-]?url)?"
+    r"|(?<![be]os[_-])(?<!pad[_-]|unk[_-]|sep[_-]|cls[_-])(?<!mask[_-]|stop[_-])token|(?<![a-z])(?:auth|pwd|pass|dsn)"
+    r"|(?:api|access|account|secret|private|auth|license|encryption|signing|master|ssh|wandb|comet|neptune|openai"
+    r"|anthropic|hf|aws|gcp|azure)[_-]?key(?:[_-]?id)?)"
 )
 _SECRET_NAME = re.compile(rf"(?:{_NAME}|(?<![\w-])-*key)$", re.IGNORECASE)
 _AFTER_A_NAME = re.compile(
@@ -19,11 +21,17 @@ _AFTER_A_NAME = re.compile(
     r"""("[^"]*"|'[^']*'|(?:Bearer |Basic )?[^\s&,}]+)""",
     re.IGNORECASE,
 )
-_IN_A_URL = re.compile(r"(?<=://)(?:[^\s/@:]+:[^\s@]*|[^\s/@:]{20,})(?=@)")
+_IN_A_URL = re.compile(r"(?<=://)(?:[^\s/@:]*:(?!\d+/)\S*|[^\s/@:]{20,})(?=@)")
+_RANDOM = re.compile(r"(?=.*\d.*\d)[A-Za-z\d+=-]{16,}")
 _KNOWN_FORMS = re.compile(
     r"(?<![\w-])(?:(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|wandb_v\d_)[\w-]{16,}|A[KS]IA[0-9A-Z]{16}"
     r"|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)|(?<=Bearer )\S+"
 )
+
+
+def _is_secret(name: str, value: str) -> bool:
+    """Any other key is one if its value looks random."""
+    return bool(_SECRET_NAME.search(name) or (name.lower().endswith("key") and _RANDOM.fullmatch(value)))
 
 
 def masked_text(text: str) -> str:
@@ -37,7 +45,7 @@ def masked_text(text: str) -> str:
 def masked_value(name: str, value: Any) -> Any:
     """A config's value under this flat name. A number is a secret only as a password: a token may be an index."""
     is_text = isinstance(value, str) and value != ""
-    if _SECRET_NAME.search(name) and (is_text or (type(value) is int and "passw" in name.lower())):
+    if _is_secret(name, str(value)) and (is_text or (type(value) is int and "passw" in name.lower())):
         return MASK
     return masked_text(value) if is_text else value
 
@@ -46,13 +54,15 @@ def masked_command(command: Sequence[str]) -> list[str]:
     """
     >>> masked_command(["train.py", "--hf-token", "abc", "--password=a b", "--lr", "1"])
     ['train.py', '--hf-token', '***', '--password=***', '--lr', '1']
+    >>> masked_command(["redis://:pw@h:6379", "db://u:p@ss@h", "--my-key=a1b2c3d4e5f6a7b8", "--eos-token", "</s>"])
+    ['redis://***@h:6379', 'db://***@h', '--my-key=***', '--eos-token', '</s>']
     """
     masked = []
     for before, argument in zip(["", *command], command, strict=False):
         name, _, value = argument.partition("=")
-        if before.startswith("-") and "=" not in before and _SECRET_NAME.search(before) and argument[:2] != "--":
+        if before.startswith("-") and "=" not in before and _is_secret(before, argument) and argument[:2] != "--":
             masked.append(MASK)
-        elif value and _SECRET_NAME.search(name):
+        elif value and _is_secret(name, value):
             masked.append(f"{masked_text(name)}={MASK}")
         else:
             masked.append(masked_text(argument))

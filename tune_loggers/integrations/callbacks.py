@@ -18,9 +18,10 @@ from tune_loggers.core.names import ITERATION
 from tune_loggers.core.options import OptionKeywords, Options, checked_tags
 from tune_loggers.core.origin import origin_of_this_process
 from tune_loggers.core.problems import Problems, ignoring
+from tune_loggers.core.values import valid_text
 from tune_loggers.formats.record import FAILED, FINISHED, INTERRUPTED, PAUSED
 from tune_loggers.integrations import ray_private
-from tune_loggers.integrations.search_space import described_space
+from tune_loggers.integrations.search_space import described_space, inexact_keys
 from tune_loggers.integrations.sweep import PendingTrials, lend_files_at_trial_ends
 from tune_loggers.integrations.trial_run import TrialRun
 from tune_loggers.loggers.csv import CSVLogger
@@ -210,7 +211,8 @@ def _goal_and_space(given: Description) -> Description:
         if metric and given.get("metric", metric) == metric:  # Tune's mode says nothing of another metric.
             told["metric"], told["mode"] = Config({"goal": [metric, mode]}).plain["goal"]
     with ignoring(Exception):
-        told["search_space"] = described_space(ray_private.space_of_the_sweep())
+        space = ray_private.space_of_the_sweep()
+        told["search_space"], told["inexact_keys"] = described_space(space), list(map(valid_text, inexact_keys(space)))
     return told
 
 

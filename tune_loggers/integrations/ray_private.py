@@ -143,7 +143,7 @@ def space_of_the_sweep() -> Any:
             return Categorical(restored(value.categories))
         if isinstance(value, dict):
             return {key: restored(item) for key, item in value.items()}
-        return list(map(restored, value)) if isinstance(value, (list, tuple)) else value
+        return type(value)(map(restored, value)) if type(value) in (list, tuple) else value
 
     return restored(given["experiments"][0].spec["config"])
 

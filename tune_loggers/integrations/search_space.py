@@ -15,6 +15,23 @@ def described_space(config: Any) -> dict[str, Any]:
     return Config(dict(_searched(config, ""))).plain
 
 
+def inexact_keys(value: Any, key: str = "") -> Iterator[str]:
+    """The flat keys whose values the logs cannot give back as they were."""
+    if isinstance(value, dict) and list(value) != ["grid_search"] and all(type(name) is str for name in value):
+        for name, item in value.items():
+            yield from inexact_keys(item, f"{key}/{name}" if key else name)
+    elif not _is_plain(value):
+        yield key
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(type(name) is str and _is_plain(item) for name, item in value.items())
+    if isinstance(value, (list, sample.Categorical)):
+        return all(map(_is_plain, value if isinstance(value, list) else value.categories))
+    return value is None or isinstance(value, (str, int, float, sample.Domain))
+
+
 def _searched(value: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
     if isinstance(value, dict) and list(value) == ["grid_search"]:
         yield key, _one_of("grid", value["grid_search"])

@@ -24,6 +24,7 @@ class Description(TypedDict, total=False):
     metric: Any
     mode: Any
     search_space: dict[str, Any]
+    inexact_keys: list[str]
     #: How the process that made it was started. Without this key, no origin is recorded.
     launch: dict[str, Any] | None
 

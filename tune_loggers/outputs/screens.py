@@ -224,7 +224,10 @@ def differences_lines(frame: pd.DataFrame, width: int) -> list[str]:
         return domain_text(value) if isinstance(value, dict) else None if value is None else str(value)
 
     columns = [Column(side, list(map(text, frame["key"], frame[side]))) for side in "ab"]
-    return table_lines([Column("key", list(frame["key"])), *columns], width) if len(frame) else ["Nothing differs."]
+    caveats = paragraphs(frame.attrs["caveats"], width)
+    if frame.empty:
+        return [*caveats, "Nothing else differs." if caveats else "Nothing differs."]
+    return [*table_lines([Column("key", list(frame["key"])), *columns], width), *caveats]
 
 
 def paper_table_lines(table: Table, width: int) -> list[str]:

@@ -13,6 +13,7 @@ from tune_loggers.analysis.names import counted, listed, short_names, totals
 from tune_loggers.analysis.scores import TrialScore
 from tune_loggers.analysis.text import spelt_out
 from tune_loggers.analysis.trials import TrialReader
+from tune_loggers.core.problems import log
 from tune_loggers.outputs.terminal import Alarm, Column, flag_columns, folded, table_lines
 from tune_loggers.reading.statuses import STATUSES, TrialInfo
 
@@ -45,11 +46,27 @@ class StatusView:
         trials, names = self._reader.trials, short_names(self._reader.trials)
         troubles = {
             "failed": [trial for trial in trials if trial.status == "failed"],
-            "diverged": [score.trial for score in self._reader.scores if score.diverged],
+            "diverged": self._diverged(),
             "stalled": [trial for trial in trials if trial.is_stalled(self._stalled)],
         }
         named = {what: [names[trial.name] for trial in own] for what, own in troubles.items() if own}
         return [f"{counted(len(own), 'trial')} {what}: {listed(own)}." for what, own in named.items()]
+
+    def _diverged(self) -> list[TrialInfo]:
+        """Where the trials' goals differ, each is judged by its own."""
+        reader = self._reader
+        if reader.criterion:
+            return [score.trial for score in reader.scores if score.diverged]
+        goals, names = reader.recorded_goals(), set()
+        for goal in set(goals.values()):
+            own = TrialReader(reader.paths, goal.metrics[0], goal.modes[:1], filesystem=reader.filesystem)
+            own.read()
+            names |= {
+                score.trial.name for score in own.scores if score.diverged and goals.get(score.trial.name) == goal
+            }
+        if not goals:
+            log.warning("No goal is recorded, so divergence was not checked; give --metric.")
+        return [trial for trial in reader.trials if trial.name in names]
 
     def as_json(self) -> str:
         """Reads the trials, and gives what `read_trials` does, with whether each has stalled."""
@@ -58,7 +75,9 @@ class StatusView:
 
         frame = trials_frame(self._reader)
         frame["stalled"] = frame["trial"].isin([t.name for t in self._reader.trials if t.is_stalled(self._stalled)])
-        frame.attrs.update(verdict=f"{totals(self._reader.trials)}.", caveats=self.alarms())
+        is_filtered_out = self._reader.unfiltered and not self._reader.trials
+        verdict = self._reader.filter.none_left() if is_filtered_out else f"{totals(self._reader.trials)}."
+        frame.attrs.update(verdict=verdict, caveats=self.alarms())
         return frame_as_json(frame)
 
     def lines(self, width: int, height: int | None = None) -> list[str]:

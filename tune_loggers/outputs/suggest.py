@@ -6,8 +6,9 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from tune_loggers.analysis.scores import Direction
+from tune_loggers.analysis.search_space import Domain
 from tune_loggers.analysis.seeds import Over
-from tune_loggers.analysis.suggest import Domain, Suggestion, suggest
+from tune_loggers.analysis.suggest import Suggestion, suggest
 from tune_loggers.analysis.sweep import Sweep, read_sweep
 from tune_loggers.analysis.where import Where
 from tune_loggers.reading.search import Paths

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from tune_loggers.analysis.lineage import find_trial
-from tune_loggers.analysis.names import is_bookkeeping, listed, prominence, short_names
+from tune_loggers.analysis.names import is_bookkeeping, listed, prominence, short_names, status_counts
 from tune_loggers.analysis.scores import Criterion, Direction, TrialScore
 from tune_loggers.analysis.seeds import identity, varying_keys
 from tune_loggers.analysis.sweep import Sweep
@@ -21,7 +21,7 @@ from tune_loggers.reading.checkpoints import Candidates, existing, saved_checkpo
 from tune_loggers.reading.description import ORIGIN_FIELDS, diff_in, goal_in, origins_in, search_space_in
 from tune_loggers.reading.experiment import last_failure
 from tune_loggers.reading.search import Paths, find_runs
-from tune_loggers.reading.statuses import TrialInfo
+from tune_loggers.reading.statuses import TrialInfo, nested
 from tune_loggers.reading.trial import Trial
 
 if TYPE_CHECKING:
@@ -171,7 +171,8 @@ def description_of(info: TrialInfo, reader: TrialReader) -> dict[str, Any]:
         "error": _whole_error(info),
         "results": info.results,
         STEP: info.step,
-        "config": info.nested_config,
+        # Under PBT it changes, and the one to know is where the trial did best.
+        "config": info.nested_config if info.config == info.first_config else nested((score or info).config),
         "metric": criterion and criterion.metric,
         "mode": criterion and criterion.mode,
         "best": score and score.best,
@@ -231,29 +232,38 @@ def _checkpoints(info: TrialInfo, reader: TrialReader) -> list[dict[str, Any]]:
     return [{"path": str(folder), STEP: step, "value": value} for folder, step, value in filter(None, existing(wanted))]
 
 
-def compare_trials(a: Paths, b: Paths, *, filesystem: Any = None) -> pd.DataFrame:
+def compare_trials(
+    a: Paths, b: Paths, *, metric: str | None = None, mode: Direction | None = None, filesystem: Any = None
+) -> pd.DataFrame:
     """One row for each difference between two trials or sweeps: its ``key``, and the values ``a`` and ``b``.
 
     A key is such as ``config/lr``, ``search_space/lr``, ``origin/commit``, ``origin/packages/torch`` or
-    ``result/best``. A sweep's config and result are its winner's. Without a goal, it has the values of all its trials.
+    ``result/best``. A sweep's config and result are its winner's. Without a goal, it has the values of all its
+    trials, and ``attrs["caveats"]`` says that its result was not compared.
 
     Args:
         a: A trial or a sweep, local or a URI.
         b: Another.
+        metric: The metric that decides a sweep's winner, instead of the recorded one.
+        mode: ``"min"`` or ``"max"``, whichever is better.
         filesystem: The ``pyarrow.fs`` or fsspec file system that both are on.
     """
     import pandas as pd
 
-    first, second = (_facts(path, filesystem) for path in (a, b))
+    first, second = (_facts(path, metric, mode, filesystem) for path in (a, b))
     keys = sorted({**first, **second}, key=lambda key: _SECTIONS.index(key.partition("/")[0]))
     rows = [(key, first.get(key), second.get(key)) for key in keys]
-    return pd.DataFrame(
-        [row for row in rows if identity(row[1]) != identity(row[2])], columns=["key", "a", "b"], dtype=object
+    differences = [row for row in rows if identity(row[1]) != identity(row[2])]
+    frame = pd.DataFrame(differences, columns=["key", "a", "b"], dtype=object)
+    is_compared = "result/status" in first and "result/status" in second
+    frame.attrs["caveats"] = (
+        [] if is_compared else ["A sweep has no winner, so its result was not compared; give --metric and --mode."]
     )
+    return frame
 
 
-def _facts(path: Paths, filesystem: Any) -> dict[str, Any]:
-    with TrialReader(path, goal="optional", filesystem=filesystem) as reader:
+def _facts(path: Paths, metric: str | None, mode: Direction | None, filesystem: Any) -> dict[str, Any]:
+    with TrialReader(path, metric, mode, goal="optional", filesystem=filesystem) as reader:
         reader.read()
         chosen = _only_or_best(reader)
     info = chosen or max(reader.trials, key=lambda trial: trial.updated or 0)
@@ -271,7 +281,7 @@ def _facts(path: Paths, filesystem: Any) -> dict[str, Any]:
         origin["diff"] = f"{len(diff.splitlines()):,} lines, checksum {zlib.crc32(diff.encode()):08x}"
     facts |= {f"origin/packages/{name}": version for name, version in (origin.pop("packages") or {}).items()}
     facts |= {f"origin/{name}": value for name, value in origin.items()}
-    facts["result/trials"] = sum(not trial.part for trial in reader.trials)
+    facts["result/trials"] = status_counts(trial for trial in reader.trials if not trial.part)
     return facts | (_results(chosen, reader) if chosen else {})
 
 

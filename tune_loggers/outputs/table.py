@@ -39,6 +39,7 @@ _IN_LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "[": "{[}",  # After a row's end, these two would be its argument.
     "*": "{*}",
     "±": r"$\pm$",
+    "∞": r"$\infty$",
     _DASH: "--",
 }
 _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"

@@ -35,6 +35,11 @@ def search_space_in(record: Record) -> dict[str, dict[str, Any]] | None:
     return space if isinstance(space, dict) else None
 
 
+def inexact_keys_in(record: Record) -> list[str]:
+    """The flat keys of the search space whose values JSON cannot hold, such as classes and tuples."""
+    return list(map(str, _last_with("search_space", record).get("inexact_keys", ())))
+
+
 def _last_with(field: str, record: Record) -> dict[str, Any]:
     return next((entry for entry in reversed(list(record.of_kind(DESCRIBED))) if field in entry), {})
 

@@ -93,14 +93,7 @@ class TrialInfo:
         """As it was given or, where no file has that, as the results had it."""
         if isinstance(self.given_config, dict) and self.given_config:
             return self.given_config
-        nested: dict[str, Any] = {}
-        for key, value in self.first_config.items():
-            *above, name = key.split("/")[1:]
-            inner = reduce(lambda outer, part: outer.setdefault(part, {}), above, nested)
-            inner[name] = value
-            with suppress(ValueError):  # Lists are JSON text in a flat config.
-                inner[name] = json.loads(value) if isinstance(value, str) and value.startswith("[") else value
-        return nested
+        return nested(self.first_config)
 
     def is_stalled(self, limit: float | None = None) -> bool:
         """Whether it is dead, or has been silent for ``limit`` seconds. The default follows from its own pace."""
@@ -113,6 +106,17 @@ class TrialInfo:
     def is_sound(self) -> bool:
         """Whether its values may win a ranking, or go into a mean."""
         return self.status not in (FAILED, REPLACED)
+
+
+def nested(config: Config) -> dict[str, Any]:
+    whole: dict[str, Any] = {}
+    for key, value in config.items():
+        *above, name = key.split("/")[1:]
+        inner = reduce(lambda outer, part: outer.setdefault(part, {}), above, whole)
+        inner[name] = value
+        with suppress(ValueError):  # Lists are JSON text in a flat config.
+            inner[name] = json.loads(value) if isinstance(value, str) and value.startswith("[") else value
+    return whole
 
 
 def config_at(table: pa.Table, row: int) -> Config:
