@@ -22,7 +22,7 @@ _CHANNELS = (1, 3, 4)
 
 
 @dataclass
-class _Tally:
+class _Counts:
     kinds: set[str] = field(default_factory=set)
     trials: int = 0
     results: int = 0
@@ -32,27 +32,27 @@ class _Tally:
 
 def metrics_table(trials: Iterable[Trial], wants: Callable[[str], bool]) -> pa.Table:
     """A row for each metric: returns and losses first, and bookkeeping last."""
-    tallies: dict[str, _Tally] = {}
+    by_metric: dict[str, _Counts] = {}
     for trial in trials:
         for name, column in zip(trial.table.column_names, trial.table.columns, strict=True):
             if column.null_count == len(column) or not (is_metric(name) and wants(name)):
                 continue
-            tally = tallies.setdefault(name, _Tally())
+            counts = by_metric.setdefault(name, _Counts())
             is_text = column.type == pa.string()
-            tally.kinds.add(
+            counts.kinds.add(
                 _kind_of_text(column.drop_null()[-1].as_py()) if is_text else _KINDS.get(column.type, "mixed")
             )
-            tally.trials += 1
-            tally.results += len(column) - column.null_count
+            counts.trials += 1
+            counts.results += len(column) - column.null_count
             if column.type not in (pa.string(), pa.bool_()):
                 values = floats_of(column)
-                tally.lowest = float(np.fmin.reduce(values, initial=tally.lowest))
-                tally.highest = float(np.fmax.reduce(values, initial=tally.highest))
+                counts.lowest = float(np.fmin.reduce(values, initial=counts.lowest))
+                counts.highest = float(np.fmax.reduce(values, initial=counts.highest))
     rows = []
-    for name, tally in sorted(tallies.items(), key=lambda item: (*prominence(item[0]), item[0])):
-        kind = next(iter(tally.kinds)) if len(tally.kinds) == 1 else "mixed"
-        extremes = (tally.lowest, tally.highest) if kind in ("number", "mixed") else (None, None)
-        rows.append((name, kind, tally.trials, tally.results, *extremes))
+    for name, counts in sorted(by_metric.items(), key=lambda item: (*prominence(item[0]), item[0])):
+        kind = next(iter(counts.kinds)) if len(counts.kinds) == 1 else "mixed"
+        extremes = (counts.lowest, counts.highest) if kind in ("number", "mixed") else (None, None)
+        rows.append((name, kind, counts.trials, counts.results, *extremes))
     names = ("metric", "type", "trials", "results", "min", "max")
     return table_of(zip(names, row, strict=True) for row in rows) if rows else pa.table({name: [] for name in names})
 

@@ -67,7 +67,7 @@ class Panel:
 
 
 @dataclass
-class Layout:
+class FigureLayout:
     size: tuple[float, float]
     columns: int
     x_label: str
@@ -82,7 +82,7 @@ class Layout:
         return self.size[0] < _NARROW_INCHES
 
 
-def draw(panels: Sequence[Panel | None], layout: Layout) -> Figure:
+def draw(panels: Sequence[Panel | None], layout: FigureLayout) -> Figure:
     """The panels go row by row, and None leaves a place empty."""
     rows, (width, height) = math.ceil(len(panels) / layout.columns), layout.size
     font = float(np.clip(2.2 * min(width / layout.columns, 1.4 * height / rows) + 1, 6.5, 10))
@@ -113,7 +113,7 @@ def draw(panels: Sequence[Panel | None], layout: Layout) -> Figure:
     return figure
 
 
-def _draw_panel(axes: Any, panel: Panel, layout: Layout, font: float) -> None:
+def _draw_panel(axes: Any, panel: Panel, layout: FigureLayout, font: float) -> None:
     thickness = 1.1 if layout.is_narrow else 1.5
     for index, (whole, (colour, dashes), band, raw) in enumerate(panel.strokes):
         line, is_huge = whole, whole.values.size and np.abs(whole.values).max() > _MAX_VALUE
@@ -143,7 +143,7 @@ def _draw_line(axes: Any, line: Line, **style: Any) -> None:
         axes.plot(line.steps[line.exploits], line.values[line.exploits], **marks)
 
 
-def _scale(axes: Any, name: str, layout: Layout) -> None:
+def _scale(axes: Any, name: str, layout: FigureLayout) -> None:
     points = np.concatenate([np.empty((0, 2)), *(line.get_xydata() for line in axes.lines)])
     for values, is_log, set_scale in zip(
         points.T, (layout.log_x, layout.log_y), (axes.set_xscale, axes.set_yscale), strict=True
@@ -199,7 +199,7 @@ def _wrapped(text: str, width: int, max_lines: int | None = None) -> list[str]:
     return wrapper.wrap(text)
 
 
-def _add_legend(axes: Any, layout: Layout, is_below: bool) -> None:
+def _add_legend(axes: Any, layout: FigureLayout, is_below: bool) -> None:
     """It gets a strip of the figure to itself. As part of its panel, a long legend would push the panels apart."""
     figure, (width, height) = axes.figure, layout.size
     labels = [label for label, _ in layout.legend]

@@ -96,7 +96,7 @@ def plot_results(
         progress: Show a progress bar, if standard error is a terminal.
     """
     try:
-        from tune_loggers.outputs.figure import COLOURS, Layout, Panel, Style, draw
+        from tune_loggers.outputs.figure import COLOURS, FigureLayout, Panel, Style, draw
     except ImportError:
         raise ImportError("Plotting needs matplotlib: install the 'plot' extra, or pip install matplotlib.") from None
     _check_style(band, smooth, size)
@@ -134,7 +134,7 @@ def plot_results(
     columns = math.ceil(len(facets) / math.ceil(len(facets) / _FACETS_PER_ROW))
     panel_rows = len(rows) * math.ceil(len(facets) / columns)
     default_size = (max(3.3 * columns, 6), 0.8 + 2.6 * panel_rows) if key else (10, 2.5 + 2.75 * len(rows))
-    layout = Layout(size or default_size, columns, "", title and spelt_out(title), log_x, log_y, [], None)
+    layout = FigureLayout(size or default_size, columns, "", title and spelt_out(title), log_x, log_y, [], None)
     remark = ", ".join([_BANDS[band]] * bool(sweep.grouping) + [f"smoothed by {smooth:g}"] * bool(smooth))
     is_remark_on_axis = remark and not (key or y_label is not None or layout.is_narrow)
     panels: list[Panel | None] = []
