@@ -116,17 +116,19 @@ def test_help_imports_nothing_heavy(cli):
 
 
 @pytest.mark.slow
-def test_a_terminal_gets_a_progress_bar(cli, tmp_path):
+@pytest.mark.parametrize(
+    ("arguments", "bars"),
+    [(["export", "exp", "-o", "out.csv"], [b"Reading", b"Writing"]), (["status", "exp"], [b"Reading"])],
+)
+def test_a_terminal_gets_a_progress_bar(arguments, bars, cli, tmp_path):
     ours, theirs = pty.openpty()
-    command = [*COMMAND, "export", "exp", "-o", "out.csv"]
-    shown = b""
+    command, shown = [*COMMAND, *arguments], b""
     with subprocess.Popen(command, cwd=tmp_path, stderr=theirs, env={**os.environ, "TERM": "xterm"}):
         os.close(theirs)
         with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
             while chunk := terminal.read(4096):
                 shown += chunk
-    assert b"Reading" in shown
-    assert b"Writing" in shown
+    assert all(bar in shown for bar in bars)
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ def unframe(record: bytes) -> bytes:
 class RecordScanner:
     """Iterates over the sound records of a stream, and steps over damage.
 
-    Afterwards ``damaged`` counts the stretches that were skipped, and ``torn`` tells whether the
+    Afterwards ``damaged`` counts the places where bytes were skipped, and ``torn`` tells whether the
     last record was incomplete. While iterating, ``start`` and ``end`` locate the current record.
     """
 
