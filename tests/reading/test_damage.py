@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import files
+from support.limits import set_limit
 from support.logs import iterations, log, without_record
 from tensorboard.compat.proto import event_pb2
 
@@ -141,7 +142,9 @@ def test_a_fuzzed_event_file_gives_exactly_the_untouched_scalars(edits):
 
 @pytest.fixture(scope="module")
 def sample(tmp_path_factory):
-    return log(tmp_path_factory.mktemp("sample"), RESULTS * 4, {"lr": 0.5, "name": "é"})
+    with pytest.MonkeyPatch.context() as patch:
+        set_limit(patch, "_MIN_TEMPLATE_BYTES", 0)
+        yield log(tmp_path_factory.mktemp("sample"), RESULTS * 4, {"lr": 0.5, "name": "é"})
 
 
 @settings(max_examples=400)
@@ -366,7 +369,7 @@ def test_a_restored_run_that_was_sorted_loses_no_row(by, has_counter, has_record
     "damaged", ['{"a":1,"b":}', '{"a":1,"b":2,3}', '{"a":1,"b":2', 'x{"a":1,"b":2', '{"a":\0,"b":3}']
 )
 def test_a_damaged_line_among_many_alike_is_left_out(damaged, tmp_path, warned):
-    lines = ['{"a":1,"b":2}'] * 10
+    lines = ['{"a":1,"b":2}'] * 1000
     (tmp_path / "result.json").write_text("\n".join([*lines, damaged, *lines, ""]))
-    assert list(read_results(tmp_path, include="b")["b"]) == [2] * 20
-    assert "line 11" in warned()[0]
+    assert list(read_results(tmp_path, include="b")["b"]) == [2] * 2000
+    assert "line 1001" in warned()[0]

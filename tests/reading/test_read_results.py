@@ -108,6 +108,7 @@ def test_values_stay_exact(logger, tmp_path, warned):
 )
 def test_templates_and_python_read_json_alike(rows, tmp_path, monkeypatch, warned):
     (tmp_path / "result.json").write_text("".join(json.dumps(row) + "\n" for row in rows for _ in range(10)))
+    set_limit(monkeypatch, "_MIN_TEMPLATE_BYTES", 0)
     either = exactly(tmp_path)
     set_limit(monkeypatch, "_MIN_LINES", math.inf)
     assert either == exactly(tmp_path)
@@ -128,6 +129,7 @@ def test_results_with_nan_dates_and_lists_take_the_fast_path(tmp_path, monkeypat
 
 
 def test_many_columns_of_numbers_take_the_fast_path(tmp_path, monkeypatch):
+    set_limit(monkeypatch, "_MIN_TEMPLATE_BYTES", 0)
     results = [{"a": n, "b": n / 2, "c": 0.5, "late": n or 0.5, "text": "x"} for n in range(99)]
     (tmp_path / "result.json").write_text("".join(json.dumps(result) + "\n" for result in results))
     monkeypatch.setattr(json, "loads", parsed_by_python := mock.Mock(wraps=json.loads))

@@ -54,6 +54,7 @@ def openings(draw):
 def takes_csv(monkeypatch):
     """Tells whether a run is read from its CSV in place of its JSON, which small files may now be too."""
     set_limit(monkeypatch, "_SMALL_BYTES", 0)
+    set_limit(monkeypatch, "_MIN_TEMPLATE_BYTES", 0)
     reads = Reads("", monkeypatch)
 
     def check(logdir):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import sys
 import time
@@ -60,6 +61,9 @@ def status(watch: bool, every: float, check: bool, stalled: float | None, as_jso
 
     if watch and (check or as_json):
         raise click.UsageError("--watch never ends, so it cannot go with --check or --json.")
+    # Every trial's description is kept, so collecting garbage as often as usual would take a tenth of the time.
+    click.get_current_context().call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(100_000)
     open_reader = partial(TrialReader, goal="optional", may_be_empty=True, progress=True, **reading)
     with _once_a_trial_exists(open_reader, every) if watch else open_reader() as reader:
         view = StatusView(reader, stalled)

@@ -33,6 +33,8 @@ from tune_loggers.core.names import ITERATION
 from tune_loggers.formats.json.templates import Match, match_lines, without_config
 
 _MAX_SALVAGE_TRIES = 300
+#: Less than this is parsed sooner than arrays are set up.
+_MIN_TEMPLATE_BYTES = 2**13
 
 _decode_at = json.JSONDecoder().raw_decode
 
@@ -89,7 +91,7 @@ class JsonParser:
 
     def _table(self, data: bytes) -> pa.Table:
         # A crash can leave zeros in place of several lines' bytes, so that the ends of two look like one line.
-        if b"\0" not in data:
+        if len(data) >= _MIN_TEMPLATE_BYTES and b"\0" not in data:
             with suppress(ValueError, RecursionError):
                 return self._by_templates(data)
         return self._parsed(data.splitlines())
