@@ -69,7 +69,9 @@ def local_ray():
     from ray.util.placement_group import PlacementGroup
 
     if not ray.is_initialized():
-        ray.init(address="local", num_cpus=4, include_dashboard=False, object_store_memory=200 * 2**20)
+        # Trials that ask for "alone" run one at a time, without waiting for every CPU to be free.
+        resources = {"num_cpus": 4, "resources": {"alone": 1}, "object_store_memory": 200 * 2**20}
+        ray.init(address="local", include_dashboard=False, **resources)
     yield
     for group in ray.util.placement_group_table():  # A sweep that ends in an error may leave CPUs reserved.
         ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))

@@ -183,7 +183,7 @@ def test_trials_that_never_ran_before_the_budget_ended_are_interrupted(callbacks
             tune.report({"loss": 1})
 
     config = tune.RunConfig(name="exp", storage_path=str(tmp_path), callbacks=callbacks(), stop=AfterTheFirstResult())
-    alone = tune.with_resources(train, {"cpu": 4})
+    alone = tune.with_resources(train, {"cpu": 1, "alone": 1})
     tune.Tuner(alone, tune_config=tune.TuneConfig(num_samples=3), run_config=config).fit()
     frame = read_trials(tmp_path / "exp", strict=True)
     assert frame["status"][frame["results"] == 0].tolist() == ["interrupted"] * 2
