@@ -30,7 +30,7 @@ from tune_loggers.core.decoding import Warn, as_utf8
 from tune_loggers.core.flatten import Row, Shape, flatten
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import ITERATION
-from tune_loggers.formats.json.templates import Match, match_lines, without_config
+from tune_loggers.formats.json.templates import MatchedLines, match_lines, without_config
 
 _MAX_SALVAGE_TRIES = 300
 #: Less than this is parsed sooner than arrays are set up.
@@ -147,7 +147,7 @@ class JsonParser:
         self._damage.rows += table.num_rows
         return table
 
-    def _texts(self, data: bytes, match: Match) -> dict[str, Any]:
+    def _texts(self, data: bytes, match: MatchedLines) -> dict[str, Any]:
         """The wanted values of some lines, each still as JSON."""
         chosen = {leaf.tag: index for index, leaf in enumerate(match.shape.leaves) if self._wanted(leaf.tag)}
         cells = cut_cells(data, *match.spans(list(chosen.values())))
@@ -155,7 +155,7 @@ class JsonParser:
             raise ValueError("a key has no value")
         return dict(zip(chosen, cells, strict=True))
 
-    def _merged_texts(self, data: bytes, matches: list[Match], others: dict[int, Row]) -> dict[str, Any]:
+    def _merged_texts(self, data: bytes, matches: list[MatchedLines], others: dict[int, Row]) -> dict[str, Any]:
         """Those of all lines, in their order. Typed only now, a column is the same whichever templates fitted."""
         tables = [table_with(self._texts(data, match), len(match.lines)) for match in matches]
         cells = ([cell for cell in row.items() if self._wanted(cell[0])] for row in others.values())

@@ -31,7 +31,7 @@ _Indices = NDArray[np.intp]
 _decode_at = json.JSONDecoder().raw_decode
 
 
-class Match(NamedTuple):
+class MatchedLines(NamedTuple):
     """Lines that have the same keys and the same config."""
 
     lines: _Indices
@@ -87,7 +87,7 @@ def without_config(result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
     return {key: value for key, value in result.items() if key != CONFIG}, result[CONFIG]
 
 
-def match_lines(data: bytes) -> tuple[list[Match], dict[int, bytes]]:
+def match_lines(data: bytes) -> tuple[list[MatchedLines], dict[int, bytes]]:
     """The lines that fit a template, and if there are any, the others by their index. ``data`` ends a line."""
     ends = offsets_of(data, b"\n")
     if len(ends) < _MIN_LINES:
@@ -117,7 +117,7 @@ def match_lines(data: bytes) -> tuple[list[Match], dict[int, bytes]]:
             shape, config, template = _parse(data[starts[first] : ends[first]], (anchors[0] - starts[first]).tolist())
             fits = template.fits(windows, anchors, starts[lines])
             lines, anchors = (lines, anchors) if fits.all() else (lines[fits], anchors[fits])
-            matches.append(Match(lines, shape, config, template, anchors))
+            matches.append(MatchedLines(lines, shape, config, template, anchors))
             is_untried[lines] = is_left[lines] = False
             fruitless -= len(lines) >= _MIN_LINES
     return matches, {line: data[starts[line] : ends[line]] for line in is_left.nonzero()[0].tolist()}

@@ -21,7 +21,7 @@ _ENVIRONMENT_KEY = re.compile(r"/(env|environment|dataset|task|game|benchmark)(_
 _MAX_TABLE_COLUMNS = 24
 
 
-class Origin(NamedTuple):
+class CodeVersion(NamedTuple):
     """One state of the code. Its diff never goes into the page."""
 
     trials: list[int]
@@ -51,15 +51,15 @@ def _masked_domain(key: str, domain: dict[str, Any]) -> dict[str, Any]:
     return {field: value if field == "kind" else masked_tree(key, value) for field, value in domain.items()}
 
 
-def origins(sweep: Sweep) -> list[Origin]:
+def origins(sweep: Sweep) -> list[CodeVersion]:
     """The leader's first. A trial that was restored with other code has several."""
-    found: dict[tuple[Any, Any], Origin] = {}
+    found: dict[tuple[Any, Any], CodeVersion] = {}
     indices = {score: index for index, score in enumerate(sweep.scores)}
     for score in (member for row in sweep.board.rows for member in row.members):
         by_code = {(one.get("commit"), one.get("diff_id")): one for one in origins_in(score.trial.record)}
         for code, origin in by_code.items():
             if code not in found:
-                found[code] = Origin([], _origin_facts(origin), origin.get("packages") or {})
+                found[code] = CodeVersion([], _origin_facts(origin), origin.get("packages") or {})
             found[code].trials.append(indices[score])
     return list(found.values())
 
