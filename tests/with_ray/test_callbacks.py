@@ -9,6 +9,7 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import ray
 from pyarrow import fs
@@ -261,6 +262,17 @@ def test_a_reused_or_edited_dict_is_never_mistaken_for_the_last(position, tmp_pa
     assert list(read_results(trial.path)["added"].dropna()) == [1]
 
 
+@pytest.mark.parametrize(("more", "rows"), [({}, [1, 2, 3]), ({"extra": 0}, [1, 1, 2, 3])])
+def test_a_wrapper_that_gives_each_callback_its_own_dict(more, rows, tmp_path):
+    run(callbacks := logger_callbacks(), trial := make_trial(tmp_path), [])
+    for n in (1, 2, 3):
+        for index, callback in enumerate(callbacks):
+            callback.on_trial_result(0, [trial], trial, {"training_iteration": n, "id": n, **(more if index else {})})
+    end(callbacks, trial)
+    in_csv, in_json = (pd.read_csv(f"{trial.path}/progress.csv"), pd.read_json(f"{trial.path}/result.json", lines=True))
+    assert (in_csv["id"].tolist(), in_json["id"].tolist()) == ([1, 2, 3], rows)
+
+
 def test_the_callbacks_flatten_a_result_once_between_them(tmp_path):
     class Counted:
         def __float__(self):
@@ -309,8 +321,12 @@ def test_an_ended_trial_leaves_nothing_behind(tmp_path):
     end(callbacks, trial)
     reference = weakref.ref(trial)
     del trial
-    gc.collect()
-    assert reference() is None
+
+    def is_freed():  # The thread that made its last upload lets go a moment later.
+        gc.collect()
+        return reference() is None
+
+    wait_for(is_freed)
 
 
 def test_a_thousand_live_trials_and_flat_memory(tmp_path):

@@ -158,6 +158,11 @@ class TrialRun:
         written, share.written = share.written, None
         if written is result:
             return
+        if written is not None:  # A callback of the user's wraps ours, and gives each a dict of its own.
+            with suppress(Exception):  # Arrays may not compare.
+                if written == result:
+                    return
+            self._do(self._stop_following)
         for follower in share.followers:
             follower.written = result
         self._state = "running"
@@ -172,6 +177,10 @@ class TrialRun:
             self._first_iteration = self._first_iteration or result.get(ITERATION, 1)
             self._backlog.append(lambda: self.run.log(result, self._shares[id(callback)].all_loggers))
         self.run.log(result, share.all_loggers)
+
+    def _stop_following(self) -> None:
+        for share in self._shares.values():
+            share.followers, share.all_loggers = [], share.loggers.copy()
 
     def describe(self, description: Description) -> None:
         self._do(lambda: self.run.describe(description))
