@@ -27,7 +27,8 @@ def test_sweep(example):
     assert len(read_results(logs)) == 8 * 40
     ranking = files.run(shlex.split(output.partition("Rank them:")[2].splitlines()[0])).stdout
     assert ranking.splitlines()[-1].startswith("lr=0.01")
-    assert "did best" in Path(output.splitlines()[-1].removeprefix("Open the report: ")).read_text()
+    page = Path(output.splitlines()[-1].removeprefix("Open the report: ")).read_text()
+    assert all("lr=0.1 leads, but it cannot be told from" in text for text in (output, page))
     with Board(logs, "true") as board:
         table = board.table(sort_by="lr")
         assert [row["hparams"]["lr"] for row in table.values()] == sorted([0.01, 0.03, 0.1, 0.3] * 2)

@@ -153,7 +153,7 @@ def test_the_answer_links_to_what_it_speaks_of(report, sweep, opened):
         expect(page.locator("#failures summary")).to_contain_text(failures)
         expect(page.locator("#importance .evident td").first).to_have_text("lr")
         expect(page.locator("#scatter figcaption").first).to_have_text("lr (log)")
-        for key in ("Tab", "Tab", "Enter", "Tab"):
+        for key in (*["Tab"] * page.locator("#answer a").count(), "Enter", "Tab"):  # The last link is to the errors.
             page.keyboard.press(key)
         expect(page.locator("#failures summary").first).to_be_focused()
         search(page, "t00")

@@ -33,7 +33,8 @@ def goal(sweep):
 def test_the_goal_and_the_space_of_a_tuner(tmp_path):
     space = {
         "lr": tune.loguniform(1e-4, 0.1),
-        "net": {"sizes": [tune.randint(1, 9), 3], "act": tune.choice([dict, {"a": (1, 2)}])},
+        "net": {"sizes": [tune.randint(1, 9), 3], "act": tune.choice([dict, list])},
+        "shape": tune.choice([{"a": (1, 2)}]),
         "batch": tune.qloguniform(8, 64, 8),
         "drop": tune.uniform(0, 0.5),
         "seed": tune.grid_search([7]),
@@ -50,7 +51,8 @@ def test_the_goal_and_the_space_of_a_tuner(tmp_path):
     assert describe_trial(tmp_path / "exp")["search_space"] == {
         "lr": {"kind": "loguniform", "low": 1e-4, "high": 0.1},
         "net/sizes/0": {"kind": "randint", "low": 1, "high": 9},
-        "net/act": {"kind": "choice", "values": ["dict", {"a": [1, 2]}]},
+        "net/act": {"kind": "choice", "values": ["dict", "list"]},
+        "shape": {"kind": "choice", "values": [{"a": [1, 2]}]},
         "batch": {"kind": "loguniform", "low": 8, "high": 64, "q": 8},
         "drop": {"kind": "uniform", "low": 0, "high": 0.5},
         "seed": {"kind": "grid", "values": [7]},
