@@ -2,21 +2,11 @@
 
 import numpy as np
 import pytest
-from support.answers import command, rays_trial, trial
+from support.answers import command, random_parameters, rays_trial, trial
 
 from tune_loggers import parameter_importance
 
 pytestmark = pytest.mark.slow
-
-
-def sample(random, count):
-    return {
-        "lr": (10 ** random.uniform(-5, -1, count)).tolist(),
-        "optimizer": random.choice(["adam", "sgd", "rmsprop"], count).tolist(),
-        "dropout": random.uniform(size=count).tolist(),
-        "layers": random.integers(1, 5, count).tolist(),
-        "bias": (random.uniform(size=count) < 0.5).tolist(),
-    }
 
 
 def write(root, columns, scores):
@@ -31,7 +21,7 @@ def write(root, columns, scores):
 
 def test_planted_effects_on_a_log_scale_and_in_categories(tmp_path, warned):
     random = np.random.default_rng(1)
-    columns = sample(random, 80)
+    columns = random_parameters(random, 80)
     scores = (np.log10(columns["lr"]) + 3) ** 2 + (np.array(columns["optimizer"]) == "sgd") + random.normal(0, 0.2, 80)
     trial(tmp_path / "crashed", [-99], {"lr": 1.0}, error=OSError())
     frame = parameter_importance(write(tmp_path, columns, scores), "loss", "min")
@@ -45,7 +35,7 @@ def test_planted_effects_on_a_log_scale_and_in_categories(tmp_path, warned):
 
 def test_the_command_says_no_evidence_of_noise(tmp_path):
     random = np.random.default_rng(2)
-    write(tmp_path, sample(random, 30), random.normal(size=30))
+    write(tmp_path, random_parameters(random, 30), random.normal(size=30))
     lines = command("importance", tmp_path, "--metric", "loss", "--mode", "min").stdout.splitlines()
     assert lines[0] == "There is no evidence that any parameter decides loss."
     assert all(line.endswith("no evidence") and float(line.split()[1]) < 0.2 for line in lines[2:])
@@ -87,7 +77,9 @@ def test_the_cause_of_lost_trials_is_named_with_its_boundary(fate, words, tmp_pa
 def test_trials_lost_at_random_have_no_cause(tmp_path):
     random = np.random.default_rng(0)
     write(
-        tmp_path, sample(random, 40), np.where(random.uniform(size=40) < 0.3, np.nan, random.normal(size=40)).tolist()
+        tmp_path,
+        random_parameters(random, 40),
+        np.where(random.uniform(size=40) < 0.3, np.nan, random.normal(size=40)).tolist(),
     )
     assert parameter_importance(tmp_path, "loss", "min").attrs["verdict"].startswith("There is no evidence")
 

@@ -4,6 +4,7 @@ the package's statistics directly."""
 import numpy as np
 import pytest
 from scipy import stats
+from support.answers import random_parameters
 
 from tune_loggers.analysis.evidence import find_evident
 from tune_loggers.analysis.importance import features_of, is_log_scaled, ranks_of, samples_of
@@ -80,16 +81,6 @@ def test_seeds_of_a_coarse_metric_that_agree_by_chance_are_seldom_clear(seeds):
     assert np.mean([len(judged(sweep)[1]) == 1 for sweep in values]) <= 0.05
 
 
-def parameters(random, count):
-    return {
-        "lr": (10 ** random.uniform(-5, -1, count)).tolist(),
-        "optimizer": random.choice(["adam", "sgd", "rmsprop"], count).tolist(),
-        "dropout": random.uniform(size=count).tolist(),
-        "layers": random.integers(1, 5, count).tolist(),
-        "bias": (random.uniform(size=count) < 0.5).tolist(),
-    }
-
-
 def evident(columns, scores):
     samples, ranks = samples_of(columns, len(scores)), ranks_of(np.array(scores))
     features = features_of({name: [values[sample[0]] for sample in samples] for name, values in columns.items()})
@@ -100,13 +91,13 @@ def evident(columns, scores):
 @pytest.mark.parametrize("count", [8, 40])
 def test_at_most_one_noise_sweep_in_twenty_has_any_evidence(count):
     random = np.random.default_rng(count)
-    assert sum(bool(evident(parameters(random, count), random.standard_cauchy(count))) for _ in range(300)) <= 17
+    assert sum(bool(evident(random_parameters(random, count), random.standard_cauchy(count))) for _ in range(300)) <= 17
 
 
 def test_a_strong_effect_neither_hides_a_weak_one_nor_makes_others_evident():
     random, found = np.random.default_rng(0), []
     for _ in range(60):
-        columns = parameters(random, 60)
+        columns = random_parameters(random, 60)
         scores = (np.log10(columns["lr"]) + 3) ** 2 + 0.6 * np.array(columns["bias"]) + random.normal(0, 0.3, 60)
         found.append(evident(columns, scores))
     assert all("lr" in names for names in found)
@@ -116,7 +107,7 @@ def test_a_strong_effect_neither_hides_a_weak_one_nor_makes_others_evident():
 
 def test_two_parameters_that_matter_only_together():
     random = np.random.default_rng(0)
-    columns = parameters(random, 80)
+    columns = random_parameters(random, 80)
     scores = (np.array(columns["dropout"]) - 0.5) * np.where(columns["bias"], 1, -1) + random.normal(0, 0.1, 80)
     assert evident(columns, scores) == {"dropout", "bias"}
 
@@ -142,6 +133,6 @@ def test_seeds_of_a_small_grid_are_evidence():
 
 
 def test_which_parameters_were_sampled_on_a_log_scale():
-    columns = parameters(np.random.default_rng(0), 50) | {"grid": [16, 32, 64, 128], "linear": [1, 10, 20, 30]}
+    columns = random_parameters(np.random.default_rng(0), 50) | {"grid": [16, 32, 64, 128], "linear": [1, 10, 20, 30]}
     del columns["optimizer"], columns["bias"]
     assert [name for name, values in columns.items() if is_log_scaled(values)] == ["lr", "grid"]

@@ -114,3 +114,13 @@ def on_terminal(*arguments, until=None):
                     process.send_signal(signal.SIGINT)
     assert process.returncode == 0, shown
     return shown.decode()
+
+
+def random_parameters(random, count):
+    return {
+        "lr": (10 ** random.uniform(-5, -1, count)).tolist(),
+        "optimizer": random.choice(["adam", "sgd", "rmsprop"], count).tolist(),
+        "dropout": random.uniform(size=count).tolist(),
+        "layers": random.integers(1, 5, count).tolist(),
+        "bias": (random.uniform(size=count) < 0.5).tolist(),
+    }

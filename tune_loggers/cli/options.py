@@ -21,6 +21,9 @@ where = click.option(
 over = click.option(
     "--over", multiple=True, metavar="KEY", help="Combine trials that differ only in this config key, or in 'trial'."
 )
+over_for_parameters = click.option(
+    "--over", multiple=True, metavar="KEY", help="A config key that is no hyperparameter. Seeds never are."
+)
 by = click.option("--by", type=click.Choice(["sweep"]), help="With --over, never combine different sweeps.")
 rank_by = click.option(
     "--rank-by",

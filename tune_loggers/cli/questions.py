@@ -99,7 +99,7 @@ def summary(
 @options.rank_by
 @options.at
 @options.where
-@click.option("--over", multiple=True, metavar="KEY", help="A config key that is no hyperparameter. Seeds never are.")
+@options.over_for_parameters
 @options.as_json
 @options.strict
 def importance(as_json: bool, **arguments: Any) -> None:
@@ -241,7 +241,7 @@ def table(as_json: bool, **arguments: Any) -> None:
 @options.rank_by
 @options.at
 @options.where
-@click.option("--over", multiple=True, metavar="KEY", help="A config key that is no hyperparameter. Seeds never are.")
+@options.over_for_parameters
 @options.as_json
 @options.strict
 def suggest(as_json: bool, **arguments: Any) -> None:
