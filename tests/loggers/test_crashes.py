@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 from support import files
 from support.limits import set_limit
-from support.logs import ALL, log
+from support.logs import ALL, log, without_record
 
 from tune_loggers import CSVLogger, JsonLogger, UnifiedLogger, read_results
 
@@ -25,6 +25,13 @@ def logged(logdir):
     )
 
 
+def as_if_killed(logdir, logger):
+    """Its record then lacks the last entry."""
+    record = log(logdir, [], loggers=[logger]) / "run.jsonl"
+    record.write_bytes(b"".join(record.read_bytes().splitlines(keepends=True)[:-1]))
+    return logdir
+
+
 @pytest.mark.parametrize("logger", [CSVLogger, JsonLogger])
 def test_a_file_cut_anywhere_keeps_its_whole_records(logger, tmp_path):
     name, read = ("progress.csv", files.csv_rows) if logger is CSVLogger else ("result.json", files.json_rows)
@@ -32,8 +39,7 @@ def test_a_file_cut_anywhere_keeps_its_whole_records(logger, tmp_path):
     ends = [(log(tmp_path / "whole", [result], loggers=[logger]) / name).stat().st_size for result in results]
     whole = (tmp_path / "whole" / name).read_bytes()
     for size in range(len(whole) + 1):
-        logdir = tmp_path / str(size)
-        logdir.mkdir()
+        logdir = as_if_killed(tmp_path / str(size), logger)
         (logdir / name).write_bytes(whole[:size])
         # A JSON object that lacks only its line end is provably whole.
         kept = [100 + n for n, end in enumerate(ends) if end - (logger is JsonLogger) <= size]
@@ -41,10 +47,25 @@ def test_a_file_cut_anywhere_keeps_its_whole_records(logger, tmp_path):
 
 
 def test_a_last_row_that_might_be_whole_is_kept_beside_the_file(tmp_path, warned):
-    (tmp_path / "progress.csv").write_bytes(b"a,b\n1,2\n3,4")
+    (as_if_killed(tmp_path, CSVLogger) / "progress.csv").write_bytes(b"a,b\n1,2\n3,4")
     assert [row["a"] for row in files.csv_rows(log(tmp_path, [{"a": 5}]))] == ["1", "5"]
     assert (tmp_path / "progress.torn.txt").read_bytes() == b"3,4\n"
     assert "progress.torn.txt" in warned()[0]
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+@pytest.mark.parametrize(("cut", "kept"), [(b"\n", [11, 22, 33]), (b"2\n33\n", [11])])
+def test_a_closed_runs_last_row_is_torn_only_if_the_record_counts_more(cut, kept, has_record, tmp_path, warned):
+    path = log(tmp_path, [{"n": 11}, {"n": 22}, {"n": 33}], loggers=[CSVLogger]) / "progress.csv"
+    path.write_bytes(path.read_bytes().removesuffix(cut))
+    if not has_record:
+        without_record(tmp_path)
+        kept = list(map(int, path.read_text().split()[1:]))
+    assert list(read_results(tmp_path)["n"]) == kept
+    log(tmp_path, [{"n": 44}], loggers=[CSVLogger])
+    assert [int(row["n"]) for row in files.csv_rows(tmp_path)] == [*kept, 44]
+    assert list(read_results(tmp_path)["step"]) == list(range(1, len(kept) + 2))
+    assert (tmp_path / "progress.torn.txt").exists() == ("progress.torn.txt" in str(warned())) == (kept == [11])
 
 
 WRITER = """

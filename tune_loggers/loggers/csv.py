@@ -50,9 +50,8 @@ class CSVLogger(Logger):
         # Adds an entry to the run record, for what the cells themselves cannot say.
         self.__record = partial(run.record.add, files=[PROGRESS_FILE])
         self.__kinds = ColumnKinds(run.existing.dialect, self.__record)
-        self.__file = run.directory.lock.holding(
-            CsvFile, run.directory, self.__options.escape_formulas, self.__kinds.current
-        )
+        logged = run.existing.dialect.logged._replace(text_columns=self.__kinds.current)
+        self.__file = run.directory.lock.holding(CsvFile, run.directory, self.__options.escape_formulas, logged)
         self.__axis = AxisRecorder(self.__record, run.directory)
         self.__fieldnames: tuple[str, ...] = ()
         self.__plans = Plans(self.__plan)

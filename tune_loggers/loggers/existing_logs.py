@@ -47,7 +47,7 @@ class ExistingLogs:
             self.rows[RESULT_FILE], self._last_results[RESULT_FILE] = json_lines.extent(directory.file(RESULT_FILE))
         if PROGRESS_FILE in names:
             with ignoring(OSError):
-                found = csv_table.extent(self._path, self.dialect.kinds)
+                found = csv_table.extent(self._path, self.dialect.logged)
                 self.rows[PROGRESS_FILE], self._last_results[PROGRESS_FILE] = found
         self.has_events = any("tfevents" in name for name in names)
         if self.has_events:

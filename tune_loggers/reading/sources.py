@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -194,11 +193,9 @@ class Sources:
 
     def _new_parser(self, file: str, first_number: int) -> Callable[[Warn], Parser[Rows]]:
         record = self._run.record
-        is_ours, last = file in record.written_files, record.segments[-1]
         if file == RESULT_FILE:
-            return partial(JsonParser, self._needs, is_ours)
-        logged_rows = math.inf if is_ours and last.is_recorded else last.start.get(file, 0) * is_ours
-        return partial(CsvParser, self._needs, Dialect(record), first_number, logged_rows)
+            return partial(JsonParser, self._needs, file in record.written_files)
+        return partial(CsvParser, self._needs, Dialect(record), first_number)
 
     def _times(self, table: pa.Table, numbers: Any, axis: Axis, file: str, segment: Segment) -> NDArray[np.float64]:
         """Where the results do not state their times, the events of the same results do."""

@@ -2,17 +2,39 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
 from tune_loggers.core.names import PROGRESS_FILE
+from tune_loggers.formats.csv.text import SPREADSHEET_FLAG
 from tune_loggers.formats.record import COLUMNS, OPENED, Record
 
 #: In a column of text, every cell is text. In a mixed one, those that spell a number or a flag are not.
 TEXT, MIXED = "text", "mixed"
 
 _COULD_BE_A_VALUE = re.compile(r"\s*([-+]?([\d.,]+(e[-+]?\d+)?|nan|inf|infinity)|true|false)\s*", re.IGNORECASE)
+
+
+class Logged(NamedTuple):
+    """What the run record says of a file's rows. By default, nothing."""
+
+    #: How many our logger wrote. It is infinite while the run is open, and if its writer was killed.
+    rows: float = 0
+    #: The columns that it put text in.
+    text_columns: Container[str] = ()
+
+    def after(self, rows: int) -> Logged:
+        """For those that follow the first so many."""
+        return self._replace(rows=self.rows - rows)
+
+    def may_be_torn(self, last_row: bytes, rows_before: int) -> bool:
+        """Whether a row that has all its cells, and no line end, may lack a part of the last one.
+
+        Only our own logger is known to end every line, so it must still be writing, or be known to have written more.
+        """
+        return rows_before + 1 < self.rows and not SPREADSHEET_FLAG.search(last_row)
 
 
 class Dialect:
@@ -29,6 +51,9 @@ class Dialect:
         for row, entry in record.about(PROGRESS_FILE, COLUMNS):
             for name, kind in entry.get("columns", {}).items():
                 self.kinds.setdefault(name, []).append((row, kind))
+        last = record.segments[-1]
+        rows = math.inf if last.is_recorded else last.start.get(PROGRESS_FILE, 0)
+        self.logged = Logged(rows if PROGRESS_FILE in record.written_files else 0, self.kinds)
 
 
 class ColumnKinds:

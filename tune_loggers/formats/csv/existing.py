@@ -9,6 +9,7 @@ from collections.abc import Container, Iterable
 from typing import IO, Any, NamedTuple
 
 from tune_loggers.core.names import PROGRESS_FILE
+from tune_loggers.formats.csv.dialect import Logged
 from tune_loggers.formats.csv.text import (
     SPREADSHEET_FLAG,
     ends_in_quotes,
@@ -66,21 +67,19 @@ def _count_rows(path: str) -> int:
         return count_rows(stream.read())
 
 
-def extent(directory: str, text_columns: Container[str]) -> tuple[int, dict[str, Any]]:
+def extent(directory: str, logged: Logged) -> tuple[int, dict[str, Any]]:
     """How many results the table holds, and the numbers in the last of them. No file is changed."""
     earlier, path = rows_set_aside(directory), os.path.join(directory, PROGRESS_FILE)
     try:
         with open(path, "rb") as stream:
-            found = scan_existing(stream, True, text_columns)
+            found = scan_existing(stream, True, logged.after(earlier))
     except ForeignDialectError:
         return earlier + _count_rows(path), {}
     cells = zip(found.columns, split_cells(found.last), strict=False)
     return earlier + found.rows, {name: (as_object(b'{"":%b}' % cell) or {}).get("") for name, cell in cells}
 
 
-def scan_existing(
-    stream: IO[bytes], escape_formulas: bool, text_columns: Container[str], start: int = 0
-) -> ExistingTable:
+def scan_existing(stream: IO[bytes], escape_formulas: bool, logged: Logged, start: int = 0) -> ExistingTable:
     """Read through a file, which may be torn or re-saved by a spreadsheet. Rows before ``start`` are skipped."""
     stream.seek(0)
     header = next(split_records(stream), b"")
@@ -104,17 +103,17 @@ def scan_existing(
         if not points:
             points, commas = (
                 bool(_DECIMAL_POINT.search(bare)),
-                commas or _has_decimal_comma(record, columns, text_columns),
+                commas or _has_decimal_comma(record, columns, logged.text_columns),
             )
         resaved = resaved or (rows == 0 and bool(SPREADSHEET_FLAG.search(bare)))
         if is_open or not record.endswith(b"\n"):
             complete = width == len(columns) and not is_open
-            # Some spreadsheets leave out the last line end. From any other writer, that is a tear.
-            if complete and (resaved or record.endswith(b"\r")):
+            if complete and (resaved or record.endswith(b"\r") or not logged.may_be_torn(bare, rows)):
                 end = b"\n" if record.endswith(b"\r") else line_end(header)
                 found = ExistingTable(
                     header, columns, rows + (not is_blank(record)), size + len(record), missing_end=end
                 )
+                last = record
             else:
                 doubtful = record if complete or b"\n" in record else b""
                 found = ExistingTable(header, columns, rows, size, is_torn=True, doubtful=doubtful)

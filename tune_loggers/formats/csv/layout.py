@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, ignore
 from tune_loggers.core.names import STEP_KEYS
+from tune_loggers.formats.csv.dialect import Logged
 from tune_loggers.formats.csv.text import (
-    SPREADSHEET_FLAG,
     ends_in_quotes,
     is_blank,
     split_cells,
@@ -33,15 +32,6 @@ _ZEROS_OF_A_CRASH = re.compile(rb"^\0|\0{4}|(?:^|[,;\t|])[-+.\de]*\0[-+.\de\0]*(
 _NOT_IN_OUR_HEADER = re.compile(rb"[;\t|]|(?:^|,)[ ,]|,\r?\n")
 _MAX_TITLE_LINES = 30
 _MAX_RESYNCS = 100
-
-
-class Logged(NamedTuple):
-    """What the run record says of a file. By default, nothing."""
-
-    #: How many rows our logger wrote. It is infinite while the run is open, and if its writer was killed.
-    rows: float = 0
-    #: The columns that it put text in.
-    text_columns: Container[str] = ()
 
 
 class Section(NamedTuple):
@@ -210,7 +200,9 @@ def _add_records(
             if spans > 1 and len(damaged) < _MAX_RESYNCS:  # A stray quote has swallowed the next rows.
                 position = first_line
                 records = split_records(islice(lines, position, None), separator)
-        elif line == record and (extra < 0 or _may_be_torn(bare, layout, logged)):
+        elif line == record and (
+            extra < 0 or (not layout.resaved and logged.may_be_torn(bare, layout.rows + len(layout.lost)))
+        ):
             warn("has no line end after its last row, which may be unfinished and is left out")
         elif extra < 0 and damaged and damaged[-1] == first_line - 1:
             damaged.append(first_line)  # the rest of a damaged record
@@ -218,12 +210,3 @@ def _add_records(
             short += [first_line] * (extra < 0)
             section.records.append(line[: len(line) - extra] if extra > 0 else line + separator * -extra)
     return damaged, short
-
-
-def _may_be_torn(last_row: bytes, layout: Layout, logged: Logged) -> bool:
-    """Whether a row that has all its cells, and no line end, may lack a part of the last one.
-
-    Only our own logger is known to end every line, so it must still be writing, or be known to have written more.
-    """
-    is_resaved = layout.resaved or SPREADSHEET_FLAG.search(last_row)
-    return not is_resaved and layout.rows + len(layout.lost) + 1 < logged.rows

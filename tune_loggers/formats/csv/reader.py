@@ -16,8 +16,8 @@ from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, refuse
 from tune_loggers.core.names import ITERATION, LATE_COLUMN, RAY_TEXT_KEYS, SINCE_RESTORE
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.formats.csv.cells import has_decimal_commas, typed
-from tune_loggers.formats.csv.dialect import Dialect
-from tune_loggers.formats.csv.layout import Layout, Logged, Section, find_layout, whole_records_size
+from tune_loggers.formats.csv.dialect import Dialect, Logged
+from tune_loggers.formats.csv.layout import Layout, Section, find_layout, whole_records_size
 from tune_loggers.formats.csv.text import unescape, unquote
 
 _QUOTED_DECIMAL_COMMA = re.compile(rb'"[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?"')
@@ -29,12 +29,11 @@ class CsvParser:
     From the first block that is damaged or re-saved, the file is left to `finish`, which sees all of the rest.
     """
 
-    def __init__(self, wanted: Wanted, dialect: Dialect, first_number: int, logged_rows: float, warn: Warn) -> None:
-        """The dialect numbers the file's first row ``first_number``. ``logged_rows`` is as in `Logged`."""
+    def __init__(self, wanted: Wanted, dialect: Dialect, first_number: int, warn: Warn) -> None:
+        """The dialect numbers the file's first row ``first_number``."""
         self._wanted = wanted
         self._dialect = dialect
         self._first_number = first_number
-        self._logged_rows = logged_rows
         self._warn = warn
         self._is_escaped = not dialect.escapes or dialect.escapes[-1][1]
         self._header = b""
@@ -75,7 +74,7 @@ class CsvParser:
 
     def _logged(self) -> Logged:
         """For the rows that are still to come."""
-        return Logged(self._logged_rows - self._first_number - self._rows, self._dialect.kinds)
+        return self._dialect.logged.after(self._first_number + self._rows)
 
     def _typed(self, table: pa.Table, lost: list[int], separator: bytes | None) -> Rows:
         """Restore each cell's type. ``separator`` is given if the cells may have decimal commas."""

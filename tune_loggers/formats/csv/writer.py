@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import os
 from codecs import BOM_UTF8
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import IO
 
 from tune_loggers.core.flatten import picker
 from tune_loggers.core.names import LATE_COLUMN, PROGRESS_FILE, config_history_of
+from tune_loggers.formats.csv.dialect import Logged
 from tune_loggers.formats.csv.existing import (
     ExistingTable,
     ForeignDialectError,
@@ -53,8 +55,8 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
     the columns waits in the same way.
     """
 
-    def __init__(self, directory: Directory, escape_formulas: bool, text_columns: Container[str]) -> None:
-        self._text_columns = text_columns
+    def __init__(self, directory: Directory, escape_formulas: bool, logged: Logged) -> None:
+        self._logged = logged
         self._escape_formulas = escape_formulas
         self._header = b""
         self._columns: list[str] = []
@@ -151,8 +153,11 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
         stream.seek(0)
         if stream.read(len(self._header)) != self._header:
             start = 0
+        earlier = 0 if start else rows_set_aside(self._directory.path)
+        # From now on the run is open, so any row that lacks its line end may be torn.
+        logged, self._logged = self._logged.after(earlier), self._logged._replace(rows=math.inf)
         try:
-            found = scan_existing(stream, self._escape_formulas, self._text_columns, start)
+            found = scan_existing(stream, self._escape_formulas, logged, start)
             self._columns = found.columns
             self._late = (self._late if start else {}) | self._find_late(stream, found, start)
         except ForeignDialectError as reason:
@@ -169,7 +174,7 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
             os.write(stream.fileno(), found.missing_end)
         if not start:
             self._header, self._end = found.header, line_end(found.header)
-            self._rows = rows_set_aside(self._directory.path)
+            self._rows = earlier
             self._durable = self._durable or bool(found.rows)  # An earlier run may have flushed them.
         self.size, self._rows = found.whole_size + len(found.missing_end), self._rows + found.rows
 
