@@ -5,9 +5,11 @@ import re
 import runpy
 import shlex
 import sys
+import typing
 from types import SimpleNamespace
 
 import pytest
+import typing_extensions
 from support import cli, files
 
 import tune_loggers
@@ -61,8 +63,9 @@ def test_the_reference_is_current_and_every_argument_is_described():
                 assert parameter.name in method.__doc__, (name, key)
 
 
-def test_every_option_is_described(tmp_path):
-    options = vars(tune_loggers.tf2_logger_creator_factory("a", tmp_path))["_options"]  # as users' pickles have them
+def test_every_option_is_described():
+    hints = typing.get_type_hints(tune_loggers.tf2_logger_creator_factory, localns={"Unpack": typing_extensions.Unpack})
+    options = typing.get_args(hints["options"])[0].__annotations__
     assert "upload_every" in options
     manual = (files.ROOT / "docs" / "logging.md").read_text()
     assert all(f"`{option}`" in manual and option in tune_loggers.Logger.__doc__ for option in options)

@@ -10,7 +10,6 @@ from functools import partial
 
 import pytest
 from support import files
-from support.limits import set_limit
 from support.logs import ALL, log, without_record
 
 from tune_loggers import CSVLogger, JsonLogger, UnifiedLogger, read_results
@@ -156,13 +155,13 @@ def test_params_that_could_not_be_written_follow_later(failing, tmp_path):
         assert files.params(tmp_path) == {"lr": 2}
 
 
-def test_the_buffer_is_bounded_and_losses_are_counted(failing, tmp_path, warned, monkeypatch):
-    set_limit(monkeypatch, "MAX_HELD_BYTES", 45)  # five lines
+def test_the_buffer_is_bounded_and_losses_are_counted(failing, tmp_path, warned):
+    padding = "p" * 3 * 2**20  # Five lines fit into 16 MiB.
     failing(errno.ENOSPC, "write")
     logger = JsonLogger({}, tmp_path)
     failing.on = True
     for n in range(10, 30):
-        logger.on_result({"n": n})
+        logger.on_result({"n": n, "padding": padding})
     failing.on = False
     logger.flush()
     assert [row["n"] for row in files.json_rows(tmp_path)] == [25, 26, 27, 28, 29]

@@ -6,7 +6,6 @@ import os
 import pandas as pd
 import pytest
 from support import files
-from support.limits import set_limit
 from support.logs import log as log_with
 
 from tune_loggers import CSVLogger
@@ -44,11 +43,11 @@ def test_late_fieldnames_reorder_but_drop_no_old_cell(log):
 
 
 def test_fieldnames_that_keep_changing_do_not_rewrite_for_every_row(log, monkeypatch):
-    set_limit(monkeypatch, "_FREE_REWRITE_BYTES", 0)
+    cells = {n: f"n{n}" * 400 for n in range(1000, 2000)}  # Together they are large beside the 4 MiB of free rewrites.
     rewritten, replace = [], os.replace
     monkeypatch.setattr(os, "replace", lambda old, new: rewritten.append(os.path.getsize(old)) or replace(old, new))
-    rows = log(*({"a": n, "b": n, "csv_fieldnames": ["ab"[n % 2]]} for n in range(1000, 2000)))
-    assert rows == [{"b": str(n), "a": ""} if n % 2 else {"b": "", "a": str(n)} for n in range(1000, 2000)]
+    rows = log(*({"a": cell, "b": cell, "csv_fieldnames": ["ab"[n % 2]]} for n, cell in cells.items()))
+    assert rows == [{"b": cell, "a": ""} if n % 2 else {"b": "", "a": cell} for n, cell in cells.items()]
     assert list(rows[0]) == ["b", "a"]
     assert sum(rewritten) < 12 * max(rewritten)
 

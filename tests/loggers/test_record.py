@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import cloudpickle
 import numpy as np
@@ -262,7 +263,14 @@ def test_pickles_of_the_first_release(tmp_path):
     files.run_python(code, files.DATA / "pickles_v1", cwd=tmp_path)
     (logdir,) = (tmp_path / "runs").iterdir()
     assert (files.csv_rows(logdir), files.json_rows(logdir)) == ([{"a": "1"}], [{"a": 1, "b": 2}])
-    assert pickle.loads((files.DATA / "pickles_v1" / "train_callback.pkl").read_bytes())._average
+
+
+@pytest.mark.slow
+def test_the_train_callback_of_the_first_release_still_averages(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    callback = pickle.loads((files.DATA / "pickles_v1" / "train_callback.pkl").read_bytes())
+    callback.after_report(SimpleNamespace(run_config=SimpleNamespace(name="run")), [{"a": 1}, {"a": 2}], None)
+    assert list(read_results(tmp_path / "runs")["a"]) == [1.5]
 
 
 # What follows keeps its own account of a run: a list of rows, from which a replay takes the repeated ones.

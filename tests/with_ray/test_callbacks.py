@@ -17,7 +17,6 @@ from ray import tune
 from ray.tune import logger as stock
 from ray.tune.callback import CallbackList
 from support import files
-from support.limits import set_limit
 from support.logs import iterations
 from support.sweeps import logged_ids
 from support.trials import end_experiment, local_copy, make_trial, report
@@ -159,16 +158,16 @@ def test_results_follow_the_history_once_it_can_be_fetched(while_it_runs, trial,
 
 
 @pytest.mark.parametrize("ending", ["trial", "experiment", "overflow"])
-def test_a_fetch_that_never_works_loses_nothing(ending, trial, outage, monkeypatch, tmp_path):
-    set_limit(monkeypatch, "MAX_BACKLOG", 2 if ending == "overflow" else 100)
-    run(callbacks := logger_callbacks(upload_every=0.05), trial, [3, 4, 5])
+def test_a_fetch_that_never_works_loses_nothing(ending, trial, outage):
+    ids = list(range(3, 10_004 if ending == "overflow" else 6))  # Up to 10,000 may wait.
+    run(callbacks := logger_callbacks(upload_every=0.05), trial, ids)
     if ending == "overflow":
         callbacks[0].on_step_end(0, [trial])
-        wait_until_stored(trial, [3, 4, 5], "continued_*")
+        wait_until_stored(trial, ids, "continued_*")
     end(callbacks, trial) if ending == "trial" else end_experiment(callbacks, [trial])
     assert logged_ids(trial.path) == [[1, 2]] * 3
     (continued,) = Path(trial.path).glob("continued_*")
-    assert logged_ids(continued) == [[3, 4, 5]] * 3
+    assert logged_ids(continued) == [ids] * 3
 
 
 @pytest.mark.parametrize("while_it_runs", [True, False])
@@ -183,7 +182,7 @@ def test_rows_that_only_tunes_staging_has_outlast_an_outage_at_the_restart(while
     outage.down = False
     del outage.get_file_info_selector
     if while_it_runs:
-        wait_for(lambda: ours[0].on_step_end(0, [trial]) or not ours[0]._runs[trial].waits_for_storage)
+        wait_for(lambda: ours[0].on_step_end(0, [trial]) or len(files.json_rows(local_copy(trial))) == 4)
     end(ours, trial)
     shutil.copytree(trial.local_path, trial.path, dirs_exist_ok=True)  # as Tune does
     assert [row["id"] for row in files.json_rows(trial.path)] == [1, 2, 3, 4]

@@ -37,12 +37,16 @@ def cluster():
     cluster.shutdown()
 
 
-def owner_of(writer):
-    return writer._role.transport._actor
+def writer_and_owner(logdir, **options):
+    """A new writer, and the one actor that it has started."""
+    before = ray.util.list_named_actors(all_namespaces=True)
+    writer = DistributedWriter(logdir, **options)
+    (new,) = (actor for actor in ray.util.list_named_actors(all_namespaces=True) if actor not in before)
+    return writer, ray.get_actor(**new)
 
 
-def pid_of_owner(writer):
-    return ray.get(owner_of(writer).__ray_call__.remote(lambda _: os.getpid()))
+def call_in(actor, function):
+    return ray.get(actor.__ray_call__.remote(lambda _: function()))
 
 
 def delay_the_sending_thread(seconds):
@@ -64,13 +68,13 @@ def test_four_workers_that_never_flush(tmp_path):
             writer.add_scalar("x", step, step)
         return ray.get_runtime_context().get_node_id()
 
-    writer = DistributedWriter(tmp_path)
+    writer, owner = writer_and_owner(tmp_path)
     nodes = ray.get([work.options(**(FAR if index % 2 else NEAR)).remote(writer, index) for index in range(4)])
     frame = read_results(tmp_path, all_rows=True)  # even before the root flushes
     for index in range(4):
         assert list(frame[f"w{index}/x"].dropna()) == list(range(50_000))
     assert len(files.event_files(tmp_path)) == 1
-    owners_node = ray.get(owner_of(writer).__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id()))
+    owners_node = call_in(owner, lambda: ray.get_runtime_context().get_node_id())
     assert owners_node == ray.get_runtime_context().get_node_id()  # On loopback, the driver may join either node.
     assert len(set(nodes)) == 2
     writer.close()
@@ -156,11 +160,11 @@ def test_calls_from_a_thread_of_the_task_are_written_before_its_result(tmp_path)
 
 
 def test_a_dead_owner_is_an_error(tmp_path):
-    writer = DistributedWriter(tmp_path)
+    writer, owner = writer_and_owner(tmp_path)
     worker = Worker.remote(writer)
     ray.get([worker.write.remote("x", 1), worker.call.remote("flush")])
-    pid = pid_of_owner(writer)
-    ray.kill(owner_of(writer))
+    pid = call_in(owner, os.getpid)
+    ray.kill(owner)
     wait_for(lambda: has_ended(pid))
     for call in (lambda: ray.get(worker.write.remote("x", 1)), lambda: writer.add_scalar("x", 1), writer.close):
         with pytest.raises(RuntimeError, match=r"owns the event file.*is dead"):
@@ -168,8 +172,8 @@ def test_a_dead_owner_is_an_error(tmp_path):
 
 
 def test_a_stalled_owner_holds_callers_back_and_then_times_out(tmp_path):
-    writer = DistributedWriter(tmp_path, timeout=2)
-    pid = pid_of_owner(writer)
+    writer, owner = writer_and_owner(tmp_path, timeout=2)
+    pid = call_in(owner, os.getpid)
     writer.add_scalar("x", 1.0, 0)
     os.kill(pid, signal.SIGSTOP)
     steps = iter(range(10**6))
@@ -194,7 +198,6 @@ def test_a_writer_made_before_ray_and_never_closed(tmp_path):
 
         @ray.remote
         def work(copy):
-            assert copy._role.has_owner
             copy.add_scalar("x", 1, 1)
 
         ray.get(work.remote(early_copy))
@@ -203,6 +206,7 @@ def test_a_writer_made_before_ray_and_never_closed(tmp_path):
     """
     done = files.run_python(code, tmp_path, ray.get_runtime_context().gcs_address)
     assert files.scalars(tmp_path) == {"x": [(n, n) for n in range(100)]}
+    assert len(files.event_files(tmp_path)) == 2  # one from before Ray, and the owner's: the task made none
     assert "failed" not in done.stderr
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import pytest
@@ -52,9 +53,7 @@ def fit(storage, callback, epochs, workers=1, validates=False, retries=1, **conf
 
 
 @pytest.fixture
-def callback(tmp_path):
-    from tune_loggers import TrainLoggerCallback
-
+def creator(tmp_path):
     class WritesWhenClosed(Logger):
         def on_result(self, result):
             pass
@@ -63,7 +62,13 @@ def callback(tmp_path):
             Path(self.logdir, "closed").touch()
 
     loggers = [*LOGGERS, examples.SqliteLogger, WritesWhenClosed]
-    creator = tf2_logger_creator_factory("logs", tmp_path, unique=False, loggers=loggers)
+    return tf2_logger_creator_factory("logs", tmp_path, unique=False, loggers=loggers)
+
+
+@pytest.fixture
+def callback(creator):
+    from tune_loggers import TrainLoggerCallback
+
     return lambda **options: TrainLoggerCallback(creator, **options)
 
 
@@ -128,23 +133,25 @@ def test_a_failed_run_and_the_count_that_the_first_release_left(callback, tmp_pa
     assert files.csv_rows(logdir)[-1]["training_iteration"] == "13"
 
 
-def test_a_restart_without_an_exception_rewinds(callback, tmp_path):
+def test_a_restart_without_an_exception_rewinds(creator, tmp_path):
     """The controller is made to restart its workers as it does for a resize or a health check."""
+    from tune_loggers import TrainLoggerCallback
 
-    class Resizing(type(callback())):
+    class Resizing(TrainLoggerCallback):
         def after_report(self, run_context, metrics, checkpoint):
             super().after_report(run_context, metrics, checkpoint)
             if metrics[0]["epoch"] == 3 and not (tmp_path / "resized").exists():
                 from ray.train.v2._internal.execution.scaling_policy import ResizeDecision
 
                 (tmp_path / "resized").touch()
-                policy = self._fit._controller._controller._scaling_policy
+                callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+                policy = next(caller._scaling_policy for caller in callers if hasattr(caller, "_scaling_policy"))
                 decisions = [ResizeDecision(num_workers=1, resources_per_worker={"CPU": 1})]
                 usual = policy.make_decision_for_running_worker_group
                 policy.make_decision_for_running_worker_group = lambda *args, **kwargs: (
                     decisions.pop() if decisions else usual(*args, **kwargs)
                 )
 
-    fit(tmp_path, Resizing(callback()._creator), 5)
+    fit(tmp_path, Resizing(creator), 5)
     assert [row["epoch"] for row in files.csv_rows(tmp_path / "logs")] == list("123345")
     assert list(read_results(tmp_path / "logs")["step"]) == [1, 2, 3, 4, 5]

@@ -12,11 +12,6 @@ from support.bus import Bus, log_over_a_lossy_bus
 from tune_loggers import DistributedWriter
 
 
-@pytest.fixture(autouse=True)
-def no_root_yet(monkeypatch):
-    monkeypatch.setattr(DistributedWriter, "_instance", None)
-
-
 @pytest.mark.slow
 def test_over_a_lossy_bus(tmp_path):
     context = multiprocessing.get_context("forkserver")  # A plain fork can crash once Ray has run here.
@@ -47,7 +42,7 @@ def test_a_bus_without_a_writer_is_an_error(tmp_path):
 
 
 def test_without_ray_or_an_active_router_it_writes_locally(tmp_path):
-    with pytest.raises(RuntimeError, match="no root writer"):
+    with pytest.raises(RuntimeError, match="no root writer"):  # No other test makes one in this process.
         DistributedWriter.get_instance()
     root = DistributedWriter.get_instance(tmp_path)
     assert DistributedWriter.get_instance() is root
