@@ -20,8 +20,8 @@ from tune_loggers.formats.params import read_params
 from tune_loggers.formats.record import AXIS, CONFIGURED, ENDED, OPENED, Record
 from tune_loggers.loggers.timeline import Position
 from tune_loggers.storage.directory import Directory
-from tune_loggers.storage.lock import process_mark
 from tune_loggers.storage.pieces import join_in_place
+from tune_loggers.storage.processes import process_mark
 
 if TYPE_CHECKING:
     from tune_loggers.formats.events.existing import ExistingEvents

@@ -30,8 +30,8 @@ from tune_loggers.loggers.description import origin_fields
 from tune_loggers.loggers.existing_logs import ExistingLogs
 from tune_loggers.loggers.timeline import Position, Restart
 from tune_loggers.storage.directory import Directory
-from tune_loggers.storage.lock import pid_namespace, process_mark
 from tune_loggers.storage.paths import is_uri
+from tune_loggers.storage.processes import pid_namespace, process_mark
 
 # A config that changes with every result would make a line of each. Then only result.json has it.
 _MAX_CONFIGS_FROM_RESULTS = 20

@@ -37,7 +37,7 @@ from tune_loggers.reading.experiment import PENDING, Experiment, RayTrial, flat_
 from tune_loggers.reading.runs import ERROR_FILE, StoredRun
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial, recorded_results
-from tune_loggers.storage.lock import is_running
+from tune_loggers.storage.processes import is_running
 
 Config = dict[str, Any]
 

@@ -1,16 +1,24 @@
-"""The local directory that a run's loggers write into."""
+"""The local directory that a run's loggers write into, and the lock by which its writers take turns."""
 
 from __future__ import annotations
 
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
+from tune_loggers.core import forks
 from tune_loggers.core.names import LOCK_FILE
-from tune_loggers.core.problems import Problems
+from tune_loggers.core.problems import Problems, raise_if_from_signal
 from tune_loggers.storage import files
-from tune_loggers.storage.lock import Lock, lock_on
 from tune_loggers.storage.paths import StrPath, local_path
+
+if sys.platform != "win32":
+    from fcntl import LOCK_EX, LOCK_UN, flock
+
+_Result = TypeVar("_Result")
 
 
 class Directory:
@@ -70,3 +78,61 @@ class Directory:
             open(temporary, "wb") as stream,
         ):
             stream.writelines(chunks)
+
+
+class Lock:
+    """Threads take turns by a lock in memory, and processes by locking ``file``, if one is given.
+
+    The thread whose turn it is may come in again, so a signal handler that logs never waits for the call
+    that it interrupted. Where a file cannot be locked, logging goes on without.
+    """
+
+    def __init__(self, file: str | None) -> None:
+        self._file = None if sys.platform == "win32" else file
+        self.after_fork()
+        forks.watchers.add(self)
+
+    def after_fork(self) -> None:
+        self._threads = threading.RLock()
+        self._descriptor: int | None = None
+
+    def holding(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Call ``action`` in this thread's turn."""
+        with self._threads:
+            if self._file is None:
+                return action(*arguments)
+            opened = None
+            try:
+                try:
+                    if self._descriptor is None:
+                        self._descriptor = opened = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
+                    flock(self._descriptor, LOCK_EX)  # Also in a handler: the call it interrupted may be waiting.
+                except OSError as error:
+                    raise_if_from_signal(error)
+                return action(*arguments)
+            finally:
+                if opened is not None:
+                    try:
+                        flock(opened, LOCK_UN)  # Closing alone would leave it locked if another thread has forked.
+                    except OSError as error:
+                        raise_if_from_signal(error)
+                    finally:
+                        self._descriptor = None
+                        os.close(opened)
+
+    def holding_if_free(self, action: Callable[[], _Result], seconds: float) -> _Result:
+        """Like `holding`, but after that long it goes ahead without, since the holder may be waiting for us."""
+        if not self._threads.acquire(timeout=seconds):
+            return action()
+        try:
+            return self.holding(action)
+        finally:
+            self._threads.release()
+
+
+_locks: WeakValueDictionary[str, Lock] = WeakValueDictionary()
+
+
+def lock_on(file: str) -> Lock:
+    """This process's one lock on a file. With two, a thread could wait for itself."""
+    return _locks.setdefault(os.path.realpath(file), Lock(file))

@@ -14,9 +14,10 @@ from pathlib import Path
 
 from tune_loggers.core import forks
 from tune_loggers.core.names import LOCK_FILE, RECORD_FILE
+from tune_loggers.storage.directory import lock_on
 from tune_loggers.storage.location import Location
-from tune_loggers.storage.lock import lock_on, process_mark
 from tune_loggers.storage.paths import safe_name
+from tune_loggers.storage.processes import process_mark
 from tune_loggers.storage.upload_state import UploadState, signature_of
 
 

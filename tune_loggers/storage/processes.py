@@ -1,0 +1,49 @@
+"""Tell whether the process that wrote a run, or used a local copy, is still running."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import lru_cache
+
+from tune_loggers.core import forks
+from tune_loggers.core.problems import ignoring
+
+
+def process_mark(pid: int) -> str | None:
+    """What tells a running process from any other that has had its id, or None if none has that id now."""
+    return _own_mark(pid) if pid == forks.pid else _read_mark(pid)
+
+
+@lru_cache(maxsize=1)
+def pid_namespace() -> str | None:
+    """Two processes with the same one, on Linux, mean the same by a process id. Containers each have their own."""
+    with ignoring(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{boot.read(8)}.{os.stat('/proc/self/ns/pid').st_ino}"
+    return None
+
+
+def is_running(pid: object, mark: object, namespace: object) -> bool | None:
+    """Whether the process that had this id, mark and namespace still runs. None where that cannot be seen from here."""
+    own = pid_namespace()
+    if not (own and type(pid) is int and isinstance(mark, str) and mark.startswith(own.partition(".")[0])):
+        return None
+    # Earlier records name no namespace. Where /proc hides other users' processes, a mark is empty.
+    now = process_mark(pid) if namespace in (own, None) else ""
+    return None if now == "" else now == mark
+
+
+def _read_mark(pid: int) -> str | None:
+    if sys.platform == "win32":  # There, os.kill would end the process.
+        return "" if pid == forks.pid else None
+    with ignoring(OSError), open(f"/proc/{pid}/stat") as stat, open("/proc/sys/kernel/random/boot_id") as boot:
+        state, *fields = stat.read().rpartition(")")[2].split()
+        return None if state == "Z" else f"{boot.read(8)}.{fields[18]}"  # the boot, and the process's start time
+    try:
+        os.kill(pid, 0)
+    except (OSError, OverflowError) as error:
+        return "" if isinstance(error, PermissionError) else None
+    return ""
+
+
+_own_mark = lru_cache(maxsize=1)(_read_mark)  # It is slow to read in a process with many threads.
