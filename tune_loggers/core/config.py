@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import pickle
 from enum import Enum
 from functools import cached_property
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from tune_loggers.core.json_text import to_json, to_params_json
@@ -49,31 +48,41 @@ class _Fingerprint:
     """
 
     def __init__(self, given: Any) -> None:
-        # Pickle's memo: what is in here is written as its number, without a call of Python code.
-        self._known: _Memo = {id(tuple): (0, tuple)}
-        self._pickle(given, learn_into=self._known)
-        self._bytes = self._pickle(given, learn_into={})
+        self._constants: _Memo = {id(tuple): (0, tuple)}
+        self._idle: list[_Pickler] = []  # One is taken out while it works, since a signal handler may log meanwhile.
+        first = _Pickler(self._constants)
+        first.dumps(given)
+        self._constants = first.constants
+        self._bytes = _Pickler(self._constants).dumps(given)
 
     def matches(self, given: Any) -> bool:
-        return self._bytes is not None and self._pickle(given, learn_into={}) == self._bytes
-
-    def _pickle(self, given: Any, learn_into: _Memo) -> bytes | None:
-        try:
-            pickler = _Pickler(output := io.BytesIO())
-            pickler.fast = True  # It need not remember which other parts are the same object.
-            pickler.memo, pickler.constants = self._known, learn_into
-            pickler.dump(given)
-        except Exception as error:  # such as for a config that is nested too deeply
-            raise_if_from_signal(error)
-            return None
-        return output.getvalue()
+        pickler = self._idle.pop() if self._idle else _Pickler(self._constants)
+        if self._bytes is None or pickler.dumps(given) != self._bytes:
+            return False
+        self._idle.append(pickler)
+        return True
 
 
 class _Pickler(pickle.Pickler):
     """Writes what is not plain data as it would be logged, so that none of the user's objects is pickled."""
 
-    #: Collects the classes and enum members, which are the same objects in every copy of a config.
-    constants: _Memo
+    def __init__(self, constants: _Memo) -> None:
+        """Each of the ``constants`` is written as its number, without a call of Python code."""
+        self._chunks: list[bytes] = []
+        super().__init__(SimpleNamespace(write=self._chunks.append))
+        self.fast = True  # It need not remember which other parts are the same object.
+        self.memo = constants
+        #: With the classes and enum members met since, which are the same objects in every copy of a config.
+        self.constants = constants.copy()
+
+    def dumps(self, value: Any) -> bytes | None:
+        self._chunks.clear()
+        try:
+            self.dump(value)
+        except Exception as error:  # such as for a config that is nested too deeply
+            raise_if_from_signal(error)
+            return None
+        return b"".join(self._chunks)
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is FunctionType:  # A lambda is another object in each result that a worker sends.

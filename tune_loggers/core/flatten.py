@@ -7,21 +7,26 @@ around each float) is done once per `Shape`. Values are read afresh from every r
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import orjson
 
 from tune_loggers.core.config import Config
 from tune_loggers.core.json_text import integer_text
-from tune_loggers.core.names import CONFIG, DONE, ITERATION, SINCE_RESTORE, STEP_KEYS
+from tune_loggers.core.names import CONFIG, STEP_KEYS
 from tune_loggers.core.values import MAX_DEPTH, MAX_KEYS, Simplifier, describe, unused_name, valid_text
 
 _Plan = TypeVar("_Plan")
 
-_MAX_CACHED_LEAVES = 50_000
+_MAX_CACHED_KEYS = 50_000
 _MAX_PLANS = 16
+
+# The marks in an outline; see `_walk`.
+_DICT, _OTHER, _END = object(), object(), object()
 
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
 _LETTER_U = ord("u")
@@ -32,7 +37,8 @@ _NUMBER_TYPES: set[type] = {float, int}
 _NARROW_FLOATS: set[type] = set()
 
 
-class Leaf(NamedTuple):
+@dataclass(slots=True)
+class Leaf:
     """One value's place: ``row.numbers[slot]`` if it is a number, else ``row.others[slot]``."""
 
     tag: str
@@ -44,21 +50,18 @@ class Leaf(NamedTuple):
 class Shape:
     """The keys of a result, and which of them hold numbers."""
 
-    def __init__(self, outline: Sequence[Any]) -> None:
+    def __init__(self, outline: list[Any]) -> None:
+        self.outline = outline
         self.notes: list[str] = []
         self.leaves: list[Leaf] = []
         self.number_count = 0
         self.has_odd_keys = False
-        self._outline = list(reversed(outline))
         #: The nested keys, with each leaf's position in ``leaves`` as its value.
-        self.tree = self._read_dict(())
+        self.tree = self._read_dict((), deque(outline))
         self._rename_clashes()
         self.by_tag = {leaf.tag: leaf for leaf in self.leaves}
         #: The best of the automatic step keys that it has, or "".
         self.step_key = next((key for key in STEP_KEYS if key in self.by_tag), "")
-        counters = map(self.by_tag.get, (self.step_key, ITERATION, SINCE_RESTORE, DONE))
-        #: Takes those four from a list of the numbers, the other values, and a None that stands for any it lacks.
-        self.pick_counters = itemgetter(*(self.position(leaf) if leaf else -1 for leaf in counters))
         self._shared: dict[tuple[Any, ...], Any] = {}
 
     def shared(self, prepare: Callable[..., _Plan], *settings: Hashable) -> _Plan:
@@ -75,19 +78,18 @@ class Shape:
         """Where a leaf is in a list of the numbers followed by the other values."""
         return leaf.slot if leaf.is_number else self.number_count + leaf.slot
 
-    def _read_dict(self, parent: tuple[str, ...]) -> dict[str, Any]:
+    def _read_dict(self, parent: tuple[str, ...], outline: deque[Any]) -> dict[str, Any]:
         tree: dict[str, Any] = {}
-        for given in self._outline.pop():
+        while (given := outline.popleft()) is not _END:
             # A subclass of str equals its text, and so shares this shape with results that use the text.
             key = valid_text(given) if isinstance(given, str) else ""
             self.has_odd_keys = self.has_odd_keys or not isinstance(given, str) or key != given
             path = (*parent, key)
-            is_number = not self._outline or self._outline[-1] != self.number_count
-            if not is_number:
-                self._outline.pop()
-                if self._outline and type(self._outline[-1]) is tuple:
-                    tree[key] = self._read_dict(path)
-                    continue
+            mark = outline.popleft() if outline[0] is _DICT or outline[0] is _OTHER else None
+            if mark is _DICT:
+                tree[key] = self._read_dict(path, outline)
+                continue
+            is_number = mark is None
             slot = self.number_count if is_number else len(self.leaves) - self.number_count
             tree[key] = len(self.leaves)
             self.leaves.append(Leaf("/".join(path) or "(empty)", path, is_number, slot))
@@ -100,12 +102,12 @@ class Shape:
             return
         claimed = set()
         # The most deeply nested value keeps the tag, whatever the order of the keys.
-        for index, leaf in sorted(enumerate(self.leaves), key=lambda e: (-len(e[1].path), e[1].path)):
+        for leaf in sorted(self.leaves, key=lambda leaf: (-len(leaf.path), leaf.path)):
             if leaf.tag in claimed:
                 tag = unused_name(leaf.tag, taken)
                 taken.add(tag)
-                self.leaves[index] = leaf._replace(tag=tag)
                 self.notes.append(f"Two keys flatten to {leaf.tag!r}; the less nested is logged as {tag!r}.")
+                leaf.tag = tag
             claimed.add(leaf.tag)
 
 
@@ -167,7 +169,7 @@ class Row:
                 joined = orjson.dumps(exact, option=_NUMPY)
             texts = joined[1:-1].split(b",") if self.numbers else []
             # orjson spells the non-finite ones "null", and no finite number has a "u".
-            self._texts = texts, _respell(texts, self.numbers, joined.count(b"u")) if _LETTER_U in joined else {}
+            self._texts = texts, _respell(texts, self.numbers, joined) if _LETTER_U in joined else {}
         return self._texts
 
     def get(self, tag: str) -> Any:
@@ -188,11 +190,11 @@ class Row:
                 yield leaf.tag, (self.numbers if leaf.is_number else self.others)[leaf.slot]
 
 
-def _respell(texts: list[bytes], numbers: list[Any], count: int) -> dict[int, bytes]:
-    """Give ``count`` nulls among the texts their JSON spelling, and return their CSV spelling."""
+def _respell(texts: list[bytes], numbers: list[Any], joined: bytes) -> dict[int, bytes]:
+    """Give the nulls among the texts their JSON spelling, and return their CSV spelling."""
     in_csv, slot = {}, 0
-    for _ in range(count):
-        slot = texts.index(b"null", slot)
+    for up_to_null in joined.split(b"u")[:-1]:
+        slot += up_to_null.count(b",")
         if math.isnan(numbers[slot]):
             texts[slot], in_csv[slot] = b"NaN", b"nan"
         else:
@@ -216,7 +218,7 @@ def flatten(result: Mapping[Any, Any]) -> Row:
         others: list[Any] = []
         try:
             _walk(result, outline, numbers, others, MAX_DEPTH)
-            if not (shape := _shapes[tuple(outline)]).has_odd_keys:
+            if not (shape := _shapes.of(outline)).has_odd_keys:
                 return Row(shape, numbers, others)
         except _IrregularError:
             pass
@@ -259,40 +261,40 @@ def flatten_plain(plain: dict[str, Any]) -> Row:
     numbers: list[Any] = []
     others: list[Any] = []
     _walk(plain, outline, numbers, others, None)
-    return Row(_shapes[tuple(outline)], numbers, others)
+    return Row(_shapes.of(outline), numbers, others)
 
 
 def _walk(mapping: dict[Any, Any], outline: list[Any], numbers: list[Any], others: list[Any], room: int | None) -> None:
-    """Collect the values, and outline the structure at almost no cost per number.
+    """Collect the values, and an outline from which `Shape` can rebuild the tree.
 
-    The outline has a tuple of keys for each dict and, before each value that is not a number, the
-    count of numbers so far. That is enough for `Shape` to rebuild the tree. ``room`` is how many levels of
-    dicts are still allowed. It is None for plain data, which is known to be within the limits.
+    The outline has each key, a mark after it unless its value is a number, and a mark at the end of each dict.
+    ``room`` is how many levels of dicts are still allowed. It is None for plain data, which is within the limits.
     """
     if room is not None:
         if not room or len(outline) + len(mapping) > MAX_KEYS:
             raise _IrregularError
         room -= 1
-    outline.append(tuple(mapping))
-    for value in mapping.values():
-        if type(value) in _NUMBER_TYPES:
+    for key, value in mapping.items():
+        outline.append(key)
+        if type(value) is float or type(value) in _NUMBER_TYPES:
             numbers.append(value)
+        elif type(value) is dict:
+            outline.append(_DICT)
+            _walk(value, outline, numbers, others, room)
         elif type(value) in _NARROW_FLOATS:
             numbers.append(float(value))
-        elif type(value) is dict:
-            outline.append(len(numbers))
-            _walk(value, outline, numbers, others, room)
         elif type(value) is bool or value is None or (type(value) is str and value.isascii()) or room is None:
-            outline.append(len(numbers))
+            outline.append(_OTHER)
             others.append(value)
         elif type(plain := _plain(value)) in _NUMBER_TYPES:
             numbers.append(plain)
+        elif type(plain) is dict:
+            outline.append(_DICT)
+            _walk(plain, outline, numbers, others, room)
         else:
-            outline.append(len(numbers))
-            if type(plain) is dict:
-                _walk(plain, outline, numbers, others, room)
-            else:
-                others.append(plain)
+            outline.append(_OTHER)
+            others.append(plain)
+    outline.append(_END)
 
 
 def _plain(value: Any) -> Any:
@@ -324,17 +326,24 @@ def to_tf_values(result: Mapping[Any, Any], path: Sequence[str] = ()) -> list[tu
     return [("/".join([*prefix, tag]), value) for tag, value in values if isinstance(value, (int, float))]
 
 
-class _Shapes(dict[tuple[Any, ...], Shape]):
+class _Shapes:
     """Shapes by outline, bounded by their total size."""
 
-    _leaves = 0
+    def __init__(self) -> None:
+        self._by_outline: dict[tuple[Any, ...], Shape] = {}
+        self._latest_by_length: dict[int, Shape] = {}  # Comparing with one outline is quicker than hashing it.
+        self._size = 0
 
-    def __missing__(self, outline: tuple[Any, ...]) -> Shape:
-        if self._leaves > _MAX_CACHED_LEAVES:
-            self.clear()
-            self._leaves = 0
-        shape = self[outline] = Shape(outline)
-        self._leaves += len(shape.leaves) + len(outline) + 10
+    def of(self, outline: list[Any]) -> Shape:
+        shape = self._latest_by_length.get(len(outline))
+        if shape is not None and shape.outline == outline:
+            return shape
+        if (shape := self._by_outline.get(key := tuple(outline))) is None:
+            if self._size > _MAX_CACHED_KEYS:
+                self._by_outline, self._latest_by_length, self._size = {}, {}, 0
+            shape = self._by_outline[key] = Shape(outline)
+            self._size += len(outline) + 10
+        self._latest_by_length[len(outline)] = shape
         return shape
 
 
@@ -347,16 +356,15 @@ class Plans(dict[Shape, _Plan]):
     def __init__(self, prepare: Callable[[Shape], _Plan]) -> None:
         self._prepare = prepare
 
-    def __missing__(self, shape: Shape) -> _Plan:
+    def add(self, shape: Shape) -> _Plan:
         if len(self) >= _MAX_PLANS:
             del self[next(iter(self))]
         plan = self[shape] = self._prepare(shape)
         return plan
 
 
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """A function that takes those items from a list, at C speed."""
-    first = positions[0] if positions else 0
-    if list(positions) == list(range(first, first + len(positions))):
-        return itemgetter(slice(first, first + len(positions)))
-    return itemgetter(*positions)
+def picker(positions: Sequence[int], length: int | None = None) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """A function that takes those items from a list, at C speed. It is quicker if the list's ``length`` is known."""
+    if len(positions) == length and list(positions) == list(range(length)):
+        return tuple
+    return itemgetter(*positions) if len(positions) > 1 else lambda items: tuple(items[at] for at in positions)

@@ -108,7 +108,9 @@ def count_elements(value: Any) -> int:
     if type(value) is not list and type(value) is not dict:
         return int(getattr(value, "size", 1))
     items = value.values() if type(value) is dict else value
-    return len(items) if SINGLE_TYPES.issuperset(map(type, items)) else sum(map(count_elements, items))
+    if SINGLE_TYPES.issuperset(map(type, items)):
+        return len(items)
+    return sum([1 if type(item) in SINGLE_TYPES else count_elements(item) for item in items])
 
 
 class Simplifier:
@@ -124,7 +126,7 @@ class Simplifier:
     def plain(self, value: Any, path: str = "", depth: int = 0) -> Any:
         """A plain copy of ``value``. Arrays are not copied, and nothing is raised."""
         kind = type(value)
-        if value is None or kind is float or kind is bool:
+        if value is None or kind is float or kind is bool or (kind is int and abs(value) < MAX_DECIMAL_INT):
             return value
         if depth <= 1:
             self._budget = MAX_TEXT_ELEMENTS  # per top-level key: one huge value spares the others

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tune_loggers.core.flatten import Plans, Row, Shape, flatten_plain
 from tune_loggers.core.json_text import to_json
@@ -19,7 +20,8 @@ from tune_loggers.loggers.base import Logger
 from tune_loggers.loggers.run import Run
 
 
-class _Columns(NamedTuple):
+@dataclass(slots=True)
+class _Columns:
     """The columns that a shape of result fills. A row's cells are its numbers, and then its other values."""
 
     positions: dict[str, int]
@@ -62,29 +64,28 @@ class CSVLogger(Logger):
     _on_unpickled = on_open
 
     def on_row(self, row: Row) -> None:
-        (positions, others, has_numbers, is_whole, has_fieldnames, has_config), order = self.__plans[row.shape]
-        if has_fieldnames and self.__fix_columns(row.get(CSV_FIELDNAMES)):
+        columns, order = self.__plans.get(row.shape) or self.__plans.add(row.shape)
+        if columns.has_fieldnames and self.__fix_columns(row.get(CSV_FIELDNAMES)):
             return CSVLogger.on_row(self, row)
-        texts, non_finite = row.texts()
-        cells = texts.copy()
-        if non_finite:
-            for index, text in non_finite.items():
-                cells[index] = text
-        size = 64 * len(cells)  # roughly their memory
-        for name, tag, slot in others:
-            cell = self.__cell(name, _setting(row, tag) if slot is None else row.for_text[slot])
-            size += 64 + len(cell)
-            cells.append(cell)
+        cells, non_finite = row.texts()
+        size, is_blank = 64 * len(cells), not columns.has_numbers  # The size is roughly their memory.
+        if columns.others or non_finite:
+            others = [
+                self.__cell(name, _setting(row, tag) if slot is None else row.for_text[slot])
+                for name, tag, slot in columns.others
+            ]
+            cells = cells + others  # a new list, since other loggers share the texts
+            for slot, text in non_finite.items():
+                cells[slot] = text
+            size, is_blank = size + 64 * len(others) + sum(map(len, others)), is_blank and not any(others)
         if self.__kinds.unrecorded:
             self.__kinds.record()
             self.__plans.clear()  # New plans check whether a column of text now holds numbers.
-        if has_numbers or any(cells[len(texts) :]):
-            self.__axis.follow(row, row.step_key in positions, ITERATION in positions)
-        else:  # Readers do not count a blank row.
-            is_whole = False
-        if not is_whole or (has_config and row.config is None):  # The record lacks a config that is no mapping.
+        if not is_blank:  # Readers do not count a blank row.
+            self.__axis.follow(row, row.step_key in columns.positions, ITERATION in columns.positions)
+        # The record lacks a config that is no mapping.
+        if is_blank or not columns.is_whole or (columns.has_config and row.config is None):
             self.__record_partial()
-        cells.append(b"")
         self.__file.send((order, cells), size)
 
     def flush(self) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from orjson import dumps
 
@@ -19,9 +20,10 @@ from tune_loggers.loggers.run import Run
 _SIMPLE = frozenset({str, bool, type(None)})
 
 
-class _Template(NamedTuple):
+@dataclass(slots=True)
+class _Template:
     line: bytes  # keys and punctuation, with %b for each value
-    pick: Callable[[Sequence[bytes]], Sequence[bytes]]
+    pick: Callable[[Sequence[bytes]], tuple[bytes, ...]]
     config_position: int
 
 
@@ -46,13 +48,13 @@ class JsonLogger(Logger):
     _on_unpickled = on_open
 
     def on_row(self, row: Row) -> None:
-        template, pick, config_position = self.__templates[row.shape]
+        template = self.__templates.get(row.shape) or self.__templates.add(row.shape)
         texts = row.texts()[0]
         if row.others:
             texts = texts + [dumps(value) if type(value) in _SIMPLE else to_json(value) for value in row.for_text]
             if row.config is not None:
-                texts[config_position] = row.config.json
-        line = template % tuple(pick(texts))
+                texts[template.config_position] = row.config.json
+        line = template.line % template.pick(texts)
         self.__axis.follow(row, True, True)
         self.__file.send(line, len(line))
 
@@ -78,4 +80,4 @@ def _template(shape: Shape) -> _Template:
 
     line = spell({key: child for key, child in shape.tree.items() if key != CSV_FIELDNAMES}) + b"\n"
     config = shape.by_tag.get(CONFIG)
-    return _Template(line, picker(positions), shape.position(config) if config else -1)
+    return _Template(line, picker(positions, len(shape.leaves)), shape.position(config) if config else -1)

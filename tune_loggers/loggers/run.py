@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -38,7 +39,7 @@ _Failures = list[tuple[str, Exception | None]]
 starting: ContextVar[tuple[Run, Options] | None] = ContextVar("starting", default=None)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Member:
     """What a run keeps for each `Logger`."""
 
@@ -50,6 +51,25 @@ class _Member:
     position: Position
     #: The name under which the record counts its rows, if it is a built-in logger.
     file: str = ""
+
+
+class _Group:
+    """Loggers that have one step key and have been given the same results, and so can share each row."""
+
+    def __init__(self, members: list[_Member]) -> None:
+        self.loggers = [member.logger for member in members]
+        self.files = [member.file for member in members]
+        self.step_key = members[0].options.step_key
+        self.position = copy(members[0].position)  # Loggers outside the group stay where they are.
+        for member in members:
+            member.position = self.position
+
+
+def _in_groups(members: list[_Member]) -> list[_Group]:
+    by_position: dict[Position, list[_Member]] = {}
+    for member in members:
+        by_position.setdefault(member.position, []).append(member)
+    return list(map(_Group, by_position.values()))
 
 
 #: Some loggers, then those of them that take rows, and those that take the result as it is.
@@ -103,6 +123,8 @@ class Run:
         self._loggers: list[Any] = []
         self._members: dict[int, _Member] = {}  # by the logger's id, since a logger need not be hashable
         self._sorted_loggers: _SortedLoggers = [], [], []
+        self._grouped: list[_Member] = []
+        self._groups: list[_Group] = []
         self._first_positions: dict[str | None, Position] = {}  # by step key
         self._busy_in: int | None = None  # the process's id during `locked`, so that a forked child is not busy
         self._queued: deque[tuple[Result, list[_Member]]] = deque()
@@ -170,26 +192,18 @@ class Run:
             self._open_again()
             if self.position.restart is self._restart:
                 self._restart = Restart()
-        if not members or (row := self._flatten(result)) is None:
-            return
+        if members != self._grouped:
+            self._groups, self._grouped = _in_groups(members), members
         failures: _Failures = []  # They are reported last, since under strict=True that raises.
-        before = members[0].position
-        after = self.position = self._place(row, members, failures)
-        in_step, apart = [], []
-        for member in members:  # All move on before any writes, so that a signal handler finds them in step.
-            if member.position is before:
-                member.position = after
-                in_step.append(member.logger)
-            else:
-                apart.append(member)
-        for logger in in_step:
-            try:
-                logger.on_row(row)
-            except Exception as error:
-                raise_if_from_signal(error)
-                failures.append((f"{type(logger).__name__} could not log a result", error))
-        if apart:  # They have another step key, or have been given other results, and so need a row of their own.
-            self._write(result, apart)
+        for group in self._groups:
+            if (row := self._row_for(group, result, failures)) is None:
+                return
+            for logger in group.loggers:
+                try:
+                    logger.on_row(row)
+                except Exception as error:
+                    raise_if_from_signal(error)
+                    failures.append((f"{type(logger).__name__} could not log a result", error))
         if self.directory.was_deleted:
             self._open_again()
             self._params.write_again()
@@ -201,7 +215,8 @@ class Run:
         for failure in failures:
             self.problems.report(*failure)
 
-    def _flatten(self, result: Result) -> Row | None:
+    def _row_for(self, group: _Group, result: Result, failures: _Failures) -> Row | None:
+        """Flatten the result, give it its step, and record a new config or a restart that comes with it."""
         try:
             row = flatten_apart_from_config(result, self._config_in_results)
         except Exception as error:
@@ -212,22 +227,21 @@ class Run:
         if row.config is not None:
             self._config_in_results = row.config
             self.record.configured(row.config, by_result=True)
-        return row
-
-    def _place(self, row: Row, members: list[_Member], failures: _Failures) -> Position:
-        """Give the row its step, for each of the members that stands where the first does."""
-        before, step_key = members[0].position, members[0].options.step_key
-        after = assign_step(row, before, step_key, row.config or self.config, self._restart)
+        position = self.position = group.position
         if self._late_step is not None:
-            row.step, row.stated, row.restart, after = self._late_step, False, None, before._replace()
-        elif row.restart:
-            files = [other.file for other in members if other.position is before]
-            self.record.restarted(files, row, Restart() if before.restart is self._restart else self._restart)
-        if step_key and not row.stated and self._late_step is None:
-            failures.append((f"A result has no number under step_key {step_key!r}; it keeps the last step.", None))
+            assign_step(row, copy(position), group.step_key, self.config, self._restart)
+            row.step, row.stated, row.restart = self._late_step, False, None
+        else:
+            is_announced = position.restart is not self._restart
+            assign_step(row, position, group.step_key, row.config or self.config, self._restart)
+            if row.restart:
+                self.record.restarted(group.files, row, self._restart if is_announced else Restart())
+            if group.step_key and not row.stated:
+                message = f"A result has no number under step_key {group.step_key!r}; it keeps the last step."
+                failures.append((message, None))
         if row.others:
             self._large_values.handle(row)
-        return after
+        return row
 
     @contextmanager
     def at_earlier_step(self, step: int) -> Iterator[None]:
@@ -354,18 +368,18 @@ class Run:
         self.locked(self._configure, config)
 
     def _configure(self, config: Any) -> None:
-        copy = self._copy_of(config)
-        if config is not self.given_config or copy.json != self.config.json:
-            self.given_config, self.config = config, copy
+        plain = self._copy_of(config)
+        if config is not self.given_config or plain.json != self.config.json:
+            self.given_config, self.config = config, plain
         if self._is_open:
             self.record.configured(self.config)
             self.directory.written()
 
     def _copy_of(self, config: Any) -> Config:
-        copy = Config(config)
-        for note in copy.notes:
+        plain = Config(config)
+        for note in plain.notes:
             self.problems.report(note)
-        return copy
+        return plain
 
     def write_params(self, config: Any) -> None:
         """Have the params files hold a logger's config. That is the run's, unless a subclass has replaced it."""

@@ -5,10 +5,11 @@ This is the only place that decides. The loggers read the decision from the row,
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tune_loggers.core.config import Config
 from tune_loggers.core.flatten import Row
+from tune_loggers.core.names import DONE, ITERATION, SINCE_RESTORE
 from tune_loggers.core.steps import as_step, next_step
 from tune_loggers.formats.record import CONTINUED, REPLAYED, RESET
 
@@ -32,7 +33,8 @@ class Restart:
         self.error = error
 
 
-class Position(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Position:
     """Where a logger stands: the step and counters of the last result that it was given."""
 
     has_results: bool = False
@@ -47,28 +49,30 @@ class Position(NamedTuple):
     restart: Restart | None = None
 
 
-def assign_step(row: Row, before: Position, step_key: str | None, config: Config, restart: Restart) -> Position:
-    """Fill in the row's step and restart, and return the position after it."""
-    step, iteration, count, is_done = row.shape.pick_counters([*row.numbers, *row.others, None])
-    key, stated = row.shape.step_key, True
-    # Mostly the axis stays as it is, and the counters are ordinary integers.
-    if step_key or key != before.key or type(step) is not int or not 0 < step < 2**63:
-        key, step, stated = next_step(row.get, step_key, before.key, before.step)
-    if type(iteration) is not int or not 0 <= iteration < 2**63:
-        iteration = as_step(iteration)
-    if type(count) is not int:
-        count = 0 if count is None else as_step(count) or 0
-    row.step_key, row.step, row.stated, row.iteration = key, step, stated, iteration
-    row.restart = None
-    if restart is not before.restart:
-        row.restart = _cause(before, row, config, restart.cause, count) if before.has_results else restart.cause
-        if row.restart == REPLAYED and not before.has_results:
+def assign_step(row: Row, position: Position, step_key: str | None, config: Config, restart: Restart) -> None:
+    """Fill in the row's step and restart, and move the position to that row."""
+    get, key, stated = row.get, row.shape.step_key, True
+    step = as_step(get(key))
+    if step_key or key != position.key or not step:  # Mostly the axis stays as it is.
+        key, step, stated = next_step(get, step_key, position.key, position.step)
+    iteration = step if key == ITERATION and stated else as_step(get(ITERATION))
+    since_restore = (as_step(get(SINCE_RESTORE)) or 0) if SINCE_RESTORE in row.shape.by_tag else 0
+    is_done = DONE in row.shape.by_tag and get(DONE) is True
+    row.step_key, row.step, row.stated = key, step, stated
+    row.iteration, row.restart = iteration, None
+    if restart is not position.restart:
+        row.restart = (
+            _cause(position, row, config, restart.cause, since_restore) if position.has_results else restart.cause
+        )
+        if row.restart == REPLAYED and not position.has_results:
             row.restart = CONTINUED
-    elif count == 1 or 0 < count < before.since_restore:  # Ray's own sign of a restore
-        row.restart = _cause(before, row, config, None, count)
-    iteration = before.iteration if iteration is None else iteration
-    # Position(...) would take twice as long.
-    return tuple.__new__(Position, (True, key, step, iteration, count, is_done is True, config, restart))
+    elif since_restore == 1 or 0 < since_restore < position.since_restore:  # Ray's own sign of a restore
+        row.restart = _cause(position, row, config, None, since_restore)
+    position.has_results, position.key, position.step = True, key, step
+    position.since_restore, position.is_done = since_restore, is_done
+    position.config, position.restart = config, restart
+    if iteration is not None:
+        position.iteration = iteration
 
 
 def _cause(before: Position, row: Row, config: Config, announced: str | None, since_restore: int) -> str:

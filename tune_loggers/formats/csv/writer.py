@@ -34,7 +34,7 @@ _header_cell = lru_cache(maxsize=4096)(text_cell)  # Every rewrite, in every tri
 
 
 class CellOrder:
-    """Where the cell of each column is in a result's list of cells, whose last item is empty."""
+    """Where the cell of each column is in a result's list of cells."""
 
     def __init__(self, positions: dict[str, int], has_numbers: bool, ordered: bool) -> None:
         self.positions = positions
@@ -96,8 +96,11 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
             self._late.update(dict.fromkeys(new))
             late = {name: cells[order.positions[name]].decode() for name in new}
             packed = text_cell(json.dumps(late, ensure_ascii=False, separators=(",", ":")))
+            cells = [*cells, b""]
             return [packed if c == LATE_COLUMN else cells[order.positions.get(c, -1)] for c in self._columns]
-        order.pick = picker(list(map(order.positions.get, self._columns, itertools.repeat(len(cells) - 1))))
+        positions = list(map(order.positions.get, self._columns, itertools.repeat(-1)))
+        pick = picker(positions, len(cells))
+        order.pick = (lambda cells: pick([*cells, b""])) if -1 in positions else pick
         order.fitted_header = self._header
         return order.pick(cells)
 

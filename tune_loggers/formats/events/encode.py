@@ -25,28 +25,24 @@ WALL_TIME_FIELD, STEP_FIELD, SUMMARY_FIELD = b"\x09", b"\x10", b"\x2a"
 
 _MARKER = b"\xfe\xff\xfe\x7e"  # a finite float32 that is not UTF-8, so no tag contains it
 _FLOAT = struct.Struct("<f")
+_BYTES = [bytes([value]) for value in range(256)]
 _pack_time = struct.Struct("<cdc").pack
 
 
-@lru_cache(maxsize=1024)
 def varint(number: int) -> bytes:
-    """A 64-bit integer as protobuf spells it."""
-    if 0x80 <= number < 0x4000:  # most iterations, without the loop
-        return bytes((number & 0x7F | 0x80, number >> 7))
-    number &= 2**64 - 1
-    digits = bytearray()
-    while number > 0x7F:
-        digits.append(number & 0x7F | 0x80)
-        number >>= 7
-    digits.append(number)
-    return bytes(digits)
+    """A 64-bit integer as protobuf spells it: seven bits to a byte, with the eighth set in all but the last."""
+    if 0 <= number < 2**7:
+        return _BYTES[number]
+    if 0 <= number < 2**14:  # most iterations and lengths, without another call
+        return _BYTES[number & 0x7F | 0x80] + _BYTES[number >> 7]
+    return _BYTES[number & 0x7F | 0x80] + varint(number % 2**64 >> 7)
 
 
 # A result's event says where the run stood in three fields that Event does not define, and that other readers skip.
 AXIS_FIELD, ITERATION_FIELD, ROW_FIELD = 2000, 2001, 2002
 
-_AXES = {key: varint(AXIS_FIELD << 3) + varint(index) for index, key in enumerate(STEP_KEYS)}
-_BEFORE_ITERATION, _BEFORE_ROW = varint(ITERATION_FIELD << 3), varint(ROW_FIELD << 3)
+_BEFORE_ITERATION, _ROW_ALONE = varint(ITERATION_FIELD << 3), varint(ROW_FIELD << 3)
+_BEFORE_ROW = {key: varint(AXIS_FIELD << 3) + varint(index) + _ROW_ALONE for index, key in enumerate(STEP_KEYS)}
 
 
 class EventPosition(NamedTuple):
@@ -58,7 +54,7 @@ class EventPosition(NamedTuple):
 
 
 def position_fields(step_key: str, iteration: int | None, row: int) -> bytes:
-    fields = _AXES.get(step_key, b"") + _BEFORE_ROW + varint(row)
+    fields = _BEFORE_ROW.get(step_key, _ROW_ALONE) + varint(row)
     return fields if iteration is None else fields + _BEFORE_ITERATION + varint(iteration)
 
 
@@ -120,29 +116,6 @@ def around_scalar(tag: str, legacy: bool) -> tuple[bytes, bytes]:
 
 def scalar_summary(tag: str, number: Any, legacy: bool) -> bytes:
     return _FLOAT.pack(float32(number)).join(around_scalar(tag, legacy))
-
-
-class ScalarTemplate:
-    """Makes the summary of a fixed list of tags with one ``struct.pack``."""
-
-    def __init__(self, tags: Sequence[str], legacy: bool) -> None:
-        gaps = [b""]
-        for tag in tags:
-            before, after = around_scalar(tag, legacy)
-            gaps[-1] += before
-            gaps.append(after)
-        self._pack = struct.Struct("<" + "f".join(f"{len(gap)}s" for gap in gaps)).pack
-        self._fields: list[Any] = [0.0] * (2 * len(gaps) - 1)
-        self._fields[::2] = gaps
-
-    def fill(self, numbers: Sequence[Any]) -> bytes:
-        fields = self._fields.copy()  # Loggers in several threads may share this template.
-        fields[1::2] = numbers
-        try:
-            return self._pack(*fields)
-        except (OverflowError, struct.error):
-            fields[1::2] = map(float32, numbers)
-            return self._pack(*fields)
 
 
 def tensor_summary(tag: str, plugin: str, content: bytes = b"", **tensor: Any) -> bytes:

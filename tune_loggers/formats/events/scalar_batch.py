@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from operator import itemgetter
 
 import numpy as np
@@ -14,6 +15,7 @@ from tune_loggers.formats.events.records import HEADER_SIZE, OVERHEAD, header, m
 
 _OPENING = np.dtype([("wall_time_field", "S1"), ("wall_time", "<f8"), ("step_field", "S1")])
 _read_length = struct.Struct("<Q").unpack_from
+_step_bytes = lru_cache(maxsize=1024)(varint)  # Many tags share each step.
 
 
 def scalar_head(tag: str) -> bytes:
@@ -33,7 +35,7 @@ def scalar_records(scalars: Sequence[tuple[bytes, float, int, float]]) -> bytes:
     openings["wall_time"] = np.fromiter(wall_times, "<f8", len(scalars))
     with np.errstate(over="ignore"):
         floats = np.fromiter(values, "<f8", len(scalars)).astype("<f4")
-    fields = zip(openings.view("V10").tolist(), map(varint, steps), heads, floats.view("V4").tolist(), strict=True)
+    fields = zip(openings.view("V10").tolist(), map(_step_bytes, steps), heads, floats.view("V4").tolist(), strict=True)
     return _framed(list(map(b"".join, fields)))
 
 

@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import struct
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 from tune_loggers.core.flatten import Leaf, Plans, Row, Shape, picker
 from tune_loggers.core.names import NOT_PLOTTED
 from tune_loggers.core.options import Globs, Options, TagFilter
 from tune_loggers.core.problems import Problems
-from tune_loggers.formats.events.encode import ScalarTemplate, scalar_summary, text_summary
+from tune_loggers.formats.events.encode import around_scalar, float32, scalar_summary, text_summary
 
 _OLD_STYLE_PLUGINS = {"simple_value": "scalars", "histo": "histograms", "image": "images", "audio": "audio"}
 
 
-class _Plan(NamedTuple):
-    tags: list[str]
-    scalars: ScalarTemplate
-    pick: Callable[[Sequence[Any]], Sequence[Any]]
-    others: list[Leaf]
+class _Plan:
+    """Makes the summary of a shape's numbers with one ``struct.pack``, and lists its other values."""
+
+    def __init__(self, numbers: list[Leaf], tags: list[str], others: list[Leaf], legacy: bool) -> None:
+        self.numbers, self.tags, self.others = numbers, tags, others
+        #: What is packed: the bytes around the floats, with a place for each float between them.
+        self._fields: list[Any] = [b""]
+        for tag in tags:
+            before, after = around_scalar(tag, legacy)
+            self._fields[-1] += before
+            self._fields += 0.0, after
+        self._pack = struct.Struct("<" + "f".join(f"{len(around)}s" for around in self._fields[::2])).pack
+        self._pick = picker([leaf.slot for leaf in numbers])
+
+    def scalars(self, numbers: list[Any]) -> bytes:
+        fields = self._fields.copy()  # Runs in other threads share the plan.
+        fields[1::2] = self._pick(numbers)
+        try:
+            return self._pack(*fields)
+        except (OverflowError, struct.error):
+            fields[1::2] = map(float32, fields[1::2])
+            return self._pack(*fields)
 
 
 def _usual_plan(shape: Shape, include: Globs, exclude: Globs, prefix: str, legacy: bool) -> _Plan:
@@ -28,7 +45,7 @@ def _usual_plan(shape: Shape, include: Globs, exclude: Globs, prefix: str, legac
     numbers = [leaf for leaf in leaves if leaf.is_number]
     tags = [prefix + leaf.tag for leaf in numbers]
     others = [leaf for leaf in leaves if not leaf.is_number]
-    return _Plan(tags, ScalarTemplate(tags, legacy), picker([leaf.slot for leaf in numbers]), others)
+    return _Plan(numbers, tags, others, legacy)
 
 
 class Summaries:
@@ -43,8 +60,8 @@ class Summaries:
         self._texts: dict[str, str] = {}
 
     def of_row(self, row: Row) -> bytes:
-        plan = self._plans[row.shape]
-        summary = plan.scalars.fill(plan.pick(row.numbers))
+        plan = self._plans.get(row.shape) or self._plans.add(row.shape)
+        summary = plan.scalars(row.numbers)
         if plan.others:
             summary += b"".join([self._other(leaf.tag, row.others[leaf.slot]) for leaf in plan.others])
         return summary
@@ -68,7 +85,7 @@ class Summaries:
         if set(map(self._plugins.setdefault, plan.tags, repeat("scalars"))) <= {"scalars"}:
             return plan
         tags = [self._tag(tag.removeprefix(self._prefix), "scalars") for tag in plan.tags]
-        return plan._replace(tags=tags, scalars=ScalarTemplate(tags, options.legacy_scalars))
+        return _Plan(plan.numbers, tags, plan.others, options.legacy_scalars)
 
     def _other(self, key: str, value: Any) -> bytes:
         if value is None:
