@@ -23,8 +23,8 @@ GIVEN = {"Row": ["get", "items"], "Run": ["options_for", "warn"]}
 
 INTRODUCTION = """# API reference
 
-Import every name from `tune_loggers`; its submodules are not public. This page has each signature and purpose, and
-`help()` describes every argument. The logging options are under [Logging](logging.md#options).
+Import every name from `tune_loggers`; its submodules are not public. `help()` describes every argument and method.
+`**options` are the [logging options](logging.md#options).
 """
 
 _FIELDS = re.compile(r"^(Args|Attributes):\n((?: {4}.*\n?)+)", re.MULTILINE)
@@ -65,30 +65,24 @@ def prose(docstring):
     return re.sub(r"^(Returns|Raises):\n {4}", r"\1: ", text, flags=re.MULTILINE).strip()
 
 
-def first_paragraph(text):
-    return " ".join(text.partition("\n\n")[0].split())
-
-
 def entry(name):
     value = getattr(tune_loggers, name)
     if name == "LOGGERS":
         return "### LOGGERS\n\nA creator's default formats: `(CSVLogger, TF2Logger)`."
-    parts = [f"### {name}", *([] if name in (*GIVEN, "Mode") else [f"`{call(name, value)}`"]), prose(value.__doc__)]
+    signature = "" if name in (*GIVEN, "Mode") else f"`{call(name, value)}`"
+    # Only this page describes the tables that questions return. The other pages explain the rest.
+    text = prose(value.__doc__)
+    text = text if name in SECTIONS["Questions and outputs"].split() else text.partition("\n\n")[0]
+    return "\n\n".join(filter(None, [f"### {name}", signature, text, ", ".join(f"`.{own}`" for own in members(name))]))
+
+
+def members(name):
     if name == "Mode":
-        parts.append(", ".join(f"`{mode.name}`" for mode in value))
-    if name in GIVEN:
-        parts.append(
-            "\n".join(f"- `.{key}`: {text}" for key, text in fields(inspect.cleandoc(value.__doc__)).items()).replace(
-                "``", "`"
-            )
-        )
-    if name != "SummaryWriter":  # Its methods are torch's and tensorboardX's.
-        own = (
-            (call(key, method) if callable(method) else key, prose(method.__doc__))
-            for key, method in methods(name).items()
-        )
-        parts.append("\n".join(f"- `.{key}`: {first_paragraph(text)}" for key, text in own))
-    return "\n\n".join(filter(None, parts))
+        return [mode.name for mode in tune_loggers.Mode]
+    if name == "SummaryWriter":  # Its methods are torch's and tensorboardX's.
+        return []
+    attributes = fields(inspect.cleandoc(getattr(tune_loggers, name).__doc__)) if name in GIVEN else {}
+    return [*attributes, *(call(key, method) if callable(method) else key for key, method in methods(name).items())]
 
 
 def page():
