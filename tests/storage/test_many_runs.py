@@ -26,18 +26,24 @@ class Gate:
     """Holds each upload of ``result.json`` until it is let through, and notes whose they are."""
 
     def __init__(self, bucket):
-        self.runs, self._passes = [], threading.Semaphore(0)
+        self.runs, self._passes, self._arrival = [], threading.Semaphore(0), threading.Condition()
         bucket.before = self._before
 
     def _before(self, request, path):
         if path.endswith("result.json"):
-            self.runs.append(path.split("/")[1])
+            with self._arrival:
+                self.runs.append(path.split("/")[1])
+                self._arrival.notify()
             assert self._passes.acquire(timeout=60)
 
     def let_through(self, count=1):
         arrived = len(self.runs)
         self._passes.release(count)
-        wait_for(lambda: count > 1 or len(self.runs) > arrived)
+        self.wait_until(lambda: count > 1 or len(self.runs) > arrived)
+
+    def wait_until(self, condition):
+        with self._arrival:
+            assert self._arrival.wait_for(condition, timeout=60)
 
 
 def creator_on(bucket, upload_every):
@@ -52,7 +58,7 @@ def test_runs_upload_side_by_side_the_oldest_first_and_a_closing_one_ahead():
         for count in range(1, POOL + 5):  # on_result returns though no upload does
             loggers.append(creator({}))
             loggers[-1].on_result({"n": 1})
-            wait_for(lambda count=count: len(gate.runs) == min(count, POOL))
+            gate.wait_until(lambda count=count: len(gate.runs) == min(count, POOL))
         names = [Path(logger.logdir).name for logger in loggers]
         (closing := threading.Thread(target=loggers[-1].close)).start()
         wait_for(lambda: any(entry.get("closed") for entry in files.record(loggers[-1].logdir, "ended")))
@@ -137,7 +143,7 @@ def test_a_round_takes_one_request_for_each_file_that_grew(by_uri, s3):
     assert is_one_request or int(pyarrow.__version__.partition(".")[0]) < 22
     rounds = []
     with tf2_logger_creator_factory("run", place, loggers=ALL, filesystem=filesystem, upload_every=1e6)({}) as logger:
-        for n in range(91 if is_one_request and by_uri else 3):  # past the first merge
+        for n in range(146 if is_one_request and by_uri else 3):  # past the first merge
             with s3.recording() as requests:
                 logger.on_result({"training_iteration": n, "n": n})
                 logger.flush()
@@ -146,6 +152,7 @@ def test_a_round_takes_one_request_for_each_file_that_grew(by_uri, s3):
             logger.flush()
     assert idle == []
     assert set(rounds[1:80]) == {3 if is_one_request else 9}
+    assert len(rounds) == 3 or max(rounds[1:]) > 3
     assert sum(rounds[1:]) <= (4 if is_one_request else 9) * len(rounds[1:])
 
 

@@ -1,6 +1,7 @@
 """Once the local copy has gone, or is out of date, nothing that is stored may be overwritten or shortened."""
 
 import itertools
+import json
 import multiprocessing
 import pickle
 import shutil
@@ -13,7 +14,7 @@ from support import files
 from support.faults import Bucket
 from support.logs import ALL
 
-from tune_loggers import SummaryWriter, tf2_logger_creator_factory
+from tune_loggers import SummaryWriter, read_results, tf2_logger_creator_factory
 
 pytestmark = pytest.mark.usefixtures("staging", "one_second")
 
@@ -197,3 +198,108 @@ def test_users_files_come_back_when_a_closed_run_with_a_new_name_goes_on(bucket)
             with open(Path(logger.logdir, "notes.txt"), "a") as stream:
                 stream.write(str(n))
     assert [data for path, data in bucket.objects.items() if path.endswith("notes.txt")] == [b"12"]
+
+
+@pytest.mark.parametrize("was_diverted", [False, True])
+@pytest.mark.parametrize("is_continued", [False, True])
+def test_logs_that_began_in_an_outage_reach_storage_after_a_kill(
+    was_diverted, is_continued, bucket, stored, staging, tmp_path
+):
+    with open_logger(bucket) as logger:
+        logger.on_result({"n": 0})
+    go_down(bucket)
+    logger.on_result({"n": 1})
+    if was_diverted:
+        come_back(bucket)
+        logger.flush()
+    logger.on_result({"n": 2})
+    shutil.copytree(staging, tmp_path / "killed")
+    uploaded = dict(bucket.objects)
+    come_back(bucket)
+    logger.close()
+    bucket.objects = uploaded
+    leave_as_after_a_kill(staging, tmp_path / "killed")
+    with open_logger(bucket, unique=not is_continued) as logger:
+        logger.on_result({"n": 3})
+    (continued,) = stored().glob("continued_*")
+    assert [row["n"] for row in files.json_rows(continued.parent)] == ([0, 3] if is_continued else [0])
+    assert [row["n"] for row in files.json_rows(continued)] == [n for _, n in files.scalars(continued)["n"]] == [1, 2]
+    assert not list(staging.iterdir())
+
+
+def test_an_earlier_releases_local_copy_goes_on_in_the_folder_that_it_had_begun(bucket, stored, staging, tmp_path):
+    with open_logger(bucket) as logger:
+        logger.on_result({"n": 0})
+    go_down(bucket)
+    logger.on_result({"n": 1})
+    come_back(bucket)
+    logger.flush()
+    logger.on_result({"n": 2})
+    shutil.copytree(staging, tmp_path / "killed", ignore=shutil.ignore_patterns("owner", "record_is_stored"))
+    uploaded, (folder,) = dict(bucket.objects), stored().glob("continued_*")
+    logger.close()
+    bucket.objects = uploaded
+    (home,) = (tmp_path / "killed").iterdir()
+    (home / "ledger.json").write_text(json.dumps({"files": {}, "garbage": [], "folder": folder.name}))
+    leave_as_after_a_kill(staging, tmp_path / "killed")
+    open_logger(bucket).close()
+    (continued,) = stored().glob("continued_*")
+    assert [[row["n"] for row in files.json_rows(path)] for path in (continued.parent, continued)] == [[0], [1, 2]]
+    assert not list(staging.iterdir())
+
+
+def test_uploads_go_on_when_a_cleaner_takes_the_files_beside_the_logs(bucket, stored, staging, warned):
+    with open_logger(bucket) as logger:
+        for n in range(3):
+            logger.on_result({"n": n})
+            logger.flush()
+            assert list(read_results("b", filesystem=bucket.filesystem)["n"]) == list(range(n + 1))
+            for path in filter(Path.is_file, staging.glob("*/*")):
+                path.unlink()
+    assert [row["n"] for row in files.json_rows(stored())] == [0, 1, 2]
+    assert (list(staging.iterdir()), warned()) == ([], [])
+
+
+def test_a_killed_run_that_the_user_has_deleted_does_not_come_back(bucket, staging, tmp_path, warned):
+    with open_logger(bucket) as logger:
+        logger.on_result({"n": 0})
+        logger.flush()
+        shutil.copytree(staging, tmp_path / "killed")
+    bucket.objects.clear()
+    leave_as_after_a_kill(staging, tmp_path / "killed")
+    with open_logger(bucket) as logger:
+        logger.on_result({"n": 1})
+    assert list(read_results("b", filesystem=bucket.filesystem)["n"]) == [1]
+    (warning,), (aside,) = warned(), staging.iterdir()
+    assert str(aside) in warning
+    assert files.json_rows(aside) == [{"n": 0}]
+
+
+@pytest.mark.parametrize("is_continued_elsewhere", [False, True])
+def test_a_users_file_that_a_kill_left_unsent_is_never_lost(is_continued_elsewhere, bucket, stored, staging, tmp_path):
+    with open_writer(bucket) as writer:
+        (path := Path(writer.logdir, "cfg.json")).write_text("first")
+        write(writer, 0)
+        writer.flush()
+        shutil.copytree(staging, tmp_path / "killed")
+    (tmp_path / "killed" / path.relative_to(staging)).write_text("other")
+    if is_continued_elsewhere:
+        with open_writer(bucket) as writer:
+            write(writer, 1)
+    leave_as_after_a_kill(staging, tmp_path / "killed")
+    open_writer(bucket).close()
+    texts = [path.read_text() for path in [stored() / "cfg.json", *staging.glob("*/cfg.json")]]
+    assert texts == (["first", "other"] if is_continued_elsewhere else ["other"])
+
+
+def test_an_event_file_that_a_kill_tore_on_a_disk_is_completed(staging, tmp_path):
+    with SummaryWriter((logdir := tmp_path / "run").as_uri()) as writer:
+        for step in (0, 1):
+            write(writer, step)
+        writer.flush()
+        shutil.copytree(staging, tmp_path / "killed")
+    for path in logdir.rglob("*tfevents*"):
+        path.write_bytes(path.read_bytes()[:-30])
+    leave_as_after_a_kill(staging, tmp_path / "killed")
+    SummaryWriter(logdir.as_uri()).close()
+    assert_has(logdir, [0, 1])

@@ -1,14 +1,16 @@
 """What uploading costs, and what a fault at any request leaves behind. Storage is in memory here."""
 
 import errno
+import multiprocessing
 import os
 import threading
 from pathlib import Path
 
 import pytest
-from pyarrow import fs
+from fsspec.implementations.local import LocalFileSystem
+from pyarrow import PythonFile, fs
 from support import examples, files
-from support.faults import Bucket
+from support.faults import Bucket, Upload
 from support.limits import set_limit
 from support.logs import ALL
 from support.waiting import wait_for
@@ -33,22 +35,66 @@ def stored(bucket):
     return list(read_results("b/run", filesystem=bucket.filesystem)["n"])
 
 
-def simulate(uploads, spared):
-    """The bytes uploaded for each stored, and the most objects at a time, when each upload adds one byte."""
-    current, cost, most = [pieces.Piece(0, 1, 0)], 1, 0
-    for count in range(2, uploads + 1):
-        merged = pieces.merged(pieces.extended(current, count, count, True), count, spared)
-        cost += sum(piece.end - piece.start for piece in set(merged) - set(current))
-        current, most = merged, max(most, len(merged))
-    return (cost + uploads) / uploads, most  # Closing uploads it all once more.
-
-
 @pytest.mark.parametrize("spared", [1, 12])
 def test_the_plan_of_a_week_with_an_upload_every_ten_seconds(spared):
-    (tenth, _), (whole, objects) = simulate(6048, spared), simulate(60_480, spared)
-    assert whole <= 5
-    assert 10 * whole <= 12 * tenth
-    assert objects <= 100
+    """Each upload adds one byte. The benchmark makes these uploads for real, which takes too long for a test."""
+    current, sent, requests, multiples = [pieces.Piece(0, 1)], 1, 1, {}
+    for uploads in range(1, 60_480):
+        merged = pieces.merged(pieces.extended(current, uploads + 1, uploads, True), uploads, spared)
+        written = set(merged) - set(current)
+        deleted = len(current) + (merged[-1].start > current[-1].start) - len(merged)
+        sent += sum(piece.end - piece.start for piece in written)
+        requests += len(written) + 3 * deleted
+        current, multiples[uploads + 1] = merged, sent / (uploads + 1) + 1  # Closing uploads it all once more.
+        assert len(current) <= 100
+        assert 3 * requests <= (4 if uploads < 1000 else 6) * (uploads + 1)  # for three formats
+    assert multiples[60_480] <= 5
+    assert 10 * multiples[60_480] <= 12 * multiples[6048]
+
+
+@pytest.mark.slow
+def test_two_processes_take_turns_and_neither_sends_what_the_other_has(tmp_path, staging, warned):
+    context, turns = multiprocessing.get_context("fork"), 100
+    sent, (ours, theirs) = context.Value("q"), context.Pipe()
+
+    class Counting(fs.FSSpecHandler):
+        def open_output_stream(self, path, metadata):
+            def store(data):
+                sent.value += len(data)
+                Path(path).write_bytes(data)
+
+            return PythonFile(Upload(store), "w")
+
+    def take_turns(numbers, pipe):
+        for n in numbers:
+            assert pipe.poll(60)
+            pipe.recv()
+            logger.on_result({"training_iteration": n, "n": n, "pad": f"{n:300}", f"key{n // 60}": 1})
+            Path(logger.logdir, "last.json").write_text(f"{n:3}")
+            with open(Path(logger.logdir, "notes.txt"), "a") as stream:
+                print(f"{n:300}", file=stream)
+            logger.flush()
+            assert (place / "run/last.json").read_text() == f"{n:3}"
+            pipe.send(None)
+
+    place, options = tmp_path / "place", {"unique": False, "loggers": ALL, "upload_every": 1e6}
+    filesystem = fs.PyFileSystem(Counting(LocalFileSystem()))
+    with tf2_logger_creator_factory("run", place, filesystem=filesystem, **options)({}) as logger:
+        (child := context.Process(target=take_turns, args=(range(1, turns, 2), theirs))).start()
+        theirs.send(None)
+        take_turns(range(0, turns, 2), ours)
+        child.join()
+        assert child.exitcode == 0
+        assert len(list(place.rglob("*.at0*"))) < 80
+        assert sorted(read_results(place, all_rows=True)["n"]) == list(range(turns))
+    logdir, numbers = place / "run", list(range(turns))
+    assert [row["n"] for row in files.json_rows(logdir)] == [int(row["n"]) for row in files.csv_rows(logdir)] == numbers
+    assert sorted(n for _, n in files.scalars(logdir)["n"]) == numbers
+    assert list(map(int, (logdir / "notes.txt").read_text().split())) == numbers
+    assert not [path for path in logdir.glob("*.at0*") if "tfevents" not in path.name]
+    # Each counts only its own uploads of a piece, so that is written twice as often. Whole files would make this 50.
+    assert sent.value <= 12 * sum(path.stat().st_size for path in logdir.iterdir())
+    assert (list(staging.iterdir()), warned()) == ([], [])
 
 
 @pytest.mark.slow
@@ -227,9 +273,9 @@ def test_a_users_file_that_cannot_be_stored_holds_up_no_log(bucket, monkeypatch,
         bucket.before = lambda request, path: None
 
 
-@pytest.mark.slow
-def test_a_logger_that_is_closed_in_the_middle_of_a_result_stores_everything(bucket, warned):
+def test_a_logger_that_is_closed_in_the_middle_of_a_result_stores_everything(bucket, warned, monkeypatch):
     """As by a signal handler that saves a checkpoint when the machine is about to be taken away."""
+    set_limit(monkeypatch, "_LOCK_SECONDS", 0.05)
 
     class Interrupted(JsonLogger):
         def on_row(self, row):

@@ -157,6 +157,23 @@ def test_results_follow_the_history_once_it_can_be_fetched(while_it_runs, trial,
     assert "wait on this machine" in warning
 
 
+def test_rows_that_a_kill_left_in_one_outage_outlast_a_restart_in_another(trial, outage, staging, tmp_path, warned):
+    shutil.copytree(trial.path, tmp_path / "history")
+    run(callbacks := logger_callbacks(), trial, [3])
+    shutil.copytree(staging, tmp_path / "killed", ignore=shutil.ignore_patterns("user-*"))
+    end(callbacks, trial)
+    shutil.rmtree(trial.path)
+    shutil.copytree(tmp_path / "history", trial.path)
+    shutil.copytree(tmp_path / "killed", staging, dirs_exist_ok=True)
+    run(callbacks := logger_callbacks(), trial, [4])
+    outage.down = False
+    end(callbacks, trial)
+    assert logged_ids(trial.path) == [[1, 2, 4]] * 3
+    (aside,) = staging.iterdir()
+    assert logged_ids(aside) == [[3, 4]] * 3
+    assert str(aside) in warned()[-1]
+
+
 @pytest.mark.parametrize("ending", ["trial", "experiment", "overflow"])
 def test_a_fetch_that_never_works_loses_nothing(ending, trial, outage):
     ids = list(range(3, 10_004 if ending == "overflow" else 6))  # Up to 10,000 may wait.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import shutil
 import stat
@@ -11,20 +12,25 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from tune_loggers.core import forks
 from tune_loggers.core.names import LOCK_FILE, RECORD_FILE
 from tune_loggers.storage.directory import lock_on
 from tune_loggers.storage.location import Location
-from tune_loggers.storage.paths import safe_name
+from tune_loggers.storage.paths import safe_name, unique_stamp
 from tune_loggers.storage.processes import process_mark
+from tune_loggers.storage.store import Store
 from tune_loggers.storage.upload_state import UploadState, signature_of
+
+_states: WeakValueDictionary[Path, UploadState] = WeakValueDictionary()
 
 
 class LocalCopy:
     """Its place follows from the stored one's, so a run that is continued on this machine finds what a kill left.
 
     Each object is one user of the copy. Between `enter` and `leave`, a marker file tells the others so.
+    One process at a time owns the stored run, and has its `state` in memory. The file ``owner`` says which.
     """
 
     def __init__(self, location: Location) -> None:
@@ -33,27 +39,66 @@ class LocalCopy:
         #: Whoever talks to storage about this directory holds it.
         self.lock = lock_on(str(self.home / "lock"))
         self._user = os.urandom(4).hex()
-        self._state_file = str(self.home / "ledger.json")
-        self._state = UploadState()
-        self._state_version: object = None
+        #: The users in one process share it. It is right only while that process is the owner.
+        self.state = _states.setdefault(self.home, UploadState())
+        self._owner_file, self._stored_mark = str(self.home / "owner"), str(self.home / "record_is_stored")
+
+    # The owner. To become that, the caller holds the lock.
 
     @property
-    def state(self) -> UploadState:
-        """Kept in memory. The saved one is read only if another user has uploaded since, as a forked child does."""
-        if (version := self._saved_version()) != self._state_version:
-            self._state, self._state_version = UploadState.load(self._state_file), version
-        return self._state
+    def has_owner(self) -> bool:
+        """False before the copy has been compared with storage, and once it has been removed."""
+        return os.path.exists(self._owner_file)
 
-    def save(self, state: UploadState) -> None:
-        """Make this the state, also for other users, and for whoever comes after a kill. The caller has the lock."""
-        state.save(self._state_file)
-        self._state, self._state_version = state, self._saved_version()
+    def own(self, state: UploadState) -> None:
+        """Become the owner, knowing what storage has."""
+        self.state.files, self.state.garbage, self.state.folder = state.files, state.garbage, state.folder
+        with open(self._owner_file, "wb") as stream:
+            stream.write(self._claim().encode())
 
-    def _saved_version(self) -> object:
-        with suppress(OSError):
-            found = os.stat(self._state_file)
-            return found.st_ino, signature_of(found)
+    def take_over(self, store: Store) -> None:
+        """Become the owner, unless this process is. Storage is asked what another has uploaded meanwhile."""
+        if self._last_claim() == self._claim():
+            return
+        self.enter(has_resumed=True)  # Somebody may have deleted the local copy.
+        if (folder := self.last_folder) is not None:
+            self.state.folder = folder
+        self.state.note_listing(store.below(self.state.folder).sizes(recursive=True), self.signatures())
+        self.own(self.state)
+
+    def _claim(self) -> str:
+        """A forked child has another process id, and a state that was made anew has another token."""
+        return f"{forks.pid}-{self.state.token} {self.state.folder}"
+
+    def _last_claim(self) -> str:
+        with suppress(FileNotFoundError), open(self._owner_file, "rb", buffering=0) as stream:
+            return stream.read().decode()
+        return ""
+
+    @property
+    def last_folder(self) -> str | None:
+        """Where below the stored directory the last owner put the files. None if there has been no owner."""
+        if claim := self._last_claim():
+            return claim.partition(" ")[2]
+        with suppress(OSError, ValueError):  # Earlier releases wrote this file in place of an owner.
+            return str(json.loads((self.home / "ledger.json").read_bytes())["folder"])
         return None
+
+    @property
+    def began_apart(self) -> bool:
+        """Whether its logs began without the stored ones: they have had no owner, or go to a folder of their own."""
+        return self.last_folder != ""
+
+    @property
+    def was_stored(self) -> bool:
+        """Whether storage has had this run's record. If it has none now, the user has deleted the run."""
+        return os.path.exists(self._stored_mark)
+
+    def mark_as_stored(self) -> None:
+        if not self.was_stored:
+            Path(self._stored_mark).touch()
+
+    # The users
 
     @property
     def _marker(self) -> Path:
@@ -76,6 +121,8 @@ class LocalCopy:
                     return True
         return False
 
+    # The files
+
     @property
     def has_logs(self) -> bool:
         """Whether loggers have written here."""
@@ -86,27 +133,33 @@ class LocalCopy:
     def changed(self) -> list[str]:
         """The names of the files that are not as they were at their last upload."""
         stored = self.state.files
-        return [name for name, found in self._signatures() if name not in stored or stored[name].signature != found]
+        return [name for name, now in self.signatures().items() if name not in stored or stored[name].signature != now]
 
-    def _signatures(self) -> Iterator[tuple[str, list[int]]]:
-        """The name and signature of each file, less temporary ones."""
-        for folder, _, names in os.walk(self.files):
-            below = folder[len(str(self.files)) + 1 :].replace(os.sep, "/")
+    def signatures(self) -> dict[str, list[int]]:
+        """The signature of each file, less temporary ones."""
+        signatures, top = {}, str(self.files)
+        for folder, _, names in os.walk(top):
+            below = folder[len(top) + 1 :].replace(os.sep, "/")
             for name in names:
                 if name == LOCK_FILE or (name.startswith(".") and name.endswith(".tmp")):
                     continue
                 with suppress(FileNotFoundError):
-                    found = os.stat(os.path.join(folder, name))
+                    found = os.stat(f"{folder}/{name}")
                     if stat.S_ISREG(found.st_mode):
-                        yield f"{below}/{name}" if below else name, signature_of(found)
+                        signatures[f"{below}/{name}" if below else name] = signature_of(found)
+        return signatures
 
-    def empty(self, keep_in: Path | None = None) -> None:
-        if keep_in:
-            shutil.copytree(self.files, keep_in)
-        shutil.rmtree(self.files, ignore_errors=True)
+    def empty(self) -> None:
+        """All files go in one step, since some that a kill left could be taken for the stored run's."""
+        discarded = self.home / f"discarded_{unique_stamp()}"
+        with suppress(FileNotFoundError):
+            self.files.rename(discarded)
         self.files.mkdir(parents=True)
+        Path(self._stored_mark).unlink(missing_ok=True)
+        shutil.rmtree(discarded, ignore_errors=True)
 
     def remove(self) -> None:
+        self.state.files, self.state.garbage, self.state.folder = {}, [], ""
         shutil.rmtree(self.home, ignore_errors=True)
 
 

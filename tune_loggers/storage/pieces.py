@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
@@ -17,22 +18,19 @@ from tune_loggers.core.names import is_event_file
 
 _PIECE = re.compile(r"(.+)\.at(\d{13})(?:-([0-9a-f]{8}))?", re.DOTALL)
 _CHUNK = 2**24
-_TOP_LEVEL = 2
-# How many pieces are merged at a time: at first, and in the first weeks of a run.
-_MERGED_WHILE_YOUNG, _MERGED_LATER = 8, 28
 # Writing a piece again costs bytes, and a new one costs three requests on S3 when it is deleted. A young file is
-# small, so it saves requests. After that many uploads it saves bytes, which keeps a long run under five times its size.
-_YOUNG_UPLOADS, _WRITES_WHILE_YOUNG, _WRITES_LATER = 1000, 10, 3
+# small, so it saves requests. After that many uploads it saves bytes, which keeps a week under five times its size.
+_YOUNG_UPLOADS, _WRITES_WHILE_YOUNG, _WRITES_LATER = 1000, 9, 3
+# At this many pieces, some are merged.
+_MERGED_WHILE_YOUNG, _MERGED_LATER = 16, 88
 _MAX_REWRITTEN_BYTES = 2**20
 
 
 class Piece(NamedTuple):
     start: int
     end: int
-    #: How often its bytes have been merged.
-    level: int = _TOP_LEVEL
-    #: How many uploads have added to it.
-    writes: int = 1
+    #: When it was first uploaded, by ``time.time``, if that was lately.
+    began: float = 0.0
 
 
 def piece_name(name: str, start: int, edition: str) -> str:
@@ -97,25 +95,22 @@ def join_in_place(directory: str) -> None:
 
 
 def extended(pieces: Sequence[Piece], end: int, uploads: int, may_rewrite: bool) -> list[Piece]:
-    """The pieces once the file has grown to ``end``, at this count of ``uploads``. One of them has to be written."""
-    last, max_writes = pieces[-1], _WRITES_WHILE_YOUNG if uploads <= _YOUNG_UPLOADS else _WRITES_LATER
-    if may_rewrite and last.level == 0 and last.writes < max_writes and last.end - last.start < _MAX_REWRITTEN_BYTES:
-        return [*pieces[:-1], Piece(last.start, end, 0, last.writes + 1)]
-    return [*pieces, Piece(last.end, end, 0)]
+    """The pieces once the file has grown to ``end``, after this many ``uploads``. The last one has to be written."""
+    last, writes = pieces[-1], _WRITES_WHILE_YOUNG if uploads < _YOUNG_UPLOADS else _WRITES_LATER
+    if may_rewrite and uploads % writes and last.end - last.start < _MAX_REWRITTEN_BYTES:
+        return [*pieces[:-1], last._replace(end=end)]
+    return [*pieces, Piece(last.end, end, time.time())]
 
 
 def merged(pieces: Sequence[Piece], uploads: int, spared: int) -> list[Piece]:
-    """The pieces after any merges that are due at this count of ``uploads``. The last ``spared`` stay as they are.
+    """The pieces after any merge that is due after this many ``uploads``. The last ``spared`` stay as they are.
 
-    Each byte is merged once on each level, so uploads stay a fixed multiple of the size. What grows with
-    the run is how many pieces are merged at a time, and that keeps their number small.
+    A merge takes the newest pieces: as many as cost the fewest bytes for the square of their number. So many small
+    ones go first, and a large one is written again only when many as large have gathered behind it.
     """
-    at_a_time = max(_MERGED_LATER, round(0.7 * uploads ** (1 / (_TOP_LEVEL + 1))))
-    split = max(len(pieces) - spared, 0)
-    older = list(pieces[:split])
-    for level in range(_TOP_LEVEL):
-        group = [piece for piece in older if piece.level == level]
-        enough = _MERGED_WHILE_YOUNG if level == 0 and uploads <= _YOUNG_UPLOADS else at_a_time
-        if len(group) >= enough and older[-1].level == level:
-            older[-len(group) :] = [Piece(group[0].start, group[-1].end, level + 1)]
-    return [*older, *pieces[split:]]
+    count = len(pieces) - spared
+    if count < (_MERGED_WHILE_YOUNG if uploads < _YOUNG_UPLOADS else _MERGED_LATER):
+        return list(pieces)
+    end = pieces[count - 1].end
+    first = min(range(count - 1), key=lambda index: (end - pieces[index].start) / (count - index) ** 2)
+    return [*pieces[:first], pieces[first]._replace(end=end), *pieces[count:]]

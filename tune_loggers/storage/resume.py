@@ -5,11 +5,11 @@ Callers hold the local copy's lock. A function that asks storage raises ``OSErro
 
 from __future__ import annotations
 
-import filecmp
 import os
+import posixpath
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from tune_loggers.storage.local_copy import LocalCopy
 from tune_loggers.storage.paths import unique_stamp
 from tune_loggers.storage.pieces import joined, whole_files
 from tune_loggers.storage.store import TEMPORARY, Store
-from tune_loggers.storage.upload_state import UploadState, has_lines, signature_of
+from tune_loggers.storage.upload_state import StoredFile, UploadState, has_lines
 
 #: Chooses the stored files to download. Those that the local copy has too are always downloaded, to be compared.
 NameFilter = Callable[[str], bool]
@@ -28,7 +28,6 @@ NameFilter = Callable[[str], bool]
 ForeignTest = Callable[[Path], bool]
 
 _PROJECTOR_ENTRY = re.compile(rb"^embeddings \{.*?(?=^embeddings \{|\Z)", re.DOTALL | re.MULTILINE)
-_LISTINGS = 3  # A merge of pieces may outdate a listing before its files have been downloaded.
 
 
 def resume_from_storage(
@@ -41,35 +40,45 @@ def resume_from_storage(
 ) -> UploadState | None:
     """Download the stored run, but for files in which the local copy, such as one that a kill left, goes further.
 
-    Local logs that do not continue the stored ones are set aside. If the copy ``is_in_use``, they cannot be: both
-    are then left as they are, and what was downloaded is returned, for a later `take_downloads`.
+    Local logs that do not continue the stored ones are set aside, unless the copy ``is_in_use`` or they began during
+    an outage. Both are then left as they are, and what was downloaded is returned, for a later `take_downloads`.
     """
-    if local.has_other_users(that_have_resumed=True) and local.state.is_known:
-        if any(map(wanted, local.state.unfetched)):  # A summary writer, say, has had no use for a logger's files.
+    if local.has_other_users(that_have_resumed=True) and local.has_owner:
+        local.take_over(store)
+        # A summary writer, say, has had no use for a logger's files.
+        if any(wanted(name) and not (local.files / name).exists() for name in local.state.files):
             fetch_missing(store, local, wanted)
         return None
     stored = _download(store, local, wanted)
-    if is_foreign and stored.files and is_foreign(_downloads(local)):
+    if is_foreign and is_foreign(_downloads(local)):
         _move_stored_aside(store, problems)
         stored = _download(store, local, wanted)
     is_another_run = not is_in_use and is_foreign and is_foreign(local.files)
     if local.has_logs and (is_another_run or not _continues(local, stored)):
-        if is_in_use:
+        if is_in_use or (local.began_apart and not is_another_run):
             return stored
-        _set_local_aside(store, local, problems)
-    take_downloads(local, stored)
+        keep_what_storage_lacks(store, local, problems, local.signatures())
+        local.empty()
+    outdated = [] if is_in_use else _outdated_users_files(local, stored)
+    keep_what_storage_lacks(store, local, problems, outdated)
+    take_downloads(local, stored, outdated)
     return None
 
 
 def fetch_missing(store: Store, local: LocalCopy, wanted: NameFilter) -> None:
     """Download the stored files that the local copy lacks, while it is in use."""
-    before = local.state
-    stored = _download(Store(store.location / before.folder) if before.folder else store, local, wanted)
-    stored.folder = before.folder
-    take_downloads(local, stored)
+    local.take_over(store)
+    stored = _download(store.below(local.state.folder), local, wanted)
+    stored.folder = local.state.folder
     # The listing may have left out subdirectories, whose pieces must not be forgotten.
-    stored.files = {name: file for name, file in before.files.items() if "/" in name} | stored.files
-    local.save(stored)
+    earlier = {name: file for name, file in local.state.files.items() if "/" in name and name not in stored.files}
+    take_downloads(local, stored)
+    local.state.files |= earlier
+
+
+def continues_stored_run(store: Store, local: LocalCopy) -> bool:
+    """Whether the local files may be uploaded over the stored ones."""
+    return _continues(local, _download(store.below(local.state.folder), local, is_ours))
 
 
 def store_unsynced(store: Store, directory: Path) -> None:
@@ -89,12 +98,13 @@ def store_unsynced(store: Store, directory: Path) -> None:
         store.put(name, partial(joined, name, [], lambda name: (directory / name).open("rb")))
 
 
-def take_downloads(local: LocalCopy, stored: UploadState) -> None:
-    """Move in each download that is missing here, or is newer. The other local files are due for upload."""
-    uploaded = {name: file.signature for name, file in local.state.files.items()}
+def take_downloads(local: LocalCopy, stored: UploadState, outdated: Container[str] = ()) -> None:
+    """Move in each download that is missing or ``outdated`` here, or goes further. The rest is due for upload."""
     for name, file in stored.files.items():
+        if not file.pieces:
+            continue
         path, download = local.files / name, _downloads(local) / name
-        if not path.exists() or _is_newer(name, download, path, uploaded.get(name)):
+        if not path.exists() or name in outdated or (is_log(name) and _length(name, download) > _length(name, path)):
             path.parent.mkdir(parents=True, exist_ok=True)
             os.replace(download, path)
             continue
@@ -102,7 +112,12 @@ def take_downloads(local: LocalCopy, stored: UploadState) -> None:
         if name == PROJECTOR_CONFIG:
             _add_missing_embeddings(download, path)
     shutil.rmtree(_downloads(local), ignore_errors=True)
-    local.save(stored)
+    local.own(stored)
+
+
+def replace_by_downloads(local: LocalCopy, stored: UploadState) -> None:
+    local.empty()
+    take_downloads(local, stored)
 
 
 def _downloads(local: LocalCopy) -> Path:
@@ -111,13 +126,6 @@ def _downloads(local: LocalCopy) -> Path:
 
 def _download(store: Store, local: LocalCopy, wanted: NameFilter) -> UploadState:
     """Put whole files into the directory of downloads, and return what storage has of each."""
-    for _ in range(_LISTINGS - 1):
-        with suppress(FileNotFoundError):
-            return _download_once(store, local, wanted)
-    return _download_once(store, local, wanted)
-
-
-def _download_once(store: Store, local: LocalCopy, wanted: NameFilter) -> UploadState:
     stored = UploadState()
     sizes = store.sizes(recursive=wanted is not is_ours)  # Checkpoints may make a full listing long.
     shutil.rmtree(_downloads(local), ignore_errors=True)
@@ -132,8 +140,8 @@ def _download_once(store: Store, local: LocalCopy, wanted: NameFilter) -> Upload
             if path.stat().st_size < sizes[name]:
                 raise OSError(f"only a part of {name} arrived")
             stored.note_download(name, str(path), {piece: sizes[piece] for piece in [name, *pieces]})
-        elif "/" not in name or is_event_file(name):
-            stored.unfetched.append(name)
+        else:
+            stored.files[name] = StoredFile()
     return stored
 
 
@@ -141,19 +149,29 @@ def _continues(local: LocalCopy, stored: UploadState) -> bool:
     """Whether the local files are the stored run, gone further. Each opening elsewhere changes the record."""
     # Logs that we do not write, such as those of Ray's own loggers beside ours, say nothing.
     if not any(is_log(name) and (local.files / name).exists() for name in stored.files):
-        return not local.state.files  # If some were uploaded, the user has deleted them, and does not want them back.
-    with suppress(OSError):
-        return (local.files / RECORD_FILE).read_bytes().startswith((_downloads(local) / RECORD_FILE).read_bytes())
-    return False
+        return not local.was_stored  # If it was, the user has deleted the run, and does not want it back.
+    return _starts_with(local.files / RECORD_FILE, _downloads(local) / RECORD_FILE)
 
 
-def _set_local_aside(store: Store, local: LocalCopy, problems: Problems) -> None:
-    """Empty the local copy. If it has anything that was never uploaded, keep that beside it."""
-    aside = None
-    if local.changed():
+def _outdated_users_files(local: LocalCopy, stored: UploadState) -> list[str]:
+    """The user's files here that differ from the stored ones, if a writer elsewhere has begun a later event file."""
+
+    def newest_event_file(names: Iterable[str]) -> str:
+        return max(map(posixpath.basename, filter(is_event_file, names)), default="")
+
+    here = local.signatures()
+    if newest_event_file(stored.files) <= newest_event_file(here):
+        return []
+    both = [name for name in here if name in stored.files and not is_log(name) and name != PROJECTOR_CONFIG]
+    return [name for name in both if not _starts_with(local.files / name, _downloads(local) / name)]
+
+
+def keep_what_storage_lacks(store: Store, local: LocalCopy, problems: Problems, names: Iterable[str]) -> None:
+    """These local files are about to go. If storage lacks anything of them, keep the local copy beside its place."""
+    if not all(_starts_with(_downloads(local) / name, local.files / name) for name in names):
         aside = local.home.with_name(f"{local.home.name}_{unique_stamp()}")
         problems.report(f"{store.location} has changed since a run here was killed. What that left is in {aside}.")
-    local.empty(aside)
+        shutil.copytree(local.files, aside)
 
 
 def _move_stored_aside(store: Store, problems: Problems) -> None:
@@ -165,16 +183,17 @@ def _move_stored_aside(store: Store, problems: Problems) -> None:
     problems.report(f"{store.location} held the logs of another trial; they are now in {aside}/ there.")
 
 
-def _is_newer(name: str, download: Path, local: Path, uploaded: list[int] | None) -> bool:
-    """Whether a stored file should replace the local one, which had the signature ``uploaded`` at its last upload."""
-    if not is_log(name):
-        return signature_of(local.stat()) == uploaded and not filecmp.cmp(download, local, shallow=False)
-    if has_lines(name):  # By size, a torn record that was dropped here would count.
-        return _lines(download) > _lines(local)
-    return download.stat().st_size > local.stat().st_size
+def _starts_with(path: Path, start: Path) -> bool:
+    """Whether one file begins with all of another. False if either is missing."""
+    with suppress(FileNotFoundError), path.open("rb") as whole, start.open("rb") as part:
+        return all(chunk == whole.read(len(chunk)) for chunk in iter(lambda: part.read(2**20), b""))
+    return False
 
 
-def _lines(path: Path) -> int:
+def _length(name: str, path: Path) -> int:
+    """Of a log: in lines if it has those, since by size a torn record that was dropped here would count."""
+    if not has_lines(name):
+        return path.stat().st_size
     with path.open("rb") as stream:
         return sum(chunk.count(b"\n") for chunk in iter(lambda: stream.read(2**20), b""))
 

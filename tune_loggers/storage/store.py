@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import errno
 import os
 import posixpath
@@ -47,6 +48,14 @@ class Store:
         self.is_disk = self._is_local and can_append(location.parent.path)
         #: Whether a kill during `put` is sure to leave the old file or the new. A mounted bucket may be left neither.
         self.replaces_whole = not self._is_local
+
+    def below(self, folder: str) -> Store:
+        """The store of a subdirectory, or this one if ``folder`` is empty."""
+        if not folder:
+            return self
+        store = copy.copy(self)
+        store.location = self.location / folder
+        return store
 
     def _path(self, name: str) -> str:
         return posixpath.join(self.location.path, name)

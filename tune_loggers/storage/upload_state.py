@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
-import posixpath
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import IO
 
 from tune_loggers.core.names import is_event_file, is_log
-from tune_loggers.storage.pieces import Piece, edition_of, extended, merged, piece_name, start_of
+from tune_loggers.storage.pieces import Piece, edition_of, extended, merged, piece_name, start_of, whole_files
 from tune_loggers.storage.store import Store
 
 _CHUNK = 2**24
@@ -31,23 +28,37 @@ class StoredFile:
 
     #: The local file's size and time of change when it was last uploaded.
     signature: list[int] = field(default_factory=list)
+    #: Empty if the file has not been fetched, and so has no local copy.
     pieces: list[Piece] = field(default_factory=list)
-    #: A checksum of a CSV's header, and the last stored bytes. If either differs, the file has not merely grown.
+    #: The names of other pieces of it, which its next upload makes garbage.
+    outdated: list[str] = field(default_factory=list)
+    #: A checksum of a CSV's header, and the bytes before ``tail_end``. If either differs, it has not merely grown.
     edition: str = ""
-    tail: str = ""
+    tail: bytes | None = None
+    tail_end: int = 0
+    #: How often this process has uploaded it.
     uploads: int = 0
-    #: When each of the latest pieces began.
-    times: list[float] = field(default_factory=list)
-    #: Whether a user's file has been added to on the guess that its middle has not changed.
+    #: Whether it is only a guess that storage has the same bytes, as when a user's file seems to have merely grown.
     is_guessed: bool = False
 
     @property
     def is_final(self) -> bool:
-        return len(self.pieces) <= 1 and not self.is_guessed
+        return len(self.pieces) <= 1 and not self.outdated and not self.is_guessed
 
     @property
     def size(self) -> int:
         return self.pieces[-1].end if self.pieces else 0
+
+    def note_pieces(self, name: str, sizes: dict[str, int], now: float) -> None:
+        """Take the pieces from their listed sizes, in order. Those that are new here count as begun ``now``."""
+        began = {piece.start: piece.began for piece in self.pieces}
+        self.pieces, self.outdated = [], []
+        for piece, size in sizes.items():
+            start = 0 if piece == name else start_of(piece)
+            if not start or (piece == piece_name(name, start, self.edition) and start <= self.size < start + size):
+                self.pieces.append(Piece(start, start + size, began.get(start, now)))
+            else:  # A kill came between a merge and its deletions, or the CSV has another header.
+                self.outdated.append(piece)
 
 
 def grows(name: str) -> bool:
@@ -66,110 +77,97 @@ def signature_of(stat: os.stat_result) -> list[int]:
 
 @dataclass
 class UploadState:
-    """What storage has of one directory."""
+    """What storage has of one directory, as far as this process knows."""
 
     files: dict[str, StoredFile] = field(default_factory=dict)
     #: Pieces that have been merged, and are still to be deleted.
     garbage: list[str] = field(default_factory=list)
-    #: Stored files that have no local copy: those at the top of the directory, and event files anywhere in it.
-    unfetched: list[str] = field(default_factory=list)
     #: Where the files go, below the run's stored directory.
     folder: str = ""
-    #: False until storage has been asked what it holds.
-    is_known: bool = False
-    #: Appends to a log on a disk do not set this: whoever goes by the saved state only writes the same bytes again.
-    needs_saving: bool = False
-
-    @classmethod
-    def load(cls, path: str) -> UploadState:
-        with suppress(OSError, ValueError), open(path, "rb") as stream:
-            saved = json.load(stream)
-            files = {
-                name: StoredFile(**{**fields, "pieces": [Piece(*piece) for piece in fields["pieces"]]})
-                for name, fields in saved["files"].items()
-            }
-            return cls(files, saved["garbage"], saved.get("unfetched", []), saved["folder"], is_known=True)
-        return cls()
-
-    def save(self, path: str) -> None:
-        saved = {"files": self.files, "garbage": self.garbage, "unfetched": self.unfetched, "folder": self.folder}
-        with open(f"{path}.tmp", "w") as stream:
-            stream.write(json.dumps(saved, default=vars))
-        os.replace(stream.name, path)
-        self.is_known, self.needs_saving = True, False
+    #: Tells this state from an earlier one of the same process.
+    token: str = field(default_factory=lambda: os.urandom(4).hex())
 
     def note_download(self, name: str, path: str, sizes: dict[str, int]) -> None:
-        """Learn what storage has from a downloaded copy, and from the sizes of its pieces there, in order."""
+        """Learn what storage has of a file from a downloaded copy, and from the sizes of its pieces there."""
         with open(path, "rb") as stream:
             stat = os.fstat(stream.fileno())
-            stored = StoredFile(signature_of(stat), [], edition_of(name, stream), _tail(stream, stat.st_size))
-        for piece, size in sizes.items():
-            start = 0 if piece == name else start_of(piece)
-            if piece == piece_name(name, start, stored.edition) and (not start or start + size > stored.size):
-                stored.pieces.append(Piece(start, start + size))
-            else:  # A kill came between a merge and its deletions.
-                self.garbage.append(piece)
-        self.files[name] = stored
+            stored = StoredFile(signature_of(stat), edition=edition_of(name, stream))
+            stored.tail, stored.tail_end = _tail(stream, stat.st_size), stat.st_size
+        stored.note_pieces(name, sizes, now=0.0)
+        self.garbage += stored.outdated
+        self.files[name] = replace(stored, outdated=[])
+
+    def note_listing(self, sizes: dict[str, int], signatures: dict[str, list[int]]) -> None:
+        """Learn from a listing what another process has uploaded of the local files, which have these signatures."""
+        files = {}
+        for name, pieces in whole_files(sizes).items():
+            if name not in signatures:
+                files[name] = StoredFile()
+                continue
+            stored = files[name] = self.files.get(name, StoredFile())
+            stored.note_pieces(name, {piece: sizes[piece] for piece in [name, *pieces]}, time.time())
+            # A log only grows, so there is nothing to compare. A CSV that was replaced has another edition.
+            if stored.tail is None and is_log(name):
+                stored.tail = b""
+            if not stored.signature and stored.size == signatures[name][0]:
+                stored.signature = signatures[name]
+            stored.is_guessed = not is_log(name)
+        self.files, self.garbage = files, []
 
     def upload(
         self, store: Store, name: str, stream: IO[bytes], signature: list[int], is_last: bool, may_merge: bool
     ) -> None:
         """Bring one file up to date. After the last upload, it is an ordinary file."""
-        old, edition = self.files.get(name, StoredFile()), edition_of(name, stream)
-        has_only_grown = grows(name) and 0 < old.size <= signature[0]
-        has_only_grown = has_only_grown and (edition, _tail(stream, old.size)) == (old.edition, old.tail)
-        if not is_log(name) and (is_last or signature[0] == old.size):
-            has_only_grown = False  # It may have been changed in the middle.
-        start = old.size if has_only_grown else 0
-        end = _end_of_records(name, stream, start, signature[0]) if is_log(name) else signature[0]
+        old, edition, size = self.files.get(name) or StoredFile(), edition_of(name, stream), signature[0]
+        # A user's file may have been changed in the middle.
+        may_add = is_log(name) or (grows(name) and not is_last and size != old.tail_end)
+        has_only_grown = may_add and 0 < old.size <= size and edition == old.edition
+        there = old.pieces if has_only_grown and _tail(stream, old.tail_end) == old.tail else []
+        # Only our own uploads are sure to have ended with a whole record.
+        end = _end_of_records(name, stream, old.tail_end if there and old.uploads else 0, size)
         if end == 0 and is_log(name):  # It has no whole record yet, and must not replace one that has.
             self.files[name] = replace(old, signature=signature)
             return
-        new = StoredFile(signature, [Piece(0, end, 0)], edition, _tail(stream, end), old.uploads + 1, old.times)
-        new.is_guessed = has_only_grown and not is_log(name)
-        there = old.pieces if has_only_grown else []
-        if len(there) == 1 and end > start:
+        pieces = [Piece(0, end)]
+        if len(there) == 1 and end > old.size and store.is_disk:
             try:
-                if store.append(self._stored_name(name), start, partial(_chunks, stream, start, end)):
-                    self.files[name] = new
-                    self.needs_saving |= not is_log(name)
-                    return
+                if store.append(name, old.size, partial(_chunks, stream, old.size, end)):
+                    there = pieces
             except FileNotFoundError:  # Somebody has deleted it, so it is stored anew.
                 there = []
-        self.needs_saving = True
         if there:
-            new.pieces = extended(there, end, new.uploads, store.replaces_whole) if there[-1].end < end else there
-            if len(new.pieces) > len(there):
-                new.times = [*old.times, time.time()][-_SPARED_WHILE_LIVE:]
+            pieces = extended(there, end, old.uploads, store.replaces_whole) if there[-1].end < end else there
             # TensorBoard would show the points of merged pieces twice if they stayed. Other readers do not.
-            if may_merge or (is_last and not is_event_file(name)):
-                new.pieces = _after_merges(name, new, is_last)
-        for piece in reversed(new.pieces):  # The newest data first, and then any merge.
-            if piece[:2] not in [(stored.start, stored.end) for stored in there]:
-                store.put(self._stored_name(name, piece.start, edition), partial(_chunks, stream, *piece[:2]))
-        self.files[name] = new
-        kept = {self._stored_name(name, piece.start, edition) for piece in new.pieces}
-        earlier = [self._stored_name(name, piece.start, old.edition) for piece in old.pieces]
-        self.garbage = [piece for piece in dict.fromkeys([*self.garbage, *earlier]) if piece not in kept]
+            if len(pieces) > 1 and (may_merge or (is_last and not is_event_file(name))):
+                pieces = _after_merges(name, pieces, old.uploads, is_last)
+        written = [name]  # The file's own name is never garbage.
+        for piece in sorted(set(pieces).difference(there), reverse=True):  # The newest data first, then any merge.
+            written.append(piece_name(name, piece.start, edition))
+            store.put(written[-1], partial(_chunks, stream, piece.start, piece.end))
+        is_guessed = bool(there) and not is_log(name)
+        self.files[name] = StoredFile(
+            signature, pieces, [], edition, _tail(stream, end), end, old.uploads + 1, is_guessed
+        )
+        replaced = [piece_name(name, piece.start, old.edition) for piece in set(old.pieces).difference(pieces)]
+        garbage = {*self.garbage, *old.outdated, *replaced}
+        self.garbage = sorted(garbage.difference(written))
 
-    def _stored_name(self, name: str, start: int = 0, edition: str = "") -> str:
-        return posixpath.join(self.folder, piece_name(name, start, edition))
 
-
-def _after_merges(name: str, stored: StoredFile, is_last: bool) -> list[Piece]:
-    """The file's pieces after the merges that are due. The last upload merges all that TensorBoard can do without."""
+def _after_merges(name: str, pieces: list[Piece], uploads: int, is_last: bool) -> list[Piece]:
+    """The file's pieces after any merge that is due. The last upload merges all that TensorBoard can do without."""
     spared = 0 if is_last else 1  # The newest may still grow.
     if is_event_file(name):  # TensorBoard may still be on the piece before each recent one.
-        recent = sum(time.time() - stored_at < _FOLLOWED_SECONDS for stored_at in stored.times)
+        lately = time.time() - _FOLLOWED_SECONDS
+        recent = sum(piece.began > lately for piece in pieces[-_SPARED_WHILE_LIVE:])
         spared = min(recent + 1, _SPARED_AT_CLOSE if is_last else _SPARED_WHILE_LIVE)
     if not is_last:
-        return merged(stored.pieces, stored.uploads, spared)
-    split = max(len(stored.pieces) - spared, 1)
-    return [Piece(0, stored.pieces[split - 1].end), *stored.pieces[split:]]
+        return merged(pieces, uploads, spared)
+    split = max(len(pieces) - spared, 1)
+    return [pieces[0]._replace(end=pieces[split - 1].end), *pieces[split:]]
 
 
-def _tail(stream: IO[bytes], end: int) -> str:
-    return stream.read(end - stream.seek(max(end - _TAIL, 0))).hex()
+def _tail(stream: IO[bytes], end: int) -> bytes:
+    return stream.read(end - stream.seek(max(end - _TAIL, 0)))
 
 
 def _chunks(stream: IO[bytes], start: int, end: int) -> Iterator[bytes]:
@@ -182,7 +180,7 @@ def _chunks(stream: IO[bytes], start: int, end: int) -> Iterator[bytes]:
 
 
 def _end_of_records(name: str, stream: IO[bytes], start: int, size: int) -> int:
-    """Where the last whole record ends. The next may be only partly written, or torn."""
+    """Where a log's last whole record ends, since the next may be partly written. Other files end at ``size``."""
     if is_event_file(name):
         while stream.seek(start) + 16 <= size:
             length = 16 + int.from_bytes(stream.read(8), "little")
@@ -190,7 +188,7 @@ def _end_of_records(name: str, stream: IO[bytes], start: int, size: int) -> int:
                 break
             start += length
         return start
-    if not has_lines(name):
+    if not (is_log(name) and has_lines(name)):
         return size
     while size > start:
         at = stream.seek(max(size - 2**16, start))

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import math
-import os
-import shutil
-import tempfile
 from collections.abc import Container
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from time import monotonic
-from typing import IO, Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 from tune_loggers.core import forks
-from tune_loggers.core.names import PROGRESS_FILE, RECORD_FILE, is_log, is_ours
+from tune_loggers.core.names import is_log
 from tune_loggers.core.problems import Problems
 from tune_loggers.storage import resume
 from tune_loggers.storage.directory import Directory
@@ -22,8 +19,9 @@ from tune_loggers.storage.local_copy import LocalCopy, leftovers
 from tune_loggers.storage.location import Location
 from tune_loggers.storage.paths import unique_stamp
 from tune_loggers.storage.resume import ForeignTest, NameFilter
+from tune_loggers.storage.sender import Sender, Snapshot
 from tune_loggers.storage.store import Store
-from tune_loggers.storage.upload_state import UploadState, grows, signature_of
+from tune_loggers.storage.upload_state import UploadState
 from tune_loggers.storage.uploader import uploader
 
 #: A result that is still not stored this long after its upload was due gets a warning.
@@ -32,9 +30,6 @@ LATE_SECONDS = 30.0
 _DISK_SECONDS = 1.0
 _RETRY_SECONDS = 0.5  # the least, while somebody waits
 _MAX_RETRY_SECONDS = 120.0
-_DELETE_ATTEMPTS = 3
-_LOCK_SECONDS = 1.0  # A signal handler that closes the logger holds the lock while it waits for us.
-_MAX_LOCKED_BYTES = 2**24  # Copying a user's larger file would hold up logging.
 
 
 class _Warnings(Problems):
@@ -44,13 +39,6 @@ class _Warnings(Problems):
 
 
 _warnings_by_place: WeakValueDictionary[str, _Warnings] = WeakValueDictionary()
-
-
-class _Snapshot(NamedTuple):
-    """An open file to upload, with its size and time of change when it was opened."""
-
-    stream: IO[bytes]
-    signature: list[int]
 
 
 class UploadedDirectory(Directory):
@@ -80,13 +68,14 @@ class UploadedDirectory(Directory):
         self.stored_at = location.path
         self._warnings = _warnings_by_place.setdefault(location.parent.identity, _Warnings())
         self.has_resumed = False
+        self._had_logs = self.local.has_logs
         #: What `resume` downloaded, if storage has a history that the files being written here do not continue.
         self.unmerged: UploadState | None = None
         #: Tune's own staging directory. `resume` first stores its logs, where they go further than the stored ones.
         self.unsynced: Path | None = None
         #: Whether to upload beside such a history, as opposed to waiting for `start_over`.
         self.may_divert = False
-        self._failed_deletions = 0
+        self._sender = Sender(self._store, self.local, self.lock, self._warnings)
         self._must_sync = False
         self.after_fork()
         self.is_open = True
@@ -100,8 +89,8 @@ class UploadedDirectory(Directory):
         self.is_open = self._is_closing = False
         self.failing_since: float | None = None
         self._error: Exception | None = None
-        # When the oldest write was made that no round has begun to upload, and the oldest that is not stored.
-        self._unsent_since = self._unstored_since = math.inf
+        # When the oldest write was made that no round has begun to upload, and when the oldest unstored one is late.
+        self._unsent_since = self._late_at = math.inf
         # How often `flush` and `close` have asked for a round, and up to which of those calls all is stored.
         self._asked = self._answered = 0
 
@@ -109,7 +98,8 @@ class UploadedDirectory(Directory):
 
     def start_empty(self) -> None:
         """In place of `resume`, for a directory with a new name, of which storage can have nothing."""
-        self._begin_with(UploadState())
+        self.local.own(UploadState())
+        self._note_resumed()
 
     def resume(self, is_in_use: bool = False) -> None:
         """Make the local files continue the stored run, or set `unmerged`. May raise ``OSError``."""
@@ -122,24 +112,41 @@ class UploadedDirectory(Directory):
         if self.unsynced:
             resume.store_unsynced(self._store, self.unsynced)
             self.unsynced = None
-        self.unmerged = resume.resume_from_storage(
+        unmerged = resume.resume_from_storage(
             self._store, self.local, self._warnings, self._wanted, self._is_foreign, is_in_use
         )
-        self.has_resumed = self.unmerged is None
+        if unmerged is not None and not is_in_use:
+            self._store_killed_logs_apart()
+            resume.replace_by_downloads(self.local, unmerged)
+            unmerged = None
+        self.unmerged, self.has_resumed = unmerged, unmerged is None
         self.local.enter(self.has_resumed)
+
+    def _store_killed_logs_apart(self) -> None:
+        """They began during an outage, and their process was killed before it could join them to the history."""
+        self._divert()
+        with ExitStack() as stack:
+            names = list(self.local.signatures())
+            self._sender.send(self, names, self._sender.copies(names, stack), is_last=True)
+
+    def _divert(self) -> None:
+        """Upload to a folder beside the stored history from now on, unless an earlier owner has begun one."""
+        if self.local.last_folder:
+            self.local.take_over(self._store)
+            return
+        folder = f"continued_{unique_stamp()}"
+        self.local.own(UploadState(folder=folder))
+        self._warnings.report(f"The logs in {self.location} could not be continued; the rest is in {folder}/.")
 
     def start_over(self) -> None:
         """Replace the local files by the `unmerged` history. The caller then logs its results again."""
-        self.local.lock.holding(self._start_over)
-
-    def _start_over(self) -> None:
         if self.unmerged is not None:
-            self.local.empty()
-            resume.take_downloads(self.local, self.unmerged)
-            self._begin_with(self.unmerged)
+            if self._had_logs:  # A killed process wrote them, so the caller cannot log them again.
+                resume.keep_what_storage_lacks(self._store, self.local, self._warnings, self.local.signatures())
+            self.local.lock.holding(resume.replace_by_downloads, self.local, self.unmerged)
+            self._note_resumed()
 
-    def _begin_with(self, state: UploadState) -> None:
-        self.local.save(state)
+    def _note_resumed(self) -> None:
         self.unmerged, self.has_resumed = None, True
         self.local.enter(has_resumed=True)
 
@@ -151,13 +158,8 @@ class UploadedDirectory(Directory):
                 if not (may_divert and any(map(is_log, self._store.sizes(recursive=False)))):
                     raise
         if may_divert and not self.has_resumed:  # The stored history stays as it is.
-            folder = f"continued_{unique_stamp()}"
-            self.local.lock.holding(self._begin_with, UploadState(folder=folder))
-            self._warnings.report(f"The logs in {self.location} could not be continued; the rest is in {folder}/.")
-
-    def _fetch_missing(self) -> None:
-        self.local.enter(self.has_resumed)
-        self.local.lock.holding(resume.fetch_missing, self._store, self.local, self._wanted)
+            self.local.lock.holding(self._divert)
+            self._note_resumed()
 
     # What loggers call
 
@@ -166,21 +168,23 @@ class UploadedDirectory(Directory):
             if not self.is_open:
                 self.reopen()
             self._unsent_since = monotonic()
+            self._late_at = min(self._late_at, self._unsent_since + self._period + LATE_SECONDS)
             if self._error is None:  # Otherwise a retry is scheduled, which must not be brought forward.
                 uploader.schedule(self, self._period)
-        else:
-            self._warn_if_late()
+        elif monotonic() > self._late_at:
+            self._warn_of_delay()
 
     def recover(self) -> None:
         if self.has_resumed:  # Otherwise the files begin anew, and `resume` will compare them with the stored ones.
-            self._fetch_missing()
+            self.local.enter(has_resumed=True)
+            self.local.lock.holding(resume.fetch_missing, self._store, self.local, self._wanted)
         super().recover()
 
     def reopen(self) -> None:
         self._is_closing = False
         self.local.enter()
         self.is_open = True
-        if self.local.state.is_known:
+        if self.local.has_owner:
             self.local.enter(self.has_resumed)
         else:  # The local copy has been removed.
             self.has_resumed = False
@@ -212,16 +216,15 @@ class UploadedDirectory(Directory):
         uploader.schedule_first(self)
 
     def stored_names(self) -> list[str]:
-        """Without asking storage: the files that have been fetched or uploaded, and all stored event files."""
-        state = self.local.state
-        return [*state.files, *state.unfetched]
+        """The stored files that are known of, without asking storage."""
+        return list(self.local.state.files)
 
     # What the uploader calls
 
     def upload_round(self) -> float | None:
         started, asked, is_closing = monotonic(), self._asked, self._is_closing
         must_sync, self._must_sync = self._must_sync, False
-        self._unstored_since, self._unsent_since = min(self._unstored_since, self._unsent_since), math.inf
+        self._unsent_since = math.inf
         try:
             if self.is_open and self.before_upload:
                 self.before_upload()
@@ -230,12 +233,13 @@ class UploadedDirectory(Directory):
             if self.is_open and self.has_resumed:
                 self._upload_changes(is_closing)
             if must_sync:
-                self._store.sync(self.local.state.files)
+                self._store.below(self.local.state.folder).sync(self.local.signatures())
         except Exception as error:
             self._must_sync |= must_sync
             return self._failed(error)
-        self._warn_if_late()
-        has_recovered, self._unstored_since = self._error is not None, math.inf
+        if monotonic() > self._late_at:
+            self._warn_of_delay()
+        has_recovered, self._late_at = self._error is not None, self._unsent_since + self._period + LATE_SECONDS
         self._error = self.failing_since = None
         if self.has_resumed or not self.is_open:
             self._answered = asked
@@ -254,68 +258,32 @@ class UploadedDirectory(Directory):
     def warn_of_outage(self, error: Exception) -> None:
         self._warnings.report(f"Cannot store logs in {self.location.parent}; they wait on this machine", error)
 
-    def _warn_if_late(self) -> None:
-        seconds = monotonic() - min(self._unsent_since, self._unstored_since)
-        # An error has a warning of its own.
-        if seconds > self._period + LATE_SECONDS and self._error is None and not self._warnings.has_told_of_delay:
+    def _warn_of_delay(self) -> None:
+        if self._error is None and not self._warnings.has_told_of_delay:  # An error has a warning of its own.
             self._warnings.has_told_of_delay = True
+            seconds = monotonic() - self._late_at + self._period + LATE_SECONDS
             self._warnings.report(
                 f"Uploads to {self.location.parent} are {seconds:.0f} s behind. The results wait in "
                 f"{self.local.home.parent}, and would be lost with this machine."
             )
 
     def _upload_changes(self, is_closing: bool) -> None:
-        local = self.local
-        if not local.state.is_known and not local.has_logs and local.changed():
-            # The local copy was deleted, and has new files. Loggers would have fetched it again, but writers do not.
-            self._fetch_missing()
-        # Files are copied under the directory's lock, before the local copy's is taken: a logger may hold the
-        # former while it waits for the latter.
-        changed = local.changed()
-        with ExitStack() as stack:
-            copies = {name: copy for name in changed if not grows(name) and (copy := self._copy(name, stack))}
-            if changed or is_closing or (local.state.garbage and self._may_delete):
-                local.lock.holding(self._upload, changed, copies, is_closing)
-
-    def _copy(self, name: str, stack: ExitStack) -> _Snapshot | None:
-        """A file as it is between two results, so that a database is not caught in mid-change."""
-
-        def copy() -> _Snapshot | None:
-            with open(self.file(name), "rb") as stream:
-                signature = signature_of(os.fstat(stream.fileno()))
-                kept = stack.enter_context(tempfile.SpooledTemporaryFile(2**16, dir=str(self.local.home)))  # noqa: SIM115
-                shutil.copyfileobj(stream, kept)
-                is_unchanged = signature == signature_of(os.fstat(stream.fileno()))
-            return _Snapshot(kept, signature) if is_unchanged else None  # Otherwise it is left to the next round.
-
-        with suppress(FileNotFoundError):
-            if os.path.getsize(self.file(name)) > _MAX_LOCKED_BYTES:
-                return copy()
-            return self.lock.holding_if_free(copy, _LOCK_SECONDS)
-        return None
-
-    def _upload(self, changed: list[str], copies: dict[str, _Snapshot], is_closing: bool) -> None:
-        """Upload the copies, and the growing files in place. The last user to close then removes the local copy."""
-        local, state = self.local, self.local.state
-        if not state.is_known:  # The local copy has been deleted, and the next result fetches it again.
-            self.is_open = self.is_open and not is_closing
-            return
-        is_last = is_closing and self._is_closing and not local.has_other_users()
-        names = set(filter(grows, local.changed() if is_last else changed))
-        names.update(name for name, stored in state.files.items() if is_last and not stored.is_final)
-        try:
+        changed = self.local.changed()
+        if changed or is_closing or self._sender.has_garbage:
             with ExitStack() as stack:
-                snapshots = dict(copies)
-                # Sizes are taken in reverse order, so that a file is at least as new as those that rely on it.
-                for name in sorted(names, key=_upload_order, reverse=True):
-                    with suppress(FileNotFoundError):
-                        stream = stack.enter_context(open(self.file(name), "rb"))
-                        snapshots[name] = _Snapshot(stream, signature_of(os.fstat(stream.fileno())))
-                self._upload_each(state, snapshots, is_last)
-            self._delete_garbage(state, is_last)
-        finally:
-            if state.needs_saving:
-                local.save(state)
+                self.local.lock.holding(self._upload, changed, self._sender.copies(changed, stack), is_closing)
+
+    def _upload(self, changed: list[str], copies: dict[str, Snapshot], is_closing: bool) -> None:
+        """The last user to close also finishes the stored files, and removes the local copy."""
+        local = self.local
+        if not local.has_owner:  # The local copy has been deleted, or a cleaner has taken its oldest files.
+            if not (changed or local.has_logs):  # A logger's next result fetches it again.
+                self.is_open = self.is_open and not is_closing
+                return
+            if local.has_logs and not resume.continues_stored_run(self._store, local):
+                self._divert()
+        is_last = is_closing and self._is_closing and not local.has_other_users()
+        self._sender.send(self, changed, copies, is_last)
         if is_closing and self._is_closing:
             is_last = is_last and not local.has_other_users()  # One may have come during the upload.
             if is_last and (changed := local.changed()):
@@ -325,44 +293,6 @@ class UploadedDirectory(Directory):
                 local.remove()
             else:
                 local.leave()
-
-    def _upload_each(self, state: UploadState, snapshots: dict[str, _Snapshot], is_last: bool) -> None:
-        failure = None
-        for name in sorted(snapshots, key=_upload_order):
-            try:
-                with uploader.request(self, snapshots[name].signature[0]):
-                    state.upload(self._store, name, *snapshots[name], is_last, may_merge=self._may_delete)
-            except OSError as error:
-                if is_ours(name):
-                    raise
-                failure = failure or error  # One file of the user's that cannot be stored costs only itself.
-        if failure:
-            raise failure
-
-    @property
-    def _may_delete(self) -> bool:
-        return self._failed_deletions < _DELETE_ATTEMPTS
-
-    def _delete_garbage(self, state: UploadState, is_last: bool) -> None:
-        """Pieces that stay do readers no harm, so after a few failures in a row this waits for the last round."""
-
-        def delete(piece: str) -> None:
-            with uploader.request(self):
-                self._store.delete(piece)
-            state.garbage.remove(piece)
-            state.needs_saving = True
-
-        while state.garbage and (self._may_delete or is_last):
-            try:
-                uploader.for_each(delete, list(state.garbage))
-                self._failed_deletions = 0
-            except OSError as error:
-                self._failed_deletions += 1
-                if not self._may_delete:
-                    message = f"Cannot delete in {self.location.parent}; the logs are whole, and their pieces stay"
-                    self._warnings.report(message, error)
-                if not (is_last and self._may_delete):
-                    return
 
     @property
     def is_waited_for(self) -> bool:
@@ -407,8 +337,3 @@ def _connected(*arguments: Any) -> UploadedDirectory:
     directory = UploadedDirectory(*arguments)
     directory.resume()
     return directory
-
-
-def _upload_order(name: str) -> tuple[bool, bool, bool, bool, str]:
-    """Users' files go last. What rows rely on goes before them: the record, arrays, and set-aside parts of the CSV."""
-    return not is_ours(name), name != RECORD_FILE, not name.startswith("tensors/"), name == PROGRESS_FILE, name

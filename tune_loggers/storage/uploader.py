@@ -211,7 +211,7 @@ class Uploader:
                     job.report_missing()
             if len(self._unstarted) == MAX_THREADS:  # None could be started.
                 waiting[0].upload_round()
-            sleep(0.002 + 0.0001 * len(waiting))
+            sleep(min((now - started) / 4, 0.002) + 0.0001 * len(waiting))
 
     def _at_exit(self) -> None:
         jobs = self._jobs.copy()
