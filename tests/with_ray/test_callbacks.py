@@ -157,6 +157,19 @@ def test_results_follow_the_history_once_it_can_be_fetched(while_it_runs, trial,
     assert "wait on this machine" in warning
 
 
+def test_a_pause_and_a_new_config_follow_the_history_too(trial, outage):
+    run(callbacks := logger_callbacks(), trial, [3])
+    trial.status = "PAUSED"
+    callbacks[0].on_step_end(0, [trial])
+    trial.status, trial.config = "RUNNING", {"lr": 0.25}
+    run(callbacks, trial, [4])
+    outage.down = False
+    end(callbacks, trial)
+    assert logged_ids(trial.path) == [[1, 2, 3, 4]] * 3
+    assert [entry["status"] for entry in files.record(trial.path, "ended")] == ["finished", "paused", "finished"]
+    assert (len(files.record(trial.path, "resumed")), files.params(trial.path)) == (1, {"lr": 0.25})
+
+
 def test_rows_that_a_kill_left_in_one_outage_outlast_a_restart_in_another(trial, outage, staging, tmp_path, warned):
     shutil.copytree(trial.path, tmp_path / "history")
     run(callbacks := logger_callbacks(), trial, [3])

@@ -2,30 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import posixpath
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tune_loggers.core.hparams import HParamColumns
-from tune_loggers.core.names import (
-    DONE,
-    ITERATION,
-    PARAMS_JSON,
-    PARAMS_PICKLE,
-    PROGRESS_FILE,
-    RECORD_FILE,
-    RESULT_FILE,
-    is_of_this_run,
-    is_ours,
-)
+from tune_loggers.core.names import DONE, PROGRESS_FILE, RECORD_FILE, RESULT_FILE, is_of_this_run, is_ours
 from tune_loggers.core.options import Options
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.record import (
@@ -40,19 +28,14 @@ from tune_loggers.formats.record import (
     Record,
 )
 from tune_loggers.integrations import ray_private
-from tune_loggers.loggers.csv import CSVLogger
+from tune_loggers.integrations.backlog import Backlog
+from tune_loggers.integrations.shared_run import SharedRun
 from tune_loggers.loggers.description import Description
-from tune_loggers.loggers.json import JsonLogger
-from tune_loggers.loggers.run import LoggerClass, Run
+from tune_loggers.loggers.run import LoggerClass
 from tune_loggers.loggers.timeline import Restart
 from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.location import Location
 from tune_loggers.storage.uploaded import UploadedDirectory
-
-MAX_BACKLOG = 10_000
-
-# Event files are not among them, since a restored trial starts a new one.
-_REWRITTEN_FILES = {CSVLogger: [PROGRESS_FILE], JsonLogger: [RESULT_FILE, PARAMS_JSON, PARAMS_PICKLE]}
 
 # The start of a file with at least one whole record, where the records say which trial made them.
 _NAMES_ITS_TRIAL = {
@@ -61,24 +44,11 @@ _NAMES_ITS_TRIAL = {
 }
 
 
-@dataclass(eq=False)
-class _Share:
-    """One callback's part of a trial."""
-
-    loggers: list[Any]
-    #: The callbacks that Tune gives the same result next. This one writes it for them.
-    followers: list[_Share] = field(default_factory=list)
-    #: Its own loggers and theirs.
-    all_loggers: list[Any] = field(default_factory=list)
-    #: The result that an earlier callback has just written for this one.
-    written: object = None
-
-
 class TrialRun:
     """Each callback `join`s with its loggers, and the run closes when the last of them has left.
 
-    If storage cannot be reached as the trial starts, logging goes ahead locally, and each call is also kept
-    in a backlog. Should storage then turn out to hold earlier results, the backlog is logged again after them.
+    If storage cannot be reached as the trial starts, logging goes ahead locally, through a `Backlog`. Should storage
+    then turn out to hold earlier results, the backlog is logged again after them.
     """
 
     def __init__(
@@ -87,7 +57,7 @@ class TrialRun:
         """A trial that ``is_new`` can have no history, so the driver does not wait to ask storage for it."""
         self.trial = trial
         self.uploaded: UploadedDirectory | None = None
-        self._backlog: list[Callable[[], object]] | None = None
+        is_reached = True
         if location := ray_private.stored_location(trial):
             self.uploaded = open_trial_directory(location, trial.trial_id, problems, options, has_extras)
             try:
@@ -96,16 +66,17 @@ class TrialRun:
                     self.uploaded.unsynced = Path(trial.local_path)
                     self.uploaded.resume()
             except OSError as error:
-                self._backlog = []
+                is_reached = False
                 if problems.strict:
                     raise
                 self.uploaded.warn_of_outage(error)
         directory = self.uploaded or Directory(trial.local_path, problems, is_private=True)
-        self._new_run = partial(Run, directory, trial.config, trial=trial, tags=tags)
+        self._new_run = partial(SharedRun, directory, trial.config, trial, tags)
         self.run = self._new_run()
+        #: Every change to the open run goes through this.
+        self._writer: SharedRun | Backlog = self.run if is_reached else Backlog(self.run)
         #: Those that have joined, in order.
         self.callbacks: list[Any] = []
-        self._shares: dict[int, _Share] = {}  # by the callback's id
         #: The one of them that looks for a pause at each of Tune's steps.
         self.watcher: Any = None
         self._may_differ = False
@@ -116,12 +87,6 @@ class TrialRun:
         self._error: dict[str, str] | None = None
         self._state = "new"
         self._is_stopping = False
-        self._first_iteration: Any = None
-
-    def _do(self, action: Callable[..., object], *arguments: Any) -> None:
-        if self._backlog is not None:
-            self._backlog.append(partial(action, *arguments))
-        action(*arguments)
 
     def join(
         self, callback: object, follows: bool, classes: Sequence[LoggerClass], options: Options, columns: HParamColumns
@@ -129,32 +94,11 @@ class TrialRun:
         """A callback that ``follows`` is given each result just as the one that joined before it was."""
         previous = id(self.callbacks[-1]) if follows else 0
         self.callbacks.append(callback)
-        self._do(self._join, id(callback), previous, classes, options, columns)
-
-    def _join(
-        self, key: int, previous: int, classes: Sequence[LoggerClass], options: Options, columns: HParamColumns
-    ) -> None:
-        self._remove_tunes_copies(classes)
-        self.run.hparam_columns = columns
-        loggers, leader = self.run.start(classes, options), self._shares.get(previous)
-        share = self._shares[key] = _Share(loggers, all_loggers=loggers.copy())
-        for earlier in self._shares.values():
-            if leader is earlier or leader in earlier.followers:
-                earlier.followers.append(share)
-                earlier.all_loggers += loggers
-        self.run.open()
-
-    def _remove_tunes_copies(self, classes: Sequence[LoggerClass]) -> None:
-        """Ray's loggers, or an earlier release, may have begun the trial. Tune would sync what they left over ours."""
-        if self.uploaded and self.uploaded.has_resumed:
-            for writer, names in _REWRITTEN_FILES.items():
-                if any(isinstance(kind, type) and issubclass(kind, writer) for kind in classes):
-                    for name in names:
-                        Path(self.trial.local_path, name).unlink(missing_ok=True)
+        self._writer.join(id(callback), previous, classes, options, columns)
 
     def log(self, callback: object, result: dict[str, Any]) -> None:
         """Write a result for this callback and its followers, unless that is done already."""
-        share = self._shares[id(callback)]
+        share = self.run.shares[id(callback)]
         written, share.written = share.written, None
         if written is result:
             return
@@ -162,7 +106,7 @@ class TrialRun:
             with suppress(Exception):  # Arrays may not compare.
                 if written == result:
                     return
-            self._do(self._stop_following)
+            self._writer.stop_following()
         for follower in share.followers:
             follower.written = result
         self._state = "running"
@@ -170,27 +114,14 @@ class TrialRun:
             self._is_stopping = ray_private.is_stopping_at_this_result(self.trial)
         if callback is not self.callbacks[0] and not self._may_differ:  # The CSV may lack what this one is given.
             self._may_differ = True
-            self._do(lambda: self.run.locked(self.run.record.add, PARTIAL, [PROGRESS_FILE]))
-        if self._backlog is not None:
-            with suppress(Exception):  # Its arrays are the caller's. What cannot be copied is kept as it is.
-                result = copy.deepcopy(result)
-            self._first_iteration = self._first_iteration or result.get(ITERATION, 1)
-            self._backlog.append(lambda: self.run.log(result, self._shares[id(callback)].all_loggers))
-        self.run.log(result, share.all_loggers)
-
-    def _stop_following(self) -> None:
-        for share in self._shares.values():
-            share.followers, share.all_loggers = [], share.loggers.copy()
+            self._writer.add_to_record(PARTIAL, [PROGRESS_FILE])
+        self._writer.log(result, share.all_loggers)
 
     def describe(self, description: Description) -> None:
-        self._do(lambda: self.run.describe(description))
+        self._writer.describe(description)
 
     def configure(self, callback: object, config: Any) -> None:
-        self._do(self._configure, id(callback), config)
-
-    def _configure(self, key: int, config: Any) -> None:
-        self.run.configure(config)
-        self.run.call(self._shares[key].loggers, "update_config", config)
+        self._writer.configure_for(id(callback), config)
 
     # Each callback passes on the events below, and only the first to do so counts.
 
@@ -205,13 +136,13 @@ class TrialRun:
         elif self._restart is None or self.run.position.restart is self._restart:  # An unrecorded exploit stays one.
             self._restart = Restart(REPLAYED, path, error=self._error) if path or self._has_results else Restart()
         if self._state == "paused":  # The restart itself is recorded only with the next result.
-            self._do(lambda: self.run.locked(self.run.record.add, RESUMED))
+            self._writer.add_to_record(RESUMED)
         self._checkpoint, self._error, self._state = checkpoint, None, "starting"
-        self._do(lambda restart: self.run.restarting(restart), self._restart)  # noqa: PLW0108
+        self._writer.restarting(self._restart)
 
     @property
     def _has_results(self) -> bool:
-        return self.run.position.has_results or self._backlog is not None
+        return self.run.position.has_results or self.waits_for_storage
 
     def _is_exploit(self, checkpoint: Any, path: str) -> bool:
         if self._state != "new":
@@ -230,7 +161,7 @@ class TrialRun:
         if checkpoint is not None and checkpoint is not self._checkpoint:
             self._checkpoint = checkpoint
             self._saved_paths.add(checkpoint.path.rstrip("/"))
-            self._do(lambda path: self.run.saved(path), checkpoint.path)  # noqa: PLW0108
+            self._writer.saved(checkpoint.path)
 
     def failed_and_retries(self) -> None:
         self._error, self._state = ray_private.trial_error(self.trial), "retrying"
@@ -238,49 +169,25 @@ class TrialRun:
     def paused(self) -> None:
         if self._state == "running":
             self._state = "paused"
-            self._do(lambda: self.run.pause())  # noqa: PLW0108
+            self._writer.pause()
 
     def leave(self, callback: object, status: str, error: BaseException | dict[str, str] | None) -> None:
         if self._state != "ended":
             self._state = "ended"
-            if self.uploaded and self._backlog is not None and self._may_have_history():
-                with suppress(OSError):
-                    self.uploaded.resume(is_in_use=True)
+            self._resume_if_there_may_be_history()
             self.catch_up_with_storage()
-            self._backlog = None
+            self._writer = self.run
             stopped = status == FINISHED and (self._is_stopping or ray_private.was_stopped_between_results(self.trial))
             self.run.problems.attempt(partial(self.run.set_status, status, error, stopped))
-        loggers = self._shares.pop(id(callback)).loggers
-        if self._shares:
+        loggers = self.run.shares.pop(id(callback)).loggers
+        if self.run.shares:
             self.run.call(loggers, "close")
         else:
             self.run.close(loggers, wait=False)
 
     @property
     def is_closed(self) -> bool:
-        return self._state == "ended" and not self._shares
-
-    def _may_have_history(self) -> bool:
-        """Only then is it worth having the driver wait for storage once more."""
-        return self._checkpoint is not None or self._first_iteration not in (None, 1)
-
-    @property
-    def waits_for_storage(self) -> bool:
-        return self._backlog is not None
-
-    def catch_up_with_storage(self) -> None:
-        """Act on what the uploader has learnt, if storage could not be reached at the start."""
-        if self.uploaded is None or self._backlog is None:
-            return
-        if self.uploaded.unmerged is not None:
-            backlog, self._backlog = self._backlog, None
-            self.run.call([logger for share in self._shares.values() for logger in share.loggers], "close")
-            self.uploaded.start_over()
-            self.run = self._new_run()
-            self.run.problems.attempt(*backlog)
-        elif self.uploaded.has_resumed or len(self._backlog) > MAX_BACKLOG:
-            self._backlog = None
-            self.uploaded.may_divert = True
+        return self._state == "ended" and not self.run.shares
 
     def lend_files(self) -> list[str]:
         """Put the files into Tune's staging directory, for callbacks that look there. Returns the paths made."""
@@ -296,6 +203,37 @@ class TrialRun:
                     except OSError:  # It is on another disk.
                         shutil.copyfile(path, target)
         return lent
+
+    # While storage could not be reached at the start
+
+    @property
+    def waits_for_storage(self) -> bool:
+        return self._writer is not self.run
+
+    def _resume_if_there_may_be_history(self) -> None:
+        """Only then is it worth having the driver wait for storage once more."""
+        if not (self.uploaded and isinstance(self._writer, Backlog)):
+            return
+        if self._checkpoint is not None or self._writer.first_iteration not in (None, 1):
+            with suppress(OSError):
+                self.uploaded.resume(is_in_use=True)
+
+    def catch_up_with_storage(self) -> None:
+        """Act on what the uploader has learnt."""
+        if not (self.uploaded and isinstance(backlog := self._writer, Backlog)):
+            return
+        if self.uploaded.unmerged is not None:
+            self._writer = self.run
+            self.run.problems.attempt(partial(self._log_after_history, self.uploaded, backlog))
+        elif self.uploaded.has_resumed or backlog.is_full:
+            self._writer = self.run
+            self.uploaded.may_divert = True
+
+    def _log_after_history(self, uploaded: UploadedDirectory, backlog: Backlog) -> None:
+        self.run.call([logger for share in self.run.shares.values() for logger in share.loggers], "close")
+        uploaded.start_over()
+        self._writer = self.run = self._new_run()
+        backlog.replay(self.run)
 
 
 def open_trial_directory(
