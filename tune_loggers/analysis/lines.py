@@ -23,6 +23,8 @@ from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.selection import Selection
 from tune_loggers.reading.statuses import TrialInfo
 
+_HALF_OF_MAX = np.finfo(float).max / 2
+
 
 class Series(NamedTuple):
     """What one line stands for: a trial, or the trials of a group that go into its mean."""
@@ -128,16 +130,33 @@ def trial_line(curve: Curve, smooth: float = 0) -> Line:
     finite = np.isfinite(curve.values)
     steps, values, is_exploit = curve.steps[finite], curve.values[finite], np.diff(curve.exploits[finite]) > 0
     breaks = np.flatnonzero(is_exploit | (np.diff(steps) < 0)) + 1
-    if smooth:
-        values = np.concatenate([_smoothed(piece, smooth) for piece in np.split(values, breaks)])
+    values = smoothed(values, places_in_pieces(len(values), np.append(0, breaks)), smooth)
     return Line(steps, values, breaks, np.flatnonzero(is_exploit) + 1)
 
 
-def _smoothed(values: NDArray[np.float64], weight: float) -> NDArray[np.float64]:
-    """TensorBoard's moving average: exponential, and corrected so that it does not start from zero."""
-    from scipy.signal import lfilter
+def places_in_pieces(count: int, starts: NDArray[np.intp]) -> NDArray[np.intp]:
+    """
+    >>> places_in_pieces(5, np.array([0, 3])).tolist()
+    [0, 1, 2, 0, 1]
+    """
+    return np.arange(count) - starts.repeat(np.diff(starts, append=count))
 
-    return np.asarray(lfilter([1 - weight], [1, -weight], values) / (1 - weight ** np.arange(1, len(values) + 1)))
+
+def smoothed(values: NDArray[np.float64], places: NDArray[np.intp], weight: float) -> NDArray[np.float64]:
+    """TensorBoard's moving average: exponential, and corrected so that it does not start from zero.
+
+    It starts again wherever a value's place in its piece is 0.
+    """
+    if not (weight and values.size):
+        return values
+    from scipy.linalg.blas import dtbsv
+
+    shares = ((1 - weight) / (1 - weight ** np.arange(1, places.max() + 2)))[places]
+    # Each average is its value's share, plus the rest of the average before. BLAS solves that as a banded system.
+    band = np.zeros((2, len(values)), order="F")
+    band[1, :-1] = shares[1:] - 1
+    halves = dtbsv(1, band, shares * values / 2, lower=True, diag=True)  # An overflow would reach the next piece.
+    return np.asarray(halves.clip(-_HALF_OF_MAX, _HALF_OF_MAX) * 2)
 
 
 def mean_line(lines: Sequence[Line]) -> Line:

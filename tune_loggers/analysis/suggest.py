@@ -69,7 +69,8 @@ def suggest(sweep: Sweep) -> Suggestion:
     space, config, caveats = search_space_of([score.trial for score in ranking], sweep.grouping.ignored)
     seeds = [key for key in space if is_seed(CONFIG_PREFIX + key) or CONFIG_PREFIX + key in sweep.grouping.ignored]
     searched = {key: domain for key, domain in space.items() if key not in seeds}
-    columns = {key: [comparable(value_at(s.trial.nested_config, key)) for s in tried] for key in searched}
+    configs = [score.trial.nested_config for score in tried]
+    columns = {key: [comparable(value_at(own, key)) for own in configs] for key in searched}
     costs = [math.inf if is_lost(s) else sweep.criterion.sign * sample_of([s.value]).mean for s in tried]
     needed, count = max(_MIN_TRIALS, _TRIALS_PER_PARAMETER * len(searched)), len(samples_of(columns, len(tried)))
     if not searched:

@@ -88,30 +88,29 @@ def without_config(result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
 
 def match_lines(data: bytes) -> tuple[list[MatchedLines], dict[int, bytes]]:
-    """The lines that fit a template, and if there are any, the others by their index. ``data`` ends a line."""
-    ends = offsets_of(data, b"\n")
-    if len(ends) < _MIN_LINES:
-        return [], {}
-    starts = np.concatenate([[0], ends[:-1] + 1])
-    colons = offsets_of(data, b":")
+    """The lines that fit a template, and the others by their index. ``data`` ends a line."""
     padded = b"".join([b" ", data, bytes(2 * _WINDOW)])
     windows = np.ndarray(len(data) + _WINDOW, f"V{_WINDOW}", padded, 1, strides=(1,))  # one from each byte on
-    is_after_key = np.frombuffer(padded, np.uint8).take(colons) == ord('"')
-    colons = colons if is_after_key.all() else colons[is_after_key]
-    first_colons = colons.searchsorted(starts)
-    key_counts = colons.searchsorted(ends) - first_colons
+    found = offsets_of(data, b":\n")
+    is_end = np.frombuffer(data, np.uint8).take(found) == ord("\n")
+    is_anchor = is_end | (np.frombuffer(padded, np.uint8).take(found) == ord('"'))  # Other colons are in a text.
+    if not is_anchor.all():
+        found, is_end = found[is_anchor], is_end[is_anchor]
+    lasts = is_end.nonzero()[0]
+    ends, counts = found[lasts], np.diff(lasts, prepend=-1)
+    starts = np.concatenate([[0], ends[:-1] + 1])
 
     matches, is_left, is_untried = [], np.ones(len(ends), bool), np.ones(len(ends), bool)
     fruitless = 0
     while fruitless < _MAX_FRUITLESS_TEMPLATES and is_untried.any():
         first = is_untried.argmax()
-        count = key_counts[first]
-        lines = (is_untried & (key_counts == count)).nonzero()[0]
+        count = counts[first]
+        lines = (is_untried & (counts == count)).nonzero()[0]
         if len(lines) < _MIN_LINES:
             is_untried[lines] = False
             continue
-        own_colons = colons if len(lines) == len(ends) else colons[first_colons[lines, None] + np.arange(count)]
-        anchors = np.concatenate([own_colons.reshape(len(lines), count), ends[lines, None]], axis=1)
+        is_all = len(lines) == len(ends)
+        anchors = found.reshape(-1, count) if is_all else found.take(lasts[lines, None] + np.arange(1 - count, 1))
         is_untried[first], fruitless = False, fruitless + 1
         with suppress(ValueError, IndexError, RecursionError):
             shape, config, template = _parse(data[starts[first] : ends[first]], (anchors[0] - starts[first]).tolist())

@@ -1,4 +1,4 @@
-// The lines of a metric, unpacked from what curves.py wrote: their points, their range, and which stand out.
+// The lines of a metric, unpacked from what points.py wrote: their points, their range, and which stand out.
 // A value that is not finite parts a line: NaN where the log had no finite value, and infinity at an exploit.
 
 import { allRows, allTrials, data } from "./data.js";

@@ -1,0 +1,142 @@
+"""Curves as the points that the page draws: smoothed, thinned, rounded, and packed for ``scripts/lines.js``.
+
+A sweep has thousands of curves. So they are laid end to end, and each step is done for many at once.
+"""
+
+from __future__ import annotations
+
+import base64
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tune_loggers.analysis.lines import places_in_pieces, smoothed
+from tune_loggers.analysis.scores import Curve
+
+_Floats, _Indices = NDArray[np.float64], NDArray[np.intp]
+
+# Among a line's values, these stand for what parts the points on either side.
+_NOT_FINITE, _EXPLOIT, _STEP_BACK = np.nan, np.inf, -np.inf
+
+
+class Points(NamedTuple):
+    """Those of some lines."""
+
+    #: How many each line has.
+    lengths: _Indices
+    #: Steps and values and, for means, the half width of the interval and the number of seeds.
+    rows: _Floats
+    is_thinned: bool
+
+
+class JoinedCurves:
+    """The finite points of some curves, end to end."""
+
+    def __init__(self, curves: Sequence[Curve]) -> None:
+        self._curves = curves
+        self._sizes = np.array([len(curve.values) for curve in curves])
+        steps = np.concatenate([curve.steps for curve in curves])
+        exploits = np.concatenate([curve.exploits for curve in curves])
+        self._logged = np.concatenate([curve.values for curve in curves])
+        self._finite = finite = np.flatnonzero(np.isfinite(self._logged))
+        self._steps, self._values = steps[finite], self._logged[finite]
+        ends = self._sizes.cumsum()
+        self._counts = np.diff(finite.searchsorted(ends), prepend=0)
+        self._firsts = self._counts.cumsum() - self._counts
+        is_drawn = self._counts > 0
+        lasts = (self._firsts + self._counts - 1)[is_drawn]
+        self._end_badly = lasts[finite[lasts] < ends[is_drawn] - 1]
+        self._curve_of = np.repeat(np.arange(len(curves)), self._counts)
+        #: How often each has happened up to each point.
+        self._partings = {
+            _NOT_FINITE: finite - np.arange(len(finite)),
+            _STEP_BACK: np.cumsum(np.diff(steps, prepend=steps[:1]) < 0)[finite],
+            _EXPLOIT: exploits[finite],
+        }
+        #: How many partings lie between each point and the next of its curve.
+        self._gaps = np.diff(sum(self._partings.values())) * (np.diff(self._curve_of) == 0)
+        breaks = np.flatnonzero((np.diff(self._partings[_EXPLOIT]) > 0) | (np.diff(self._steps) < 0)) + 1
+        self._places = places_in_pieces(len(finite), np.union1d(self._firsts, breaks))
+
+    def values(self, weight: float) -> _Floats:
+        """Smoothed as in ``plot``."""
+        return smoothed(self._values, self._places, weight)
+
+    def curves_with(self, values: _Floats) -> list[Curve]:
+        """What is not finite stays in its place."""
+        joined = self._logged.copy()
+        joined[self._finite] = values
+        pieces = zip(self._curves, np.split(joined, self._sizes.cumsum()[:-1]), strict=True)
+        return [Curve(curve.steps, own, curve.exploits) for curve, own in pieces]
+
+    def points(
+        self, values: _Floats, limit: int, bits: int, further_rows: Sequence[NDArray[Any]] = (), longer_than: int = 0
+    ) -> Points:
+        """About ``limit`` of each curve that is ``longer_than`` so many, with ``bits`` binary digits.
+
+        ``further_rows`` have an item for every point, finite or not.
+        """
+        is_wanted = self._sizes > longer_than
+        kept = self._thinned(values, limit)
+        kept = kept[is_wanted[self._curve_of[kept]]]
+        curve_of = self._curve_of[kept]
+        marks = np.zeros(len(kept))  # What follows each point.
+        for mark, counts in self._partings.items():
+            marks[:-1][(np.diff(counts[kept]) > 0) & (np.diff(curve_of) == 0)] = mark
+        marks[np.isin(kept, self._end_badly)] = _NOT_FINITE
+        firsts = np.flatnonzero(np.diff(curve_of, prepend=-1))
+        exact = [values[kept], *(row[self._finite[kept]].astype(float) for row in further_rows)]
+        rows = np.array([self._steps[kept], *(_rounded(row, firsts, bits) for row in exact)], float)
+        parted = np.flatnonzero(marks)
+        marked = rows[:, parted]
+        marked[1] = marks[parted]
+        lengths = np.bincount(np.concatenate([curve_of, curve_of[parted]]), minlength=len(self._curves))
+        is_thinned = bool((self._counts[is_wanted] > limit).any())
+        return Points(lengths, np.insert(rows, parted + 1, marked, axis=1), is_thinned)
+
+    def _thinned(self, values: _Floats, limit: int) -> _Indices:
+        """Each curve's ends, the edges of its widest gaps, and the extremes of each of its stretches."""
+        firsts, counts = self._firsts[self._counts > 0], self._counts[self._counts > 0]
+        is_kept = np.zeros(len(values), bool)
+        is_kept[firsts] = is_kept[firsts + counts - 1] = True
+
+        sizes = np.where(counts > limit, -(-counts // (limit // 2 - 1)), 1)
+        stretches = -(-counts // sizes)
+        places = places_in_pieces(stretches.sum(), stretches.cumsum() - stretches)
+        starts = firsts.repeat(stretches) + sizes.repeat(stretches) * places
+        for extreme in (np.minimum, np.maximum):
+            tied = np.flatnonzero(values == extreme.reduceat(values, starts).repeat(np.diff(starts, append=len(values))))
+            is_kept[tied if len(tied) == len(starts) else tied[tied.searchsorted(starts)]] = True
+
+        before_gaps = np.flatnonzero(self._gaps != 0)
+        curve_of = self._curve_of[before_gaps]
+        by_width = before_gaps[np.lexsort((-self._gaps[before_gaps], curve_of))]
+        widest = by_width[np.arange(len(by_width)) - curve_of.searchsorted(curve_of) < limit // 4]
+        is_kept[widest] = is_kept[widest + 1] = True
+        return np.flatnonzero(is_kept)
+
+
+def _rounded(values: _Floats, firsts: _Indices, bits: int) -> _Floats:
+    """Fewer digits compress better. A line whose values vary little for their size keeps more."""
+    with np.errstate(all="ignore"):
+        low, high = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
+        size = np.max([abs(low), abs(high), high - low], axis=0)
+        scale = (2.0 ** (bits + np.floor(np.log2(size / (high - low))))).repeat(np.diff(firsts, append=len(values)))
+        fractions, exponents = np.frexp(values)
+        rounded = np.ldexp(np.round(fractions * scale) / scale, exponents)
+    return np.where(np.isfinite(rounded), rounded, values)
+
+
+def packed(parts: Sequence[Points]) -> str:
+    """Each line's length, and then each row of all lines, as compressed doubles.
+
+    Neighbouring numbers share their first bytes. So each is XORed with the one before, and all first bytes are put
+    together, then all second ones, and so on.
+    """
+    rows = np.concatenate([part.rows for part in parts], axis=1) if parts else np.empty((1, 0))
+    words = np.concatenate([*(part.lengths for part in parts), *rows]).astype("<f8").view("<u8")
+    words[1:] = words[1:] ^ words[:-1]
+    return base64.b64encode(zlib.compress(words.view(np.uint8).reshape(-1, 8).T.tobytes(), 4)).decode()
