@@ -143,10 +143,10 @@ class Criterion:
             return score
         score.step, score.config = steps[row].item(), config_at(table, row)
         score.checkpoints = self._checkpoints(trial, row, rows[self.metric])
-        # A further metric must be of the same weights: since the last exploit, and before the next or a later value.
-        start = exploits[exploits <= row].max(initial=0)
-        end = min(later[later > row].min(initial=len(steps)) for later in (exploits, rows[self.metric]))
         for name in self.metrics[1:]:
+            # It must be of the same weights: since the last exploit, and before the next or a later value.
+            start = exploits[exploits <= row].max(initial=0)
+            end = min(later[later > row].min(initial=len(steps)) for later in (exploits, rows[self.metric]))
             beside = _row_beside(row, rows[name][(rows[name] >= start) & (rows[name] < end)], steps)
             if beside is not None:
                 score.further[name] = _exact(table[name], beside), steps[beside].item()
@@ -159,7 +159,7 @@ class Criterion:
         if self.mode and (best := self._best(curve)) is not None:
             # Large integers that differ can be the same float, so the exact values settle a tie.
             tied = np.flatnonzero(curve.values == best)
-            exact = values_of(column.take(rows[tied]))
+            exact = values_of(column.take(rows[tied])) if len(tied) > 1 else [_exact(column, rows[tied[0]])]
             score.best = (min if self.mode == "min" else max)(exact)
             point = tied[exact.index(score.best)]
             best_row, score.best_step = int(rows[point]), curve.steps[point].item()
@@ -237,8 +237,10 @@ def measured_rows(trial: Trial, name: str) -> NDArray[np.intp]:
         return np.empty(0, np.intp)
     if column.type == MIXED:
         rows = np.flatnonzero([isinstance(value, (int, float)) for value in values_of(column)])
-    else:
+    elif column.null_count:
         rows = np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False))
+    else:
+        rows = np.arange(len(column))
     may_begin_with_placeholder = trial.has_hparams and rows.size > (trial.part != "hparams")
     if (
         may_begin_with_placeholder

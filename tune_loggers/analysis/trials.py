@@ -195,7 +195,7 @@ class TrialReader:
     def _score(self, info: TrialInfo, trial: Trial | None) -> TrialScore | None:
         if self.criterion is None:
             return None
-        also = list(filter(self._curves, numeric_metrics(trial.table))) if trial else []
+        also = list(filter(self._curves, numeric_metrics(trial.table))) if trial and self._curves is not nothing else []
         score = self.criterion.score(info, trial, also)
         if trial and trial.is_cut and self.at is not None:  # It ran that far, whether or not it logged there.
             score.length = self.at

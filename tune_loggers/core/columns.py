@@ -76,7 +76,7 @@ def is_metric(name: str) -> bool:
 
 
 def has_column(table: pa.Table, name: str) -> bool:
-    """Faster than looking in ``column_names``, which Arrow builds anew each time."""
+    """Faster than looking in the list of names, which Arrow builds anew each time."""
     return bool(table.schema.get_field_index(name) >= 0)
 
 
@@ -239,7 +239,7 @@ def table_with(columns: dict[str, Any], rows: int) -> pa.Table:
 
 
 def with_config_last(table: pa.Table) -> pa.Table:
-    return table.select(sorted(table.column_names, key=is_config))
+    return table.select(sorted(table.schema.names, key=is_config))
 
 
 class Union:
@@ -283,7 +283,7 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """The table with exactly the columns and types of a `Union`."""
     if table.schema.equals(schema):
         return table
-    own = dict(zip(table.column_names, table.columns, strict=True))
+    own = dict(zip(table.schema.names, table.columns, strict=True))
     columns = []
     for name, kind in zip(schema.names, schema.types, strict=True):
         column = own.get(name)
@@ -316,7 +316,7 @@ def to_dataframe(table: pa.Table) -> Any:
 
     nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
     columns = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
+    for name, column in zip(table.schema.names, table.columns, strict=True):
         if column.type == MIXED:
             columns[name] = pd.Series(values_of(column), dtype=object)
         elif column.type == pa.float64():

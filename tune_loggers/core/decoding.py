@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import orjson
 
 if TYPE_CHECKING:
     from charset_normalizer import CharsetMatch
@@ -17,6 +20,11 @@ BLOCK_BYTES = 2**22
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1", "utf_16_le", "utf_16_be"]  # the likeliest first
 _NOT_ASCII = bytes(range(128, 256))
+# With each digit as 0, and all else but the point as a space, an integer that may not fit 64 bits looks like this.
+_DIGITS_ONLY = bytes(
+    ord("0") if code in b"0123456789" else code if code == ord(".") else ord(" ") for code in range(256)
+)
+_LONG_INTEGER = b" " + b"0" * 19
 
 _Parsed_co = TypeVar("_Parsed_co", covariant=True)
 
@@ -57,6 +65,18 @@ def ignore(problem: str) -> None:
 def refuse(problem: str) -> None:
     """The `Warn` for a file that must be without any problem."""
     raise UnreadableError(problem)
+
+
+def from_json(text: bytes) -> Any:
+    """As ``json.loads``, but by orjson where that gives the same. It refuses NaN, and rounds long integers.
+
+    >>> from_json(b"[NaN]"), from_json(b"[0.5, -9223372036854775809]")
+    ([nan], [0.5, -9223372036854775809])
+    """
+    try:
+        return json.loads(text) if _LONG_INTEGER in (b" " + text).translate(_DIGITS_ONLY) else orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return json.loads(text)
 
 
 def as_utf8(data: bytes, warn: Warn) -> bytes:

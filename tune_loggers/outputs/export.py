@@ -103,7 +103,7 @@ def export_results(
         for info, trial, _ in reader:
             if trial:
                 places[info] = len(spool)
-                spool.add(table := selection.apply(trial))
+                spool.add(table := selection.apply(trial.table))
                 last_values[info] = _last_values(table, selection) if is_workbook else {}
         reader.require_results()
         selection.check(reader.files.column_names)

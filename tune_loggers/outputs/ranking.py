@@ -184,8 +184,7 @@ def read_lineage(
     selection = Selection(include, None)
     reading = {"step_key": step_key, "filesystem": filesystem, "strict": strict, "progress": progress}
     ranges, _ = trace(path, trial, metric, mode, selection, rank_by=rank_by, at=at, where=where, **reading)
-    table = joined(ranges)
-    frame: pd.DataFrame = to_dataframe(table.select(list(filter(selection.keeps, table.column_names))))
+    frame: pd.DataFrame = to_dataframe(selection.apply(joined(ranges)))
     return frame
 
 

@@ -63,7 +63,7 @@ def read_results(
         trials = (trial for trial in reader.trials())
     tables, superseded = [], 0
     for trial in trials:
-        tables.append(selection.apply(trial))
+        tables.append(selection.apply(trial.table))
         superseded += trial.superseded
     if where:
         chooser.require_results()

@@ -83,7 +83,7 @@ def _are_all_steps(column: Any) -> bool:
 
 def with_rays_spelling(table: pa.Table, record: Record | None) -> pa.Table:
     """A header may have been retyped in capitals. With a record, only the keys of its axis are known to be Ray's."""
-    names = table.column_names
+    names = table.schema.names
     known = _RAYS_COUNTERS if record is None else [entry.get("key") or "" for entry in record.of_kind(AXIS)]
     for key in set(known).difference(names, [""]):
         if (given := _in_any_case(key, names)) is not None:
@@ -97,7 +97,7 @@ def _in_any_case(key: str, names: list[str]) -> str | None:
 
 def _guess_steps(table: pa.Table, is_foreign: bool) -> tuple[Any, str | None]:
     """The x axis as the loggers choose it by default, and the key that it follows, or None for row numbers."""
-    names = table.column_names
+    names = table.schema.names
     keys = [key for key in STEP_KEYS if key in names]
     if keys or not is_foreign:
         return _steps_by(table, keys, None)

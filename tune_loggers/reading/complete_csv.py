@@ -73,7 +73,7 @@ def _ends_alike(run: StoredRun, rows: Rows) -> bool:
     if result is None:
         return False
     logged, table = flatten(without_config(result)[0]), rows.table
-    cells = zip(table.column_names, table.columns, strict=True)
+    cells = zip(table.schema.names, table.columns, strict=True)
     has_all_keys = logged.shape.by_tag.keys() <= set(rows.names)
     return has_all_keys and all(_is_same(logged.get(name), value_at(column, -1)) for name, column in cells)
 

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tune_loggers.core.columns import column_of, in_force, is_config, nothing, repeated
-from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, ignore, parse_blocks
+from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, from_json, ignore, parse_blocks
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.hparams import MAX_CELL_CHARS
 from tune_loggers.core.json_text import to_json
@@ -69,9 +69,9 @@ def with_event_config(table: pa.Table, run: StoredRun, hparams: _Config | None) 
             run.warn(
                 PARAMS_JSON, f"has changed {key!r} from {first!r}; events do not say when, so every row has the last"
             )
-    for index, name in enumerate(table.column_names):
+    for index, name in enumerate(table.schema.names):
         _, has_config, key = f"/{name}".partition(f"/{CONFIG}/")  # The curve may have the logger's prefix.
-        if is_config(name) or (has_config and key in (hparams or ()) and f"{CONFIG}/{key}" not in table.column_names):
+        if is_config(name) or (has_config and key in (hparams or ()) and f"{CONFIG}/{key}" not in table.schema.names):
             filled = pc.fill_null_backward(pc.fill_null_forward(table.column(index)))
             table = table.set_column(index, f"{CONFIG}/{key}", filled)
     return with_configs(table, np.zeros(table.num_rows, np.int64), [(0, config)])
@@ -91,12 +91,13 @@ def part_of_trial(run: StoredRun, hparams: _Config | None) -> str:
 
 def with_configs(table: pa.Table, numbers: NDArray[np.int64], changes: Sequence[tuple[int, _Config]]) -> pa.Table:
     """Each config holds from its row on. A column that the table already has is kept."""
-    used, chosen = np.zeros(1, int), None
-    if len(changes) > 1:
+    used, chosen = [len(changes) - 1], None
+    if len(changes) > 1 and max(row for row, _ in changes) > numbers[0]:
         in_use = in_force([(row, at) for at, (row, _) in enumerate(changes)], numbers, 0)
-        used, chosen = np.unique(in_use, return_inverse=True)
+        distinct, chosen = np.unique(in_use, return_inverse=True)
+        used = distinct.tolist()
     configs = [{key: _cell(value) for key, value in flatten({CONFIG: changes[at][1]}).items()} for at in used]
-    columns = dict(zip(table.column_names, table.columns, strict=True))
+    columns = dict(zip(table.schema.names, table.columns, strict=True))
     for key in dict.fromkeys(key for config in configs for key in config if key not in columns):
         values = [config.get(key) for config in configs]
         is_constant = len(values) == 1 or len(set(map(repr, values))) == 1
@@ -122,7 +123,7 @@ def params_of(run: StoredRun) -> _Config | None:
 
 def _read_params(data: bytes, warn: Warn) -> _Config:
     try:
-        config = json.loads(as_utf8(data, warn))
+        config = from_json(as_utf8(data, warn))
     except json.JSONDecodeError as error:
         raise UnreadableError(f"it is not valid JSON ({error}), so its config is left out") from None
     if not isinstance(config, dict):

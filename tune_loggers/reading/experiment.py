@@ -135,7 +135,7 @@ def flat_config(config: Any) -> dict[str, Any]:
         return ADDRESS.sub("", value) if isinstance(value, str) else value
 
     table = table_of([flatten({CONFIG: without_pickles(config)}).items()] if isinstance(config, dict) else [])
-    return {name: values_of(table[name])[0] for name in table.column_names}
+    return {name: values_of(table[name])[0] for name in table.schema.names}
 
 
 def last_failure(trial: StoredPath) -> str:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from tune_loggers.core.columns import STEP, WALL_TIME, Wanted
+from tune_loggers.core.columns import STEP, WALL_TIME, Wanted, everything
 from tune_loggers.core.decoding import BLOCK_BYTES, UnreadableError
 from tune_loggers.core.names import PARAMS_JSON
 from tune_loggers.core.problems import log
@@ -37,7 +37,8 @@ _RUNS_SAMPLED = 10
 class Reader:
     """The trials under a path. One that cannot be read costs only itself.
 
-    ``columns`` tells by a flat name whether a metric is wanted. The other arguments are those of `read_results`.
+    ``columns`` tells by a flat name whether a metric is wanted. No other is parsed, but for the counters that tell the
+    steps and restarts, which stay in the tables. The other arguments are those of `read_results`.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Reader:
         path: Paths,
         *,
         all_rows: bool = False,
-        columns: Wanted | None = None,
+        columns: Wanted = everything,
         step_key: str | None = None,
         wall_time: bool = False,
         filesystem: Any = None,
@@ -131,9 +132,8 @@ class Reader:
     def _say_what_is_missing(self, tally: _Tally) -> None:
         if tally.counted and "steps" not in self._said:
             self._said.add("steps")
-            logged = {
-                name.removesuffix(" (2)") for name in self.column_names - {STEP}
-            }  # That is how a metric makes way.
+            # A metric called "step" has made way for the axis.
+            logged = {name.removesuffix(" (2)") for name in self.column_names - {STEP}}
             key = next((key for key in FOREIGN_STEP_KEYS if key in logged), None)
             advice = (
                 f"step_key={key!r} or --x {key} chooses that column" if key else "step_key= or --x chooses a column"

@@ -21,7 +21,7 @@ def guess_current_rows(
 
     A restart at iteration n supersedes the rows from n on that lead up to it under the same config.
     """
-    names = table.column_names
+    names = table.schema.names
     if ITERATION not in names and SINCE_RESTORE not in names:
         return None
     progress = floats_under(table, ITERATION if ITERATION in names else STEP)
@@ -81,7 +81,7 @@ def _is_shuffled(
 def config_changes(table: pa.Table) -> NDArray[np.bool_]:
     """For each row, whether its config differs from that of the row before."""
     changes = np.zeros(table.num_rows, bool)
-    for name in filter(is_config, table.column_names):
+    for name in filter(is_config, table.schema.names):
         if table[name].type != pa.null():
             chunks = table[name].dictionary_encode().chunks  # They share one dictionary.
             codes = np.concatenate([chunk.indices.fill_null(-1).to_numpy() for chunk in chunks])

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import cache
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -12,9 +11,6 @@ from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, Wanted, is_metric
 from tune_loggers.core.options import Globs, TagFilter, as_globs, suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.reading.axis import COLUMNS_FOR_GUESSES, TIME_KEYS
-
-if TYPE_CHECKING:
-    from tune_loggers.reading.trial import Trial
 
 
 class Selection:
@@ -24,26 +20,18 @@ class Selection:
         self._include = patterns = as_globs("include", include)
         if patterns is not None and not any(pattern.startswith("config") for pattern in patterns):
             patterns += ("config/*",)
-        self._wants = TagFilter(patterns, exclude)
-        self._kept: dict[str, bool] = dict.fromkeys([TRIAL, STEP] + [WALL_TIME] * wall_time, True)
-        self._applied: set[str] = set()
-
-    def keeps(self, name: str) -> bool:
-        if name not in self._kept:
-            self._kept[name] = self._wants(name)
-        return self._kept[name]
+        wants, added = TagFilter(patterns, exclude), [TRIAL, STEP] + [WALL_TIME] * wall_time
+        self.keeps: Wanted = cache(lambda name: name in added or wants(name))
 
     def includes_by_name(self, name: str) -> bool:
         return name in (self._include or ())
 
-    def apply(self, trial: Trial) -> pa.Table:
-        self._applied.update(names := trial.table.column_names)
-        kept = [index for index, name in enumerate(names) if self.keeps(name)]
-        return trial.table if len(kept) == trial.table.num_columns else trial.table.select(kept)
+    def apply(self, table: pa.Table) -> pa.Table:
+        """A trial's table also has its whole config, and the counters that it was read by."""
+        return table.select([index for index, name in enumerate(table.schema.names) if self.keeps(name)])
 
-    def check(self, names: Iterable[str] = ()) -> None:
-        """Warn of each ``include`` pattern that matches none of these names, and nothing that was applied."""
-        known = self._applied.union(names)
+    def check(self, known: Collection[str]) -> None:
+        """Warn of each ``include`` pattern that matches none of these names."""
         for pattern in self._include or ():
             if not any(map(TagFilter(pattern, None), known)):
                 log.warning("No column matches %r.%s", pattern, suggestion(pattern, filter(is_metric, known)))
@@ -52,7 +40,7 @@ class Selection:
 class Request:
     """The arguments are those of `Reader`."""
 
-    def __init__(self, all_rows: bool, columns: Wanted | None, step_key: str | None, wall_time: bool) -> None:
+    def __init__(self, all_rows: bool, columns: Wanted, step_key: str | None, wall_time: bool) -> None:
         self.all_rows = all_rows
         self.step_key = step_key
         self.wall_time = wall_time
@@ -61,19 +49,13 @@ class Request:
         self.names_seen: set[str] = set()
         self._columns = columns
         # Each trial asks about the same names again.
-        self.keeps: Wanted = cache(self._keeps)
         self.needs: Wanted = cache(self._needs)
 
-    def _keeps(self, name: str) -> bool:
-        """Whether a trial's table is to have this column."""
-        is_added = not is_metric(name) or (self.wall_time and name == WALL_TIME)
-        return self._columns is None or is_added or self._columns(name)
-
     def _needs(self, name: str) -> bool:
-        """Whether a file's column must be parsed."""
-        if name.lower() in COLUMNS_FOR_GUESSES or name in (STEP, TRIAL, self.step_key):
+        """Whether a file's column must be parsed: it was asked for, or may tell the steps, times or config."""
+        if name.lower() in COLUMNS_FOR_GUESSES or name == self.step_key or not is_metric(name):
             return True
-        return (self.needs_time and name in TIME_KEYS) or self.keeps(name)
+        return (self.needs_time and name in TIME_KEYS) or self._columns(name)
 
     def needs_tag(self, tag: str) -> bool:
         """An event's tag loses its prefix only later, and may then clash with another."""

@@ -212,7 +212,7 @@ class Sources:
 
     def _check_has_steps(self, table: pa.Table, name: str) -> None:
         """Warn if the events show a step key that ``include``, ``exclude`` or ``csv_fieldnames`` kept from the CSV."""
-        if name == PROGRESS_FILE and not set(STEP_KEYS) & set(table.column_names) and (key := self._event_step_key):
+        if name == PROGRESS_FILE and not set(STEP_KEYS) & set(table.schema.names) and (key := self._event_step_key):
             advice = f"log {key!r} there too, or add JsonLogger"
             self._run.warn(name, f"has no step column, so its rows are counted and replayed ones are kept; {advice}")
 
@@ -262,7 +262,7 @@ class Sources:
 def _as_logged(table: pa.Table, prefix: str) -> pa.Table:
     """Without the logger's prefix, and without the curves that it drew of the config."""
     columns: dict[str, Any] = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
+    for name, column in zip(table.schema.names, table.columns, strict=True):
         tag = name.removeprefix(prefix)
         if column.null_count < len(column) and not is_config(tag):
             columns[unused_name(tag, columns)] = column
@@ -272,6 +272,6 @@ def _as_logged(table: pa.Table, prefix: str) -> pa.Table:
 def with_first(table: pa.Table, name: str, column: Any, place: int = 0) -> pa.Table:
     """Put a column in front, or at ``place``. A metric of the same name becomes ``name (2)``."""
     if has_column(table, name):
-        names = table.column_names
+        names = table.schema.names
         table = table.rename_columns([unused_name(name, names) if old == name else old for old in names])
     return table.add_column(place, name, column)

@@ -120,7 +120,7 @@ def nested(config: Config) -> dict[str, Any]:
 
 
 def config_at(table: pa.Table, row: int) -> Config:
-    return {name: value_at(table.column(at), row) for at, name in enumerate(table.column_names) if is_config(name)}
+    return {name: value_at(table.column(at), row) for at, name in enumerate(table.schema.names) if is_config(name)}
 
 
 class Statuses:
@@ -304,7 +304,7 @@ def _add_progress(info: TrialInfo, trial: Trial) -> None:
     info.trial_id = info.trial_id or (trial_id if isinstance(trial_id, str) else None)
     if isinstance(stamp, (int, float)) and 1e9 < stamp < 1e10:
         stamps = floats_of(table["timestamp"])
-        info.started, info.pace = float(np.nanmin(stamps)), float(np.fmax.reduce(np.diff(stamps), initial=0))
+        info.started, info.pace = float(np.fmin.reduce(stamps)), float(np.fmax.reduce(np.diff(stamps), initial=0))
     # Ray's own stamp survives copying the sweep, which a file's time may not.
     if trial_id and isinstance(stamp, (int, float)) and 1e9 < stamp < 1e10:
         info.updated = stamp

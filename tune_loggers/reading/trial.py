@@ -94,30 +94,32 @@ def read_trial(run: StoredRun, request: Request) -> Trial | None:
         return None
     table = concatenate([rows.table for rows in found])
     marks = _marks(run, found)
-    keep = np.ones(table.num_rows, bool) if request.all_rows else _current_rows(run, table, found)
-    skipped, iterations = _skipped_iterations(run, table, marks, found)
+    is_straight = np.array_equal(floats_under(table, ITERATION), np.arange(1, table.num_rows + 1))  # as most runs are
+    may_have_restarts = not is_straight or any(run.record.of_kind(RESTARTED))
+    keep = _current_rows(run, table, found) if may_have_restarts and not request.all_rows else None
+    skipped, iterations = 0, None
+    if not any(rows.file == EVENTS or run.record.about(rows.file, PARTIAL) for rows in found):  # Those may be filtered.
+        skipped, iterations = (
+            (0, len(table)) if is_straight and len(table) > 1 else _skipped_iterations(run, table, marks)
+        )
     missing = max(sources.missing_rows(), skipped)
-    request.names_seen.update(sources.names, table.column_names)
-    table = _with_chosen_axes(table, found, request, sources.names)
+    if request.step_key or request.wall_time:
+        table = _with_chosen_axes(table, found, request, sources.names)
     table = with_first(table, TRIAL, pa.repeat(pa.scalar(run.name, pa.string()), table.num_rows))
-    table = table.select([index for index, name in enumerate(table.column_names) if request.keeps(name)])
+    request.names_seen.update(sources.names, table.schema.names)
     may_be_sub_run = not run.record and (found[0].file == EVENTS or run.other_log)
     part = part_of_trial(run, sources.hparams) if may_be_sub_run else ""
-    superseded, step_key = sources.superseded + int((~keep).sum()), request.step_key or found[-1].step_key
+    replayed = 0 if keep is None else int((~keep).sum())
+    superseded, step_key = sources.superseded + replayed, request.step_key or found[-1].step_key
     trial = Trial(run.name, table, superseded, part, marks, run, step_key, missing, iterations, bool(sources.hparams))
-    return trial if keep.all() else trial.only(keep)
+    return trial.only(keep) if keep is not None and replayed else trial
 
 
-def _skipped_iterations(
-    run: StoredRun, table: pa.Table, marks: Sequence[Mark], found: Sequence[FileRows]
-) -> tuple[int, int | None]:
+def _skipped_iterations(run: StoredRun, table: pa.Table, marks: Sequence[Mark]) -> tuple[int, int | None]:
     """How many iterations have no row, and the highest. Nothing is implied unless the rows count one by one."""
     iterations = floats_under(table, ITERATION)
-    may_be_filtered = any(rows.file == EVENTS or run.record.about(rows.file, PARTIAL) for rows in found)
-    if may_be_filtered or not np.isfinite(iterations).all():
+    if not np.isfinite(iterations).all():
         return 0, None
-    if len(iterations) > 1 and (iterations == np.arange(1, len(iterations) + 1)).all():  # as in most runs
-        return 0, len(iterations)
     strides, since_restore = np.diff(iterations), floats_under(table, SINCE_RESTORE)
     if not (np.median(strides) == 1 if strides.size else np.isfinite(since_restore[0])):
         return 0, None
@@ -154,7 +156,7 @@ def recorded_results(run: StoredRun) -> int:
 
 def _with_chosen_axes(table: pa.Table, found: Sequence[FileRows], request: Request, names: set[str]) -> pa.Table:
     """Add ``wall_time``, and put the chosen column in place of the automatic steps."""
-    key, columns = request.step_key, table.column_names
+    key, columns = request.step_key, table.schema.names
     times = np.concatenate([rows.times for rows in found])
     if key is not None:
         if key == WALL_TIME:

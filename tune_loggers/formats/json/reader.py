@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import math
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Set as AbstractSet
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,11 +27,12 @@ from tune_loggers.core.columns import (
     table_with,
     values_of,
 )
-from tune_loggers.core.decoding import Warn, as_utf8
-from tune_loggers.core.flatten import Row, Shape, flatten
+from tune_loggers.core.decoding import Warn, as_utf8, from_json
+from tune_loggers.core.flatten import Row, Shape, flatten, picker
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import ITERATION
 from tune_loggers.formats.json.templates import MatchedLines, match_lines, without_config
+from tune_loggers.formats.json.writer import as_object
 
 _MAX_SALVAGE_TRIES = 300
 #: Less than this is parsed sooner than arrays are set up.
@@ -54,6 +56,16 @@ class Damage:
             warn(f"has {len(lines)} damaged record(s), which are left out; the first is on line {lines[0]}")
 
 
+class _Chosen(NamedTuple):
+    """The wanted values of one shape of result."""
+
+    tags: list[str]
+    #: Their places among the shape's leaves.
+    leaves: list[int]
+    #: Takes them from a list of a row's numbers and its other values.
+    pick: Callable[[Sequence[Any]], Sequence[Any]]
+
+
 class JsonParser:
     """One row per line. See `core.decoding.Parser`."""
 
@@ -63,7 +75,7 @@ class JsonParser:
         self._warn = warn
         self._tables: list[pa.Table] = []
         self._names: set[str] = set()
-        self._last_shape: Shape | None = None
+        self._last: tuple[Shape, _Chosen] | None = None
         self._configs: list[tuple[int, dict[str, Any]]] = []
         self._damage = Damage()
 
@@ -99,33 +111,38 @@ class JsonParser:
     def _parsed(self, lines: list[bytes]) -> pa.Table:
         """The slow way, which takes any lines."""
 
-        def cells(result: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        def cells(result: dict[str, Any]) -> Iterable[tuple[str, Any]]:
             row, config = self._flatten(result)
-            self._note_names(row.shape)
             self._note_config(self._damage.rows - 1, config)
-            return (cell for cell in row.items() if self._wanted(cell[0]))
+            return self._cells(row)
 
         return table_of(map(cells, parse_lines(lines, self._damage)))
+
+    def _cells(self, row: Row) -> Iterable[tuple[str, Any]]:
+        tags, _, pick = self._choose(row.shape)
+        return zip(tags, pick(row.numbers + row.others), strict=True)
 
     def _flatten(self, result: Any) -> tuple[Row, dict[str, Any]]:
         if type(result) is not dict:
             raise ValueError("not an object")
         values, config = without_config(result)
-        # A list may be a whole image, and flattening would check each of its numbers. Only a plain key is its own tag.
-        lists = (key for key, value in values.items() if type(value) is list and key.isidentifier())
-        return flatten(values | {key: None for key in lists if not self._wanted(key)}), config
+        if list in map(type, values.values()):
+            # It may be a whole image, and flattening would check each of its numbers. Only a plain key is its own tag.
+            lists = (key for key, value in values.items() if type(value) is list and key.isidentifier())
+            values = values | {key: None for key in lists if not self._wanted(key)}
+        return flatten(values), config
 
     def _by_templates(self, data: bytes) -> pa.Table:
-        """Raises ``ValueError``, and has then changed nothing, if a line is damaged or few are alike."""
+        """Raises ``ValueError``, and has then taken no row, if a line is damaged or few are alike."""
         matches, other_lines = match_lines(data)
         if sum(len(match.lines) for match in matches) <= len(other_lines):
             raise ValueError("templates fit too few lines")
-        others = {line: self._flatten(json.loads(text)) for line, text in other_lines.items()}
+        others = {line: self._flatten(from_json(text)) for line, text in other_lines.items()}
         groups = [(match.lines, match.shape, match.config) for match in matches]
         groups += [(np.array([line]), row.shape, config) for line, (row, config) in others.items()]
         groups.sort(key=lambda group: group[0][0])
         shapes = dict.fromkeys(shape for _, shape, _ in groups)
-        names = list(filter(self._wanted, dict.fromkeys(name for shape in shapes for name in shape.by_tag)))
+        names = dict.fromkeys(tag for shape in shapes for tag in self._choose(shape).tags)
         count, config_changes = sum(len(lines) for lines, _, _ in groups), [(0, matches[0].config)]
         if len(groups) == 1:
             texts = self._texts(data, matches[0])
@@ -139,8 +156,6 @@ class JsonParser:
         numbers = numbers_of(texts)
         table = table_with({name: numbers[name] if name in numbers else _values(texts[name]) for name in names}, count)
 
-        for shape in shapes:
-            self._note_names(shape)
         for line, config in config_changes:
             self._note_config(self._damage.rows + line, config)
         self._damage.lines += table.num_rows
@@ -149,25 +164,29 @@ class JsonParser:
 
     def _texts(self, data: bytes, match: MatchedLines) -> dict[str, Any]:
         """The wanted values of some lines, each still as JSON."""
-        chosen = {leaf.tag: index for index, leaf in enumerate(match.shape.leaves) if self._wanted(leaf.tag)}
-        cells = cut_cells(data, *match.spans(list(chosen.values())))
+        tags, leaves, _ = self._choose(match.shape)
+        cells = cut_cells(data, *match.spans(leaves))
         if any(column.null_count for column in cells):
             raise ValueError("a key has no value")
-        return dict(zip(chosen, cells, strict=True))
+        return dict(zip(tags, cells, strict=True))
 
     def _merged_texts(self, data: bytes, matches: list[MatchedLines], others: dict[int, Row]) -> dict[str, Any]:
         """Those of all lines, in their order. Typed only now, a column is the same whichever templates fitted."""
         tables = [table_with(self._texts(data, match), len(match.lines)) for match in matches]
-        cells = ([cell for cell in row.items() if self._wanted(cell[0])] for row in others.values())
+        cells = map(self._cells, others.values())
         tables.append(table_of([(name, to_json(value).decode()) for name, value in row] for row in cells))
         order = np.concatenate([*(match.lines for match in matches), np.array(list(others), int)]).argsort()
         table = concatenate(tables)
         return {name: table[name].combine_chunks().take(order) for name in table.column_names}
 
-    def _note_names(self, shape: Shape) -> None:
-        if shape is not self._last_shape:
-            self._last_shape = shape
+    def _choose(self, shape: Shape) -> _Chosen:
+        """This also notes the shape's names."""
+        if self._last is None or self._last[0] is not shape:
             self._names.update(shape.by_tag)
+            leaves = {at: leaf for at, leaf in enumerate(shape.leaves) if self._wanted(leaf.tag)}
+            pick = picker(list(map(shape.position, leaves.values())))
+            self._last = shape, _Chosen([leaf.tag for leaf in leaves.values()], list(leaves), pick)
+        return self._last[1]
 
     def _note_config(self, row: int, config: dict[str, Any]) -> None:
         if not self._configs or config != self._configs[-1][1]:
@@ -184,14 +203,19 @@ def _values(texts: Any) -> Any:
 
 def parse_lines(lines: list[bytes], damage: Damage) -> Iterator[dict[str, Any]]:
     """Every whole JSON object, also one that was appended straight after a torn one."""
-    keys: set[str] = set()
+    keys: AbstractSet[str] = set()
     for line in lines:
         damage.lines += 1
+        if (whole := as_object(line)) is not None:
+            keys = whole.keys()
+            damage.rows += 1
+            yield whole
+            continue
         text = line.decode().strip()
         recovered = 0
         for result, length in _objects(text, keys):
             recovered += length
-            keys = set(result)
+            keys = result.keys()
             damage.rows += 1
             yield result
         if recovered < len(text):
@@ -200,7 +224,7 @@ def parse_lines(lines: list[bytes], damage: Damage) -> Iterator[dict[str, Any]]:
             damage.lost.append(damage.rows)
 
 
-def _objects(text: str, usual_keys: set[str]) -> Iterator[tuple[dict[str, Any], int]]:
+def _objects(text: str, usual_keys: AbstractSet[str]) -> Iterator[tuple[dict[str, Any], int]]:
     start, trusted = 0, True
     for _ in range(_MAX_SALVAGE_TRIES):
         try:

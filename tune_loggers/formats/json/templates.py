@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tune_loggers.core.columns import offsets_of
+from tune_loggers.core.decoding import from_json
 from tune_loggers.core.flatten import Shape, flatten
 from tune_loggers.core.names import CONFIG
 
@@ -84,7 +85,8 @@ def without_config(result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
     """A result's values, and the config that Ray puts among them."""
     if type(result.get(CONFIG)) is not dict:
         return result, {}
-    return {key: value for key, value in result.items() if key != CONFIG}, result[CONFIG]
+    values = result.copy()
+    return values, values.pop(CONFIG)
 
 
 def match_lines(data: bytes) -> tuple[list[MatchedLines], dict[int, bytes]]:
@@ -124,7 +126,7 @@ def match_lines(data: bytes) -> tuple[list[MatchedLines], dict[int, bytes]]:
 
 def _parse(line: bytes, anchors: list[int]) -> tuple[Shape, dict[str, Any], Template]:
     """Raises ``ValueError`` if the line can give no template."""
-    result = json.loads(line)
+    result = from_json(line)
     if type(result) is not dict:
         raise ValueError("not an object")
     values, config = without_config(result)

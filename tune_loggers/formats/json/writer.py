@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
-from contextlib import suppress
 from typing import IO, Any
 
+from tune_loggers.core.decoding import from_json
 from tune_loggers.storage.append import LineFile
 
 
@@ -44,7 +43,8 @@ def _scan(stream: IO[bytes], start: int) -> tuple[int, bytes, bytes]:
 
 
 def as_object(line: bytes) -> dict[str, Any] | None:
-    with suppress(ValueError, RecursionError):
-        parsed = json.loads(line)
-        return parsed if isinstance(parsed, dict) else None
-    return None
+    try:
+        parsed = from_json(line)
+    except (ValueError, RecursionError):
+        return None
+    return parsed if isinstance(parsed, dict) else None

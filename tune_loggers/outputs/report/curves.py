@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, pairwise
 from typing import Any
 
@@ -37,6 +38,8 @@ _SMALL_ROOM, _LARGE_ROOM = 6_500_000, 16_000_000
 _LOGGED_BITS, _SMOOTHED_BITS = 22, 12
 # How many points are worked on at once. So many stay in the processor's cache.
 _BATCH_POINTS = 100_000
+# Each holds a whole metric several times over.
+_THREADS = 2
 
 
 def read_with_curves(
@@ -89,10 +92,10 @@ class Curves:
         is_small = sum(trial.results or 0 for trial in sweep.trials) <= _SMALL_SWEEP_RESULTS
         room = _SMALL_ROOM if is_small else _LARGE_ROOM
         self.metrics: list[dict[str, Any]] = []
-        for name in [*asked, *optional]:
-            if metric := self._metric(name):
+        with ThreadPoolExecutor(_THREADS) as pool:  # numpy and zlib release the interpreter.
+            for metric in filter(None, pool.map(self._metric, [*asked, *optional])):
                 room -= sum(map(len, metric["trials"] + metric["means"]))
-                if room < 0 and name not in asked:
+                if room < 0 and metric["name"] not in asked:
                     break
                 self.metrics.append(metric)
 
@@ -132,7 +135,8 @@ class Curves:
             yield joined.points(joined.values(0), limit, bits, [np.concatenate(row) for row in further])
 
     def _packed(self, parts: Sequence[Points]) -> str:
-        self._is_thinned |= any(part.is_thinned for part in parts)
+        if any(part.is_thinned for part in parts):
+            self._is_thinned = True
         return packed(parts)
 
 

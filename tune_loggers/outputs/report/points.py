@@ -108,7 +108,9 @@ class JoinedCurves:
         places = places_in_pieces(stretches.sum(), stretches.cumsum() - stretches)
         starts = firsts.repeat(stretches) + sizes.repeat(stretches) * places
         for extreme in (np.minimum, np.maximum):
-            tied = np.flatnonzero(values == extreme.reduceat(values, starts).repeat(np.diff(starts, append=len(values))))
+            tied = np.flatnonzero(
+                values == extreme.reduceat(values, starts).repeat(np.diff(starts, append=len(values)))
+            )
             is_kept[tied if len(tied) == len(starts) else tied[tied.searchsorted(starts)]] = True
 
         before_gaps = np.flatnonzero(self._gaps != 0)
