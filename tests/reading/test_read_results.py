@@ -4,6 +4,7 @@ import shutil
 from unittest import mock
 
 import numpy as np
+import orjson
 import pandas as pd
 import pytest
 from pyarrow import fs
@@ -115,26 +116,32 @@ def test_templates_and_python_read_json_alike(rows, tmp_path, monkeypatch, warne
     assert all("only row numbers" in warning for warning in warned())
 
 
-def test_results_with_nan_dates_and_lists_take_the_fast_path(tmp_path, monkeypatch):
+@pytest.fixture
+def parse_count(monkeypatch):
+    """How many texts have been turned into Python objects, which is the slow path."""
+    for parser in (json, orjson):
+        monkeypatch.setattr(parser, "loads", mock.Mock(wraps=parser.loads))
+    return lambda: json.loads.call_count + orjson.loads.call_count
+
+
+def test_results_with_nan_dates_and_lists_take_the_fast_path(tmp_path, parse_count):
     data = (files.DATA / "ppo_cartpole_results.jsonl").read_bytes() * 20
     data += b'{"x": -Infinity, "in": {"day": "2020-01-02"}, "list": [0.5, 0.25]}\n' * 100
     (tmp_path / "result.json").write_bytes(data)
-    monkeypatch.setattr(json, "loads", parsed_by_python := mock.Mock(wraps=json.loads))
     frame = read_results(tmp_path, all_rows=True)
-    assert parsed_by_python.call_count < 50
+    assert parse_count() < 50
     assert frame[["in/day", "list"]].iloc[-1].tolist() == ["2020-01-02", "[0.5,0.25]"]
     texts = {name: texts for name, *_, texts in exactly(tmp_path, all_rows=True)}
     assert texts["x"] == ("",) * 100 + ("-inf",) * 100
     assert texts["learners/default_policy/num_trainable_parameters"][1].lower() == "nan"
 
 
-def test_many_columns_of_numbers_take_the_fast_path(tmp_path, monkeypatch):
+def test_many_columns_of_numbers_take_the_fast_path(tmp_path, monkeypatch, parse_count):
     set_limit(monkeypatch, "_MIN_TEMPLATE_BYTES", 0)
     results = [{"a": n, "b": n / 2, "c": 0.5, "late": n or 0.5, "text": "x"} for n in range(99)]
     (tmp_path / "result.json").write_text("".join(json.dumps(result) + "\n" for result in results))
-    monkeypatch.setattr(json, "loads", parsed_by_python := mock.Mock(wraps=json.loads))
     assert read_results(tmp_path).iloc[:, 2:].to_dict("records") == results
-    assert parsed_by_python.call_count == 2  # one line, and the column of text
+    assert parse_count() == 2  # one line, and the column of text
 
 
 def test_types_are_reconciled_across_trials(tmp_path):

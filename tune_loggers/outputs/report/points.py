@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from tune_loggers.analysis.lines import places_in_pieces, smoothed
 from tune_loggers.analysis.scores import Curve
 
-_Floats, _Indices = NDArray[np.float64], NDArray[np.intp]
+_Floats = NDArray[np.float64]
+_Indices = NDArray[np.intp]
 
 # Among a line's values, these stand for what parts the points on either side.
 _NOT_FINITE, _EXPLOIT, _STEP_BACK = np.nan, np.inf, -np.inf
