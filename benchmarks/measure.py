@@ -31,7 +31,8 @@ def compare(contenders, check, rounds=5, summary=np.median):
             directories = {name: Path(root, str(index)) for index, name in enumerate(contenders)}
             for name in reversed(contenders) if round_ % 2 else contenders:
                 directories[name].mkdir()
-                gc.collect()
+                if not QUICK:  # With TensorFlow and torch loaded, it takes longer than a quick measurement.
+                    gc.collect()
                 samples[name].append(contenders[name](directories[name]))
             if round_ == 0:
                 check(directories)

@@ -93,7 +93,7 @@ def run():
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (scratch / "works.pkl").write_bytes(cloudpickle.dumps(works))
         # Both sides start from compiled files, as an installed package does. python -c imports from its directory.
-        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "compiled")}
+        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
         places = {side: {"cwd": path, "env": environment} for side, path in sources(scratch).items()}
         command = [sys.executable, "-c", WORKER, scratch / "works.pkl"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -6,6 +6,8 @@ import random
 from functools import cache
 from pathlib import Path
 
+from benchmarks.measure import scaled
+
 PPO_FILE = Path(__file__).parents[1] / "tests" / "data" / "ppo_cartpole_results.jsonl"
 
 
@@ -33,7 +35,7 @@ def live_ppo():
 
     config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0).evaluation(evaluation_interval=2)
     algorithm = config.training(train_batch_size_per_learner=256, num_epochs=1).build_algo()
-    results = [algorithm.train() for _ in range(5)]
+    results = [algorithm.train() for _ in range(scaled(5))]
     algorithm.stop()
     return results
 

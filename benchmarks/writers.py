@@ -10,7 +10,7 @@ from benchmarks.measure import Stopwatch, compare, report, require_same, scalars
 from tune_loggers import DistributedWriter, SummaryWriter
 
 TAGS = [f"train/metric_{index}" for index in range(10)]
-WORKERS = 4
+WORKERS = scaled(4)
 
 
 def per_scalar(writer_class, steps, directory):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import frameworks
 
 # Set before Ray is imported, and inherited by every process that a test starts.
 os.environ.update(
@@ -20,6 +21,7 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     TF_CPP_MIN_LOG_LEVEL="2",
     MPLBACKEND="agg",
+    OMP_NUM_THREADS="1",  # Idle threads of numpy and torch spin, on cores that other tests need.
     PYTHONPATH=os.pathsep.join(
         filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
     ),  # for `support` in Ray's workers
@@ -37,6 +39,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+LONGEST = {"test_benchmarks", "test_docs", "test_examples", "test_distributed"}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -62,6 +66,12 @@ def warned(caplog):
     return lambda: [record.getMessage() for record in caplog.records if record.name == "tune_loggers"]
 
 
+@pytest.fixture
+def no_frameworks():
+    with frameworks.hidden():
+        yield
+
+
 @pytest.fixture(scope="module")
 def local_ray():
     """A running Ray. Modules that follow each other share it, and `pytest_runtest_teardown` stops it."""
@@ -75,6 +85,11 @@ def local_ray():
     yield
     for group in ray.util.placement_group_table():  # A sweep that ends in an error may leave CPUs reserved.
         ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files come first, so that all workers end together. Then come the tests that can share one Ray."""
+    items.sort(key=lambda item: (item.path.stem not in LONGEST, "local_ray" not in item.fixturenames))
 
 
 @pytest.hookimpl(trylast=True)

@@ -27,6 +27,7 @@ def gone(processes):
     return all(map(ended, processes))
 
 
+@pytest.mark.usefixtures("no_frameworks")
 def test_servers_side_by_side_from_the_first_free_port(tmp_path):
     log(tmp_path / "-a b;$(c)" / "first", iterations(1))
     log(tmp_path / "two" / "second", iterations(1))
@@ -48,6 +49,7 @@ def test_servers_side_by_side_from_the_first_free_port(tmp_path):
     assert gone(started)
 
 
+@pytest.mark.usefixtures("no_frameworks")
 def test_several_paths_are_shown_side_by_side(tmp_path):
     paths = [tmp_path / "old" / "a,b", tmp_path / "new" / "a,b"]
     for path in paths:
@@ -91,6 +93,7 @@ def test_uris_are_not_followed_in_pieces_and_keep_their_secrets(stand_in):
     assert "reload_multifile" not in said
 
 
+@pytest.mark.usefixtures("no_frameworks")
 def test_modules_in_the_working_directory_are_not_imported(tmp_path, monkeypatch):
     (tmp_path / "tensorboard.py").write_text("raise SystemExit('a script of the same name')")
     monkeypatch.chdir(tmp_path)
@@ -105,6 +108,7 @@ def test_a_failed_start_reports_tensorboards_error(stand_in):
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.usefixtures("no_frameworks")
 def test_the_command_leaves_no_process(signal_number, tmp_path):
     command = [sys.executable, "-m", "tune_loggers", "board", tmp_path, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as board:
@@ -116,6 +120,7 @@ def test_the_command_leaves_no_process(signal_number, tmp_path):
     wait_for(lambda: gone(started))
 
 
+@pytest.mark.usefixtures("no_frameworks")
 def test_the_interpreters_exit_stops_it(tmp_path):
     code = """
         import psutil, sys, tune_loggers
@@ -126,6 +131,7 @@ def test_the_interpreters_exit_stops_it(tmp_path):
 
 
 def test_a_creator_with_a_server(tmp_path):
+    """This TensorBoard finds TensorFlow, where that is installed."""
     creator = tf2_logger_creator_factory("a", tmp_path, start_server=True, tags=["baseline"])
     with creator.server as server:
         assert tf2_logger_creator_factory("b", tmp_path, start_server=True).server is server
@@ -135,6 +141,7 @@ def test_a_creator_with_a_server(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("no_frameworks")
 def test_it_shows_inline_in_jupyter(tmp_path):
     from jupyter_client.manager import run_kernel
 

@@ -33,6 +33,26 @@ def test_planted_effects_on_a_log_scale_and_in_categories(tmp_path, warned):
     assert frame.equals(parameter_importance(tmp_path, "loss", "min"))
 
 
+def evident(root, columns, scores):
+    frame = parameter_importance(write(root, columns, scores), "loss", "min")
+    return set(frame["parameter"][frame["evident"]])
+
+
+def test_two_parameters_that_matter_only_together(tmp_path):
+    random = np.random.default_rng(0)
+    columns = random_parameters(random, 80)
+    scores = (np.array(columns["dropout"]) - 0.5) * np.where(columns["bias"], 1, -1) + random.normal(0, 0.1, 80)
+    assert evident(tmp_path, columns, scores) == {"dropout", "bias"}
+
+
+def test_seeds_of_a_small_grid_are_evidence(tmp_path):
+    random = np.random.default_rng(0)
+    for name, unused in [("one parameter", [0]), ("two", [0, 1])]:
+        rows = np.repeat([[lr, other] for lr in (0.1, 0.2, 0.4) for other in unused], 3, axis=0)
+        scores = abs(rows[:, 0] - 0.4) + random.normal(0, 0.01, len(rows))
+        assert evident(tmp_path / name, {"lr": rows[:, 0], "unused": rows[:, 1]}, scores) == {"lr"}
+
+
 def test_the_command_says_no_evidence_of_noise(tmp_path):
     random = np.random.default_rng(2)
     write(tmp_path, random_parameters(random, 30), random.normal(size=30))

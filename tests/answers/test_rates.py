@@ -7,7 +7,7 @@ from scipy import stats
 from support.answers import random_parameters
 
 from tune_loggers.analysis.evidence import find_evident
-from tune_loggers.analysis.importance import features_of, is_log_scaled, ranks_of, samples_of
+from tune_loggers.analysis.importance import features_of, ranks_of, samples_of
 from tune_loggers.analysis.statistics import Moments, Sample, compare, winner_interval
 
 pytestmark = pytest.mark.slow
@@ -105,13 +105,6 @@ def test_a_strong_effect_neither_hides_a_weak_one_nor_makes_others_evident():
     assert sum(bool(names - {"lr", "bias"}) for names in found) <= 5
 
 
-def test_two_parameters_that_matter_only_together():
-    random = np.random.default_rng(0)
-    columns = random_parameters(random, 80)
-    scores = (np.array(columns["dropout"]) - 0.5) * np.where(columns["bias"], 1, -1) + random.normal(0, 0.1, 80)
-    assert evident(columns, scores) == {"dropout", "bias"}
-
-
 def with_seeds(points, seeds, random):
     """The evident parameters of a sweep in which only the first, ``lr``, matters."""
     rows = np.repeat(points, seeds, axis=0)
@@ -124,15 +117,3 @@ def test_seeds_of_random_configs_are_no_evidence_for_unused_parameters():
     found = [with_seeds(random.uniform(size=(12, 4)), 5, random) for _ in range(40)]
     assert sum(bool(names - {"lr"}) for names in found) <= 2
     assert sum("lr" in names for names in found) >= 20
-
-
-def test_seeds_of_a_small_grid_are_evidence():
-    random = np.random.default_rng(0)
-    assert with_seeds([[0.1], [0.2], [0.4]], 3, random) == {"lr"}
-    assert with_seeds([[lr, unused] for lr in (0.1, 0.2, 0.4) for unused in (0, 1)], 3, random) == {"lr"}
-
-
-def test_which_parameters_were_sampled_on_a_log_scale():
-    columns = random_parameters(np.random.default_rng(0), 50) | {"grid": [16, 32, 64, 128], "linear": [1, 10, 20, 30]}
-    del columns["optimizer"], columns["bias"]
-    assert [name for name, values in columns.items() if is_log_scaled(values)] == ["lr", "grid"]

@@ -5,9 +5,10 @@ import math
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 from ray import tune
-from support.answers import command, rays_trial
+from support.answers import command, random_parameters, rays_trial, trial
 
 from tune_loggers import logger_callbacks, read_trials, suggest_space
 from tune_loggers.analysis.importance import find_causes
@@ -133,10 +134,23 @@ def test_a_region_that_diverges_is_cut_off_and_bad_choices_are_dropped(tmp_path)
     assert (frame["values"]["act"], frame["values"]["batch"][-2:]) == (["gelu", "relu"], [128, 256])
 
 
-def test_a_side_that_was_hardly_tried_is_not_cut():
-    tried, space = np.linspace(2, 3.7, 20), {"x": SPACE["x"]}
-    (advice,) = advise(space, {"x": tried.tolist()}, -tried, [], [False] * 20)
-    assert (advice.action, advice.domain["high"] > 4) == ("widen", True)
+def test_a_side_that_was_hardly_tried_is_not_cut(tmp_path):
+    for x in np.linspace(2, 3.7, 20).tolist():
+        run = trial(tmp_path / str(x), [-x], {"x": x}, done=False)
+        run.record("described", search_space={"x": SPACE["x"]})
+        run.close(status="finished")
+    frame = suggest_space(tmp_path, "loss", "min")
+    assert (frame["action"].tolist(), frame["high"][0] > 4, frame.attrs["caveats"]) == (["widen"], True, [])
+
+
+def test_which_parameters_were_sampled_on_a_log_scale(tmp_path):
+    drawn = random_parameters(np.random.default_rng(0), 50)
+    del drawn["optimizer"], drawn["bias"]
+    for name, columns in [("lr", drawn), ("grid", {"grid": [16, 32, 64, 128], "linear": [1, 10, 20, 30]})]:
+        for number, config in enumerate(pd.DataFrame(columns).to_dict("records")):
+            rays_trial(tmp_path / name / str(number), [{"loss": 1}], config)
+        frame = suggest_space(tmp_path / name, "loss", "min")
+        assert (list(frame["parameter"]), list(frame.query("log == True")["parameter"])) == (list(columns), [name])
 
 
 def test_a_grid_stays_one_and_no_trials_directory_is_used_again(tmp_path):

@@ -13,7 +13,7 @@ import pytest
 import ray
 from ray import tune
 from ray.cluster_utils import Cluster
-from support import files
+from support import files, frameworks
 from support.limits import set_limit
 from support.waiting import wait_for
 
@@ -27,14 +27,15 @@ NEAR, FAR = {"resources": {"near": 1}}, {"resources": {"far": 1}}
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     small = {"num_cpus": 2, "object_store_memory": 100 * 2**20}
-    cluster = Cluster(
-        initialize_head=True, head_node_args={**small, "include_dashboard": False, "resources": {"near": 4}}
-    )
-    cluster.add_node(**small, resources={"far": 4})
-    ray.init(address=cluster.address)
-    yield
-    ray.shutdown()
-    cluster.shutdown()
+    with frameworks.hidden():  # The example and the manual's sample run with them.
+        cluster = Cluster(
+            initialize_head=True, head_node_args={**small, "include_dashboard": False, "resources": {"near": 4}}
+        )
+        cluster.add_node(**small, resources={"far": 4})
+        ray.init(address=cluster.address)
+        yield
+        ray.shutdown()
+        cluster.shutdown()
 
 
 def writer_and_owner(logdir, **options):
