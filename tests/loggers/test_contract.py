@@ -254,6 +254,22 @@ def test_the_callers_tensorflow_scopes_change_nothing(log):
 
 
 @pytest.mark.full
+def test_the_tensorflow_backend_in_graph_mode_as_rllib_leaves_it(tmp_path):
+    code = """
+        import sys, tensorflow as tf, tune_loggers
+        tf.compat.v1.disable_v2_behavior()
+        with tune_loggers.TF2Logger({}, sys.argv[1], backend="tensorflow", strict=True) as logger:
+            logger.on_result({"x": 1})
+            logger.flush()
+            with tf.Graph().as_default() as graph:
+                logger.on_result({"x": 2})
+        assert not graph.get_operations() and not tf.executing_eagerly()
+    """
+    files.run_python(code, tmp_path)
+    assert files.scalars(tmp_path) == {"x": [(1, 1), (2, 2)]}
+
+
+@pytest.mark.full
 def test_the_tensorflow_backend_lends_its_writer(tmp_path):
     import tensorflow as tf
 

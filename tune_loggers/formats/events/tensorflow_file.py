@@ -5,17 +5,26 @@ from __future__ import annotations
 import io
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager.context import eager_mode
 
 from tune_loggers.formats.events.event_file import event_files, stamps
 from tune_loggers.formats.events.records import RecordScanner
 from tune_loggers.storage import files
 
-_CPU = "/CPU:0"
+
+@contextmanager
+def _eagerly_on_cpu() -> Iterator[None]:
+    """The caller may be inside a device of their own, or in graph mode, where a call would write nothing.
+
+    Importing RLlib puts the whole process in graph mode, and TensorFlow has no public call to leave it.
+    """
+    with eager_mode(), tf.device("/CPU:0"):
+        yield
 
 
 class TensorFlowFile:
@@ -36,7 +45,7 @@ class TensorFlowFile:
             newest = max(stamps(self._directory).values(), default=0)
             time.sleep(min(max(newest + 1 - time.time(), 0), 2))
             before = set(event_files(self._directory))
-            with tf.device(_CPU):
+            with _eagerly_on_cpu():
                 self._writer = tf.summary.create_file_writer(self._directory, max_queue=10_000)
             name = max(set(event_files(self._directory)) - before, default="")
             self._path = os.path.join(self._directory, name)
@@ -48,7 +57,7 @@ class TensorFlowFile:
             self.close()
             records = self._on_deleted() + records
         try:
-            with tf.device(_CPU):  # The caller may be inside a device of their own.
+            with _eagerly_on_cpu():
                 for payload in RecordScanner(io.BytesIO(records), len(records)):
                     # tf.summary has no public call for a restart marker, or for our fields of an event.
                     tf.raw_ops.ImportEvent(writer=self.writer._resource, event=payload)
@@ -59,12 +68,12 @@ class TensorFlowFile:
 
     def sync(self) -> None:
         if self._writer is not None:
-            with suppress(tf.errors.OpError):  # The next write meets the same error, and reports it.
+            with _eagerly_on_cpu(), suppress(tf.errors.OpError):  # The next write meets that error, and reports it.
                 self._writer.flush()
             files.sync(self._path)
 
     def close(self) -> None:
         writer, self._writer = self._writer, None
         if writer is not None:
-            with suppress(tf.errors.OpError):
+            with _eagerly_on_cpu(), suppress(tf.errors.OpError):
                 writer.close()
