@@ -122,15 +122,6 @@ def _repeated_chunk(value: Any, text: str, length: int) -> pa.Array:
     return pa.repeat(column_of([value])[0], length)
 
 
-def offsets_of(data: bytes, characters: bytes) -> NDArray[np.intp]:
-    """Where in ``data`` any of these characters is."""
-    codes = np.frombuffer(data, np.uint8)
-    is_found = codes == characters[0]
-    for character in characters[1:]:
-        is_found |= codes == character
-    return np.flatnonzero(is_found)
-
-
 def cut_cells(data: bytes, starts: NDArray[np.intp], ends: NDArray[np.intp]) -> list[pa.Array]:
     """Columns of text, from matrices of the offsets in ``data`` at which the cells lie. An empty cell is a gap."""
     rows, count = starts.shape

@@ -45,7 +45,7 @@ def masked_text(text: str) -> str:
 def masked_value(name: str, value: Any) -> Any:
     """A config's value under this flat name. A number is a secret only as a password: a token may be an index."""
     is_text = isinstance(value, str) and value != ""
-    if _is_secret(name, str(value)) and (is_text or (type(value) is int and "passw" in name.lower())):
+    if (is_text or (type(value) is int and "passw" in name.lower())) and _is_secret(name, str(value)):
         return MASK
     return masked_text(value) if is_text else value
 

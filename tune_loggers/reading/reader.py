@@ -161,7 +161,7 @@ class Reader:
         # glibc keeps freed memory up to twice the largest block that it has freed. Without this one, which is never
         # touched, it would hand each trial's buffers back to the system, and fresh pages take 40% of the time.
         np.empty(4 * BLOCK_BYTES, np.uint8)
-        threads = REQUESTS_AT_ONCE if is_remote else min(pa.cpu_count() + 1, _MAX_THREADS)
+        threads = REQUESTS_AT_ONCE if is_remote else min(max(pa.cpu_count(), 2), _MAX_THREADS)
         with ThreadPoolExecutor(threads) as pool:
             futures = (pool.submit(self._read, run) for run in runs)
             reading = deque(islice(futures, threads + 1))

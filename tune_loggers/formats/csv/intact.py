@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from google_crc32c import extend
+from numpy.typing import NDArray
 
-from tune_loggers.core.columns import Rows, Wanted, concatenate, cut_cells, numbers_of, offsets_of, table_with
+from tune_loggers.core.columns import Rows, Wanted, concatenate, cut_cells, numbers_of, table_with
 from tune_loggers.core.decoding import UnreadableError, refuse
 from tune_loggers.core.names import LATE_COLUMN
 from tune_loggers.formats.csv.cells import typed
@@ -37,9 +38,7 @@ class IntactCsvParser:
         self._rows = 0
 
     def add(self, data: bytes) -> int:
-        ends = offsets_of(data, b",\n")
-        if b'"' in data:
-            ends = ends[offsets_of(data, b'"').searchsorted(ends) % 2 == 0]
+        ends = _cell_ends(data)
         has_header = not self._names
         if has_header:
             if b"\n" not in data:
@@ -49,7 +48,7 @@ class IntactCsvParser:
         ends = ends[: len(ends) - len(ends) % width].reshape(-1, width)
         if not len(ends):
             return 0
-        if b"\0" in data or (np.frombuffer(data, np.uint8)[ends[:, -1]] != ord("\n")).any():
+        if (np.frombuffer(data, np.uint8)[ends[:, -1]] != ord("\n")).any():
             raise UnreadableError("it is damaged")
 
         chosen = np.array([index for index, name in enumerate(self._names) if self._wanted(name)], np.intp)
@@ -79,6 +78,19 @@ class IntactCsvParser:
             unquoted = pc.replace_substring(pc.utf8_slice_codeunits(cells, 1, -1), '""', '"')
             cells = pc.if_else(is_quoted, unquoted, cells)
         return typed(name, cells, self._dialect, self._rows + np.arange(len(cells)), refuse)
+
+
+def _cell_ends(data: bytes) -> NDArray[np.intp]:
+    """The offsets of the commas and line feeds outside quotes."""
+    codes = np.frombuffer(data, np.uint8)
+    offsets = np.flatnonzero(codes <= ord(","))  # One pass finds those and the quotes, and hardly any part of a number.
+    found = codes.take(offsets)
+    is_end = (found == ord(",")) | (found == ord("\n"))
+    if is_end.all():
+        return offsets
+    if 0 in found:
+        raise UnreadableError("it has a NUL")
+    return offsets[is_end & ~np.logical_xor.accumulate(found == ord('"'))]
 
 
 @lru_cache(maxsize=16)

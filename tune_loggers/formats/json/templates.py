@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import offsets_of
 from tune_loggers.core.decoding import from_json
 from tune_loggers.core.flatten import Shape, flatten
 from tune_loggers.core.names import CONFIG
@@ -93,9 +92,11 @@ def match_lines(data: bytes) -> tuple[list[MatchedLines], dict[int, bytes]]:
     """The lines that fit a template, and the others by their index. ``data`` ends a line."""
     padded = b"".join([b" ", data, bytes(2 * _WINDOW)])
     windows = np.ndarray(len(data) + _WINDOW, f"V{_WINDOW}", padded, 1, strides=(1,))  # one from each byte on
-    found = offsets_of(data, b":\n")
-    is_end = np.frombuffer(data, np.uint8).take(found) == ord("\n")
-    is_anchor = is_end | (np.frombuffer(padded, np.uint8).take(found) == ord('"'))  # Other colons are in a text.
+    previous = np.frombuffer(padded, np.uint8, len(data) + 1)
+    codes = previous[1:]
+    found = np.flatnonzero((codes == ord(":")) | (codes == ord("\n")))
+    is_end = codes.take(found) == ord("\n")
+    is_anchor = is_end | (previous.take(found) == ord('"'))  # Other colons are in a text.
     if not is_anchor.all():
         found, is_end = found[is_anchor], is_end[is_anchor]
     lasts = is_end.nonzero()[0]
