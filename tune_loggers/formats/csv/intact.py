@@ -90,7 +90,8 @@ def _cell_ends(data: bytes) -> NDArray[np.intp]:
         return offsets
     if 0 in found:
         raise UnreadableError("it has a NUL")
-    return offsets[is_end & ~np.logical_xor.accumulate(found == ord('"'))]
+    is_quoted = np.logical_xor.accumulate(found == ord('"'))
+    return offsets.compress(is_end & ~is_quoted)
 
 
 @lru_cache(maxsize=16)
