@@ -258,3 +258,10 @@ def test_a_hundred_trials_with_awkward_labels(tmp_path):
     figure = plot_results(tmp_path, "$x^$", tmp_path / "out.svg", mode="max")
     assert len(figure.axes[0].lines) == 100
     assert legend(figure) == [f"_k=$\\bad{n}$" for n in range(99, 89, -1)]
+
+
+@pytest.mark.parametrize("text", ["", "training_iteration,loss\n"])
+def test_a_log_without_rows_is_refused_as_that(text, tmp_path):
+    (tmp_path / "progress.csv").write_text(text)
+    with pytest.raises(ValueError, match="No log has a row"):
+        export_results(tmp_path, tmp_path / "results.xlsx")

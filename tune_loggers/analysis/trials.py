@@ -243,7 +243,8 @@ class TrialReader:
     def require_results(self) -> None:
         if not any(trial.results for trial in self.trials):
             errors = [trial.error for trial in self.trials if trial.error]
-            cause = f" The first error: {errors[0]}" if errors else ""
+            no_rows = "" if self.files.unreadable else " No log has a row."
+            cause = f" The first error: {errors[0]}" if errors else no_rows
             raise ValueError(f"No results could be read from the {counted(len(self.trials), 'trial')} found.{cause}")
 
     def require_metrics(self, is_ranking: bool = False) -> None:
