@@ -20,7 +20,6 @@ from support.answers import command, grid, rays_trial, trial
 from support.pages import page_data, program
 
 from tune_loggers import SummaryWriter, report_results, suggest_space
-from tune_loggers.analysis.names import domain_text
 
 pytestmark = pytest.mark.slow
 
@@ -141,7 +140,7 @@ def test_the_goal_the_space_and_the_origin_but_no_diff(tmp_path):
         run.close()
     report = report_results(tmp_path)
     about = section(report, "about")
-    for text in ("goal: minimise loss.", domain_text(space["lr"]), "train.py 'a b'", "c0ffee0", "c0ffee1", "ray 2.61"):
+    for text in ("goal: minimise loss.", "loguniform 0.01 to 1", "train.py 'a b'", "c0ffee0", "c0ffee1", "ray 2.61"):
         assert text in about
     assert about.count("uncommitted changes") == 1
     assert "xyz" not in about
