@@ -351,7 +351,7 @@ _shapes = _Shapes()
 
 
 class Plans(dict[Shape, _Plan]):
-    """What one logger has prepared for the last few shapes that it saw."""
+    """What one logger or parser has prepared for the last few shapes that it saw."""
 
     def __init__(self, prepare: Callable[[Shape], _Plan]) -> None:
         self._prepare = prepare

@@ -92,7 +92,7 @@ def part_of_trial(run: StoredRun, hparams: _Config | None) -> str:
 def with_configs(table: pa.Table, numbers: NDArray[np.int64], changes: Sequence[tuple[int, _Config]]) -> pa.Table:
     """Each config holds from its row on. A column that the table already has is kept."""
     used, chosen = [len(changes) - 1], None
-    if len(changes) > 1 and max(row for row, _ in changes) > numbers[0]:
+    if len(changes) > 1 and any(row for row, _ in changes):  # Of several from the start, the last holds.
         in_use = in_force([(row, at) for at, (row, _) in enumerate(changes)], numbers, 0)
         distinct, chosen = np.unique(in_use, return_inverse=True)
         used = distinct.tolist()

@@ -97,11 +97,7 @@ def read_trial(run: StoredRun, request: Request) -> Trial | None:
     is_straight = np.array_equal(floats_under(table, ITERATION), np.arange(1, table.num_rows + 1))  # as most runs are
     may_have_restarts = not is_straight or any(run.record.of_kind(RESTARTED))
     keep = _current_rows(run, table, found) if may_have_restarts and not request.all_rows else None
-    skipped, iterations = 0, None
-    if not any(rows.file == EVENTS or run.record.about(rows.file, PARTIAL) for rows in found):  # Those may be filtered.
-        skipped, iterations = (
-            (0, len(table)) if is_straight and len(table) > 1 else _skipped_iterations(run, table, marks)
-        )
+    skipped, iterations = _skipped_iterations(run, table, marks, found, is_straight)
     missing = max(sources.missing_rows(), skipped)
     if request.step_key or request.wall_time:
         table = _with_chosen_axes(table, found, request, sources.names)
@@ -115,8 +111,14 @@ def read_trial(run: StoredRun, request: Request) -> Trial | None:
     return trial.only(keep) if keep is not None and replayed else trial
 
 
-def _skipped_iterations(run: StoredRun, table: pa.Table, marks: Sequence[Mark]) -> tuple[int, int | None]:
+def _skipped_iterations(
+    run: StoredRun, table: pa.Table, marks: Sequence[Mark], found: Sequence[FileRows], is_straight: bool
+) -> tuple[int, int | None]:
     """How many iterations have no row, and the highest. Nothing is implied unless the rows count one by one."""
+    if any(rows.file == EVENTS or run.record.about(rows.file, PARTIAL) for rows in found):  # Those may be filtered.
+        return 0, None
+    if is_straight and table.num_rows > 1:
+        return 0, table.num_rows
     iterations = floats_under(table, ITERATION)
     if not np.isfinite(iterations).all():
         return 0, None

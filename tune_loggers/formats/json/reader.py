@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ from tune_loggers.core.columns import (
     values_of,
 )
 from tune_loggers.core.decoding import Warn, as_utf8, from_json
-from tune_loggers.core.flatten import Row, Shape, flatten, picker
+from tune_loggers.core.flatten import Plans, Row, Shape, flatten, picker
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import ITERATION
 from tune_loggers.formats.json.templates import MatchedLines, match_lines, without_config
@@ -66,6 +67,14 @@ class _Chosen(NamedTuple):
     pick: Callable[[Sequence[Any]], Sequence[Any]]
 
 
+def _choose(wanted: Wanted, names: set[str], shape: Shape) -> _Chosen:
+    """This also adds all of the shape's tags to ``names``."""
+    names.update(shape.by_tag)
+    leaves = {at: leaf for at, leaf in enumerate(shape.leaves) if wanted(leaf.tag)}
+    pick = picker(list(map(shape.position, leaves.values())))
+    return _Chosen([leaf.tag for leaf in leaves.values()], list(leaves), pick)
+
+
 class JsonParser:
     """One row per line. See `core.decoding.Parser`."""
 
@@ -75,7 +84,7 @@ class JsonParser:
         self._warn = warn
         self._tables: list[pa.Table] = []
         self._names: set[str] = set()
-        self._last: tuple[Shape, _Chosen] | None = None
+        self._chosen = Plans(partial(_choose, wanted, self._names))
         self._configs: list[tuple[int, dict[str, Any]]] = []
         self._damage = Damage()
 
@@ -119,7 +128,7 @@ class JsonParser:
         return table_of(map(cells, parse_lines(lines, self._damage)))
 
     def _cells(self, row: Row) -> Iterable[tuple[str, Any]]:
-        tags, _, pick = self._choose(row.shape)
+        tags, _, pick = self._chosen_of(row.shape)
         return zip(tags, pick(row.numbers + row.others), strict=True)
 
     def _flatten(self, result: Any) -> tuple[Row, dict[str, Any]]:
@@ -142,7 +151,7 @@ class JsonParser:
         groups += [(np.array([line]), row.shape, config) for line, (row, config) in others.items()]
         groups.sort(key=lambda group: group[0][0])
         shapes = dict.fromkeys(shape for _, shape, _ in groups)
-        names = dict.fromkeys(tag for shape in shapes for tag in self._choose(shape).tags)
+        names = dict.fromkeys(tag for shape in shapes for tag in self._chosen_of(shape).tags)
         count, config_changes = sum(len(lines) for lines, _, _ in groups), [(0, matches[0].config)]
         if len(groups) == 1:
             texts = self._texts(data, matches[0])
@@ -164,7 +173,7 @@ class JsonParser:
 
     def _texts(self, data: bytes, match: MatchedLines) -> dict[str, Any]:
         """The wanted values of some lines, each still as JSON."""
-        tags, leaves, _ = self._choose(match.shape)
+        tags, leaves, _ = self._chosen_of(match.shape)
         cells = cut_cells(data, *match.spans(leaves))
         if any(column.null_count for column in cells):
             raise ValueError("a key has no value")
@@ -179,14 +188,8 @@ class JsonParser:
         table = concatenate(tables)
         return {name: table[name].combine_chunks().take(order) for name in table.column_names}
 
-    def _choose(self, shape: Shape) -> _Chosen:
-        """This also notes the shape's names."""
-        if self._last is None or self._last[0] is not shape:
-            self._names.update(shape.by_tag)
-            leaves = {at: leaf for at, leaf in enumerate(shape.leaves) if self._wanted(leaf.tag)}
-            pick = picker(list(map(shape.position, leaves.values())))
-            self._last = shape, _Chosen([leaf.tag for leaf in leaves.values()], list(leaves), pick)
-        return self._last[1]
+    def _chosen_of(self, shape: Shape) -> _Chosen:
+        return self._chosen.get(shape) or self._chosen.add(shape)
 
     def _note_config(self, row: int, config: dict[str, Any]) -> None:
         if not self._configs or config != self._configs[-1][1]:
