@@ -231,6 +231,26 @@ def test_a_new_trial_that_runs_wholly_within_an_outage(tmp_path):
     assert logged_ids(trial.path) == [[1, 2]] * 3
 
 
+@pytest.mark.parametrize("upload_is_quicker", [True, False])
+def test_a_trial_that_fails_before_it_starts_is_stored_as_one_run(upload_is_quicker, tmp_path, warned):
+    """Each callback opens and closes it in turn, while the one before may be at any point of its upload."""
+    callbacks = CallbackList(ours := logger_callbacks())
+    callbacks.setup()
+    trials = [make_trial(tmp_path, {"n": n}) for n in range(1 if upload_is_quicker else 30)]
+    for n, trial in enumerate(trials):
+        for callback in ours:
+            callback.on_trial_error(0, trials, trial)
+            if upload_is_quicker:
+                wait_for(lambda trial=trial: not local_copy(trial).exists())
+            time.sleep(n / 3000)
+    end_experiment(ours, trials)
+    assert not warned()
+    for n, trial in enumerate(trials):
+        assert not list(Path(trial.path).glob("continued_*"))
+        assert files.params(trial.path) == files.hparams(trial.path) == {"n": n}
+        assert files.record(trial.path, "ended")[-1]["status"] == "failed"
+
+
 def test_a_pause_that_comes_steps_after_the_trials_last_result_is_recorded(tmp_path):
     """Synchronous PBT pauses a trial that is still saving, when another one reports."""
     trial, callbacks = make_trial(tmp_path), logger_callbacks()

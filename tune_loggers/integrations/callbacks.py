@@ -38,6 +38,8 @@ _Relay = Problems  # Pickles of the first release name this class. It reports pr
 
 # By the trial's id. Callbacks that Ray builds from RAY_TUNE_CALLBACKS know nothing of each other, and meet here.
 _runs: WeakValueDictionary[int, TrialRun] = WeakValueDictionary()
+# A trial that ends without starting is opened and closed by each callback in turn. It is new only to the first.
+_opened: WeakSet[Any] = WeakSet()
 
 # What `_start_afresh` sets, and a pickle leaves out.
 _LIVE_STATE = {"_runs", "_left_to_duplicate", "_callback_before", "_watched", "_waiting_for_storage"}
@@ -170,7 +172,8 @@ class _Callback(stock.LoggerCallback):
         try:
             if run is None or run.is_closed:
                 trial.init_local_path()
-                is_new = self._is_set_up and not (self._pending.was_restored or trial.checkpoint or _has_run(trial))
+                is_new = self._is_set_up and not (self._pending.was_restored or _may_have_logs(trial))
+                _opened.add(trial)
                 run = _runs[id(trial)] = TrialRun(
                     trial, self._relay, self._checked_options, self._tags, self._has_extras, is_new
                 )
@@ -216,8 +219,8 @@ def _goal_and_space(given: Description) -> Description:
     return told
 
 
-def _has_run(trial: Any) -> bool:
-    return ITERATION in trial.last_result
+def _may_have_logs(trial: Any) -> bool:
+    return bool(trial in _opened or trial.checkpoint or ITERATION in trial.last_result)
 
 
 class CSVLoggerCallback(_Callback, stock.CSVLoggerCallback):

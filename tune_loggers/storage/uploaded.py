@@ -63,7 +63,7 @@ class UploadedDirectory(Directory):
         self._upload_every, self._wanted, self._is_foreign = upload_every, wanted, is_foreign
         # A little early, so that an upload has arrived when the time is up.
         self._period = min(_DISK_SECONDS, upload_every) if self._store.is_disk else 0.9 * upload_every
-        self.local.enter()
+        self.local.lock.holding(self.local.enter)  # An earlier user may be removing the local copy.
         super().__init__(self.local.files, problems, is_private)
         self.stored_at = location.path
         self._warnings = _warnings_by_place.setdefault(location.parent.identity, _Warnings())
