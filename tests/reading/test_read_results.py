@@ -1,12 +1,16 @@
 import json
 import math
 import shutil
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import orjson
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pyarrow import fs
 from support import files
 from support.limits import set_limit
@@ -114,6 +118,37 @@ def test_templates_and_python_read_json_alike(rows, tmp_path, monkeypatch, warne
     set_limit(monkeypatch, "_MIN_LINES", math.inf)
     assert either == exactly(tmp_path)
     assert all("only row numbers" in warning for warning in warned())
+
+
+ODD_LINES = [
+    b"{}",
+    b"",
+    b"0.5}",
+    b'{"a":7,"b":8',
+    b'{"a":7}',
+    b'{"b":8}',
+    b'{"a":7,"c":8}',
+    b'{"a":"x:y"}',
+    b'{"a":"x:y","b":8}',
+    b'{"a":7,"b":"%s"}' % (b"long" * 20),
+    b'{"a":7,"b":8,"c":9,"d":10}',
+    b'{"a":7,"b":8}{"a":9,"b":10}',
+    b' {"a":7,"b":8}\r',
+]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(st.integers(0, 12), st.sampled_from(ODD_LINES)), max_size=3), st.sampled_from([1, 20]))
+def test_a_few_odd_lines_among_like_ones_are_read_as_python_reads_them(odd_lines, key_length):
+    lines = [b'{"a":%d,"b":0.%d}' % (n, n) for n in range(12)]
+    for place, line in odd_lines:
+        lines.insert(place, line)
+    with tempfile.TemporaryDirectory() as directory, pytest.MonkeyPatch.context() as patch:
+        Path(directory, "result.json").write_bytes(b"\n".join([*lines, b""]).replace(b'b"', b"b" * key_length + b'"'))
+        set_limit(patch, "_MIN_TEMPLATE_BYTES", 0)
+        by_templates = [read_results(directory, include=name).to_csv() for name in ("a", "c", "*")]
+        set_limit(patch, "_MIN_LINES", math.inf)
+        assert by_templates == [read_results(directory, include=name).to_csv() for name in ("a", "c", "*")]
 
 
 @pytest.fixture

@@ -94,7 +94,7 @@ class JsonParser:
             return 0  # UTF-16 cannot be cut at a line feed's byte, so `finish` gets all of it.
         end = data.rfind(b"\n") + 1
         if end:
-            self._tables.append(self._table(as_utf8(data[:end], self._warn)))
+            self._tables.append(self._table(data[:end]))
         return end
 
     def finish(self, rest: bytes) -> Rows:
@@ -111,8 +111,10 @@ class JsonParser:
         return Rows(table if self._is_ours else _repair_nans(table), self._damage.lost, self._names, self._configs)
 
     def _table(self, data: bytes) -> pa.Table:
+        is_plain = np.frombuffer(data, np.int8).min() > 0  # ASCII without zeros. Other threads run meanwhile.
+        data = data if is_plain else as_utf8(data, self._warn)
         # A crash can leave zeros in place of several lines' bytes, so that the ends of two look like one line.
-        if len(data) >= _MIN_TEMPLATE_BYTES and b"\0" not in data:
+        if len(data) >= _MIN_TEMPLATE_BYTES and (is_plain or b"\0" not in data):
             with suppress(ValueError, RecursionError):
                 return self._by_templates(data)
         return self._parsed(data.splitlines())

@@ -24,8 +24,8 @@ from tune_loggers.core.names import CONFIG
 #: Fewer lines than this are parsed sooner than a template is made.
 _MIN_LINES = 8
 _MAX_FRUITLESS_TEMPLATES = 8
-#: How many bytes are compared at a time.
-_WINDOW = 16
+#: How far after a line's last key its end is looked for, before all bytes are searched.
+_TAIL_BYTES = 32
 
 _Indices = NDArray[np.intp]
 _decode_at = json.JSONDecoder().raw_decode
@@ -55,29 +55,40 @@ class Template:
         self.anchors = np.array([anchor for _, anchor, _ in texts])
         self.starts = np.array([start for _, _, start in texts])
         self.ends = np.array([start + len(text) for text, _, start in texts])
+        #: How many bytes are compared at a time: one 64-bit word where that holds most of the texts, or else two.
+        self._width = width = 8 if np.median(self.ends - self.starts) <= 8 else 16
         windows = [
-            (text[at : at + _WINDOW], anchor, start + at)
+            (text[max(end - width, 0) : end], anchor, start + end - width)
             for text, anchor, start in texts
-            for at in range(0, len(text), _WINDOW)
+            for end in range(len(text), 0, -width)
         ]
         self._window_anchors = np.array([anchor for _, anchor, _ in windows])
         self._window_starts = np.array([start for _, _, start in windows])
-        self._expected = _as_words([text for text, _, _ in windows])
-        self._mask = _as_words([b"\xff" * len(text) for text, _, _ in windows])
+        self._expected = _as_words([text for text, _, _ in windows], width)
+        self._mask = _as_words([b"\xff" * len(text) for text, _, _ in windows], width)
 
-    def fits(self, windows: NDArray[Any], anchors: _Indices, line_starts: _Indices) -> NDArray[np.bool_]:
+    def fits(self, data: bytes, anchors: _Indices, line_starts: _Indices) -> NDArray[np.bool_]:
+        """Which lines have these texts. The first is the one that they were taken from."""
+        width = self._width
+        windows = np.ndarray(len(data) - width + 1, f"S{width}", data, strides=(1,))  # one from each byte on
         offsets = anchors.take(self._window_anchors, axis=1)
         offsets += self._window_starts
-        found = windows[offsets].view(np.uint64)
-        found &= self._mask
-        return np.asarray((found == self._expected).all(axis=1) & (offsets[:, 0] == line_starts))
+        found = windows[offsets.ravel()].view(np.uint64).reshape(len(anchors), -1)
+        # Most words are as expected in all lines, which is quicker to see than to compare each line.
+        differing = (np.bitwise_or.reduce(found) ^ self._expected) | (np.bitwise_and.reduce(found) ^ self._expected)
+        words = (differing & self._mask).nonzero()[0]
+        fits = (found[:, words] & self._mask[words] == self._expected[words]).all(axis=1)
+        fits &= anchors[:, self.anchors[0]] + self.starts[0] == line_starts
+        fits &= line_starts >= width  # Otherwise its first window may begin before the data.
+        fits[0] = True
+        return np.asarray(fits)
 
 
 _template = lru_cache(maxsize=64)(Template)  # A sweep's trials have the same keys.
 
 
-def _as_words(windows: list[bytes]) -> NDArray[np.uint64]:
-    return np.frombuffer(b"".join(window.ljust(_WINDOW, b"\0") for window in windows), np.uint64)
+def _as_words(windows: list[bytes], width: int) -> NDArray[np.uint64]:
+    return np.frombuffer(b"".join(window.rjust(width, b"\0") for window in windows), np.uint64)
 
 
 def without_config(result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -90,18 +101,10 @@ def without_config(result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
 def match_lines(data: bytes) -> tuple[list[MatchedLines], dict[int, bytes]]:
     """The lines that fit a template, and the others by their index. ``data`` ends a line."""
-    padded = b"".join([b" ", data, bytes(2 * _WINDOW)])
-    windows = np.ndarray(len(data) + _WINDOW, f"V{_WINDOW}", padded, 1, strides=(1,))  # one from each byte on
-    previous = np.frombuffer(padded, np.uint8, len(data) + 1)
-    codes = previous[1:]
-    found = np.flatnonzero((codes == ord(":")) | (codes == ord("\n")))
-    is_end = codes.take(found) == ord("\n")
-    is_anchor = is_end | (previous.take(found) == ord('"'))  # Other colons are in a text.
-    if not is_anchor.all():
-        found, is_end = found[is_anchor], is_end[is_anchor]
-    lasts = is_end.nonzero()[0]
-    ends, counts = found[lasts], np.diff(lasts, prepend=-1)
+    colons, ends = _colons_and_line_ends(data)
     starts = np.concatenate([[0], ends[:-1] + 1])
+    firsts = colons.searchsorted(starts)
+    counts = np.diff(firsts, append=len(colons))
 
     matches, is_left, is_untried = [], np.ones(len(ends), bool), np.ones(len(ends), bool)
     fruitless = 0
@@ -113,16 +116,32 @@ def match_lines(data: bytes) -> tuple[list[MatchedLines], dict[int, bytes]]:
             is_untried[lines] = False
             continue
         is_all = len(lines) == len(ends)
-        anchors = found.reshape(-1, count) if is_all else found.take(lasts[lines, None] + np.arange(1 - count, 1))
+        own = colons.reshape(len(lines), count) if is_all else colons.take(firsts[lines, None] + np.arange(count))
+        anchors = np.column_stack([own, ends[lines]])
         is_untried[first], fruitless = False, fruitless + 1
         with suppress(ValueError, IndexError, RecursionError):
             shape, config, template = _parse(data[starts[first] : ends[first]], (anchors[0] - starts[first]).tolist())
-            fits = template.fits(windows, anchors, starts[lines])
+            fits = template.fits(data, anchors, starts[lines])
             lines, anchors = (lines, anchors) if fits.all() else (lines[fits], anchors[fits])
             matches.append(MatchedLines(lines, shape, config, template, anchors))
             is_untried[lines] = is_left[lines] = False
             fruitless -= len(lines) >= _MIN_LINES
     return matches, {line: data[starts[line] : ends[line]] for line in is_left.nonzero()[0].tolist()}
+
+
+def _colons_and_line_ends(data: bytes) -> tuple[_Indices, _Indices]:
+    """The offsets of the colons after keys, and of the line feeds."""
+    codes = np.frombuffer(data, np.uint8)
+    colons = (codes == ord(":")).nonzero()[0]
+    keys = colons.searchsorted(data.index(b"\n"))
+    if keys and (codes[colons[:keys] - 1] == ord('"')).all():
+        # In most logs, each line has as many keys as the first, and ends soon after its last one. A line of which
+        # that only seems true, as when a text in it has a colon, fits no template.
+        lasts = colons[keys - 1 :: keys]
+        ends = lasts + (codes.take(lasts[:, None] + np.arange(_TAIL_BYTES), mode="clip") == ord("\n")).argmax(axis=1)
+        if ends[-1] == len(data) - 1 and (ends > lasts).all():
+            return colons, ends
+    return colons[codes.take(colons - 1) == ord('"')], (codes == ord("\n")).nonzero()[0]
 
 
 def _parse(line: bytes, anchors: list[int]) -> tuple[Shape, dict[str, Any], Template]:
