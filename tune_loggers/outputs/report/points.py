@@ -42,25 +42,30 @@ class JoinedCurves:
         steps = np.concatenate([curve.steps for curve in curves])
         exploits = np.concatenate([curve.exploits for curve in curves])
         self._logged = np.concatenate([curve.values for curve in curves])
-        self._finite = finite = np.flatnonzero(np.isfinite(self._logged))
-        self._steps, self._values = steps[finite], self._logged[finite]
+        is_finite = np.isfinite(self._logged)
+        self._finite = finite = is_finite.nonzero()[0]
+        self._steps, self._values = steps[is_finite], self._logged[is_finite]
         ends = self._sizes.cumsum()
         self._counts = np.diff(finite.searchsorted(ends), prepend=0)
         self._firsts = self._counts.cumsum() - self._counts
-        is_drawn = self._counts > 0
-        lasts = (self._firsts + self._counts - 1)[is_drawn]
-        self._end_badly = lasts[finite[lasts] < ends[is_drawn] - 1]
-        self._curve_of = np.repeat(np.arange(len(curves)), self._counts)
-        #: How often each has happened up to each point.
+        lasts = (self._firsts + self._counts - 1)[self._counts > 0]
+        self._end_badly = lasts[finite[lasts] < ends[self._counts > 0] - 1]
+        #: For each time that one of these happens inside a curve, the point before it.
         self._partings = {
-            _NOT_FINITE: finite - np.arange(len(finite)),
-            _STEP_BACK: np.cumsum(np.diff(steps, prepend=steps[:1]) < 0)[finite],
-            _EXPLOIT: exploits[finite],
+            _NOT_FINITE: self._points_before((~is_finite).nonzero()[0]),
+            _STEP_BACK: self._points_before((steps[1:] < steps[:-1]).nonzero()[0] + 1),
+            _EXPLOIT: self._points_before((exploits[1:] > exploits[:-1]).nonzero()[0] + 1),
         }
-        #: How many partings lie between each point and the next of its curve.
-        self._gaps = np.diff(sum(self._partings.values())) * (np.diff(self._curve_of) == 0)
-        breaks = np.flatnonzero((np.diff(self._partings[_EXPLOIT]) > 0) | (np.diff(self._steps) < 0)) + 1
+        breaks = np.union1d(self._partings[_EXPLOIT], (self._steps[1:] < self._steps[:-1]).nonzero()[0]) + 1
         self._places = places_in_pieces(len(finite), np.union1d(self._firsts, breaks))
+
+    def _points_before(self, logged: _Indices) -> _Indices:
+        """The finite point before each of these logged ones, unless its curve has none on either side."""
+        before = self._finite.searchsorted(logged) - 1
+        return np.asarray(before[~np.isin(before + 1, np.append(self._firsts, len(self._finite)))])
+
+    def _curve_of(self, points: _Indices) -> _Indices:
+        return np.asarray(self._firsts.searchsorted(points, "right") - 1)
 
     def values(self, weight: float) -> _Floats:
         """Smoothed as in ``plot``."""
@@ -82,19 +87,19 @@ class JoinedCurves:
         """
         is_wanted = self._sizes > longer_than
         kept = self._thinned(values, limit)
-        kept = kept[is_wanted[self._curve_of[kept]]]
-        curve_of = self._curve_of[kept]
         marks = np.zeros(len(kept))  # What follows each point.
-        for mark, counts in self._partings.items():
-            marks[:-1][(np.diff(counts[kept]) > 0) & (np.diff(curve_of) == 0)] = mark
-        marks[np.isin(kept, self._end_badly)] = _NOT_FINITE
-        firsts = np.flatnonzero(np.diff(curve_of, prepend=-1))
+        for mark, before in [*self._partings.items(), (_NOT_FINITE, self._end_badly)]:
+            marks[kept.searchsorted(before, "right") - 1] = mark
+        lengths = np.diff(kept.searchsorted(self._firsts), append=len(kept))
+        is_of_wanted = is_wanted.repeat(lengths)
+        kept, marks, lengths = kept[is_of_wanted], marks[is_of_wanted], lengths * is_wanted
+        firsts = (lengths.cumsum() - lengths)[lengths > 0]
         exact = [values[kept], *(row[self._finite[kept]].astype(float) for row in further_rows)]
         rows = np.array([self._steps[kept], *(_rounded(row, firsts, bits) for row in exact)], float)
-        parted = np.flatnonzero(marks)
+        parted = (marks != 0).nonzero()[0]
         marked = rows[:, parted]
         marked[1] = marks[parted]
-        lengths = np.bincount(np.concatenate([curve_of, curve_of[parted]]), minlength=len(self._curves))
+        lengths += np.bincount(self._curve_of(kept[parted]), minlength=len(lengths))
         is_thinned = bool((self._counts[is_wanted] > limit).any())
         return Points(lengths, np.insert(rows, parted + 1, marked, axis=1), is_thinned)
 
@@ -108,15 +113,14 @@ class JoinedCurves:
         stretches = -(-counts // sizes)
         places = places_in_pieces(stretches.sum(), stretches.cumsum() - stretches)
         starts = firsts.repeat(stretches) + sizes.repeat(stretches) * places
+        lengths = np.diff(starts, append=len(values))
         for extreme in (np.minimum, np.maximum):
-            tied = np.flatnonzero(
-                values == extreme.reduceat(values, starts).repeat(np.diff(starts, append=len(values)))
-            )
+            tied = np.flatnonzero(values == extreme.reduceat(values, starts).repeat(lengths))
             is_kept[tied if len(tied) == len(starts) else tied[tied.searchsorted(starts)]] = True
 
-        before_gaps = np.flatnonzero(self._gaps != 0)
-        curve_of = self._curve_of[before_gaps]
-        by_width = before_gaps[np.lexsort((-self._gaps[before_gaps], curve_of))]
+        before_gaps, widths = np.unique(np.concatenate(list(self._partings.values())), return_counts=True)
+        curve_of = self._curve_of(before_gaps)
+        by_width = before_gaps[np.lexsort((-widths, curve_of))]
         widest = by_width[np.arange(len(by_width)) - curve_of.searchsorted(curve_of) < limit // 4]
         is_kept[widest] = is_kept[widest + 1] = True
         return np.flatnonzero(is_kept)
@@ -142,4 +146,4 @@ def packed(parts: Sequence[Points]) -> str:
     rows = np.concatenate([part.rows for part in parts], axis=1) if parts else np.empty((1, 0))
     words = np.concatenate([*(part.lengths for part in parts), *rows]).astype("<f8").view("<u8")
     words[1:] = words[1:] ^ words[:-1]
-    return base64.b64encode(zlib.compress(words.view(np.uint8).reshape(-1, 8).T.tobytes(), 4)).decode()
+    return base64.b64encode(zlib.compress(words.view(np.uint8).reshape(-1, 8).T.tobytes(), 2)).decode()
