@@ -51,7 +51,9 @@ def find_evident(features: Sequence[Feature], scores: Matrix) -> NDArray[np.bool
     Comparing with the best of each shuffle keeps the chance of any false finding at `_LEVEL`, however many
     parameters there are. A finding is then taken out of the scores, so that it cannot hide a smaller one.
     """
-    random, evident = np.random.default_rng(0), np.zeros(len(features), bool)
+    evident = np.zeros(len(features), bool)
+    orders = np.tile(np.arange(len(scores)), (1 + _PERMUTATIONS, 1))  # The first stays as it is.
+    np.random.default_rng(0).permuted(orders[1:], axis=1, out=orders[1:])
     known = _basis(np.ones((len(scores), 1)), np.empty((len(scores), 0)))
     shapes = [_shapes(feature) for feature in features]
     terms: list[tuple[list[int], Matrix]] = []
@@ -68,7 +70,7 @@ def find_evident(features: Sequence[Feature], scores: Matrix) -> NDArray[np.bool
         bases = [(owners, basis) for owners, basis in bases if 0 < basis.shape[1] < freedom]
         if not bases or rest @ rest < 1e-9:
             return evident
-        samples = np.vstack([rest, random.permuted(np.tile(rest, (_PERMUTATIONS, 1)), axis=1)])
+        samples = rest.take(orders)
         variance = np.maximum(rest @ rest - ((samples @ known) ** 2).sum(axis=1), 1e-12) / freedom
         handicaps = np.array([[_PAIR_HANDICAP * (len(owners) - 1)] for owners, _ in bases])
         fits = _fits(samples, [basis for _, basis in bases], variance) - handicaps

@@ -139,7 +139,10 @@ def samples_of(columns: Columns, count: int) -> list[list[int]]:
     is_grid = len(configs) == math.prod(len(set(map(identity, values))) for values in usable)
     # A config with more trials than is usual was drawn several times, as one without its conditional parameters is.
     seeds = 1 if is_grid or not count else math.ceil(np.median(list(map(len, configs.values()))))
-    return [part.tolist() for own in configs.values() for part in np.array_split(own, max(len(own) // seeds, 1))]
+    samples = []
+    for own in configs.values():
+        samples += [part.tolist() for part in np.array_split(own, len(own) // seeds)] if len(own) > seeds else [own]
+    return samples
 
 
 def find_causes(columns: Columns, scores: Sequence[TrialScore]) -> list[Cause]:

@@ -224,7 +224,7 @@ def read_family(first: TrialReader, columns: Wanted = nothing) -> Family:
 
 def rows_until(trial: Trial, step: float | None) -> int:
     """How many rows the trial had when it was last at or below ``step``."""
-    rows = np.flatnonzero(trial.table[STEP].to_numpy() <= (math.inf if step is None else step))
+    rows = np.flatnonzero(trial.steps <= (math.inf if step is None else step))
     if not rows.size:
         raise ValueError(f"{trial.name} has no results up to step {step:g}.")
     return int(rows[-1]) + 1
@@ -232,7 +232,7 @@ def rows_until(trial: Trial, step: float | None) -> int:
 
 def _deciding_rows(trial: Trial, score: TrialScore, criterion: Criterion) -> list[int]:
     """Found by step and value, since the ranking numbered the rows without those that were superseded."""
-    rows = np.flatnonzero(trial.table[STEP].to_numpy() == score.step)
+    rows = np.flatnonzero(trial.steps == score.step)
     deciding = score.last if criterion.kind == "last" else score.best
     values = values_of(trial.table[criterion.metric].take(rows))
     return [

@@ -40,7 +40,9 @@ class Curve:
     exploits: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
 
     def until(self, step: float) -> Curve:
-        kept = self.steps <= step
+        return self.only(self.steps <= step)
+
+    def only(self, kept: NDArray[Any]) -> Curve:
         return Curve(self.steps[kept], self.values[kept], self.exploits[kept])
 
 
@@ -130,11 +132,12 @@ class Criterion:
         if trial is None:
             return score
         table, exploits = trial.table, exploit_rows(trial)
-        steps, rows = table[STEP].to_numpy(), {name: measured_rows(trial, name) for name in score.curves}
+        steps, rows = trial.steps.copy(), {name: measured_rows(trial, name) for name in score.curves}
+        counts = np.searchsorted(exploits, np.arange(len(steps)), "right").astype(np.int32)
         for name, at in rows.items():
-            if at.size:
-                counts = np.searchsorted(exploits, at, "right").astype(np.int32)
-                score.curves[name] = Curve(steps[at], _floats(table[name])[at], counts)
+            if at.size:  # Each array is a copy, since a view would keep the whole table in memory.
+                whole = Curve(steps, _floats(table[name]).copy(), counts)
+                score.curves[name] = whole if at.size == len(steps) else whole.only(at)
         score.length, score.step_key, score.has_exploits = steps.max().item(), trial.step_key, bool(exploits.size)
         if not rows[self.metric].size or info.status == REPLACED:
             return score
@@ -143,10 +146,12 @@ class Criterion:
             return score
         score.step, score.config = steps[row].item(), config_at(table, row)
         score.checkpoints = self._checkpoints(trial, row, rows[self.metric])
+        if len(self.metrics) == 1:
+            return score
+        # The others must be of the same weights: since the last exploit, and before the next or a later value.
+        start = exploits[exploits <= row].max(initial=0)
+        end = min(later[later > row].min(initial=len(steps)) for later in (exploits, rows[self.metric]))
         for name in self.metrics[1:]:
-            # It must be of the same weights: since the last exploit, and before the next or a later value.
-            start = exploits[exploits <= row].max(initial=0)
-            end = min(later[later > row].min(initial=len(steps)) for later in (exploits, rows[self.metric]))
             beside = _row_beside(row, rows[name][(rows[name] >= start) & (rows[name] < end)], steps)
             if beside is not None:
                 score.further[name] = _exact(table[name], beside), steps[beside].item()
@@ -208,7 +213,7 @@ class Criterion:
 
     def _checkpoints(self, trial: Trial, row: int, measured: NDArray[np.intp]) -> Candidates:
         """The best-scoring first, and then those at or before the deciding row whose own score is not known."""
-        column, steps = trial.table[self.metric], trial.table[STEP].to_numpy()
+        column, steps = trial.table[self.metric], trial.steps
         scored, diverged = {}, set()
         for saved_row, checkpoint in saved_checkpoints(trial):
             own = _row_beside(saved_row, measured, steps)

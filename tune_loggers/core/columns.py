@@ -33,6 +33,7 @@ Wanted = Callable[[str], bool]
 _MAX_SPARSE_CELLS = 25_000_000
 _MAX_REPEATED_BYTES = 2**14
 _TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
+_NUMPY_TYPES: dict[type, Any] = {pa.Int64Array: np.int64, pa.DoubleArray: np.float64}
 
 
 class Rows(NamedTuple):
@@ -108,18 +109,20 @@ def _mixed(values: Iterable[Any]) -> pa.Array:
     return pa.array([None if value is None else to_json(value) for value in values], MIXED)
 
 
-def repeated(value: Any, rows: int) -> pa.ChunkedArray:
+def repeated(value: Any, rows: int) -> pa.Array | pa.ChunkedArray:
     """A column of one plain value. Its chunks are all the same array, so a large config costs no memory per row."""
     text = value if type(value) is str else repr(value)
-    length = min(rows, _MAX_REPEATED_BYTES // (len(text) + 8) + 1)
+    length = min(rows, _MAX_REPEATED_BYTES // (8 if type(value) is float else len(text) + 8) + 1)
     chunk = _repeated_chunk(value, text, length)
+    if length == rows:
+        return chunk
     return pa.chunked_array([chunk] * (rows // length) + ([chunk[: rows % length]] if rows % length else []))
 
 
 @lru_cache(maxsize=1024, typed=True)  # A sweep's trials share most of their config.
 def _repeated_chunk(value: Any, text: str, length: int) -> pa.Array:
     """``text`` only tells 0.0 from -0.0."""
-    return pa.repeat(column_of([value])[0], length)
+    return pa.repeat(pa.scalar(value, pa.float64()) if type(value) is float else column_of([value])[0], length)
 
 
 def cut_cells(data: bytes, starts: NDArray[np.intp], ends: NDArray[np.intp]) -> list[pa.Array]:
@@ -183,7 +186,15 @@ def floats_of(column: Any) -> NDArray[np.float64]:
         return np.fromiter(map(_as_float, values_of(column)), float, len(column))
     if column.type not in (pa.float64(), pa.int64()):
         column = column.cast(pa.float64(), safe=False)
-    return np.asarray(column.to_numpy(zero_copy_only=False), float)
+    return np.asarray(as_numpy(column), float)
+
+
+def as_numpy(column: Any) -> NDArray[Any]:
+    """As ``to_numpy``, which gives up the interpreter four times. Among threads, that costs more than all else here."""
+    array = column.chunk(0) if isinstance(column, pa.ChunkedArray) and column.num_chunks == 1 else column
+    if (kind := _NUMPY_TYPES.get(type(array))) and len(array) and not array.null_count:
+        return np.frombuffer(array.buffers()[1].slice(8 * array.offset), kind, len(array))
+    return np.asarray(column.to_numpy(zero_copy_only=False))
 
 
 def floats_under(table: pa.Table, name: str) -> NDArray[np.float64]:
@@ -251,7 +262,7 @@ class Union:
                 self._types[name] = _common(self._types.get(name, kind), kind)
         for index in self._integer_columns:
             column = table.column(index)
-            integers = (column.drop_null() if column.null_count else column).to_numpy()
+            integers = as_numpy(column.drop_null() if column.null_count else column)
             if integers.size and (integers.max() > EXACT_IN_FLOAT or integers.min() < -EXACT_IN_FLOAT):
                 self._wide_integers.add(schema.field(index).name)
 

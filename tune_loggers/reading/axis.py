@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tune_loggers.core.columns import (
     EXACT_IN_FLOAT,
     WALL_TIME,
+    as_numpy,
     floats_of,
     floats_under,
     has_column,
@@ -66,7 +67,7 @@ def recorded_axis(table: pa.Table, numbers: NDArray[np.int64], record: Record, f
         offsets, key = numbers[rows] - first_row, entry["key"]
         stated = table[key][rows] if key and has_column(table, key) else None
         if stated is not None and _are_all_steps(stated):
-            steps[rows] = stated.to_numpy()
+            steps[rows] = as_numpy(stated)
         else:
             steps[rows] = steps_after(entry, offsets.tolist(), stated and values_of(stated))
         if entry.get("iteration") is not None:
@@ -113,7 +114,7 @@ def _steps_by(table: pa.Table, keys: list[str], step_key: str | None) -> tuple[A
     if not keys:
         return pa.array(np.arange(1, table.num_rows + 1)), None
     best = table[keys[0]]
-    if best.type == pa.int64() and not best.null_count and (step_key or best.to_numpy().all()):
+    if best.type == pa.int64() and not best.null_count and (step_key or as_numpy(best).all()):
         return best, keys[0]
     columns = {key: values_of(table[key]) for key in keys}
     key, step, steps = "", 0, []

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import STEP, has_column, values_of
+from tune_loggers.core.columns import has_column, values_of
 from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, RESET
 from tune_loggers.reading.restarts import config_changes
 from tune_loggers.reading.stored_path import StoredPath
@@ -46,7 +46,7 @@ def exploit_rows(trial: Trial) -> NDArray[np.int64]:
     """The first row after each time that the trial gave up its weights: in a PBT exploit, or a reset."""
     rows = [mark.row for mark in trial.marks if mark.entry.get("cause") in (EXPLOITED, RESET)]
     if trial.run.under_pbt and not trial.run.record:
-        goes_back = np.diff(trial.table[STEP].to_numpy(), prepend=0) < 0
+        goes_back = np.diff(trial.steps, prepend=0) < 0
         rows += np.flatnonzero(config_changes(trial.table) | goes_back).tolist()
     return np.array(sorted({row for row in rows if 0 < row < trial.table.num_rows}), np.int64)
 
@@ -70,14 +70,14 @@ def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
 
 def saved_checkpoints(trial: Trial) -> list[tuple[int, Checkpoint]]:
     """Each with the row that it is of, in order. A path that was saved to again holds the later state."""
-    steps = trial.table[STEP].to_numpy()
+    steps = trial.steps
     latest = {folder: rows - 1 for rows, folder in saves(trial)}
     return [(row, Checkpoint(folder, steps[row].item())) for folder, row in sorted(latest.items(), key=lambda s: s[1])]
 
 
 def candidates(trial: Trial, row: int) -> Candidates:
     """The checkpoints at or before ``row``, less those that the trial saved before it took over other weights."""
-    steps = trial.table[STEP].to_numpy()
+    steps = trial.steps
     start = max([0, *(first for first in exploit_rows(trial).tolist() if first <= row)])
     known = saved_checkpoints(trial)
     saved = [checkpoint for saved_row, checkpoint in reversed(known) if start <= saved_row <= row]
@@ -106,4 +106,5 @@ def existing(wanted: Iterable[Candidates]) -> list[Checkpoint | None]:
         return None
 
     with ThreadPoolExecutor(_LISTINGS_AT_ONCE) as pool:  # On a bucket, each listing is a request.
-        return list(pool.map(first, wanted))
+        found = [pool.submit(first, choice) if choice.saved or choice.newest_in else None for choice in wanted]
+        return [future.result() if future else None for future in found]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, concatenate, floats_of, floats_under, is_metric
+from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, as_numpy, concatenate, floats_of, floats_under, is_metric
 from tune_loggers.core.decoding import UnreadableError
 from tune_loggers.core.names import EVENTS, ITERATION, PARAMS_JSON, PROGRESS_FILE, RECORD_FILE, SINCE_RESTORE
 from tune_loggers.core.options import suggestion
@@ -64,6 +64,10 @@ class Trial(NamedTuple):
     #: Whether later rows were left out.
     is_cut: bool = False
 
+    @property
+    def steps(self) -> NDArray[Any]:
+        return as_numpy(self.table[STEP])
+
     def only(self, keep: NDArray[np.bool_]) -> Trial:
         """With these of its rows."""
         kept_before = np.concatenate([[0], np.cumsum(keep)])
@@ -77,7 +81,7 @@ class Trial(NamedTuple):
 
     def until(self, step: float) -> Trial | None:
         """With the rows up to this step, or None if there are none."""
-        keep = self.table[STEP].to_numpy() <= step
+        keep = self.steps <= step
         if keep.all():
             return self
         return self.only(keep)._replace(is_cut=True) if keep.any() else None
