@@ -69,22 +69,26 @@ class Template:
 
     def fits(self, data: bytes, anchors: _Indices, line_starts: _Indices) -> NDArray[np.bool_]:
         """Which lines have these texts. The first is the one that they were taken from."""
-        width = self._width
-        windows = np.ndarray(len(data) - width + 1, f"S{width}", data, strides=(1,))  # one from each byte on
         offsets = anchors.take(self._window_anchors, axis=1)
         offsets += self._window_starts
-        found = windows[offsets.ravel()].view(np.uint64).reshape(len(anchors), -1)
+        found = _bytes_at(data, offsets, self._width).view(np.uint64)
         # Most words are as expected in all lines, which is quicker to see than to compare each line.
         differing = (np.bitwise_or.reduce(found) ^ self._expected) | (np.bitwise_and.reduce(found) ^ self._expected)
         words = (differing & self._mask).nonzero()[0]
         fits = (found[:, words] & self._mask[words] == self._expected[words]).all(axis=1)
         fits &= anchors[:, self.anchors[0]] + self.starts[0] == line_starts
-        fits &= line_starts >= width  # Otherwise its first window may begin before the data.
+        fits &= line_starts >= self._width  # Otherwise its first window may begin before the data.
         fits[0] = True
         return np.asarray(fits)
 
 
 _template = lru_cache(maxsize=64)(Template)  # A sweep's trials have the same keys.
+
+
+def _bytes_at(data: bytes, offsets: _Indices, width: int) -> NDArray[np.uint8]:
+    """A row for each row of offsets, with ``width`` bytes from each of them."""
+    windows = np.ndarray(len(data) - width + 1, f"S{width}", data, strides=(1,))  # one from each byte on
+    return windows[offsets.ravel()].view(np.uint8).reshape(len(offsets), -1)
 
 
 def _as_words(windows: list[bytes], width: int) -> NDArray[np.uint64]:
@@ -134,11 +138,12 @@ def _colons_and_line_ends(data: bytes) -> tuple[_Indices, _Indices]:
     codes = np.frombuffer(data, np.uint8)
     colons = (codes == ord(":")).nonzero()[0]
     keys = colons.searchsorted(data.index(b"\n"))
-    if keys and (codes[colons[:keys] - 1] == ord('"')).all():
+    if keys and len(data) >= _TAIL_BYTES and (codes[colons[:keys] - 1] == ord('"')).all():
         # In most logs, each line has as many keys as the first, and ends soon after its last one. A line of which
         # that only seems true, as when a text in it has a colon, fits no template.
         lasts = colons[keys - 1 :: keys]
-        ends = lasts + (codes.take(lasts[:, None] + np.arange(_TAIL_BYTES), mode="clip") == ord("\n")).argmax(axis=1)
+        tails = np.minimum(lasts, len(data) - _TAIL_BYTES)
+        ends = tails + (_bytes_at(data, tails, _TAIL_BYTES) == ord("\n")).argmax(axis=1)
         if ends[-1] == len(data) - 1 and (ends > lasts).all():
             return colons, ends
     return colons[codes.take(colons - 1) == ord('"')], (codes == ord("\n")).nonzero()[0]
