@@ -8,6 +8,7 @@ JSON text, as in ``progress.csv``.
 from __future__ import annotations
 
 import json
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
@@ -122,7 +123,9 @@ def repeated(value: Any, rows: int) -> pa.Array | pa.ChunkedArray:
 @lru_cache(maxsize=1024, typed=True)  # A sweep's trials share most of their config.
 def _repeated_chunk(value: Any, text: str, length: int) -> pa.Array:
     """``text`` only tells 0.0 from -0.0."""
-    return pa.repeat(pa.scalar(value, pa.float64()) if type(value) is float else column_of([value])[0], length)
+    if type(value) is float:  # Sampled ones differ in every trial, so the cache does not have them.
+        return pa.Array.from_buffers(pa.float64(), length, [None, pa.py_buffer(struct.pack("d", value) * length)])
+    return pa.repeat(column_of([value])[0], length)
 
 
 def cut_cells(data: bytes, starts: NDArray[np.intp], ends: NDArray[np.intp]) -> list[pa.Array]:
@@ -182,9 +185,9 @@ def value_at(column: Any, row: int) -> Any:
 
 def floats_of(column: Any) -> NDArray[np.float64]:
     """The numbers in a column, with NaN for everything else."""
-    if column.type in (MIXED, pa.string()):
-        return np.fromiter(map(_as_float, values_of(column)), float, len(column))
     if column.type not in (pa.float64(), pa.int64()):
+        if column.type in (MIXED, pa.string()):
+            return np.fromiter(map(_as_float, values_of(column)), float, len(column))
         column = column.cast(pa.float64(), safe=False)
     return np.asarray(as_numpy(column), float)
 

@@ -70,8 +70,9 @@ def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
 
 def saved_checkpoints(trial: Trial) -> list[tuple[int, Checkpoint]]:
     """Each with the row that it is of, in order. A path that was saved to again holds the later state."""
+    if not (latest := {folder: rows - 1 for rows, folder in saves(trial)}):
+        return []
     steps = trial.steps
-    latest = {folder: rows - 1 for rows, folder in saves(trial)}
     return [(row, Checkpoint(folder, steps[row].item())) for folder, row in sorted(latest.items(), key=lambda s: s[1])]
 
 

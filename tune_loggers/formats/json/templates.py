@@ -11,8 +11,8 @@ import json
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,7 +51,8 @@ class MatchedLines(NamedTuple):
 class Template:
     """Each of the ``texts`` around a line's values comes with an anchor, and where it starts from that anchor."""
 
-    def __init__(self, texts: tuple[tuple[bytes, int, int], ...]) -> None:
+    def __init__(self, texts: list[tuple[bytes, int, int]]) -> None:
+        self._texts = texts
         self.anchors = np.array([anchor for _, anchor, _ in texts])
         self.starts = np.array([start for _, _, start in texts])
         self.ends = np.array([start + len(text) for text, _, start in texts])
@@ -66,6 +67,11 @@ class Template:
         self._window_starts = np.array([start for _, _, start in windows])
         self._expected = _as_words([text for text, _, _ in windows], width)
         self._mask = _as_words([b"\xff" * len(text) for text, _, _ in windows], width)
+
+    def is_that_of(self, line: bytes, anchors: list[int]) -> bool:
+        if len(anchors) != self.anchors[-1] + 1 or anchors[self.anchors[0]] + self.starts[0] != 0:
+            return False
+        return all(line.startswith(text, anchors[anchor] + start) for text, anchor, start in self._texts)
 
     def fits(self, data: bytes, anchors: _Indices, line_starts: _Indices) -> NDArray[np.bool_]:
         """Which lines have these texts. The first is the one that they were taken from."""
@@ -82,7 +88,8 @@ class Template:
         return np.asarray(fits)
 
 
-_template = lru_cache(maxsize=64)(Template)  # A sweep's trials have the same keys.
+#: The last one made for each shape. The rest of a file, and a sweep's other trials, mostly have the same texts.
+_templates: WeakKeyDictionary[Shape, Template] = WeakKeyDictionary()
 
 
 def _bytes_at(data: bytes, offsets: _Indices, width: int) -> NDArray[np.uint8]:
@@ -156,13 +163,16 @@ def _parse(line: bytes, anchors: list[int]) -> tuple[Shape, dict[str, Any], Temp
         raise ValueError("not an object")
     values, config = without_config(result)
     shape = flatten(values).shape
+    if (template := _templates.get(shape)) and template.is_that_of(line, anchors):
+        return shape, config, template
     texts, position = [], 0
     for anchor, start, end in _value_spans(result, line.decode("latin-1"), anchors):
         texts.append((line[position:start], anchor, position - anchors[anchor]))
         position = end
     if len(texts) != len(shape.leaves):
         raise ValueError("two keys have become one")
-    return shape, config, _template((*texts, (line[position:], len(anchors) - 1, position - len(line))))
+    template = _templates[shape] = Template([*texts, (line[position:], len(anchors) - 1, position - len(line))])
+    return shape, config, template
 
 
 def _value_spans(result: dict[str, Any], line: str, anchors: list[int]) -> Iterator[tuple[int, int, int]]:
