@@ -251,6 +251,25 @@ def test_a_trial_that_fails_before_it_starts_is_stored_as_one_run(upload_is_quic
         assert files.record(trial.path, "ended")[-1]["status"] == "failed"
 
 
+def test_a_trial_that_fails_before_it_starts_outlasts_one_failed_request(tmp_path):
+    trial, outage = make_trial(tmp_path), Unreachable()
+    trial.storage.storage_filesystem, outage.down = fs.PyFileSystem(outage), False
+    CallbackList(callbacks := logger_callbacks()).setup()
+    callbacks[0].on_trial_error(0, [trial], trial)
+    wait_for(lambda: not local_copy(trial).exists())
+
+    def fail_once(path):
+        del outage.open_input_stream
+        raise OSError("storage is down")
+
+    outage.open_input_stream = fail_once
+    for callback in callbacks[1:]:
+        callback.on_trial_error(0, [trial], trial)
+    end_experiment(callbacks, [trial])
+    assert not list(Path(trial.path).glob("continued_*"))
+    assert files.params(trial.path) == {}
+
+
 def test_a_pause_that_comes_steps_after_the_trials_last_result_is_recorded(tmp_path):
     """Synchronous PBT pauses a trial that is still saving, when another one reports."""
     trial, callbacks = make_trial(tmp_path), logger_callbacks()

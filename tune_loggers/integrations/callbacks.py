@@ -38,7 +38,7 @@ _Relay = Problems  # Pickles of the first release name this class. It reports pr
 
 # By the trial's id. Callbacks that Ray builds from RAY_TUNE_CALLBACKS know nothing of each other, and meet here.
 _runs: WeakValueDictionary[int, TrialRun] = WeakValueDictionary()
-# A trial that ends without starting is opened and closed by each callback in turn. It is new only to the first.
+# The trials that have had a run. One that ends without starting is opened and closed by each callback in turn.
 _opened: WeakSet[Any] = WeakSet()
 
 # What `_start_afresh` sets, and a pickle leaves out.

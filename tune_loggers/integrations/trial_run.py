@@ -214,7 +214,7 @@ class TrialRun:
         """Only then is it worth having the driver wait for storage once more."""
         if not (self.uploaded and isinstance(self._writer, Backlog)):
             return
-        if self._checkpoint is not None or self._writer.first_iteration not in (None, 1):
+        if self._checkpoint is not None or self._writer.first_iteration != 1:
             with suppress(OSError):
                 self.uploaded.resume(is_in_use=True)
 

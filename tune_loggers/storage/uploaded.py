@@ -106,7 +106,7 @@ class UploadedDirectory(Directory):
         self.local.lock.holding(self._resume, is_in_use)
 
     def _resume(self, is_in_use: bool) -> None:
-        self.local.enter()  # again, since an earlier user may have been removing the local copy
+        self.local.enter()  # `reopen` enters without the lock, so the local copy may have been removed since.
         if self.has_resumed:
             return
         if self.unsynced:
