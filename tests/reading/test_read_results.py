@@ -125,6 +125,7 @@ ODD_LINES = [
     b"",
     b"0.5}",
     b'{"a":7,"b":8',
+    b'{"a":7\n5,"b":8}',
     b'{"a":7}',
     b'{"b":8}',
     b'{"a":7,"c":8}',
@@ -146,9 +147,17 @@ def test_a_few_odd_lines_among_like_ones_are_read_as_python_reads_them(odd_lines
     with tempfile.TemporaryDirectory() as directory, pytest.MonkeyPatch.context() as patch:
         Path(directory, "result.json").write_bytes(b"\n".join([*lines, b""]).replace(b'b"', b"b" * key_length + b'"'))
         set_limit(patch, "_MIN_TEMPLATE_BYTES", 0)
-        by_templates = [read_results(directory, include=name).to_csv() for name in ("a", "c", "*")]
+        by_templates = [read_results(directory, include=name).to_csv() for name in ("a", "b*", "c", "*")]
         set_limit(patch, "_MIN_LINES", math.inf)
-        assert by_templates == [read_results(directory, include=name).to_csv() for name in ("a", "c", "*")]
+        assert by_templates == [read_results(directory, include=name).to_csv() for name in ("a", "b*", "c", "*")]
+
+
+def test_a_file_is_read_alike_after_one_with_the_same_keys_and_other_spacing(tmp_path):
+    values = [0.5] * 999 + ["nan"]  # as C's printf spells it
+    for name, space in [("compact", ""), ("spaced", " ")]:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "result.json").write_text("".join(f'{{"loss":{space}{value}}}\n' for value in values))
+    assert [len(read_results(tmp_path / name)) for name in ("compact", "spaced")] == [1000, 1000]
 
 
 @pytest.fixture

@@ -123,7 +123,7 @@ def repeated(value: Any, rows: int) -> pa.Array | pa.ChunkedArray:
 @lru_cache(maxsize=1024, typed=True)  # A sweep's trials share most of their config.
 def _repeated_chunk(value: Any, text: str, length: int) -> pa.Array:
     """``text`` only tells 0.0 from -0.0."""
-    if type(value) is float:  # Sampled ones differ in every trial, so the cache does not have them.
+    if type(value) is float:  # A quicker way, since sampled floats are new in every trial.
         return pa.Array.from_buffers(pa.float64(), length, [None, pa.py_buffer(struct.pack("d", value) * length)])
     return pa.repeat(column_of([value])[0], length)
 
@@ -193,7 +193,7 @@ def floats_of(column: Any) -> NDArray[np.float64]:
 
 
 def as_numpy(column: Any) -> NDArray[Any]:
-    """As ``to_numpy``, which gives up the interpreter four times. Among threads, that costs more than all else here."""
+    """Like ``to_numpy``. That releases the GIL four times, and so waits as often while other threads are reading."""
     array = column.chunk(0) if isinstance(column, pa.ChunkedArray) and column.num_chunks == 1 else column
     if (kind := _NUMPY_TYPES.get(type(array))) and len(array) and not array.null_count:
         return np.frombuffer(array.buffers()[1].slice(8 * array.offset), kind, len(array))

@@ -111,7 +111,7 @@ class JsonParser:
         return Rows(table if self._is_ours else _repair_nans(table), self._damage.lost, self._names, self._configs)
 
     def _table(self, data: bytes) -> pa.Table:
-        is_plain = np.frombuffer(data, np.int8).min() > 0  # ASCII without zeros. Other threads run meanwhile.
+        is_plain = np.frombuffer(data, np.int8).min() > 0  # ASCII without zeros. Unlike isascii, this releases the GIL.
         data = data if is_plain else as_utf8(data, self._warn)
         # A crash can leave zeros in place of several lines' bytes, so that the ends of two look like one line.
         if len(data) >= _MIN_TEMPLATE_BYTES and (is_plain or b"\0" not in data):

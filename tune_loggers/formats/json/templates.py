@@ -24,8 +24,6 @@ from tune_loggers.core.names import CONFIG
 #: Fewer lines than this are parsed sooner than a template is made.
 _MIN_LINES = 8
 _MAX_FRUITLESS_TEMPLATES = 8
-#: How far after a line's last key its end is looked for, before all bytes are searched.
-_TAIL_BYTES = 32
 
 _Indices = NDArray[np.intp]
 _decode_at = json.JSONDecoder().raw_decode
@@ -68,34 +66,33 @@ class Template:
         self._expected = _as_words([text for text, _, _ in windows], width)
         self._mask = _as_words([b"\xff" * len(text) for text, _, _ in windows], width)
 
-    def is_that_of(self, line: bytes, anchors: list[int]) -> bool:
+    def fits_line(self, line: bytes, anchors: list[int]) -> bool:
+        """Whether a line has these texts, with no space between one and its value."""
         if len(anchors) != self.anchors[-1] + 1 or anchors[self.anchors[0]] + self.starts[0] != 0:
             return False
-        return all(line.startswith(text, anchors[anchor] + start) for text, anchor, start in self._texts)
+        if not all(line.startswith(text, anchors[anchor] + start) for text, anchor, start in self._texts):
+            return False
+        return ord(" ") not in np.frombuffer(line, np.uint8)[np.take(anchors, self.anchors[:-1]) + self.ends[:-1]]
 
     def fits(self, data: bytes, anchors: _Indices, line_starts: _Indices) -> NDArray[np.bool_]:
-        """Which lines have these texts. The first is the one that they were taken from."""
+        """Which lines have these texts. The first must be known to have them."""
         offsets = anchors.take(self._window_anchors, axis=1)
         offsets += self._window_starts
-        found = _bytes_at(data, offsets, self._width).view(np.uint64)
+        width = self._width
+        windows = np.ndarray(len(data) - width + 1, f"S{width}", data, strides=(1,))  # one from each byte on
+        found = windows[offsets.ravel()].view(np.uint64).reshape(len(anchors), -1)
         # Most words are as expected in all lines, which is quicker to see than to compare each line.
         differing = (np.bitwise_or.reduce(found) ^ self._expected) | (np.bitwise_and.reduce(found) ^ self._expected)
         words = (differing & self._mask).nonzero()[0]
         fits = (found[:, words] & self._mask[words] == self._expected[words]).all(axis=1)
         fits &= anchors[:, self.anchors[0]] + self.starts[0] == line_starts
-        fits &= line_starts >= self._width  # Otherwise its first window may begin before the data.
+        fits &= line_starts >= width  # Otherwise its first window may begin before the data.
         fits[0] = True
         return np.asarray(fits)
 
 
 #: The last one made for each shape. The rest of a file, and a sweep's other trials, mostly have the same texts.
 _templates: WeakKeyDictionary[Shape, Template] = WeakKeyDictionary()
-
-
-def _bytes_at(data: bytes, offsets: _Indices, width: int) -> NDArray[np.uint8]:
-    """A row for each row of offsets, with ``width`` bytes from each of them."""
-    windows = np.ndarray(len(data) - width + 1, f"S{width}", data, strides=(1,))  # one from each byte on
-    return windows[offsets.ravel()].view(np.uint8).reshape(len(offsets), -1)
 
 
 def _as_words(windows: list[bytes], width: int) -> NDArray[np.uint64]:
@@ -112,7 +109,9 @@ def without_config(result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
 def match_lines(data: bytes) -> tuple[list[MatchedLines], dict[int, bytes]]:
     """The lines that fit a template, and the others by their index. ``data`` ends a line."""
-    colons, ends = _colons_and_line_ends(data)
+    codes = np.frombuffer(data, np.uint8)
+    ends = _line_ends(codes)
+    colons = _colons_after_keys(codes, ends)
     starts = np.concatenate([[0], ends[:-1] + 1])
     firsts = colons.searchsorted(starts)
     counts = np.diff(firsts, append=len(colons))
@@ -140,20 +139,22 @@ def match_lines(data: bytes) -> tuple[list[MatchedLines], dict[int, bytes]]:
     return matches, {line: data[starts[line] : ends[line]] for line in is_left.nonzero()[0].tolist()}
 
 
-def _colons_and_line_ends(data: bytes) -> tuple[_Indices, _Indices]:
-    """The offsets of the colons after keys, and of the line feeds."""
-    codes = np.frombuffer(data, np.uint8)
+def _line_ends(codes: NDArray[np.uint8]) -> _Indices:
+    """The offsets of the line feeds. They are few, so it is quicker to look for them eight at a time."""
+    bits = np.packbits(codes == ord("\n"))
+    groups = (bits != 0).nonzero()[0]
+    found = np.unpackbits(bits[groups]).view(bool).nonzero()[0]
+    return np.asarray(8 * groups[found // 8] + found % 8)
+
+
+def _colons_after_keys(codes: NDArray[np.uint8], line_ends: _Indices) -> _Indices:
+    """Their offsets. Other colons are inside texts, and no quote comes before them."""
     colons = (codes == ord(":")).nonzero()[0]
-    keys = colons.searchsorted(data.index(b"\n"))
-    if keys and len(data) >= _TAIL_BYTES and (codes[colons[:keys] - 1] == ord('"')).all():
-        # In most logs, each line has as many keys as the first, and ends soon after its last one. A line of which
-        # that only seems true, as when a text in it has a colon, fits no template.
-        lasts = colons[keys - 1 :: keys]
-        tails = np.minimum(lasts, len(data) - _TAIL_BYTES)
-        ends = tails + (_bytes_at(data, tails, _TAIL_BYTES) == ord("\n")).argmax(axis=1)
-        if ends[-1] == len(data) - 1 and (ends > lasts).all():
-            return colons, ends
-    return colons[codes.take(colons - 1) == ord('"')], (codes == ord("\n")).nonzero()[0]
+    counts = np.diff(colons.searchsorted(line_ends), prepend=0)
+    # If all lines have as many as the first, only that one is checked. A line with other colons cannot fit a template.
+    if (counts == counts[0]).all() and (codes[colons[: counts[0]] - 1] == ord('"')).all():
+        return np.asarray(colons)
+    return np.asarray(colons[codes.take(colons - 1) == ord('"')])
 
 
 def _parse(line: bytes, anchors: list[int]) -> tuple[Shape, dict[str, Any], Template]:
@@ -163,7 +164,7 @@ def _parse(line: bytes, anchors: list[int]) -> tuple[Shape, dict[str, Any], Temp
         raise ValueError("not an object")
     values, config = without_config(result)
     shape = flatten(values).shape
-    if (template := _templates.get(shape)) and template.is_that_of(line, anchors):
+    if (template := _templates.get(shape)) and template.fits_line(line, anchors):
         return shape, config, template
     texts, position = [], 0
     for anchor, start, end in _value_spans(result, line.decode("latin-1"), anchors):

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from tune_loggers.analysis.lines import places_in_pieces, smoothed
@@ -61,7 +60,7 @@ class JoinedCurves:
         self._places = places_in_pieces(len(finite), np.union1d(self._firsts, breaks))
 
     def _points_before(self, logged: _Indices) -> _Indices:
-        """The finite point before each of these logged ones, unless its curve has none on either side."""
+        """The finite point before each of these logged ones, if its curve has finite points both before and after."""
         before = self._finite.searchsorted(logged) - 1
         return np.asarray(before[~np.isin(before + 1, np.append(self._firsts, len(self._finite)))])
 
@@ -111,14 +110,13 @@ class JoinedCurves:
         is_kept[firsts] = is_kept[firsts + counts - 1] = True
 
         sizes = np.where(counts > limit, -(-counts // (limit // 2 - 1)), 1)
-        for size in np.unique(sizes).tolist():
-            first, count = firsts[sizes == size], counts[sizes == size]
-            stretches = -(-count // size)
-            places = size * places_in_pieces(stretches.sum(), stretches.cumsum() - stretches)
-            # A curve's last stretch reaches back, so that it is as long as the others.
-            starts = first.repeat(stretches) + np.minimum(places, (count - size).repeat(stretches))
-            rows = sliding_window_view(values, size)[starts]
-            is_kept[starts + rows.argmin(axis=1)] = is_kept[starts + rows.argmax(axis=1)] = True
+        stretches = -(-counts // sizes)
+        places = places_in_pieces(stretches.sum(), stretches.cumsum() - stretches)
+        starts = firsts.repeat(stretches) + sizes.repeat(stretches) * places
+        lengths = np.diff(starts, append=len(values))
+        for extreme in (np.minimum, np.maximum):
+            tied = np.flatnonzero(values == extreme.reduceat(values, starts).repeat(lengths))
+            is_kept[tied if len(tied) == len(starts) else tied[tied.searchsorted(starts)]] = True
 
         before_gaps, widths = np.unique(np.concatenate(list(self._partings.values())), return_counts=True)
         curve_of = self._curve_of(before_gaps)
