@@ -61,7 +61,7 @@ def recorded_axis(table: pa.Table, numbers: NDArray[np.int64], record: Record, f
         rows = slice(start, end)
         if chosen[start] < 0:  # The entry is lost.
             guessed, key = _guess_steps(table[rows], is_foreign=False)
-            steps[rows] = guessed.to_numpy()
+            steps[rows] = as_numpy(guessed)
             continue
         first_row, entry = entries[chosen[start]]
         offsets, key = numbers[rows] - first_row, entry["key"]
@@ -78,7 +78,7 @@ def recorded_axis(table: pa.Table, numbers: NDArray[np.int64], record: Record, f
 def _are_all_steps(column: Any) -> bool:
     """Whether every row has a number that can be its step. Floats can, since RLlib counts in them."""
     if column.type == pa.float64():
-        return bool((np.abs(column.to_numpy()) < EXACT_IN_FLOAT).all())
+        return bool((np.abs(as_numpy(column)) < EXACT_IN_FLOAT).all())
     return bool(column.type == pa.int64() and not column.null_count)
 
 
