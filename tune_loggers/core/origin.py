@@ -14,7 +14,7 @@ from functools import cache
 from typing import Any
 
 from tune_loggers.core import forks
-from tune_loggers.core.secrets import masked_command
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import valid_text
 
 HOST = os.environ.get("COMPUTERNAME", "") if sys.platform == "win32" else os.uname().nodename
@@ -35,7 +35,7 @@ def this_launch() -> dict[str, Any]:
     with suppress(OSError):  # The directory may have been deleted.
         launch["directory"] = launch["code"] = os.getcwd()
     if not _is_ray_worker():
-        launch["command"] = list(map(valid_text, masked_command(sys.orig_argv)))
+        launch["command"] = list(map(valid_text, Secrets().masked_command(sys.orig_argv)))
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         # A launcher, such as torchrun or a notebook's kernel, is not the user's code.
         if script and os.path.isfile(script) and not os.path.abspath(script).startswith(sys.prefix + os.sep):

@@ -1,69 +1,302 @@
-"""Mask what looks like a secret. This goes by names and well-known forms, so it cannot find every one."""
+"""The one rule for credentials, used for everything that is written and everything that is read.
+
+1. Any text under a name that ends in password, secret, API key or the like is a credential.
+2. So is random-looking text under a name that only contains such a word, or key, token or auth.
+3. So are well-known token formats and the password in a URL.
+4. A credential that was found once is masked wherever else it occurs in the run, unless it is an ordinary word.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+import string
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
+from urllib.parse import unquote
 
 MASK = "***"
 
-# The end of a name. `max_tokens`, `eos_token` and `sort_key` are none.
-_NAME = (
-    r"(?:passw(?:or)?d|passphrase|secret|secret[_-]key[_-]base|credentials?|authorization|webhook(?:[_-]?url)?"
-    r"|(?<![be]os[_-])(?<!pad[_-]|unk[_-]|sep[_-]|cls[_-])(?<!mask[_-]|stop[_-])token|(?<![a-z])(?:auth|pwd|pass|dsn)"
-    r"|(?:api|access|account|secret|private|auth|license|encryption|signing|master|ssh|wandb|comet|neptune|openai"
-    r"|anthropic|hf|aws|gcp|azure)[_-]?key(?:[_-]?id)?)"
+# How strongly a name suggests a credential. Names are matched in snake_case, so "--token" is "_token".
+_ORDINARY, _IF_RANDOM, _ALWAYS = range(3)
+_ALWAYS_NAME = re.compile(
+    r"(?:pass_?(?:word|wd|phrase)|secret|secret_key_base|credential|authorization|webhook(?:_?url)?|(?<![a-z])creds"
+    r"|^_token|(?<![a-z])pwd?|(?:db|pg|sql|redis|smtp|mail|ftp|proxy|user|admin)_?pass"
+    r"|(?:api|access|account|secret|private|auth|bearer|refresh|license|encryption|signing|master|ssh|wandb|comet"
+    r"|neptune|openai|anthropic|hf|hub|gitlab|slack|aws|gcp|azure)_?(?:key|token)(?:_?id)?)s?[_\d]*$"
 )
-_SECRET_NAME = re.compile(rf"(?:{_NAME}|(?<![\w-])-*key)$", re.IGNORECASE)
-_AFTER_A_NAME = re.compile(
-    rf"""((?:{_NAME}|(?<![\w-])-*key|[?&]sig|signature)["']?\s*[=:]\s*)"""
-    r"""("[^"]*"|'[^']*'|(?:Bearer |Basic )?[^\s&,}]+)""",
+_IF_RANDOM_NAME = re.compile(
+    r"passw|secret|credential|authentic|(?:key|token|auth|cookie|bearer|signature|(?<![a-z])(?:pass|sig))s?(?![a-z])"
+)
+_WORD_BREAK = re.compile(r"(?<=[a-z\d])(?=[A-Z])|[\W_]+")
+
+_WANDB_KEY = re.compile(r"[0-9a-f]{40}")
+_WORD_OR_NUMBER = re.compile(r"[A-Za-z]+|\d+|[A-Za-z]{0,12}\d{1,4}[A-Za-z]{0,2}")
+# Each choice starts with plain letters, which makes the search several times as quick. The prefix must start a word.
+_KNOWN_FORMATS = re.compile(
+    r"(?:sk-|sk_live_|hf_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|wandb_v\d_|AIza)"
+    r"(?=[\w-]{0,60}?(?:[A-Za-z\d]{16}|(?:\d[A-Za-z]{1,9}){3}\d))[\w-]{16,}"
+    r"|A[KS]IA[0-9A-Z]{16}|eyJ(?<![\w-]eyJ)[\w-]{8,}\.[\w-]+\.[\w-]+"
+    r"|hooks\.slack\.com/services/[\w/]+|discord\.com/api/webhooks/[\w/-]+"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=\\:,]*(?:-----END [A-Z ]+-----)?"
+)
+# A colon that is followed by a port number does not start a password.
+_URL_LOGIN = re.compile(r"""://([^\s/@:"']*)(?::(?!\d+[/,?])([^\s"']{1,256}))?@""")
+
+# In free text: a word that may name a credential, and then what may be its value.
+_HINT = re.compile(rb"(?:pass|pw|secret|cred|key|token|auth|webhook|wandb|sig|cookie|bearer)[\w-]*")
+_WORD_CHARS = string.ascii_letters + string.digits + "_-"
+_NAME = re.compile(r"(?:api )?[\w-]+", re.IGNORECASE | re.ASCII)
+_SEPARATOR = re.compile(
+    r"""(?:\\?["']\]?)?(?:(?:: \w+)? *(?P<equals>=+) *|(?P<colon> *: *)|, *(?=["'])|(?: login)? +)"""
+    r"(?:(?:Bearer|Basic) )?"
+)
+_VALUE = re.compile(r"""\\?"([^"\n]*?)\\?"|'([^'\n]*)'|(?![\w.]+[(\["']|[-$<{(\[])([^\s,;&"')}]+)""")
+_LONG_WORD = re.compile(r"""\\?["']?([\w+/%.-]{16,}=*)""")
+_NEARBY_LONG_WORD = re.compile(r".{0,60}?(?<![\w+/.-])(?=[\w+/-]{0,40}\d)([\w+/-]{16,}=*)", re.DOTALL)
+# What follows a credential's name in code or in a sentence, and is not its value.
+_NOT_A_VALUE = re.compile(
+    r"none|null|true|false|[\d.]{1,3}|\*+|bearer ?|[~.]/.*|/.*\.\w+|\$\{.*|\{\w*\}"
+    r"|(?:self|args|cfg|config|settings)\.[\w.]+"
+    r"|is|was|or|and|to|in|for|with|not|must|requires|flag|option|argument|",
     re.IGNORECASE,
 )
-_IN_A_URL = re.compile(r"(?<=://)(?:[^\s/@:]*:(?!\d+/)\S*|[^\s/@:]{20,})(?=@)")
-_RANDOM = re.compile(r"(?=.*\d.*\d)[A-Za-z\d+=-]{16,}")
-_KNOWN_FORMS = re.compile(
-    r"(?<![\w-])(?:(?:sk-|hf_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|wandb_v\d_)[\w-]{16,}|A[KS]IA[0-9A-Z]{16}"
-    r"|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+)|(?<=Bearer )\S+"
-)
+
+_MIN_REMEMBERED_CHARS, _MAX_REMEMBERED = 6, 1000
+_MAX_CACHED_CHARS = 300
+_LONG_STRETCH = 500  # A longer stretch of text is not searched again for names, which would take quadratic time.
 
 
-def _is_secret(name: str, value: str) -> bool:
-    """Any other key is one if its value looks random."""
-    return bool(_SECRET_NAME.search(name) or (name.lower().endswith("key") and _RANDOM.fullmatch(value)))
+class Secrets:
+    """Masks the credentials of one run, and remembers them. With ``enabled=False`` it changes nothing.
+
+    No method changes its argument. Where there is nothing to mask, the argument itself is returned.
+
+    >>> secrets = Secrets()
+    >>> secrets.masked_config({"db": "postgres://me:hunter2@host/x", "pool_token": "cls"})
+    {'db': 'postgres://***@host/x', 'pool_token': 'cls'}
+    >>> secrets.masked_text("Invalid key: dropout. The server refused hunter2.")
+    'Invalid key: dropout. The server refused ***.'
+    """
+
+    def __init__(self, enabled: bool = True) -> None:
+        self.enabled = enabled
+        #: The credentials found so far, longest first, since one may contain another.
+        self.found: tuple[str, ...] = ()
+
+    def masked_config(self, config: Any, name: str = "") -> Any:
+        """Mask a plain config, nested or flat, or any plain value that has this flat ``name``."""
+        if not self.enabled:
+            return config
+        found_before = self.found
+        masked = self._masked(config, name, _suspicion(name))
+        # A credential that was found late in the config may also occur earlier in it.
+        return masked if self.found is found_before else self._masked(config, name, _suspicion(name))
+
+    def masked_command(self, command: Sequence[str]) -> list[str]:
+        """
+        >>> Secrets().masked_command(["train.py", "--hf-token", "abc", "--password=a b", "--eos-token", "</s>"])
+        ['train.py', '--hf-token', '***', '--password=***', '--eos-token', '</s>']
+        """
+        return list(self.masked_config(list(command)))
+
+    def masked_space(self, space: dict[str, Any]) -> dict[str, Any]:
+        """Mask the choices in a search space, as the run record holds it."""
+        return {
+            key: domain | {"values": self.masked_config(domain["values"], key)}
+            if isinstance(domain, dict) and "values" in domain
+            else domain
+            for key, domain in space.items()
+        }
+
+    def masked_text(self, text: str) -> str:
+        """Mask free text, such as an error, a traceback or a command line."""
+        if not self.enabled or len(text) < _MIN_REMEMBERED_CHARS:
+            return text
+        pieces, position = [], 0
+        for start, end, value in _cached_credentials(text) if len(text) <= _MAX_CACHED_CHARS else _credentials(text):
+            self._remember(value)
+            if start >= position:
+                pieces += [text[position:start], MASK]
+            position = max(position, end)
+        return self._without_found("".join([*pieces, text[position:]]) if pieces else text)
+
+    def masked_diff(self, diff: bytes) -> tuple[bytes, list[str]]:
+        """A git diff without the files that show a credential, and their names. A masked line would not apply."""
+        if not self.enabled:
+            return diff, []
+        files = _files_of_diff(diff)
+        for _, _, values in files:
+            for value in values:
+                self._remember(value)
+        kept, left_out = [], []
+        for name, text, values in files:
+            if values or self._without_found(text) != text:
+                left_out.append(name)
+            else:
+                kept.append(text)
+        return "".join(kept).encode(errors="surrogateescape") if left_out else diff, left_out
+
+    def _masked(self, value: Any, name: str, suspicion: int) -> Any:
+        """``suspicion`` is the highest of the value's own ``name`` and all the names above it."""
+        if isinstance(value, str):
+            if not _is_credential(value, name, suspicion):
+                return self.masked_text(value)
+            self.masked_text(value)  # It may hold a shorter one, as in "Bearer ...".
+            self._remember(value)
+            return MASK
+        if type(value) is dict:
+            changes = {}
+            for key, item in value.items():
+                if item is not None and type(item) is not float and type(item) is not bool:
+                    masked = self._masked(item, key, _suspicion(key) if suspicion < _suspicion(key) else suspicion)
+                    if masked is not item:
+                        changes[key] = masked
+            return value | changes if changes else value
+        if type(value) is list and not {str, list, dict}.isdisjoint(map(type, value)):
+            items = [self._masked_item(*pair, name, suspicion) for pair in zip([None, *value], value, strict=False)]
+            return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+        if suspicion == _ALWAYS and type(value) is int and value >= 1000 and "pass" in name.lower():
+            self._remember(str(value))  # YAML reads a password of digits as a number.
+            return MASK
+        return value
+
+    def _masked_item(self, previous: Any, item: Any, name: str, suspicion: int) -> Any:
+        """A list may be a command, in which a flag names the next item, or a pair of a name and a value."""
+        if type(item) is str and suspicion != _ALWAYS:
+            flag, equals, value = item.partition("=")
+            if equals and _is_name(flag) and _is_credential(value, flag, _suspicion(flag)):
+                return f"{flag}={self._masked(value, flag, _ALWAYS)}"
+            if type(previous) is str and _is_name(previous) and not item.startswith("--"):
+                limit = _ALWAYS if previous.startswith("-") else _IF_RANDOM
+                name, suspicion = previous, max(suspicion, min(_suspicion(previous), limit))
+        return self._masked(item, name, suspicion)
+
+    def _remember(self, value: str) -> None:
+        if value in self.found or len(self.found) >= _MAX_REMEMBERED or _could_be_ordinary(value):
+            return
+        # It may recur decoded from a URL, escaped in an error, or as Ray spells it in a trial's name.
+        spellings = {value, unquote(value), repr(value)[1:-1], re.sub(r"[^\w-]+", "_", value).strip("_")}
+        spellings = {spelling for spelling in spellings if not _could_be_ordinary(spelling)}
+        self.found = tuple(sorted({*self.found, *spellings}, key=lambda spelling: (-len(spelling), spelling)))
+
+    def _without_found(self, text: str) -> str:
+        for value in self.found:
+            if value in text:  # A short one is masked only as a whole word.
+                whole_word = rf"(?<![A-Za-z\d])(?<!\d\.){re.escape(value)}(?![A-Za-z\d])"
+                text = text.replace(value, MASK) if len(value) >= 12 else re.sub(whole_word, MASK, text)
+        return text
+
+
+@lru_cache(maxsize=2**14)
+def _suspicion(name: Any) -> int:
+    """How strongly a key, a flat key or a flag suggests that its value is a credential."""
+    parts = [_WORD_BREAK.sub("_", part).lower() for part in re.split(r"[/.]", str(name)[-_MAX_CACHED_CHARS:])]
+    if any(map(_ALWAYS_NAME.search, parts)):
+        return _ALWAYS
+    return _IF_RANDOM if any(map(_IF_RANDOM_NAME.search, parts)) else _ORDINARY
+
+
+def _is_name(text: str) -> bool:
+    return len(text) <= 100 and re.fullmatch(r"[\w.+-]+", text) is not None
+
+
+def _is_credential(value: str, name: str, suspicion: int) -> bool:
+    if suspicion == _ALWAYS:
+        return value not in ("", MASK)
+    if len(value) == 40 and "wandb" in str(name).lower() and _WANDB_KEY.fullmatch(value):
+        return True
+    return suspicion == _IF_RANDOM and _looks_random(value)
+
+
+def _looks_random(text: str) -> bool:
+    """Whether it mixes letters and digits, and not just as names and paths do.
+
+    >>> _looks_random("9f8e7d6c5b4a3f2e1d0c"), _looks_random("resnet50_imagenet_v2")
+    (True, False)
+    """
+    if len(text) < 16 or re.search(r"\s|://|^[.~]*/", text):
+        return False
+    return sum(len(part) for part in re.findall(r"[A-Za-z\d]+", text) if not _WORD_OR_NUMBER.fullmatch(part)) >= 12
+
+
+def _could_be_ordinary(value: str) -> bool:
+    """Whether the same text may well occur by chance, as a short text, a word or a path does."""
+    is_word = value.isalpha() and len(value) < 16 and (value[1:].islower() or value.isupper())
+    return len(value) < _MIN_REMEMBERED_CHARS or is_word or (value.startswith("/") and not _looks_random(value[1:]))
+
+
+def _credentials(text: str, is_python: bool = False) -> list[tuple[int, int, str]]:
+    """The start and end of each stretch to mask, in order, with the credential in it. Stretches may overlap."""
+    known = _KNOWN_FORMATS.finditer(text)
+    found = [(*match.span(), match[0]) for match in known if not text[match.start() - 1 : match.start()].isalnum()]
+    for match in _URL_LOGIN.finditer(text):
+        user, password = match.groups()
+        if not _NOT_A_VALUE.fullmatch(password) or password.isalnum() if password else _looks_random(user):
+            found.append((match.start(1), match.end() - 1, password or user))
+    return sorted(found + [(start, end, text[start:end]) for start, end in _named_values(text, is_python)])
+
+
+_cached_credentials = lru_cache(maxsize=4096)(_credentials)
+
+
+def _named_values(text: str, is_python: bool) -> Iterator[tuple[int, int]]:
+    """Where credentials follow their names, as in ``password=x``, ``"api_key": "x"`` and ``--token x``."""
+    searched_to = 0
+    for hint in _HINT.finditer(text.encode("ascii", "replace").lower()):  # One byte for each character.
+        before = text[max(hint.start() - 100, 0) : hint.start()].rstrip(_WORD_CHARS).lower()
+        start = max(hint.start() - 100, 0) + len(before.removesuffix("api "))
+        if hint.end() <= searched_to or not (name := _NAME.match(text, start)):
+            continue
+        suspicion, separator = _suspicion(name[0]), _SEPARATOR.match(text, name.end())
+        if separator and suspicion == _ALWAYS:
+            value = _VALUE.match(text, separator.end())
+            if value and _is_assigned(name, separator, value, is_python):
+                yield value.span(value.lastindex or 0)
+            if value and len(value[0]) > _LONG_STRETCH:
+                searched_to = value.end()
+        word = separator and _LONG_WORD.match(text, separator.end())
+        if word and _is_credential(word[1], name[0], min(suspicion, _IF_RANDOM)):
+            yield word.span(1)
+        # The value may come a little later, as in "API key provided: x", or be one of a list.
+        position = max(name.end(), searched_to)
+        while suspicion == _ALWAYS and (word := _NEARBY_LONG_WORD.match(text, position)) and _looks_random(word[1]):
+            yield word.span(1)
+            position = word.end()
+        if position - name.end() > _LONG_STRETCH:
+            searched_to = position
+
+
+def _is_assigned(name: re.Match[str], separator: re.Match[str], value: re.Match[str], is_python: bool) -> bool:
+    """Whether what follows a credential's name is its value, and not a variable or the rest of a sentence."""
+    text, is_quoted, is_flag = value[value.lastindex or 0], not value[3], name[0].startswith("-")
+    if _NOT_A_VALUE.fullmatch(text) or not (is_flag or separator["equals"] or separator["colon"]):
+        return False
+    if is_quoted or (is_flag and not separator["colon"]):
+        return True
+    if text == name[0] or (is_python and re.fullmatch(r"[A-Za-z_.:\]]+", text)):
+        return False
+    if separator["equals"] or not _could_be_ordinary(text.rstrip(".:!?")):
+        return True
+    # After a colon, a plain word is a value only if the two are alone on their line, as in YAML.
+    before, after = name.string[max(name.start() - 40, 0) : name.start()], name.string[value.end() : value.end() + 1]
+    return after in ("", "\n", "\r") and not before.rpartition("\n")[2].strip("+- \t")
+
+
+@lru_cache(maxsize=2)  # Every trial of a sweep asks about the same diff.
+def _files_of_diff(diff: bytes) -> list[tuple[str, str, list[str]]]:
+    """The name of each file in a diff, its part of the diff, and the credentials in that."""
+    files = []
+    for text in re.split(r"(?m)^(?=diff --git )", diff.decode(errors="surrogateescape")):
+        name = re.split(r' "?b/', text.partition("\n")[0])[-1].rstrip('"')
+        lines = text.partition("\nGIT binary patch\n")[0].partition("\n@@")[2]
+        files.append((name, text, [value for _, _, value in _credentials(lines, name.endswith((".py", ".ipynb")))]))
+    return files
 
 
 def masked_text(text: str) -> str:
-    """
-    >>> masked_text("db=postgres://me:pw@host/x api_key=abc max_tokens=5")
-    'db=postgres://***@host/x api_key=*** max_tokens=5'
-    """
-    return _KNOWN_FORMS.sub(MASK, _AFTER_A_NAME.sub(rf"\1{MASK}", _IN_A_URL.sub(MASK, text)))
+    return Secrets().masked_text(text)
 
 
 def masked_value(name: str, value: Any) -> Any:
-    """A config's value under this flat name. A number is a secret only as a password: a token may be an index."""
-    is_text = isinstance(value, str) and value != ""
-    if (is_text or (type(value) is int and "passw" in name.lower())) and _is_secret(name, str(value)):
-        return MASK
-    return masked_text(value) if is_text else value
-
-
-def masked_command(command: Sequence[str]) -> list[str]:
-    """
-    >>> masked_command(["train.py", "--hf-token", "abc", "--password=a b", "--lr", "1"])
-    ['train.py', '--hf-token', '***', '--password=***', '--lr', '1']
-    >>> masked_command(["redis://:pw@h:6379", "db://u:p@ss@h", "--my-key=a1b2c3d4e5f6a7b8", "--eos-token", "</s>"])
-    ['redis://***@h:6379', 'db://***@h', '--my-key=***', '--eos-token', '</s>']
-    """
-    masked = []
-    for before, argument in zip(["", *command], command, strict=False):
-        name, _, value = argument.partition("=")
-        if before.startswith("-") and "=" not in before and _is_secret(before, argument) and argument[:2] != "--":
-            masked.append(MASK)
-        elif value and _is_secret(name, value):
-            masked.append(f"{masked_text(name)}={MASK}")
-        else:
-            masked.append(masked_text(argument))
-    return masked
+    return Secrets().masked_config(value, name)
