@@ -1,7 +1,9 @@
-"""What release 3a27815 left in a bucket and on the local disk. These files are never to be regenerated.
+"""What releases left in a bucket and on the local disk. These files are never to be regenerated.
 
-They are of one run: ``live`` after 7 results, ``killed`` after 8, between a merge and its deletions, and ``closed``
-after 10. ``local_copy`` is what the kill left on the machine, where 10 results had been logged.
+``bucket_v1`` is one run of 3a27815: ``live`` after 7 results, ``killed`` after 8, between a merge and its deletions,
+and ``closed`` after 10. ``local_copy`` is what the kill left on the machine, where 10 results had been logged.
+``bucket_v2`` is a run of 380c513 that was killed with 14 results, of which 12 had been uploaded.
+``record_v2`` is a closed run of 380c513, with a goal and an origin.
 """
 
 import shutil
@@ -11,12 +13,16 @@ from fsspec.implementations.memory import MemoryFileSystem
 from support import files
 from support.logs import ALL
 
-from tune_loggers import read_results, tf2_logger_creator_factory
+from tune_loggers import describe_trial, read_results, tf2_logger_creator_factory
 
 pytestmark = pytest.mark.usefixtures("staging")
 
-SAMPLES, PLACE = files.DATA / "bucket_v1", "/bucket/runs"
-each_sample = pytest.mark.parametrize(("sample", "count"), [("live", 7), ("killed", 8), ("closed", 10)])
+PLACE = "/bucket/runs"
+each_sample = pytest.mark.parametrize(
+    ("sample", "count"),
+    [("bucket_v1/live", 7), ("bucket_v1/killed", 8), ("bucket_v1/closed", 10), ("bucket_v2/killed", 12)],
+)
+each_local_copy = pytest.mark.parametrize(("sample", "count"), [("bucket_v1", 10), ("bucket_v2", 14)])
 
 
 @pytest.fixture
@@ -27,7 +33,7 @@ def memory():
 
 
 def put(memory, sample, only=""):
-    for path in (SAMPLES / sample).iterdir():
+    for path in (files.DATA / sample).iterdir():
         if only in path.name or path.name.startswith(("run.jsonl", "params")):
             memory.pipe(f"{PLACE}/run/{path.name}", path.read_bytes())
 
@@ -63,17 +69,32 @@ def test_another_machine_continues(sample, count, memory, tmp_path, warned):
     assert warned() == []
 
 
-def test_the_same_machine_continues_its_local_copy(memory, staging, tmp_path, warned):
-    put(memory, "killed")
-    shutil.copytree(SAMPLES / "local_copy", staging)
-    go_on(memory, 11)
-    assert_is_closed_with(memory, 11, 10, tmp_path)
+@each_local_copy
+def test_the_same_machine_continues_its_local_copy(sample, count, memory, staging, tmp_path, warned):
+    put(memory, f"{sample}/killed")
+    shutil.copytree(files.DATA / sample / "local_copy", staging)
+    go_on(memory, count + 1)
+    assert_is_closed_with(memory, count + 1, count, tmp_path)
     assert (list(staging.iterdir()), warned()) == ([], [])
 
 
-def test_a_creator_of_other_runs_stores_the_local_copy(memory, staging, tmp_path, warned):
-    put(memory, "killed")
-    shutil.copytree(SAMPLES / "local_copy", staging)
+@each_local_copy
+def test_a_creator_of_other_runs_stores_the_local_copy(sample, count, memory, staging, tmp_path, warned):
+    put(memory, f"{sample}/killed")
+    shutil.copytree(files.DATA / sample / "local_copy", staging)
     tf2_logger_creator_factory("other", PLACE, filesystem=memory)
-    assert_is_closed_with(memory, 10, 10, tmp_path)
+    assert_is_closed_with(memory, count, count, tmp_path)
     assert (list(staging.iterdir()), warned()) == ([], [])
+
+
+@pytest.mark.parametrize("only", ["result.json", "progress.csv", "tfevents"])
+def test_a_closed_run_keeps_its_rows_goal_and_origin(only, memory, warned):
+    put(memory, "record_v2/run", only)
+    assert list(read_results(PLACE, filesystem=memory)["loss"]) == [0.25, 0.125, 0.0625]
+    trial = describe_trial(PLACE, filesystem=memory)
+    assert [trial[key] for key in ("status", "metric", "mode", "config")] == ["finished", "loss", "min", {"lr": 0.5}]
+    origin = trial["origin"]
+    assert (origin["command"], origin["branch"], origin["host"]) == (["python", "closed.py"], "main", "node1")
+    assert origin["commit"].startswith("b60f4d0")
+    assert "-LR = 0.1\n+LR = 0.5\n" in origin["diff"]
+    assert warned() == []
