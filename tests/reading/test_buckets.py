@@ -1,6 +1,7 @@
 """What reading a bucket costs in requests, and that it sees what is there now."""
 
 import threading
+from pathlib import Path
 
 import fsspec
 import pandas as pd
@@ -121,3 +122,22 @@ def test_new_trials_show_through_a_listing_cache(tmp_path):
         for path in log(tmp_path / name, iterations(1)).iterdir():
             MemoryFileSystem().pipe(f"{root}/{name}/{path.name}", path.read_bytes())
         assert len(read_trials(root, filesystem=caching)) == count
+
+
+class LikeS3fs(MemoryFileSystem):
+    """It has a file's time under a name that pyarrow does not look for, and in ``modified``."""
+
+    protocol = ("s3", "s3a")
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: inner, lambda inner: fs.PyFileSystem(fs.FSSpecHandler(inner))])
+def test_a_run_on_s3fs_has_its_time_and_uri(wrap, tmp_path):
+    (log(tmp_path / "t", iterations(1)) / "checkpoint_000000").mkdir()
+    (tmp_path / "t" / "checkpoint_000000" / "weights").touch()
+    (tmp_path / "t" / "run.jsonl").unlink()
+    started, root = pd.Timestamp.now("UTC").floor("s"), f"/{tmp_path.name}"
+    for path in filter(Path.is_file, tmp_path.rglob("*")):
+        LikeS3fs().pipe(f"{root}/{path.relative_to(tmp_path)}", path.read_bytes())
+    (trial,) = read_trials(root, filesystem=wrap(LikeS3fs())).to_dict("records")
+    assert started <= trial["updated"] <= pd.Timestamp.now("UTC")
+    assert trial["checkpoint"] == f"s3://{root}/t/checkpoint_000000"

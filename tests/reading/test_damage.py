@@ -373,3 +373,27 @@ def test_a_damaged_line_among_many_alike_is_left_out(damaged, tmp_path, warned):
     (tmp_path / "result.json").write_text("\n".join([*lines, damaged, *lines, ""]))
     assert list(read_results(tmp_path, include="b")["b"]) == [2] * 2000
     assert "line 1001" in warned()[0]
+
+
+@pytest.mark.parametrize("last", [105.55, "a long note without any comma in it at all"])
+@pytest.mark.parametrize("block_bytes", [16, 2**22])
+def test_a_closed_csv_cut_inside_its_last_cell_loses_that_row(last, block_bytes, tmp_path, monkeypatch, warned):
+    set_limit(monkeypatch, "BLOCK_BYTES", block_bytes)
+    path = log(tmp_path, iterations(1, 2, 3, last=last), loggers=[CSVLogger]) / "progress.csv"
+    whole = path.read_bytes()
+    for kept in (0, 1, len(str(last)) - 1):
+        path.write_bytes(whole[: whole.rindex(b",") + 1 + kept])
+        assert list(read_results(tmp_path)["last"]) == [last] * 2
+        assert "may be unfinished" in warned()[-1]
+        with pytest.raises(ValueError, match="Results are missing"):
+            read_results(tmp_path, strict=True)
+    log(tmp_path, iterations(3, last=last), loggers=[CSVLogger])
+    assert list(read_results(tmp_path)["last"]) == [last] * 3
+
+
+@pytest.mark.parametrize(("end", "rows"), [("\r\n", 4), ("\n", 40)])
+def test_a_csv_that_a_spreadsheet_shortened_needs_no_last_line_end(end, rows, tmp_path, warned):
+    path = log(tmp_path, iterations(*range(1, rows + 1)), loggers=[CSVLogger]) / "progress.csv"
+    path.write_bytes(end.join(path.read_text().replace(".0", "").splitlines()).encode())
+    assert list(read_results(tmp_path, strict=True)["loss"]) == [*range(1, rows + 1)]
+    assert not warned()

@@ -298,3 +298,12 @@ def test_many_sub_runs_do_not_each_read_all_the_others(tmp_path, monkeypatch):
     reads = Reads(tmp_path, monkeypatch)
     assert len(read_results(tmp_path)) == 51
     assert 51 <= reads.opens.total() < 10 * 51
+
+
+@pytest.mark.parametrize("options", [{}, {"filesystem": fs.LocalFileSystem()}])
+def test_links_that_loop_are_passed_over(options, tmp_path, warned):
+    log(tmp_path / "t", iterations(1))
+    for name, target in {"latest": "latest", "one": "two", "two": "one", "t/self": "self", "t/up": ".."}.items():
+        (tmp_path / name).symlink_to(target)
+    assert list(read_results(tmp_path, strict=True, **options)["trial"]) == ["t"]
+    assert not warned()

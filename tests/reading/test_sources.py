@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -20,6 +21,7 @@ from support.tables import exactly, names, select
 from tensorboard.compat.proto import event_pb2
 
 from tune_loggers import CSVLogger, JsonLogger, TF2Logger, UnifiedLogger, read_results
+from tune_loggers.reading.reader import Reader
 
 TEXTS = ["a", "007", "1", "True", "nan", "null", "NaN", "=1", "'=1", "2020-01-02", 'é,"\n', "[1]", "0x10", " ", "0,5"]
 KINDS = [
@@ -207,10 +209,20 @@ def test_a_new_key_in_each_row_costs_no_memory(tmp_path):
     assert peak < 50e6
 
 
-def test_a_table_that_grows_with_the_square_is_refused(tmp_path):
-    (tmp_path / "result.json").write_text("".join(f'{{"key_{n}": 1.5}}\n' for n in range(5001)))
-    with pytest.raises(ValueError, match=r"5,001 columns that are nearly empty.*--include"):
+def test_a_dataframe_that_grows_with_the_square_is_refused(tmp_path, monkeypatch):
+    set_limit(monkeypatch, "_MAX_SPARSE_CELLS", 10**6)
+    (tmp_path / "result.json").write_text("".join(f'{{"key_{n}": 1.5}}\n' for n in range(3100)))
+    with pytest.raises(ValueError, match=r"3,102 columns that are nearly empty.*--include"):
         read_results(tmp_path)
+
+
+@pytest.mark.parametrize("loggers", [[JsonLogger], [TF2Logger], [JsonLogger, CSVLogger]])
+def test_the_empty_cells_of_a_trial_take_no_memory(loggers, tmp_path):
+    log(tmp_path, ({"loss": 0.5, f"key_{n % 600}": n} for n in range(1200)), loggers=loggers)
+    before = pyarrow.total_allocated_bytes()
+    (trial,) = Reader(tmp_path).trials()
+    assert pyarrow.total_allocated_bytes() - before < 600 * 1200  # a byte for each cell
+    assert trial.table["key_7"].to_pylist() == [n if n % 600 == 7 else None for n in range(1200)]
 
 
 @pytest.mark.slow

@@ -12,14 +12,13 @@ import struct
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.decoding import UnreadableError
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG
 
@@ -31,7 +30,9 @@ EXACT_IN_FLOAT = 2**53
 #: Tells by its flat name whether a column is to be read.
 Wanted = Callable[[str], bool]
 
-_MAX_SPARSE_CELLS = 25_000_000
+_MAX_SPARSE_CELLS = 100_000_000
+#: A column is sparse if fewer than one in this many rows has a value.
+_SPARSE_ROWS = 256
 _MAX_REPEATED_BYTES = 2**14
 _TYPES = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string()}
 _NUMPY_TYPES: dict[type, Any] = {pa.Int64Array: np.int64, pa.DoubleArray: np.float64}
@@ -220,22 +221,37 @@ def table_of(rows: Iterable[Iterable[tuple[str, Any]]]) -> pa.Table:
         for name, value in row:
             cells[name][count] = value
         count += 1
-    check_not_too_sparse(count, len(cells), sum(map(len, cells.values())))
-    columns = {}
-    for name, values in cells.items():
-        columns[name] = column_of(list(values.values()))
-        if len(values) < count:
-            places = np.full(count, -1)
-            places[list(values)] = np.arange(len(values))
-            columns[name] = columns[name].take(pa.array(places, mask=places < 0))
-    return table_with(columns, count)
+    return spread_table({name: (list(own), column_of(list(own.values()))) for name, own in cells.items()}, count)
 
 
-def check_not_too_sparse(rows: int, columns: int, values: int) -> None:
-    """With a new key in every result, a table grows with the square of the results."""
-    if rows * columns > max(_MAX_SPARSE_CELLS, 1000 * values):
-        advice = "choose some with include= or --include"
-        raise UnreadableError(f"it has {columns:,} columns that are nearly empty, in {rows:,} rows; {advice}")
+def spread_table(columns: dict[str, tuple[Any, pa.Array]], length: int) -> pa.Table:
+    """A table from each column's row indices and the values in those rows. All other cells are null."""
+    nulls, spread = cache(partial(pa.nulls, length)), {}
+    for name, (rows, values) in columns.items():
+        if len(rows) * _SPARSE_ROWS < length:
+            parts = [(int(rows[at]), values.slice(at, 1)) for at in np.argsort(rows).tolist()]
+            spread[name] = _with_gaps(parts, nulls(values.type))
+        elif len(rows) == length and (isinstance(rows, list) or (np.diff(rows) > 0).all()):
+            spread[name] = values
+        else:
+            places = np.full(length, -1)
+            places[rows] = np.arange(len(rows))
+            spread[name] = values.take(pa.array(places, mask=places < 0))
+    return table_with(spread, length)
+
+
+def _with_gaps(parts: Iterable[tuple[int, Any]], nulls: pa.Array) -> pa.ChunkedArray:
+    """A column as long as ``nulls``, from each part's first row and values.
+
+    The gaps are slices of ``nulls`` and take no memory, so that a new key in every result does not cost its square.
+    """
+    chunks, end = [], 0
+    for start, values in [*parts, (len(nulls), pa.chunked_array([], nulls.type))]:
+        if start > end:
+            chunks.append(nulls.slice(0, start - end))
+        chunks += values.chunks if isinstance(values, pa.ChunkedArray) else [values]
+        end = start + len(values)
+    return pa.chunked_array(chunks, nulls.type)
 
 
 def table_with(columns: dict[str, Any], rows: int) -> pa.Table:
@@ -285,40 +301,45 @@ def _common(first: Any, second: Any) -> Any:
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """The table with exactly the columns and types of a `Union`."""
-    if table.schema.equals(schema):
-        return table
-    own = dict(zip(table.schema.names, table.columns, strict=True))
-    columns = []
-    for name, kind in zip(schema.names, schema.types, strict=True):
-        column = own.get(name)
-        if column is None:
-            column = pa.nulls(table.num_rows, kind)
-        elif column.type != kind:
-            column = _mixed(values_of(column)) if kind == MIXED else column.cast(kind)
-        columns.append(column)
-    return pa.Table.from_arrays(columns, schema=schema)
+    return concatenate([table], schema)
 
 
-def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
-    if len(tables) == 1:
+def concatenate(tables: Sequence[pa.Table], schema: pa.Schema | None = None) -> pa.Table:
+    """The rows of all tables, with the columns and types of ``schema``. That is by default their `Union`'s."""
+    if schema is None and len(tables) == 1:
         return tables[0]
-    if not any(table.num_columns for table in tables):
-        return table_with({}, sum(table.num_rows for table in tables))
-    first = tables[0].schema
-    if all(table.schema.equals(first) for table in tables):
+    first = tables[0].schema if schema is None and tables else schema
+    if first and tables and all(table.schema.equals(first) for table in tables):
         return pa.concat_tables(tables)
-    union = Union()
+    if schema is None:
+        union = Union()
+        for table in tables:
+            union.add(table)
+        schema = union.schema()
+    parts, length = defaultdict(list), 0
     for table in tables:
-        union.add(table)
-    schema = union.schema()
-    return pa.concat_tables([conform(table, schema) for table in tables])
+        for name, column in zip(table.schema.names, table.columns, strict=True):
+            parts[name].append((length, column))
+        length += table.num_rows
+    nulls, columns = cache(partial(pa.nulls, length)), {}
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        own = [(start, _as_type(column, kind)) for start, column in parts[name] if column.type != pa.null()]
+        columns[name] = _with_gaps(own, nulls(kind)) if own else nulls(kind)
+    return table_with(columns, length)
+
+
+def _as_type(column: Any, kind: Any) -> Any:
+    return column if column.type == kind else _mixed(values_of(column)) if kind == MIXED else column.cast(kind)
 
 
 def to_dataframe(table: pa.Table) -> Any:
     """Integers and flags with gaps get pandas' nullable types, and mixed columns are objects."""
     import pandas as pd
 
+    cells = table.num_rows * table.num_columns  # Unlike the table, a DataFrame needs memory for its empty cells.
+    if cells > _MAX_SPARSE_CELLS and cells > 1000 * sum(len(column) - column.null_count for column in table.columns):
+        size = f"{table.num_columns:,} columns that are nearly empty, in {table.num_rows:,} rows"
+        raise ValueError(f"The table would have {size}; choose some with include= or --include.")
     nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
     columns = {}
     for name, column in zip(table.schema.names, table.columns, strict=True):

@@ -30,7 +30,7 @@ def complete_csv(run: StoredRun, wanted: Wanted) -> Rows | None:
         return None
     files = [file for file in _TEXT_FILES if file in run.logs]
     with suppress(OSError, ValueError):
-        if RESULT_FILE in files and run.is_small(RESULT_FILE):
+        if RESULT_FILE in files and (run.is_small(RESULT_FILE) or _is_csv_larger(run)):
             return None
         if (count := _complete_rows(run.record, files)) and _has_sizes_as_closed(run, files):
             known = Dialect(run.record), run.record.entries[-1].get("csv_checksum")
@@ -38,6 +38,11 @@ def complete_csv(run: StoredRun, wanted: Wanted) -> Rows | None:
             if rows.table.num_rows == count and (RESULT_FILE not in files or _ends_alike(run, rows)):
                 return rows
     return None
+
+
+def _is_csv_larger(run: StoredRun) -> bool:
+    """It is if most of its cells are empty."""
+    return run.folder.size(PROGRESS_FILE) > run.folder.size(RESULT_FILE)
 
 
 def _complete_rows(record: Record, files: list[str]) -> int:

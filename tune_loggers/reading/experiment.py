@@ -16,7 +16,7 @@ from tune_loggers.core.problems import log
 from tune_loggers.core.values import ADDRESS
 from tune_loggers.formats.record import FAILED, FINISHED, PAUSED, REPLACED, RUNNING, UNKNOWN
 from tune_loggers.reading.runs import ERROR_FILE, PBT_FILE, STATE_PREFIX
-from tune_loggers.reading.stored_path import Stamp, StoredPath
+from tune_loggers.reading.stored_path import StoredPath
 
 #: A trial that Tune has made and not yet started. It has no directory, so only Ray's state can say this.
 PENDING = "pending"
@@ -50,7 +50,7 @@ class Experiment:
         self.metric: str | None = None
         #: From when to when a trial that has no place among the `trials` must have begun to have been forgotten.
         self._restored: list[tuple[float, float]] = []
-        self._stamps: dict[str, Stamp] = {}
+        self._stamps: dict[str, tuple[int, float]] = {}
         self._states: dict[str, dict[str, RayTrial]] = {}
         self.refresh()
 
@@ -58,7 +58,7 @@ class Experiment:
         """Read the files that have changed."""
         names = sorted(n for n in self.folder.names() if n.startswith(STATE_PREFIX) and n.endswith(".json"))
         try:
-            stamps = {name: self.folder.stamp(name) for name in names}
+            stamps = {name: (self.folder.size(name), self.folder.modified(name)) for name in names}
         except OSError:  # One has been deleted since the listing. The next refresh sees the others.
             return
         if stamps == self._stamps:
@@ -67,7 +67,7 @@ class Experiment:
             if stamps[name] != self._stamps.get(name):
                 try:
                     state = json.loads(self.folder.read(name))
-                    self._states[name] = _trials_in(state, stamps[name].modified_ns / 1e9)
+                    self._states[name] = _trials_in(state, written=stamps[name][1])
                     metric = state.get("runner_data", {}).get("_metric")
                     self.metric = metric if isinstance(metric, str) else None
                 except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

@@ -144,10 +144,6 @@ class StoredRun:
     def path(self, name: str) -> str:
         return posixpath.join(self.directory, name)
 
-    def modified(self, name: str) -> float:
-        """When a file last changed, in seconds since 1970."""
-        return max(stamp.modified_ns for stamp in self.folder.piece_stamps(name)) / 1e9
-
     def is_small(self, name: str) -> bool:
         """Whether reading all of it costs less than looking at another file too. In a bucket, that is a request."""
         return self.folder.stamp(name).size < (BLOCK_BYTES if self.folder.location else _SMALL_BYTES)

@@ -288,7 +288,7 @@ def _one_line(error: Any) -> str | None:
 
 def _last_written(run: StoredRun) -> float | None:
     with suppress(OSError):  # On a bucket, the file may just have been merged with its pieces.
-        return max(map(run.modified, next(iter(run.logs.values()), ())), default=0) or None
+        return max(map(run.folder.modified, next(iter(run.logs.values()), ())), default=0) or None
     return None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import posixpath
@@ -12,6 +13,7 @@ from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
+from tune_loggers.core.names import is_ours
 from tune_loggers.core.values import valid_text
 from tune_loggers.storage.location import Location, locate
 from tune_loggers.storage.paths import StrPath, local_path
@@ -53,14 +55,18 @@ class StoredPath:
     def given(cls, path: StrPath, filesystem: Any = None) -> StoredPath:
         """A user's local path, URI, or path on ``filesystem``."""
         location = locate(path, filesystem)
-        return cls(location.path, location.source) if location else cls(local_path(path).replace(os.sep, "/"))
+        if location and location.filesystem.type_name != "local":
+            return cls(location.path, location.source)
+        return cls(local_path(location.path if location else path).replace(os.sep, "/"))
 
     def __truediv__(self, path: str) -> StoredPath:
         return StoredPath(posixpath.normpath(posixpath.join(self.path, path)), self.source)
 
     def __str__(self) -> str:
         """As Ray takes it: a path, or a URI for the kinds of bucket that have one."""
-        return _SCHEMES.get(getattr(self.filesystem, "type_name", ""), "") + valid_text(self.path)
+        is_whole_bucket = self.location and self.filesystem.type_name != "subtree"
+        protocols = self.location.protocols if self.location and is_whole_bucket else ()
+        return next((_SCHEMES[name] for name in protocols if name in _SCHEMES), "") + valid_text(self.path)
 
     @property
     def name(self) -> str:
@@ -89,12 +95,17 @@ class StoredPath:
         directories, dangling = {}, []
         with os.scandir(self.path) as entries:
             for entry in filter(lambda entry: not is_clutter(entry.name), entries):
+                try:
+                    is_link = entry.is_symlink() and bool(entry.stat())
+                except OSError as error:
+                    if error.errno != errno.ELOOP or is_ours(entry.name):  # A link to itself can hide no trial.
+                        stamps[entry.name] = None
+                        dangling.append(entry.name)
+                    continue
                 if entry.is_dir():
-                    directories[entry.name] = entry.is_symlink()
+                    directories[entry.name] = is_link
                 else:
                     stamps[entry.name] = None
-                    if entry.is_symlink() and not os.path.exists(entry.path):
-                        dangling.append(entry.name)
         self.stamps, self.pieces, self.directories = stamps, whole_files(stamps), directories
         self.dangling = dangling
 
@@ -135,9 +146,14 @@ class StoredPath:
             stamp = self.stamps[name] = Stamp(status.st_size, status.st_mtime_ns)
         return stamp
 
-    def piece_stamps(self, name: str) -> list[Stamp]:
-        """The stamp of a file, and of each of its further pieces."""
-        return [self.stamp(piece) for piece in (name, *self.pieces.get(name, ()))]
+    def modified(self, name: str) -> float:
+        """When a file last changed, in seconds since 1970; 0 if the file system does not say."""
+        pieces = (name, *self.pieces.get(name, ()))
+        modified = max(self.stamp(piece).modified_ns for piece in pieces) / 1e9
+        if not modified and self.location:  # pyarrow drops the times that s3fs and some other fsspec classes list.
+            with suppress(OSError), self.location.reaching() as filesystem:
+                return float(filesystem.handler.fs.modified(f"{self.path}/{pieces[-1]}").timestamp())
+        return modified
 
     def size(self, name: str) -> int:
         """Of a file with all its pieces; 0 if it was not listed."""

@@ -8,12 +8,13 @@ from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from tune_loggers.core.names import PROGRESS_FILE
-from tune_loggers.formats.csv.text import SPREADSHEET_FLAG
-from tune_loggers.formats.record import COLUMNS, OPENED, Record
+from tune_loggers.formats.csv.text import SPREADSHEET_FLAG, texts_of
+from tune_loggers.formats.record import COLUMNS, ENDED, OPENED, Record
 
 #: In a column of text, every cell is text. In a mixed one, those that spell a number or a flag are not.
 TEXT, MIXED = "text", "mixed"
 
+_MAX_NUMBER_CHARS = len("[-1.2345678901234567e-100]")
 _COULD_BE_A_VALUE = re.compile(r"\s*([-+]?([\d.,]+(e[-+]?\d+)?|nan|inf|infinity)|true|false)\s*", re.IGNORECASE)
 
 
@@ -25,16 +26,26 @@ class Logged(NamedTuple):
     #: The columns that it put text in.
     text_columns: Container[str] = ()
 
-    def after(self, rows: int) -> Logged:
-        """For those that follow the first so many."""
-        return self._replace(rows=self.rows - rows)
+    #: The file's size when the run was closed.
+    size: int = 0
 
-    def may_be_torn(self, last_row: bytes, rows_before: int) -> bool:
-        """Whether a row that has all its cells, and no line end, may lack a part of the last one.
+    def after(self, rows: int, size: int = 0) -> Logged:
+        """For the part of the file that follows so many rows and bytes."""
+        return self._replace(rows=self.rows - rows, size=self.size - size)
 
-        Only our own logger is known to end every line, so it must still be writing, or be known to have written more.
+    def may_be_torn(self, header: bytes, last_row: bytes, rows_before: int, size: int) -> bool:
+        """Whether a row that has all its cells, but no line end, may lack a part of its last cell.
+
+        Spreadsheets often omit the last line end. So the row is torn only if our logger is still writing, or wrote
+        more rows, or closed a file that was longer than ``size`` by the rest of a cell.
         """
-        return rows_before + 1 < self.rows and not SPREADSHEET_FLAG.search(last_row)
+        if SPREADSHEET_FLAG.search(last_row):
+            return False
+        if rows_before + 1 != self.rows or header.endswith(b"\r\n"):  # Our logger ends lines with a line feed alone.
+            return rows_before + 1 < self.rows
+        lacking = self.size - size - len(b"\n")
+        is_text = texts_of(header)[-1] in self.text_columns
+        return lacking > 0 and (is_text or len(last_row.rpartition(b",")[2]) + lacking <= _MAX_NUMBER_CHARS)
 
 
 class Dialect:
@@ -53,7 +64,8 @@ class Dialect:
                 self.kinds.setdefault(name, []).append((row, kind))
         last = record.segments[-1]
         rows = math.inf if last.is_recorded else last.start.get(PROGRESS_FILE, 0)
-        self.logged = Logged(rows if PROGRESS_FILE in record.written_files else 0, self.kinds)
+        size = record.last(ENDED).get("sizes", {}).get(PROGRESS_FILE, 0)
+        self.logged = Logged(rows if PROGRESS_FILE in record.written_files else 0, self.kinds, size)
 
 
 class ColumnKinds:

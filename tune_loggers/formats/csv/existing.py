@@ -108,7 +108,8 @@ def scan_existing(stream: IO[bytes], escape_formulas: bool, logged: Logged, star
         resaved = resaved or (rows == 0 and bool(SPREADSHEET_FLAG.search(bare)))
         if is_open or not record.endswith(b"\n"):
             complete = width == len(columns) and not is_open
-            if complete and (resaved or record.endswith(b"\r") or not logged.may_be_torn(bare, rows)):
+            may_be_torn = logged.may_be_torn(header, bare, rows, size + len(record))
+            if complete and (resaved or record.endswith(b"\r") or not may_be_torn):
                 end = b"\n" if record.endswith(b"\r") else line_end(header)
                 found = ExistingTable(
                     header, columns, rows + (not is_blank(record)), size + len(record), missing_end=end

@@ -20,8 +20,7 @@ from tune_loggers.core.decoding import UnreadableError, refuse
 from tune_loggers.core.names import LATE_COLUMN
 from tune_loggers.formats.csv.cells import typed
 from tune_loggers.formats.csv.dialect import Dialect
-from tune_loggers.formats.csv.layout import texts_of
-from tune_loggers.formats.csv.text import unescape
+from tune_loggers.formats.csv.text import texts_of, unescape
 
 
 class IntactCsvParser:

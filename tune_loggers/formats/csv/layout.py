@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from functools import partial
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ from tune_loggers.formats.csv.text import (
     is_blank,
     split_cells,
     split_records,
-    unquote,
+    texts_of,
     without_quoted,
 )
 
@@ -67,7 +69,8 @@ def find_layout(data: bytes, warn: Warn, logged: Logged, *, resaved: bool, skipp
         warn("ends inside its header")
     resaved = resaved or separator != b"," or header.endswith(b"\r") or len(header.splitlines()) < body_start
     layout = Layout(separator, [Section(names, [])], [], resaved)
-    damaged, short = _add_records(layout, lines, body_start, logged, warn)
+    may_be_torn = partial(logged.may_be_torn, header, size=len(data))
+    damaged, short = _add_records(layout, lines, body_start, logged, may_be_torn, warn)
     damaged, short = ([line + skipped_lines for line in numbers] for numbers in (damaged, short))
     if damaged and not (layout.rows or skipped_lines):
         raise UnreadableError(f"line {damaged[0]} does not fit the {len(names)} column(s) of the header")
@@ -149,10 +152,6 @@ def _header(lines: list[bytes], separator: bytes) -> tuple[list[str], bytes, int
     return best
 
 
-def texts_of(record: bytes, separator: bytes = b",") -> list[str]:
-    return [unquote(cell).decode(errors="replace") for cell in split_cells(record, separator)]
-
-
 def _new_header(line: bytes, section: Section, separator: bytes, logged: Logged) -> list[str] | None:
     """A row's names, if it is a header: it has no number and no gap, and it names a column that held numbers."""
     if _HAS_NUMBER[separator](line):
@@ -174,7 +173,12 @@ def _new_header(line: bytes, section: Section, separator: bytes, logged: Logged)
 
 
 def _add_records(
-    layout: Layout, lines: list[bytes], position: int, logged: Logged, warn: Warn
+    layout: Layout,
+    lines: list[bytes],
+    position: int,
+    logged: Logged,
+    may_be_torn: Callable[[bytes, int], bool],
+    warn: Warn,
 ) -> tuple[list[int], list[int]]:
     """Fill the layout from the line at ``position`` on. Returns the numbers of the damaged lines, and of the short."""
     separator, section = layout.separator, layout.sections[-1]
@@ -201,7 +205,7 @@ def _add_records(
                 position = first_line
                 records = split_records(islice(lines, position, None), separator)
         elif line == record and (
-            extra < 0 or (not layout.resaved and logged.may_be_torn(bare, layout.rows + len(layout.lost)))
+            extra < 0 or (not layout.resaved and may_be_torn(bare, layout.rows + len(layout.lost)))
         ):
             warn("has no line end after its last row, which may be unfinished and is left out")
         elif extra < 0 and damaged and damaged[-1] == first_line - 1:

@@ -37,7 +37,7 @@ class CsvParser:
         self._warn = warn
         self._is_escaped = not dialect.escapes or dialect.escapes[-1][1]
         self._header = b""
-        self._lines = self._rows = 0
+        self._lines = self._rows = self._size = 0
         self._is_plain = True
         #: Their cells are still text.
         self._tables: list[pa.Table] = []
@@ -57,6 +57,7 @@ class CsvParser:
         self._header = text[: text.index(b"\n") + 1]
         self._lines += text.count(b"\n") - 1
         self._rows += layout.rows
+        self._size += end
         return end
 
     def finish(self, rest: bytes) -> Rows:
@@ -74,7 +75,7 @@ class CsvParser:
 
     def _logged(self) -> Logged:
         """For the rows that are still to come."""
-        return self._dialect.logged.after(self._first_number + self._rows)
+        return self._dialect.logged.after(self._first_number + self._rows, self._size - len(self._header))
 
     def _typed(self, table: pa.Table, lost: list[int], separator: bytes | None) -> Rows:
         """Restore each cell's type. ``separator`` is given if the cells may have decimal commas."""

@@ -98,3 +98,7 @@ def split_cells(record: bytes, separator: bytes = b",") -> list[bytes]:
             cells[-1] += quoted.group()
             start = quoted.end()
     return cells
+
+
+def texts_of(record: bytes, separator: bytes = b",") -> list[str]:
+    return [unquote(cell).decode(errors="replace") for cell in split_cells(record, separator)]

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import STEP, check_not_too_sparse
+from tune_loggers.core.columns import STEP, spread_table
 from tune_loggers.core.names import RAY_PREFIX
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.events.reader import EVENT, HPARAMS_END, NEW_CONFIG, OTHER, REPLAY, Points, Scalars
@@ -83,9 +83,7 @@ def event_table(files: Sequence[Scalars], all_rows: bool, has_record: bool) -> E
     first_row[order] = np.cumsum(heights[order]) - heights[order]
     slot_of_row = np.repeat(order, heights[order])
 
-    wanted = [points.values for points in tags.values() if points.values is not None]
-    check_not_too_sparse(len(slot_of_row), len(wanted), sum(map(len, wanted)))
-    columns = {STEP: pa.array(firsts["step"][slot_of_row])}
+    columns = {STEP: (np.arange(len(slot_of_row)), pa.array(firsts["step"][slot_of_row]))}
     names = {STEP: None}
     times, event_times = np.where(is_result, firsts["time"], np.nan)[slot_of_row], events["time"]
     for tag, (own, values, slot, layer) in placed.items():
@@ -96,10 +94,11 @@ def event_table(files: Sequence[Scalars], all_rows: bool, has_record: bool) -> E
             # Ray's prefix is dropped, so that all sources give the same names.
             names[name := unused_name(tag.removeprefix(RAY_PREFIX) or "(empty)", names)] = None
             if values is not None:
-                columns[name] = _column(values[is_kept], rows, len(slot_of_row))
+                columns[name] = rows, pa.array(values[is_kept])
     superseded = int((full_heights - heights).sum())
     numbers, iterations = numbers[slot_of_row], firsts["iteration"][slot_of_row]
-    return EventTable(pa.table(columns), superseded, int(is_result.sum()), list(names), numbers, iterations, times)
+    table = spread_table(columns, len(slot_of_row))
+    return EventTable(table, superseded, int(is_result.sum()), list(names), numbers, iterations, times)
 
 
 def _joined(files: Sequence[Scalars]) -> tuple[NDArray[Any], _Indices, dict[str, Points]]:
@@ -192,9 +191,3 @@ def _layers(slot: _Indices, file: _Indices, in_result: NDArray[np.bool_]) -> tup
     layer[order] = np.where(visit_start == visit_start[slot_end], count - visit_start, -1)
     nth[order] = count - slot_start
     return layer, np.where(in_result, layer, nth)
-
-
-def _column(values: NDArray[Any], rows: _Indices, length: int) -> Any:
-    cells, is_gap = np.zeros(length, values.dtype), np.ones(length, bool)
-    cells[rows], is_gap[rows] = values, False
-    return pa.array(cells, mask=is_gap if len(rows) < length else None)

@@ -19,7 +19,6 @@ from tune_loggers.core.columns import (
     MIXED,
     Rows,
     Wanted,
-    check_not_too_sparse,
     column_of,
     concatenate,
     cut_cells,
@@ -36,6 +35,7 @@ from tune_loggers.formats.json.templates import MatchedLines, match_lines, witho
 from tune_loggers.formats.json.writer import as_object
 
 _MAX_SALVAGE_TRIES = 300
+_MAX_SHAPES = 100
 #: Less than this is parsed sooner than arrays are set up.
 _MIN_TEMPLATE_BYTES = 2**13
 
@@ -103,9 +103,6 @@ class JsonParser:
             self._warn("ends in an unfinished record, which is left out")
             lines.pop()
         tables = [*self._tables, self._parsed(lines)] if lines else self._tables
-        if len(tables) > 1:
-            values = sum(len(column) - column.null_count for table in tables for column in table.columns)
-            check_not_too_sparse(self._damage.rows, sum(map(self._wanted, self._names)), values)
         table = concatenate(tables)
         self._damage.report(self._warn)
         return Rows(table if self._is_ours else _repair_nans(table), self._damage.lost, self._names, self._configs)
@@ -153,6 +150,8 @@ class JsonParser:
         groups += [(np.array([line]), row.shape, config) for line, (row, config) in others.items()]
         groups.sort(key=lambda group: group[0][0])
         shapes = dict.fromkeys(shape for _, shape, _ in groups)
+        if len(shapes) > _MAX_SHAPES:  # Merging them would give each of their keys a cell in every row.
+            raise ValueError("the lines have too many different keys")
         names = dict.fromkeys(tag for shape in shapes for tag in self._chosen_of(shape).tags)
         count, config_changes = sum(len(lines) for lines, _, _ in groups), [(0, matches[0].config)]
         if len(groups) == 1:
@@ -251,9 +250,12 @@ def _objects(text: str, usual_keys: AbstractSet[str]) -> Iterator[tuple[dict[str
 
 def _repair_nans(table: pa.Table) -> pa.Table:
     """Ray's logger writes a float32 NaN as the text "null"."""
-    for index, kind in enumerate(table.schema.types):
-        if kind == MIXED:
-            values = [math.nan if value == "null" else value for value in values_of(table.column(index))]
+    if MIXED not in table.schema.types:
+        return table
+    columns = dict(zip(table.schema.names, table.columns, strict=True))
+    for name, column in columns.items():
+        if column.type == MIXED:
+            values = [math.nan if value == "null" else value for value in values_of(column)]
             if not any(isinstance(value, str) for value in values):
-                table = table.set_column(index, table.field(index).name, column_of(values))
-    return table
+                columns[name] = column_of(values)
+    return pa.table(columns)
