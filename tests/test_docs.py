@@ -14,7 +14,8 @@ from support import cli, files
 
 import tune_loggers
 
-PAGES = [files.ROOT / "README.md", files.ROOT / "CONTRIBUTING.md", *sorted((files.ROOT / "docs").glob("*.md"))]
+PAGES = [files.ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")]
+PAGES += sorted((files.ROOT / "docs").glob("*.md"))
 
 
 def blocks(page, language):
