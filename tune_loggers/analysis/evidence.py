@@ -29,20 +29,41 @@ class Feature(NamedTuple):
     applies: NDArray[np.bool_]
 
 
-def find_predictor(splits: Sequence[NDArray[np.bool_]], is_lost: NDArray[np.bool_]) -> int | None:
-    """The split that best picks out the lost samples, unless some split does as well on shuffled ones."""
-    sizes = np.array([inside.sum() for inside in splits])
-    usable = np.flatnonzero((sizes > 0) & (sizes < len(is_lost)))
-    if not usable.size:
-        return None
-    # Scaled so that a product with the outcomes is proportional to their correlation.
-    weights = np.array(splits, np.float32)[usable]
-    weights /= np.sqrt(sizes * (len(is_lost) - sizes))[usable, None]
-    outcomes = (is_lost - is_lost.mean()).astype(np.float32)
-    fits = weights @ outcomes
-    shuffled = np.random.default_rng(0).permuted(np.tile(outcomes, (_PERMUTATIONS, 1)), axis=1)
-    by_chance = np.concatenate([(part @ weights.T).max(axis=1) for part in np.array_split(shuffled, 8)])
-    return int(usable[fits.argmax()]) if np.mean(by_chance >= fits.max() - 1e-5) <= _LEVEL else None
+class Splits(NamedTuple):
+    """The ways to pick samples by one parameter. Split ``k`` picks the samples ``order[starts[k] : ends[k]]``.
+
+    A threshold or a category is one slice of the sorted samples, so a running sum gives the count in every split.
+    """
+
+    order: NDArray[np.intp]
+    starts: NDArray[np.intp]
+    ends: NDArray[np.intp]
+
+    def correlations(self, outcomes: NDArray[np.float32]) -> NDArray[np.float32]:
+        """For each row of centred ``outcomes`` and each split, a number proportional to their correlation."""
+        sums = np.zeros((len(outcomes), len(self.order) + 1), np.float32)
+        np.cumsum(outcomes[:, self.order], axis=1, out=sums[:, 1:])
+        sizes = self.ends - self.starts
+        scale = np.sqrt(np.maximum(sizes * (len(self.order) - sizes), 1), dtype=np.float32)
+        return np.asarray((sums[:, self.ends] - sums[:, self.starts]) / scale)
+
+
+def find_predictor(parameters: Sequence[Splits], is_lost: NDArray[np.bool_]) -> list[tuple[int, int]]:
+    """The splits that best pick out the lost samples, each as the index of its parameter and its own index there.
+
+    There are several if they tie, and none if shuffled samples are often picked out as well.
+    """
+    outcomes, random = (is_lost - is_lost.mean()).astype(np.float32), np.random.default_rng(0)
+    fits = [splits.correlations(outcomes[None])[0] for splits in parameters]
+    to_match = max((own.max(initial=0) for own in fits), default=0) - 1e-5
+    matched = 0
+    for shuffles in np.array_split(np.arange(_PERMUTATIONS), 16):  # in batches, to bound the memory
+        shuffled = random.permuted(np.tile(outcomes, (len(shuffles), 1)), axis=1)
+        by_chance = [splits.correlations(shuffled).max(axis=1, initial=0) for splits in parameters]
+        matched += np.sum(np.max(by_chance, axis=0, initial=0) >= to_match)
+    if not parameters or matched > _LEVEL * _PERMUTATIONS:
+        return []
+    return [(parameter, int(split)) for parameter, own in enumerate(fits) for split in np.flatnonzero(own >= to_match)]
 
 
 def find_evident(features: Sequence[Feature], scores: Matrix) -> NDArray[np.bool_]:
@@ -52,7 +73,7 @@ def find_evident(features: Sequence[Feature], scores: Matrix) -> NDArray[np.bool
     parameters there are. A finding is then taken out of the scores, so that it cannot hide a smaller one.
     """
     evident = np.zeros(len(features), bool)
-    orders = np.tile(np.arange(len(scores)), (1 + _PERMUTATIONS, 1))  # The first stays as it is.
+    orders = np.tile(np.arange(len(scores), dtype=np.int32), (1 + _PERMUTATIONS, 1))  # The first stays as it is.
     np.random.default_rng(0).permuted(orders[1:], axis=1, out=orders[1:])
     known = _basis(np.ones((len(scores), 1)), np.empty((len(scores), 0)))
     shapes = [_shapes(feature) for feature in features]
@@ -70,7 +91,7 @@ def find_evident(features: Sequence[Feature], scores: Matrix) -> NDArray[np.bool
         bases = [(owners, basis) for owners, basis in bases if 0 < basis.shape[1] < freedom]
         if not bases or rest @ rest < 1e-9:
             return evident
-        samples = rest.take(orders)
+        samples = rest[orders]
         variance = np.maximum(rest @ rest - ((samples @ known) ** 2).sum(axis=1), 1e-12) / freedom
         handicaps = np.array([[_PAIR_HANDICAP * (len(owners) - 1)] for owners, _ in bases])
         fits = _fits(samples, [basis for _, basis in bases], variance) - handicaps

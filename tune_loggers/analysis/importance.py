@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.evidence import Feature, Matrix, find_evident, find_predictor
+from tune_loggers.analysis.evidence import Feature, Matrix, Splits, find_evident, find_predictor
 from tune_loggers.analysis.names import counted, figure, in_words, listed
 from tune_loggers.analysis.scores import Criterion, TrialScore
 from tune_loggers.analysis.seeds import SWEEP, Grouping, identity, is_seed
@@ -153,32 +154,36 @@ def find_causes(columns: Columns, scores: Sequence[TrialScore]) -> list[Cause]:
         is_mostly_lost = np.array([lost[sample].mean() >= 0.5 for sample in samples])
         if is_mostly_lost.sum() < 2 or is_mostly_lost.all():
             break
-        splits = [split for name, values in columns.items() for split in _splits(name, [values[s[0]] for s in samples])]
-        # A parameter that is unset only because of another ties with that one, which is the better answer.
-        splits.sort(key=lambda split: split[0].value is None)
-        chosen = find_predictor([inside for _, inside in splits], is_mostly_lost)
-        if chosen is None:
+        splits = [_splits(name, [values[sample[0]] for sample in samples]) for name, values in columns.items()]
+        tied = [splits[at][1][own] for at, own in find_predictor([ways for ways, _ in splits], is_mostly_lost)]
+        if not tied:
             break
-        cause, inside = splits[chosen]
+        # A parameter that is unset only because of another ties with that one, which is the better answer.
+        cause = min(tied, key=lambda cause: cause.value is None)
         left = [index for sample in samples for index in sample]
         causes.append(_described(cause, [(columns[cause.parameter][index], scores[index]) for index in left]))
-        samples = [sample for sample, is_inside in zip(samples, inside, strict=True) if not is_inside]
+        samples = [sample for sample in samples if not cause.covers(columns[cause.parameter][sample[0]])]
     return causes
 
 
-def _splits(name: str, values: Sequence[Any]) -> Iterator[tuple[Cause, NDArray[np.bool_]]]:
-    """Each way to pick trials by one parameter, and which it picks."""
+def _splits(name: str, values: Sequence[Any]) -> tuple[Splits, list[Cause]]:
+    """Each way to pick trials by one parameter, and the cause that each stands for."""
     if is_numeric(values):
-        numbers = floats_of(column_of(values))
-        for at in np.unique(numbers, return_index=True)[1]:
-            yield Cause(name, ">=", values[at], ""), numbers >= numbers[at]
-            yield Cause(name, "<=", values[at], ""), numbers <= numbers[at]
-        yield Cause(name, "=", None, ""), np.array([value is None for value in values])
+        places = floats_of(column_of(values))  # Unset values are NaN, which sorts last.
     else:
-        kinds = list(map(identity, values))
-        for kind, count in Counter(kinds).most_common(_MAX_CATEGORIES):
-            if count > 1:
-                yield Cause(name, "=", values[kinds.index(kind)], ""), np.array([kind == own for own in kinds])
+        numbering: dict[Any, int] = {}
+        places = np.array([numbering.setdefault(identity(value), len(numbering)) for value in values], float)
+    order, count = np.argsort(places, kind="stable"), int(np.sum(~np.isnan(places)))
+    starts = np.unique(places[order[:count]], return_index=True)[1].tolist()
+    runs = [(values[order[start]], start, end) for start, end in pairwise([*starts, count])]
+    if is_numeric(values):
+        ways = [way for value, start, end in runs for way in ((">=", value, start, count), ("<=", value, 0, end))]
+        ways.append(("=", None, count, len(values)))
+    else:
+        commonest = sorted(runs, key=lambda run: run[1] - run[2])[:_MAX_CATEGORIES]
+        ways = [("=", value, start, end) for value, start, end in commonest if end - start > 1]
+    bounds = np.array([way[2:] for way in ways], np.intp).reshape(-1, 2)
+    return Splits(order, *bounds.T), [Cause(name, relation, value, "") for relation, value, _, _ in ways]
 
 
 def _described(cause: Cause, trials: Sequence[tuple[Any, TrialScore]]) -> Cause:

@@ -86,10 +86,13 @@ def _leaves(config: dict[str, Any], above: str = "") -> Iterator[str]:
 
 def value_at(value: Any, key: str) -> Any:
     """By a flat key, which may have a slash of its own."""
-    for name, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        if key == str(name):
-            return item
-        if key.startswith(f"{name}/") and (found := value_at(item, key.removeprefix(f"{name}/"))) is not _ABSENT:
+    items = {str(at): item for at, item in enumerate(value)} if isinstance(value, list) else value
+    if not isinstance(items, dict):
+        return _ABSENT
+    if key in items:
+        return items[key]
+    for slash in (at for at, character in enumerate(key) if character == "/" and key[:at] in items):
+        if (found := value_at(items[key[:slash]], key[slash + 1 :])) is not _ABSENT:
             return found
     return _ABSENT
 

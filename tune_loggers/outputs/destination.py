@@ -7,7 +7,7 @@ import sys
 from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,14 +15,11 @@ import pyarrow.compute as pc
 from tune_loggers.analysis.text import spelt_out
 from tune_loggers.core.columns import MIXED, values_of
 from tune_loggers.formats.csv.text import text_cell
+from tune_loggers.outputs.to_xlsx import Front, filled_columns, write_workbook
 from tune_loggers.storage import files
 from tune_loggers.storage.paths import StrPath, is_uri
 
-if TYPE_CHECKING:
-    from tune_loggers.outputs.to_xlsx import Front
-
 _ROW_GROUP_BYTES = 64 * 2**20
-_CELLS_PER_WRITE = 1_000_000
 
 
 class OutputFile:
@@ -85,8 +82,6 @@ class Output:
             return
         with self.file.writing() as path:
             if self.ending == ".xlsx":
-                from tune_loggers.outputs.to_xlsx import write_workbook
-
                 write_workbook(path, sheet, schema, tables, front, remarks)
                 return
             with open(path, "wb") as stream:
@@ -134,10 +129,15 @@ def write_csv(
         return text
 
     write((separator.join(cell(name) or "" for name in schema.names) + "\n").encode())
-    for table in tables:
-        for batch in table.combine_chunks().to_batches(max(_CELLS_PER_WRITE // len(schema), 1)):
-            rows = pc.binary_join_element_wise(*map(cells, batch.columns), separator, null_handling="replace")
-            write("\n".join([*rows.to_pylist(), ""]).encode())
+    for columns in filled_columns(tables):
+        # The separators of empty columns are one piece of text, so that a mostly empty table is quick to write.
+        pieces, written = [], 0
+        for place, column in columns:
+            pieces += [separator * (place - written - 1)] * (place > written) + [cells(column)]
+            written = place + 1
+        pieces += [separator * (len(schema) - written - 1)] * (len(schema) > written)
+        rows = pc.binary_join_element_wise(*pieces, separator, null_handling="replace")
+        write("\n".join([*rows.to_pylist(), ""]).encode())
 
 
 def _write_parquet(stream: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> None:

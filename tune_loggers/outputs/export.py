@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import IO, Any
 
@@ -16,7 +16,7 @@ from tune_loggers.analysis.seeds import SWEEP, Grouping, Over, ShownKeys, varyin
 from tune_loggers.analysis.sweep import Sweep
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.analysis.where import Where
-from tune_loggers.core.columns import STEP, TRIAL, Union, conform, is_config, table_of, values_of
+from tune_loggers.core.columns import STEP, TRIAL, Union, concatenate, is_config, table_of, values_of
 from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
 from tune_loggers.outputs.destination import Output
@@ -29,6 +29,7 @@ from tune_loggers.reading.statuses import Config, TrialInfo, config_at
 from tune_loggers.storage.paths import StrPath
 
 _MAX_CHART_SERIES = 20
+_CELLS_PER_BATCH = 1_000_000
 
 
 def export_results(
@@ -121,8 +122,9 @@ def export_results(
             summary = with_metric_named(sweep) if sweep and is_ranked else _overview(reader, last_values, selection)
             front = Front(summary, _without_results(reader.trials), _chart(sweep) if sweep else None)
         schema = _arranged(spool, reader.metrics if sweep else [], varying_config)
-        tables = (conform(spool[index], schema) for index in with_progress(range(len(spool)), "Writing", progress))
-        target.write(schema, tables, "results", front, sweep.remarks() if sweep and is_ranked else ())
+        target.write(
+            schema, spool.batches(schema, progress), "results", front, sweep.remarks() if sweep and is_ranked else ()
+        )
         reader.name_those_without_results()
 
 
@@ -156,6 +158,16 @@ class Spool:
         start, size = self._places[index]
         self.file.seek(start)
         return pa.ipc.open_stream(self.file.read(size)).read_all()
+
+    def batches(self, schema: pa.Schema, progress: bool) -> Iterator[pa.Table]:
+        """All the tables with the columns of ``schema``. Small ones are joined, since each column has a fixed cost."""
+        batch, rows = [], 0
+        for index in with_progress(range(len(self)), "Writing", progress):
+            batch.append(self[index])
+            rows += batch[-1].num_rows
+            if rows * len(schema) >= _CELLS_PER_BATCH or index == len(self) - 1:
+                yield concatenate(batch, schema)
+                batch, rows = [], 0
 
 
 def _arranged(spool: Spool, metrics: Sequence[str], varying_config: bool) -> pa.Schema:

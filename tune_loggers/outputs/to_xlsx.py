@@ -24,6 +24,10 @@ MAX_CELL_CHARS = 32_767
 _MAX_EXACT_INTEGER = 10**15  # Excel keeps 15 digits
 # A float is written with 16 digits, which would round the very largest up to infinity. Excel has no tiny ones.
 _FLOAT_RANGE = (2.3e-308, 1.79e308)
+_CELLS_PER_BATCH = 1_000_000
+
+#: Pairs of a column's position and a value.
+_Row = Iterable[tuple[int, Any]]
 
 
 class Bold(str):
@@ -72,7 +76,7 @@ def write_rows(path: str, sheets: Mapping[str, Sequence[Sequence[Any]]]) -> None
     """Small sheets, by name. The first row of each is its header."""
     with _workbook(path) as book:
         for name, (header, *rows) in sheets.items():
-            _write_sheets(book, name, header, rows)
+            _write_sheets(book, name, header, map(enumerate, rows))
 
 
 @contextmanager
@@ -90,13 +94,23 @@ def _workbook(path: str) -> Iterator[Any]:
                 raise OSError(str(error)) from error
 
 
-def _rows(tables: Iterable[pa.Table]) -> Iterable[Sequence[Any]]:
+def filled_columns(tables: Iterable[pa.Table]) -> Iterator[list[tuple[int, pa.Array]]]:
+    """For each batch of rows, the first column and the others that have a value there, with their positions."""
     for table in tables:
-        for batch in table.to_batches(1000):
-            yield from zip(*map(values_of, batch.columns), strict=True)
+        count = max(_CELLS_PER_BATCH // table.num_columns, 1)
+        for start in range(0, table.num_rows, count):
+            columns = enumerate(table.slice(start, count).columns)
+            yield [(at, one.combine_chunks()) for at, one in columns if not at or one.null_count < len(one)]
 
 
-def _write_sheets(book: Any, name: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> set[str]:
+def _rows(tables: Iterable[pa.Table]) -> Iterator[_Row]:
+    for columns in filled_columns(tables):
+        places = [place for place, _ in columns]
+        for values in zip(*(values_of(column) for _, column in columns), strict=True):
+            yield zip(places, values, strict=True)
+
+
+def _write_sheets(book: Any, name: str, header: Sequence[str], rows: Iterable[_Row]) -> set[str]:
     """Returns the names of the columns that had a cell too long for Excel."""
     if len(header) > MAX_COLUMNS:
         raise ValueError(
@@ -126,15 +140,17 @@ class _Sheet:
         self.rows = 0
         self.too_long: set[str] = set()
         self._sheet.freeze_panes(1, 1)
-        self.add(header, self._bold)
+        self.add(enumerate(header), self._bold)
 
-    def add(self, row: Sequence[Any], style: Any = None) -> None:
-        for column, value in enumerate(row):
+    def add(self, row: _Row, style: Any = None) -> None:
+        for column, value in row:
+            if value is None:
+                continue
             if isinstance(value, bool):
                 self._sheet.write_boolean(self.rows, column, value)
             elif _is_excel_number(value):
                 self._sheet.write_number(self.rows, column, value)
-            elif value is not None:  # Also NaN, infinity and long integers, which Excel has no number for.
+            else:  # Also NaN, infinity and long integers, which Excel has no number for.
                 self._add_text(column, str(value), self._bold if isinstance(value, Bold) else style)
         self.rows += 1
 
@@ -165,9 +181,8 @@ def _is_excel_number(value: Any) -> bool:
 def _add_remarks(book: Any, remarks: Sequence[str]) -> None:
     sheet = _Sheet(book, "verdict", ["verdict"])
     for row, text in enumerate(remarks):
-        sheet.add(
-            [spelt_out(text)], book.add_format({"text_wrap": True, "valign": "top", "bold": not row, "indent": 1})
-        )
+        style = book.add_format({"text_wrap": True, "valign": "top", "bold": not row, "indent": 1})
+        sheet.add([(0, spelt_out(text))], style)
     sheet.finish(widest=120)
     book.get_worksheet_by_name("verdict").activate()
 
@@ -186,7 +201,7 @@ def _add_chart(book: Any, chart: Chart, column: int) -> None:
     header.append(spelt_out(chart.metric) + shown)
     # An empty cell breaks the line.
     columns = [[None if math.isnan(value) else value for value in values.tolist()] for line in lines for values in line]
-    _write_sheets(book, "chart", header, zip_longest(*columns))
+    _write_sheets(book, "chart", header, map(enumerate, zip_longest(*columns)))
     native = book.add_chart({"type": "scatter", "subtype": "straight"})
     # Names are given as cell references: XlsxWriter reads some plain names as formulas.
     for index, (points, _) in enumerate(lines):

@@ -51,7 +51,7 @@ def read_with_curves(
     # The first few trials, read whole, tell which metrics are worth showing. The others then need not be read whole.
     first = TrialReader(paths, metric, mode, goal="required", columns=everything, filesystem=options["filesystem"])
     tables = (found.trial.table for found in first if found.trial)
-    sample = concatenate(list(islice(tables, _TRIALS_SAMPLED)) or [pa.table({})]).combine_chunks()
+    sample = concatenate(list(islice(tables, _TRIALS_SAMPLED)) or [pa.table({})])
     optional = _default_metrics(sample, first.metrics)
     sweep = read_sweep(paths, metric, mode, curves=lambda name: name in optional or is_included(name), **options)
     names, found = sweep.reader.files.column_names, sorted({name for score in sweep.scores for name in score.curves})
