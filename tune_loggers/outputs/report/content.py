@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+import posixpath
+from collections.abc import Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -19,11 +20,9 @@ from tune_loggers.analysis.sweep import Sweep
 from tune_loggers.analysis.text import spelt_out
 from tune_loggers.analysis.where import with_elements
 from tune_loggers.core.columns import CONFIG_PREFIX, STEP
-from tune_loggers.core.secrets import masked_text, masked_value
 from tune_loggers.outputs.destination import write_csv
 from tune_loggers.outputs.ranking import with_metric_named
 from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves
-from tune_loggers.outputs.report.masking import Masking
 from tune_loggers.outputs.report.pictures import Pictures
 from tune_loggers.reading.statuses import Config
 
@@ -34,7 +33,6 @@ _MAX_EXACT_INTEGER = 2**53 - 1  # in JavaScript
 class Content:
     def __init__(self, sweep: Sweep, curves: Curves) -> None:
         self.sweep, self.curves, self.pictures = sweep, curves, Pictures(sweep)
-        self.masking = Masking(sweep)
         #: The same sweep with a row for each trial, so that every seed can be reached.
         self.by_trial = Sweep(sweep.reader) if sweep.grouping else sweep
         self.indices = {trial.name: index for index, trial in enumerate(sweep.trials)}
@@ -45,13 +43,12 @@ class Content:
 
     def data(self) -> dict[str, Any]:
         """As JSON can hold it. The long texts of encoded numbers and pictures need no checking."""
-        fit = partial(_for_json, mask=self.masking.text)
-        metrics = [metric | {"name": fit(metric["name"])} for metric in self.curves.metrics]
+        metrics = [metric | {"name": _for_json(metric["name"])} for metric in self.curves.metrics]
         pictures = [
-            {"tag": fit(tag), "trials": [[self.indices[name], own] for name, own in trials.items()]}
+            {"tag": _for_json(tag), "trials": [[self.indices[name], own] for name, own in trials.items()]}
             for tag, trials in self.pictures.by_tag.items()
         ]
-        return {**fit(self._tables()), "metrics": metrics, "pictures": pictures, "downloads": self._downloads()}
+        return {**_for_json(self._tables()), "metrics": metrics, "pictures": pictures, "downloads": self._downloads()}
 
     def _tables(self) -> dict[str, Any]:
         sweep, criterion = self.sweep, self.sweep.criterion
@@ -82,7 +79,7 @@ class Content:
     def _downloads(self) -> dict[str, str]:
         """By file name, the CSV that ``summary`` writes."""
         sweeps = {"leaderboard.csv": self.sweep} | ({"trials.csv": self.by_trial} if self.sweep.grouping else {})
-        return {name: _csv(self.masking.table(with_metric_named(sweep))) for name, sweep in sweeps.items()}
+        return {name: _csv(with_metric_named(sweep)) for name, sweep in sweeps.items()}
 
     def trials_of(self, rows: Sequence[Candidate]) -> list[int]:
         return [self.indices[member.trial.name] for row in rows for member in row.members]
@@ -107,11 +104,13 @@ class Content:
         return [
             {
                 "name": self.sweep.short_names[trial.name],
-                "names": list(dict.fromkeys(filter(None, [trial.name, trial.folder.name, trial.trial_id]))),
+                "names": list(
+                    dict.fromkeys(filter(None, [trial.name, posixpath.basename(str(trial.folder)), trial.trial_id]))
+                ),
                 "label": board.keys.label(trial, score.config),
                 "sweep": trial.sweep,
                 "status": trial.status,
-                "error": trial.error and masked_text(trial.error),
+                "error": trial.error,
                 "tags": trial.tags,
                 "checkpoint": (checkpoint := checkpoints[trial.name]) and str(checkpoint.folder),
                 "hasExploits": score.has_exploits,
@@ -147,7 +146,7 @@ class Content:
         columns += [(SWEEP, [row.sweep for row in rows])] * any(row.sweep for row in rows)
         own = [{"title": title, "values": values, "isConfig": False} for title, values in columns]
         return own + [
-            {"title": _name(key), "values": [masked_value(key, row.config.get(key)) for row in rows], "isConfig": True}
+            {"title": _name(key), "values": [row.config.get(key) for row in rows], "isConfig": True}
             for key in self.sweep.board.keys.all
         ]
 
@@ -215,9 +214,8 @@ def _plain_title(column: str) -> str:
 
 
 def _axis(name: str, values: Sequence[Any]) -> dict[str, Any]:
-    values = [masked_value(name, value) for value in values]
     numbers = [value for value in values if type(value) in (int, float)]
-    return {"name": name, "values": values, "isLog": bool(numbers) and is_log_scaled(numbers)}
+    return {"name": name, "values": list(values), "isLog": bool(numbers) and is_log_scaled(numbers)}
 
 
 def _shared_and_own(configs: Sequence[Config]) -> dict[str, Any]:
@@ -225,7 +223,7 @@ def _shared_and_own(configs: Sequence[Config]) -> dict[str, Any]:
     varying = set(varying_keys(configs))
 
     def pairs(config: Config, is_own: bool) -> list[tuple[str, Any]]:
-        return [(_name(key), masked_value(key, value)) for key, value in config.items() if (key in varying) == is_own]
+        return [(_name(key), value) for key, value in config.items() if (key in varying) == is_own]
 
     return {"shared": pairs(configs[0], False), "own": [pairs(config, True) for config in configs]}
 
@@ -236,14 +234,14 @@ def _csv(table: pa.Table) -> str:
     return b"".join(pieces).decode()
 
 
-def _for_json(value: Any, mask: Callable[[str], str]) -> Any:
+def _for_json(value: Any) -> Any:
     """With text fit to show, and the numbers that JSON lacks as ``scripts/data.js`` reads them."""
     if isinstance(value, dict):
-        return {key: _for_json(item, mask) for key, item in value.items()}
+        return {key: _for_json(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_for_json(item, mask) for item in value]
+        return [_for_json(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": json.dumps(value)}
     if isinstance(value, int) and abs(value) > _MAX_EXACT_INTEGER:
         return {"integer": hex(abs(value)), "isNegative": value < 0}
-    return spelt_out(mask(value)) if isinstance(value, str) else value
+    return spelt_out(value) if isinstance(value, str) else value

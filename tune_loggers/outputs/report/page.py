@@ -14,7 +14,6 @@ from pathlib import Path
 from tune_loggers.analysis.names import counted, domain_text, listed
 from tune_loggers.analysis.sweep import Sweep
 from tune_loggers.core.columns import CONFIG_PREFIX
-from tune_loggers.core.secrets import masked_text, masked_value
 from tune_loggers.formats.record import FAILED, REPLACED
 from tune_loggers.outputs.report import sections
 from tune_loggers.outputs.report.content import MAX_AXES, Content
@@ -37,10 +36,10 @@ def render(sweep: Sweep, curves: Curves, title: str | None, warnings: Sequence[s
     import jinja2
 
     content = Content(sweep, curves)
-    # Every value is shown as a table's cell would be, masked and escaped. Only what is marked safe is not.
+    # Every value is shown as a table's cell would be, and escaped. Only what is marked safe is not.
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.finalize = lambda value: value if hasattr(value, "__html__") else content.masking.text(cell(value))
-    functions = (counted, domain_text, masked_text, masked_value, param_space_source)
+    environment.finalize = lambda value: value if hasattr(value, "__html__") else cell(value)
+    functions = (counted, domain_text, param_space_source)
     environment.globals.update({function.__name__: function for function in functions})
     return environment.from_string(_text(_HERE / "page.html")).render(
         title=title or listed(sorted({trial.sweep for trial in sweep.trials})),
@@ -85,7 +84,7 @@ def _notes(sweep: Sweep, warnings: Sequence[str]) -> list[str]:
     if replaced := [sweep.short_names[trial.name] for trial in sweep.trials if trial.status == REPLACED]:
         notes.append(f"Not ranked, since Tune replaced them: {listed(replaced)}.")
     said = {caveat.text for caveat in sweep.caveats}
-    notes = [masked_text(note) for note in dict.fromkeys([*notes, *warnings]) if note not in said]
+    notes = [note for note in dict.fromkeys([*notes, *warnings]) if note not in said]
     return notes[:_MAX_NOTES] + [f"There were {len(notes) - _MAX_NOTES:,} more warnings."] * (len(notes) > _MAX_NOTES)
 
 

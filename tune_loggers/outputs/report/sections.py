@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import shlex
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tune_loggers.analysis.names import domain_text
@@ -14,7 +13,6 @@ from tune_loggers.analysis.suggest import KEEP, Suggestion, suggest
 from tune_loggers.analysis.sweep import Sweep
 from tune_loggers.analysis.table import Table
 from tune_loggers.core.columns import TRIAL
-from tune_loggers.outputs.report.masking import masked_tree
 from tune_loggers.reading.description import goal_in, origins_in, search_space_in
 
 _ENVIRONMENT_KEY = re.compile(r"/(env|environment|dataset|task|game|benchmark)(_?(id|name))?$", re.IGNORECASE)
@@ -43,12 +41,8 @@ def search_space(sweep: Sweep) -> dict[str, str]:
     texts: dict[str, dict[str, None]] = defaultdict(dict)
     for trial in sweep.trials:
         for key, domain in (search_space_in(trial.record) or {}).items():
-            texts[key][domain_text(_masked_domain(key, domain))] = None
+            texts[key][domain_text(domain)] = None
     return {key: "; or ".join(own) for key, own in texts.items()}
-
-
-def _masked_domain(key: str, domain: dict[str, Any]) -> dict[str, Any]:
-    return {field: value if field == "kind" else masked_tree(key, value) for field, value in domain.items()}
 
 
 def origins(sweep: Sweep) -> list[CodeVersion]:
@@ -75,16 +69,12 @@ def _origin_facts(origin: dict[str, Any]) -> dict[str, str]:
 
 
 def next_sweep(sweep: Sweep) -> Suggestion | None:
-    """With its secrets masked. None unless it changes something."""
+    """None unless it changes something."""
     try:
         suggestion = suggest(sweep)
     except ValueError:  # The sweeps are unrelated.
         return None
-    if all(advice.action == KEEP for advice in suggestion.advice):
-        return None
-    space = {key: _masked_domain(key, domain) for key, domain in suggestion.space.items()}
-    advice = [one._replace(domain=space[one.parameter]) for one in suggestion.advice]
-    return replace(suggestion, advice=advice, space=space, config=masked_tree("", suggestion.config))
+    return None if all(advice.action == KEEP for advice in suggestion.advice) else suggestion
 
 
 def table_by_environment(sweep: Sweep) -> Table | None:
