@@ -18,6 +18,8 @@ MODULES = sorted(SOURCE.rglob("*.py"))
 LAYERS = [
     {"__init__", "__main__"},
     {"cli"},
+    {"functions"},
+    {"sweep"},
     {"creator"},
     {"board"},
     {"integrations"},

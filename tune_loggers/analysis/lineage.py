@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.names import listed
+from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import Criterion, TrialScore
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.core.columns import (
@@ -26,12 +26,12 @@ from tune_loggers.core.columns import (
     with_config_last,
 )
 from tune_loggers.core.names import ITERATION, SINCE_RESTORE
-from tune_loggers.core.options import suggestion
+from tune_loggers.core.problems import log
 from tune_loggers.formats.record import CHECKPOINT, CONTINUED, EXPLOITED, RESET, RESTARTED, Entry
-from tune_loggers.reading.checkpoints import Checkpoint, exploit_rows, resolved, saves
+from tune_loggers.reading.checkpoints import exploit_rows, resolved, saves
 from tune_loggers.reading.experiment import Experiment, logged_exploits
 from tune_loggers.reading.restarts import config_changes
-from tune_loggers.reading.statuses import Config, TrialInfo, config_at
+from tune_loggers.reading.statuses import Config, config_at
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
 
@@ -53,14 +53,14 @@ class RowRange(NamedTuple):
 
 
 class _Point(NamedTuple):
-    """The state of a trial's weights after so many of its rows."""
+    """A trial's weights as they were after its first ``rows`` rows."""
 
     trial: Trial
     rows: int
 
 
 class Exploit(NamedTuple):
-    """A trial went on from another's weights. The steps are of the donor's last result, and the taker's first."""
+    """The ``taker`` went on from the ``donor``'s weights. The steps are of the last result before, and the next."""
 
     donor: str
     donor_step: int
@@ -81,13 +81,19 @@ class Family:
         if text not in self.notes:
             self.notes.append(text)
 
-    def winning_lineage(
-        self, winner: TrialScore, criterion: Criterion, checkpoint: Checkpoint | None, at: float | None
-    ) -> list[RowRange]:
-        """That of the ``checkpoint``, if it is the winner's own. Else that of its latest weights up to step ``at``,
-        unless it won with others that it later gave up."""
+    def winning_lineage(self, ranking: Ranking) -> list[RowRange]:
+        """The rows that led to the winner's weights.
+
+        Under PBT those are the weights of its best checkpoint, if it saved that one itself. Otherwise they are its
+        latest, unless it won with earlier weights that an exploit then replaced.
+        """
+        if ranking.board.winner is None:
+            return []
+        winner, criterion, at = ranking.board.winner.members[0], ranking.criterion, ranking.reader.at
         name = winner.trial.name
         trial = self.trials[name]
+        is_pbt = trial.run.under_pbt or any(score.has_exploits for score in ranking.scores)
+        checkpoint = ranking.checkpoint if is_pbt else None
         if saved := [rows for rows, folder in saves(trial) if checkpoint and folder == checkpoint.folder]:
             return self.lineage(name, saved[-1])
         ranges, deciding = self.lineage(name, rows_until(trial, at)), _deciding_rows(trial, winner, criterion)
@@ -99,7 +105,7 @@ class Family:
         return self.lineage(name, deciding[0] + 1)
 
     def lineage(self, name: str, rows: int | None = None) -> list[RowRange]:
-        """What led to a trial's weights after so many ``rows``, by default all. The oldest first."""
+        """The rows that led to a trial's weights after its first ``rows`` rows, by default all. The oldest first."""
         ranges: list[RowRange] = []
         visited = set()
         point: _Point | None = _Point(self.trials[name], rows or self.trials[name].table.num_rows)
@@ -169,7 +175,7 @@ class Family:
         point = self._origin_by_clock(trial, row)
         if point is None and (donor := self._donor_by_log(trial, row)):
             point = _last_before(donor, trial, row)
-            # If that very result is lost, so is whatever the donor took over before it.
+            # If the donor's row of that iteration is lost, its own earlier exploits cannot be followed either.
             point = point if point and _numbers(donor, ITERATION)[point.rows - 1] == began_at else None
         if point is None:
             step = trial.table[STEP][row].as_py()
@@ -183,7 +189,7 @@ class Family:
         return point
 
     def _origin_by_clock(self, trial: Trial, row: int) -> _Point | None:
-        """A restored trial carries on the clock of the result that it was restored to, to the last digit."""
+        """Find the origin by ``time_total_s``: a restored trial goes on from exactly its checkpoint's value."""
         began = _numbers(trial, "time_total_s")[row] - _numbers(trial, "time_this_iter_s")[row]
         before = _numbers(trial, ITERATION)[row] - 1
         for other in self._relatives(trial):
@@ -198,7 +204,7 @@ class Family:
         return [trial, *(other for at, other in self._by_folder.items() if at.parent == sweep and other is not trial)]
 
     def _donor_by_log(self, trial: Trial, row: int) -> Trial | None:
-        """For where Ray's own logger has lost the rows around a restart, or there is no clock."""
+        """Find the donor in PBT's own log. That is needed where the rows around a restart are lost, or have no time."""
         config = config_at(trial.table, row)
         if row and config == config_at(trial.table, row - 1):
             return trial
@@ -211,15 +217,30 @@ class Family:
         return None
 
 
-def read_family(first: TrialReader, columns: Wanted = nothing) -> Family:
-    """The trials of a reader once more, whatever its conditions, and with the rows that a ranking leaves out."""
+def read_family(reader: TrialReader, columns: Wanted = nothing) -> Family:
+    """Read all trials, since a donor need not meet the conditions, and all their rows."""
+    files = reader.open(lambda name: name in _COLUMNS or name in reader.metrics or columns(name), all_rows=True)
+    return Family(files.trials(counts_empty=False))
 
-    def is_wanted(name: str) -> bool:
-        return name in _COLUMNS or name in first.metrics or columns(name)
 
-    options: dict[str, Any] = {"step_key": first.step_key, "filesystem": first.filesystem}
-    again = TrialReader(first.paths, columns=is_wanted, all_rows=True, **options)
-    return Family(found.trial for found in again if found.trial)
+def lineage_of(ranking: Ranking, wanted: str | None, columns: Wanted = nothing) -> list[RowRange]:
+    """The rows that led to the latest weights of the ``wanted`` trial, or else to the winner's."""
+    reader = ranking.reader if wanted is not None else ranking.with_goal().reader
+    reader.read()
+    reader.require_metrics()
+    family = read_family(reader, columns)
+    if wanted is None:
+        if not (ranges := family.winning_lineage(ranking)):
+            raise ValueError(ranking.verdict.text)
+    elif (trial := reader.find(str(wanted))).results:
+        ranges = family.lineage(trial.name, rows_until(family.trials[trial.name], reader.at))
+    elif trial.results is None:
+        raise ValueError(f"{trial.name} {trial.error}")  # The error begins with "cannot be read".
+    else:
+        raise ValueError(f"{trial.name} has no results{f': {trial.error}' if trial.error else '.'}")
+    for note in family.notes:
+        log.warning("%s", note)
+    return ranges
 
 
 def rows_until(trial: Trial, step: float | None) -> int:
@@ -231,7 +252,7 @@ def rows_until(trial: Trial, step: float | None) -> int:
 
 
 def _deciding_rows(trial: Trial, score: TrialScore, criterion: Criterion) -> list[int]:
-    """Found by step and value, since the ranking numbered the rows without those that were superseded."""
+    """The rows that the score may come from. Row numbers cannot be used, as the ranking left superseded rows out."""
     rows = np.flatnonzero(trial.steps == score.step)
     deciding = score.last if criterion.kind == "last" else score.best
     values = values_of(trial.table[criterion.metric].take(rows))
@@ -256,7 +277,7 @@ def _restarts(trial: Trial) -> dict[int, Entry | None]:
 
 
 def _last_before(owner: Trial, trial: Trial, row: int) -> _Point | None:
-    """The last result of ``owner`` that the one at ``row`` of ``trial`` can have followed."""
+    """The latest result of ``owner`` whose counters are below those that ``trial`` restarted with at ``row``."""
     key = STEP if np.isnan(_numbers(trial, ITERATION)[row]) else ITERATION
     own = _numbers(owner, key)[: row if owner is trial else None]
     since_restore = _numbers(trial, SINCE_RESTORE)[row] if key == ITERATION and owner is not trial else 1
@@ -268,22 +289,6 @@ def _last_before(owner: Trial, trial: Trial, row: int) -> _Point | None:
 
 def joined(ranges: Sequence[RowRange]) -> pa.Table:
     return with_config_last(concatenate([rows.table for rows in ranges]))
-
-
-def find_trial(wanted: str, trials: Sequence[TrialInfo], needs_results: bool = True) -> TrialInfo:
-    """By its name, its id, or a part of its name that no other has."""
-    found = [trial for trial in trials if trial.name == wanted]
-    found = found or [t for t in trials if wanted in (t.trial_id, t.folder.name, f"{t.sweep}/{t.trial_id}")]
-    found = found or [trial for trial in trials if wanted in trial.name]
-    if len(found) > 1:
-        raise ValueError(f"Several trials match {wanted!r}: {listed([trial.name for trial in found])}.")
-    if not found:
-        raise ValueError(f"There is no trial {wanted!r}.{suggestion(wanted, (t.trial_id or t.name for t in trials))}")
-    if needs_results and found[0].results is None:
-        raise ValueError(f"{found[0].name} {found[0].error}")  # The error begins with "cannot be read".
-    if needs_results and not found[0].results:
-        raise ValueError(f"{found[0].name} has no results{f': {found[0].error}' if found[0].error else '.'}")
-    return found[0]
 
 
 class Stage(NamedTuple):

@@ -10,12 +10,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.names import listed
+from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import Curve, TrialScore
 from tune_loggers.analysis.seeds import SWEEP, Group, ShownKeys
 from tune_loggers.analysis.statistics import Moments, on_grid
-from tune_loggers.analysis.sweep import Sweep
-from tune_loggers.analysis.text import spelt_out
+from tune_loggers.analysis.text import escape_controls, listed
 from tune_loggers.core.columns import STEP, TRIAL, column_of, floats_of, numeric_metrics
 from tune_loggers.core.names import NOT_PLOTTED
 from tune_loggers.core.problems import log
@@ -23,18 +22,16 @@ from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.selection import Selection
 from tune_loggers.reading.statuses import TrialInfo
 
-_HALF_OF_MAX = np.finfo(float).max / 2
-
 
 class Series(NamedTuple):
-    """What one line stands for: a trial, or the trials of a group that go into its mean."""
+    """The trials behind one line: a single trial, or the seeds that go into a mean."""
 
     name: str
     members: Sequence[TrialScore]
     is_mean: bool
     #: ``n``, ``failed`` and ``diverged``.
     counts: dict[str, int]
-    #: Its value of the key that has a panel for each.
+    #: Its value of the ``facet`` key, which decides its panel.
     facet: Any = None
 
     @property
@@ -48,7 +45,7 @@ class Line(NamedTuple):
     #: The points that are not joined to the one before, and those of them that follow an exploit.
     breaks: NDArray[np.intp]
     exploits: NDArray[np.intp]
-    #: For a mean, its trials at each step.
+    #: For a mean, the spread and the count of its trials at each step.
     moments: Moments | None = None
 
     def with_gaps(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -56,24 +53,26 @@ class Line(NamedTuple):
         return np.insert(self.steps.astype(float), self.breaks, np.nan), np.insert(self.values, self.breaks, np.nan)
 
 
-def series_of(sweep: Sweep, facet: str | None = None) -> list[Series]:
-    """In the leaderboard's order. The key ``facet`` has panels of its own, so the labels leave it out."""
-    if not sweep.grouping:
-        return _trials(sweep, facet)
-    warn_of_diverged_seeds(sweep)
+def series_of(ranking: Ranking, facet: str | None = None) -> list[Series]:
+    """One for each row of the leaderboard. The labels leave out the key ``facet``, which the panel's title shows."""
+    if not ranking.grouping:
+        return _trials(ranking, facet)
+    warn_of_diverged_seeds(ranking)
     series = []
-    for row in sweep.board.rows:
+    for row in ranking.board.rows:
         members = [member for member in row.members if member.trial.is_sound]
-        count = sum(any(np.isfinite(m.curves[name].values).any() for name in sweep.criterion.metrics) for m in members)
+        count = sum(
+            any(np.isfinite(m.curves[name].values).any() for name in ranking.criterion.metrics) for m in members
+        )
         config = {key: value for key, value in row.config.items() if key != facet}
-        name = sweep.grouping.name(row.members[0].trial, config, facet != SWEEP) if facet else row.name
+        name = ranking.grouping.name(row.members[0].trial, config, facet != SWEEP) if facet else row.name
         counts = {"n": count, "failed": row.figures["failed"], "diverged": row.flags["diverged"]}
-        series.append(Series(spelt_out(name), members, True, counts, sweep.values_of(row).get(facet or "")))
+        series.append(Series(escape_controls(name), members, True, counts, ranking.values_of(row).get(facet or "")))
     return series
 
 
 def label_of(name: str, alike: Sequence[Series]) -> str:
-    """A legend's entry for series of one name, each in a panel of its own: how many seeds, and how many were lost."""
+    """A legend's entry, with the counts of seeds and of lost seeds. ``alike`` has its series in each panel."""
     lost = {fate: sum(series.counts[fate] for series in alike) for fate in ("failed", "diverged")}
     if not alike[0].is_mean:
         remarks = [fate if len(alike) == 1 else f"{count} {fate}" for fate, count in lost.items() if count]
@@ -84,17 +83,17 @@ def label_of(name: str, alike: Sequence[Series]) -> str:
     return f"{name} ({', '.join(remarks)})" if remarks else name
 
 
-def warn_of_diverged_seeds(sweep: Sweep) -> None:
+def warn_of_diverged_seeds(ranking: Ranking) -> None:
     """A mean's line is of the finite values only, so it looks healthy where a seed has gone NaN."""
-    for metric in sweep.criterion.metrics:
-        lost = [s.trial for s in sweep.scores if s.trial.is_sound and not np.isfinite(s.curves[metric].values).all()]
+    for metric in ranking.criterion.metrics:
+        lost = [s.trial for s in ranking.scores if s.trial.is_sound and not np.isfinite(s.curves[metric].values).all()]
         if lost:
             message = "The mean curves of %r leave out the NaN or infinite values of %s."
-            log.warning(message, metric, listed([sweep.short_names[trial.name] for trial in lost]))
+            log.warning(message, metric, listed([ranking.short_names[trial.name] for trial in lost]))
 
 
-def _trials(sweep: Sweep, facet: str | None) -> list[Series]:
-    scores, names = [row.members[0] for row in sweep.board.rows if row.members[0].trial.results], sweep.short_names
+def _trials(ranking: Ranking, facet: str | None) -> list[Series]:
+    scores, names = [row.members[0] for row in ranking.board.rows if row.members[0].trial.results], ranking.short_names
     if replaced := [names[score.trial.name] for score in scores if score.trial.status == REPLACED]:
         log.info("Not drawn, since Tune replaced them: %s.", listed(replaced))
     trials = [score.trial for score in scores if score.trial.status != REPLACED]
@@ -117,7 +116,7 @@ def _trials(sweep: Sweep, facet: str | None) -> list[Series]:
         else:
             text = f"{trial.sweep}: {config}" if has_sweeps else config
         counts = {"n": 1, "failed": int(not trial.is_sound), "diverged": int(trial.is_sound and score.diverged)}
-        series.append(Series(spelt_out(text), [score], False, counts, facets[trial]))
+        series.append(Series(escape_controls(text), [score], False, counts, facets[trial]))
     return series
 
 
@@ -130,33 +129,22 @@ def trial_line(curve: Curve, smooth: float = 0) -> Line:
     finite = np.isfinite(curve.values)
     steps, values, is_exploit = curve.steps[finite], curve.values[finite], np.diff(curve.exploits[finite]) > 0
     breaks = np.flatnonzero(is_exploit | (np.diff(steps) < 0)) + 1
-    values = smoothed(values, places_in_pieces(len(values), np.append(0, breaks)), smooth)
+    values = smoothed(values, breaks, smooth)
     return Line(steps, values, breaks, np.flatnonzero(is_exploit) + 1)
 
 
-def places_in_pieces(count: int, starts: NDArray[np.intp]) -> NDArray[np.intp]:
-    """
-    >>> places_in_pieces(5, np.array([0, 3])).tolist()
-    [0, 1, 2, 0, 1]
-    """
-    return np.arange(count) - starts.repeat(np.diff(starts, append=count))
-
-
-def smoothed(values: NDArray[np.float64], places: NDArray[np.intp], weight: float) -> NDArray[np.float64]:
+def smoothed(values: NDArray[np.float64], starts: NDArray[np.intp], weight: float) -> NDArray[np.float64]:
     """TensorBoard's moving average: exponential, and corrected so that it does not start from zero.
 
-    It starts again wherever a value's place in its piece is 0.
+    It begins anew at each of the indices in ``starts``.
     """
     if not (weight and values.size):
         return values
-    from scipy.linalg.blas import dtbsv
+    import pandas as pd
 
-    shares = ((1 - weight) / (1 - weight ** np.arange(1, places.max() + 2)))[places]
-    # Each average is its value's share, plus the rest of the average before. BLAS solves that as a banded system.
-    band = np.zeros((2, len(values)), order="F")
-    band[1, :-1] = shares[1:] - 1
-    halves = dtbsv(1, band, shares * values / 2, lower=True, diag=True)  # An overflow would reach the next piece.
-    return np.asarray(halves.clip(-_HALF_OF_MAX, _HALF_OF_MAX) * 2)
+    pieces = np.bincount(starts, minlength=len(values))[: len(values)].cumsum()
+    scale = 2.0 ** np.floor(np.log2(1 - weight) - 1)  # This keeps pandas' weighted sums of huge values finite.
+    return np.asarray(pd.Series(values * scale).groupby(pieces).ewm(alpha=1 - weight).mean() / scale)
 
 
 def mean_line(lines: Sequence[Line]) -> Line:
@@ -194,7 +182,7 @@ def table_of_means(group: Group, table_of: Callable[[TrialInfo], pa.Table], sele
         grid = np.union1d(grid, table_of(member)[STEP].to_numpy())
     moments: dict[str, Moments] = {}
     for table in map(table_of, group.members):
-        for name in metrics_to_sum_up(table, selection):
+        for name in metrics_to_average(table, selection):
             placed = on_grid(table[STEP].to_numpy(), floats_of(table[name]), grid)
             moments.setdefault(name, Moments(len(grid))).add(placed)
     if len(group.members) > 1 and moments and all(m.count.max() <= 1 for m in moments.values()):
@@ -209,6 +197,6 @@ def table_of_means(group: Group, table_of: Callable[[TrialInfo], pa.Table], sele
     return pa.table(columns)
 
 
-def metrics_to_sum_up(table: pa.Table, selection: Selection) -> list[str]:
+def metrics_to_average(table: pa.Table, selection: Selection) -> list[str]:
     """The numeric metrics, without Ray's bookkeeping unless that was asked for by name."""
     return [name for name in numeric_metrics(table) if name not in NOT_PLOTTED or selection.includes_by_name(name)]

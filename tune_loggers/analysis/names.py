@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import difflib
-import math
 import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tune_loggers.analysis.text import spelt_out
+from tune_loggers.analysis.text import counted, escape_controls, figure
 from tune_loggers.core.columns import CONFIG_PREFIX, is_metric
 from tune_loggers.core.names import NOT_PLOTTED, STEP_KEYS
 from tune_loggers.core.options import suggestion
 from tune_loggers.reading.statuses import STATUSES, Config, TrialInfo
 
-_MAX_NAMED = 5
 _SYNONYMS = {"reward": "return", "rewards": "return", "returns": "return", "acc": "accuracy", "length": "len"}
 _TIMING = re.compile(r"time|perf|throughput|_ms\b|duration")
 _HEADLINES = {"return", "loss", "accuracy", "score", "error"}
@@ -28,29 +26,11 @@ def label(config: Config, keys: Sequence[str]) -> str:
     'lr=0.0123457, net=big'
     """
     pairs = (f"{key.removeprefix(CONFIG_PREFIX)}={figure(config[key])}" for key in keys if key in config)
-    return spelt_out(", ".join(pairs))
-
-
-def figure(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
-
-
-def with_precision(value: float, uncertainty: float, digits: int = 2) -> str:
-    """Rounded to where the uncertainty has so many digits.
-
-    >>> with_precision(1234.567, 41.2), with_precision(0.912345, 0.0031), with_precision(2.5e-7, 1.2e-8)
-    ('1235', '0.9123', '2.50e-07')
-    """
-    if not (math.isfinite(value) and 0 < uncertainty < math.inf):
-        return f"{value:.4g}"
-    uncertainty = float(f"{uncertainty:.{digits}g}")
-    size = math.floor(math.log10(max(abs(value), uncertainty)))
-    decimals = min(digits - 1 - math.floor(math.log10(uncertainty)), 9 - size)
-    return f"{value:.{max(decimals, 0)}f}" if -4 <= size < 9 else f"{value:.{decimals + size}e}"
+    return escape_controls(", ".join(pairs))
 
 
 def domain_text(domain: dict[str, Any]) -> str:
-    """One key's part of a search space.
+    """How one key was searched, in words.
 
     >>> domain_text({"kind": "loguniform", "low": 1e-4, "high": 0.1})
     'loguniform 0.0001 to 0.1'
@@ -60,21 +40,6 @@ def domain_text(domain: dict[str, Any]) -> str:
     bounds = f" {figure(domain['low'])} to {figure(domain['high'])}" if "low" in domain else ""
     steps = f" in steps of {figure(domain['q'])}" if domain.get("q") else ""
     return f"{'log' if domain.get('log') else ''}{domain['kind']}{bounds}{steps}"
-
-
-def in_words(parts: Sequence[str]) -> str:
-    """Such as "a, b and c"."""
-    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(names: Sequence[str]) -> str:
-    """The first few."""
-    more = len(names) - _MAX_NAMED
-    return spelt_out(", ".join(names[:_MAX_NAMED])) + (f" and {more:,} more" if more > 0 else "")
 
 
 def status_counts(trials: Iterable[TrialInfo]) -> str:
@@ -88,7 +53,7 @@ def totals(trials: Sequence[TrialInfo]) -> str:
 
 
 def short_names(trials: Sequence[TrialInfo]) -> dict[str, str]:
-    """By full name. Ray's long directory names become the trial ids in them, wherever that leaves them distinct."""
+    """A short name for each full name. Ray's long directory names become trial ids, where those are distinct."""
     short = {}
     for trial in trials:
         above, own = posixpath.split(trial.name)
@@ -99,12 +64,27 @@ def short_names(trials: Sequence[TrialInfo]) -> dict[str, str]:
     return {name: text if uses[text] == 1 else name for name, text in short.items()}
 
 
+def goes_by(trial: TrialInfo, name: str) -> bool:
+    """Whether some table may show this name for the trial, or for the row that combines it with its other seeds."""
+    if name in names_of(trial):
+        return True
+    parts = name.removeprefix(f"{trial.sweep}: ").removesuffix(f" ({trial.part})").split(", ")
+    return "=" in name and set(parts) <= set(label(trial.first_config, list(trial.first_config)).split(", "))
+
+
+def names_of(trial: TrialInfo) -> list[str]:
+    """Its path below the one that was given, its directory and its id, and the short forms of `short_names`."""
+    own = [posixpath.basename(str(trial.folder)), *filter(None, [trial.trial_id])]
+    in_a_sweep = [posixpath.join(above, own[-1]) for above in (posixpath.dirname(trial.name), trial.sweep)]
+    return list(dict.fromkeys([trial.name, *own, *in_a_sweep]))
+
+
 def _words(name: str) -> list[str]:
     return [_SYNONYMS.get(word, word) for word in re.findall(r"[^\W_]+", name.lower())]
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Whether a column tells how the run went along, rather than how well it did."""
+    """Whether a column is a counter or a timer, and so says nothing about how well the trial did."""
     return name in NOT_PLOTTED or name in STEP_KEYS or bool(_TIMING.search(name))
 
 

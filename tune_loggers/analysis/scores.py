@@ -1,11 +1,11 @@
-"""How each trial did by a metric: its curve, its score, and the checkpoints that may stand for it."""
+"""How each trial did by a metric: its curve, its score, and the checkpoints that go with that score."""
 
 from __future__ import annotations
 
 import math
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.names import figure
 from tune_loggers.analysis.statistics import on_grid
+from tune_loggers.analysis.text import figure
 from tune_loggers.core.columns import MIXED, STEP, floats_of, has_column, may_hold_numbers, value_at, values_of
 from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.checkpoints import Candidates, candidates, exploit_rows, saved_checkpoints
-from tune_loggers.reading.statuses import Config, TrialInfo, config_at
+from tune_loggers.reading.statuses import Config, TrialInfo, config_at, nested
 from tune_loggers.reading.trial import Trial
 
 Direction = Literal["min", "max"]
@@ -26,7 +26,7 @@ Metrics = str | Iterable[str]
 Modes = Direction | Iterable[Direction]
 
 _RANK_BY = re.compile(r"best|auc|last(:[1-9]\d*)?|reach:[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-# What people log for a metric beside their HParams, since TensorBoard shows no column for it otherwise.
+# People log one of these at step 0 beside their HParams, only so that TensorBoard shows a column for the metric.
 _PLACEHOLDERS = (0, -1)
 
 
@@ -36,7 +36,7 @@ class Curve:
 
     steps: NDArray[Any] = field(default_factory=lambda: np.empty(0, np.int64))
     values: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
-    #: For each point, how many exploits came before it. Points are joined only while this stays the same.
+    #: For each point, how many PBT exploits came before it. A line is broken wherever this changes.
     exploits: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
 
     def until(self, step: float) -> Curve:
@@ -50,15 +50,16 @@ class Curve:
 class TrialScore:
     """How one trial did by a `Criterion`. Values are exact, and None where the trial has none.
 
-    The *deciding row* is the best one, or the one that the ranking goes by: the last, or the first to reach a value.
+    The *deciding row* is the one that the ranking goes by: the best, the last, or the first to reach a value.
     """
 
     trial: TrialInfo
     curves: dict[str, Curve]
-    #: At the deciding row.
+    #: The config at the deciding row.
     config: Config
     #: What the trial is ranked by.
     value: Any = None
+    #: The step of the deciding row.
     step: float | None = None
     best: Any = None
     best_step: float | None = None
@@ -71,6 +72,11 @@ class TrialScore:
     length: float = 0
     step_key: str | None = None
     has_exploits: bool = False
+
+    @property
+    def nested_config(self) -> dict[str, Any]:
+        """As it was given to training. Under PBT it changes, so there it is the one at the deciding row."""
+        return self.trial.nested_config if self.trial.config == self.trial.first_config else nested(self.config)
 
     @property
     def is_ranked(self) -> bool:
@@ -97,14 +103,14 @@ class Criterion:
             choices = "'best', 'last', the mean of the last N as in 'last:5', 'auc', or 'reach:VALUE'"
             raise ValueError(f"Rank by {choices}, not {rank_by!r}.")
         self.metrics, self.metric = list(dict.fromkeys(metrics)), metrics[0]
-        #: Of the first metric alone, or of each.
+        #: By metric. Either the first metric alone has one, or each has.
         self.modes: dict[str, Direction] = dict(zip(metrics, modes, strict=False))
         self.mode = self.modes.get(self.metric)
         self.kind, _, argument = (rank_by if self.mode else "last").partition(":")
         self._window = int(argument or 1) if self.kind == "last" else 1
         self._target = float(argument) if self.kind == "reach" else math.nan
         self.column = f"last_{self._window}" if self._window > 1 else self.kind
-        #: The first and last step that an ``auc`` is of.
+        #: The first and last of the steps that an ``auc`` averages over.
         self.shared_steps: tuple[float, float] | None = None
 
     def __str__(self) -> str:
@@ -123,21 +129,17 @@ class Criterion:
 
     @property
     def sign(self) -> int:
-        """A trial's value times this is the lower, the better the trial is."""
+        """Multiplying a trial's value by this gives a cost: the lower, the better."""
         return 1 if self.mode == "min" or self.kind == "reach" else -1
 
-    def score(self, info: TrialInfo, trial: Trial | None, also: Sequence[str] = ()) -> TrialScore:
-        """``also`` names further metrics whose curves to keep. An ``auc`` is left to `set_aucs`."""
-        score = TrialScore(info, {name: Curve() for name in [*self.metrics, *also]}, info.first_config)
+    def score(self, info: TrialInfo, trial: Trial | None) -> TrialScore:
+        """An ``auc`` depends on the other trials, so `set_aucs` fills it in later."""
+        score = TrialScore(info, {name: Curve() for name in self.metrics}, info.first_config)
         if trial is None:
             return score
-        table, exploits = trial.table, exploit_rows(trial)
-        steps, rows = trial.steps.copy(), {name: measured_rows(trial, name) for name in score.curves}
-        counts = np.searchsorted(exploits, np.arange(len(steps)), "right").astype(np.int32)
-        for name, at in rows.items():
-            if at.size:  # Each array is a copy, since a view would keep the whole table in memory.
-                whole = Curve(steps, _floats(table[name]).copy(), counts)
-                score.curves[name] = whole if at.size == len(steps) else whole.only(at)
+        table, exploits, steps = trial.table, exploit_rows(trial), trial.steps
+        rows = {name: measured_rows(trial, name) for name in self.metrics}
+        score.curves = curves_of(trial, rows)
         score.length, score.step_key, score.has_exploits = steps.max().item(), trial.step_key, bool(exploits.size)
         if not rows[self.metric].size or info.status == REPLACED:
             return score
@@ -148,7 +150,8 @@ class Criterion:
         score.checkpoints = self._checkpoints(trial, row, rows[self.metric])
         if len(self.metrics) == 1:
             return score
-        # The others must be of the same weights: since the last exploit, and before the next or a later value.
+        # A further metric must have been measured on the same weights. So look only between the exploits around the
+        # deciding row, and before the first metric's next value.
         start = exploits[exploits <= row].max(initial=0)
         end = min(later[later > row].min(initial=len(steps)) for later in (exploits, rows[self.metric]))
         for name in self.metrics[1:]:
@@ -197,7 +200,7 @@ class Criterion:
         return np.asarray(reaches & np.isfinite(curve.values))
 
     def set_aucs(self, scores: Sequence[TrialScore]) -> None:
-        """The steps are those that all share, but a trial that failed or diverged does not shorten them."""
+        """Average each curve over the steps that all share. A trial that failed or diverged does not shorten those."""
         valued = [score for score in scores if score.best is not None]
         healthy = [score for score in valued if score.trial.is_sound and not score.diverged] or valued
         curves = [score.curves[self.metric] for score in healthy]
@@ -212,7 +215,7 @@ class Criterion:
             score.value = self.value_of(score.curves[self.metric])
 
     def _checkpoints(self, trial: Trial, row: int, measured: NDArray[np.intp]) -> Candidates:
-        """The best-scoring first, and then those at or before the deciding row whose own score is not known."""
+        """The trial's checkpoints, the best-scoring first. Those without a score follow, if saved by ``row``."""
         column, steps = trial.table[self.metric], trial.steps
         scored, diverged = {}, set()
         for saved_row, checkpoint in saved_checkpoints(trial):
@@ -230,6 +233,17 @@ class Criterion:
         return nearest._replace(saved=saved)
 
 
+def curves_of(trial: Trial, rows: Mapping[str, NDArray[np.intp]]) -> dict[str, Curve]:
+    """``rows`` has the `measured_rows` of each metric. The arrays are copies: a view would keep the table in memory."""
+    steps, curves = trial.steps.copy(), {name: Curve() for name in rows}
+    exploits = np.searchsorted(exploit_rows(trial), np.arange(len(steps)), "right").astype(np.int32)
+    for name, at in rows.items():
+        if at.size:
+            whole = Curve(steps, _floats(trial.table[name]).copy(), exploits)
+            curves[name] = whole if at.size == len(steps) else whole.only(at)
+    return curves
+
+
 def has_diverged(values: NDArray[np.float64], mode: Direction | None) -> bool:
     """Whether a curve ends in NaN or infinity, or ever had the infinity that would beat every real value."""
     unbeatable = {"min": -math.inf, "max": math.inf, None: math.nan}[mode]
@@ -237,7 +251,7 @@ def has_diverged(values: NDArray[np.float64], mode: Direction | None) -> bool:
 
 
 def measured_rows(trial: Trial, name: str) -> NDArray[np.intp]:
-    """The rows in which a metric was measured, and not only filled in."""
+    """The rows in which a metric was measured. Placeholders and repeats of an earlier evaluation are left out."""
     if not (has_column(trial.table, name) and may_hold_numbers((column := trial.table[name]).type)):
         return np.empty(0, np.intp)
     if column.type == MIXED:
@@ -259,10 +273,10 @@ def measured_rows(trial: Trial, name: str) -> NDArray[np.intp]:
 
 
 def _is_fresh(values: NDArray[np.float64], interval: Any) -> NDArray[np.bool_]:
-    """RLlib repeats an evaluation's results until the next. Equal values an ``interval`` apart are two evaluations."""
+    """Which values are new. RLlib repeats an evaluation's results until the next one, ``interval`` rows later."""
     starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
     if type(interval) is not int or interval < 1:
-        # The first stretch may have begun before the log did, and the last may be unfinished.
+        # Infer it from the shortest run of equal values. The first and the last run may be incomplete.
         lengths = np.diff(starts)[np.isfinite(values[starts[:-1]])]
         interval = (lengths[1:] if len(lengths) > 1 else lengths).min(initial=len(values))
     rows = np.arange(len(values))
@@ -284,7 +298,7 @@ def _mean_between(curve: Curve, first: float, last: float) -> float:
 
 
 def _floats(column: Any) -> NDArray[np.float64]:
-    """An integer beyond the range of floats is still finite."""
+    """An integer beyond the range of floats becomes the largest float, so that it does not count as divergence."""
     floats = floats_of(column)
     if column.type == MIXED:
         is_integer = [isinstance(value, int) for value in values_of(column)]

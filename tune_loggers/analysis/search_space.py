@@ -1,4 +1,4 @@
-"""What a sweep searched: as it was recorded, or else as its configs show."""
+"""Search spaces: the one that a sweep recorded or that its configs imply, and one as Python source."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tune_loggers.analysis.importance import is_log_scaled, is_numeric
-from tune_loggers.analysis.names import listed
 from tune_loggers.analysis.seeds import identity, in_order, is_seed
+from tune_loggers.analysis.text import listed
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.reading.description import inexact_keys_in, search_space_in
 from tune_loggers.reading.statuses import TrialInfo
@@ -31,7 +31,7 @@ class SearchSpace(NamedTuple):
 
 
 def search_space_of(trials: Sequence[TrialInfo], repeats: set[str]) -> SearchSpace:
-    """The recorded one counts if all trials had the same. ``repeats`` are config columns that are combined over."""
+    """The recorded space, if all trials have the same one. ``repeats`` are config columns that are combined over."""
     spaces = {json.dumps(search_space_in(trial.record)) for trial in trials} - {"null"}
     recorded: dict[str, Domain] = json.loads(spaces.pop()) if len(spaces) == 1 else {}
     configs = [config for trial in trials if (config := trial.nested_config)]
@@ -54,8 +54,8 @@ def search_space_of(trials: Sequence[TrialInfo], repeats: set[str]) -> SearchSpa
     if len(inferred) == len(choices) and len(combinations) == math.prod(len(domains[key]["values"]) for key in choices):
         domains |= {key: domains[key] | {"kind": "grid"} for key in choices}
     doubts = {
-        "These are drawn as the trials' values suggest, since no file has how they were": inferred,
-        "These are left out, since each trial had a text of its own": own_texts,
+        "No file says how these were sampled, so that is inferred from the trials' values": inferred,
+        "These are left out, since every trial had a different text": own_texts,
         "Put these back by hand, since the logs have only their names or plain forms": inexact_keys_in(
             trials[0].record
         ),
@@ -102,10 +102,44 @@ def comparable(value: Any) -> Any:
 
 
 def _merged(configs: Sequence[dict[str, Any]], left_out: Container[str] = (), above: str = "") -> dict[str, Any]:
-    """The first one's values, and the keys that only others have."""
+    """One config with the keys of all. Each has its value from the first config that has the key."""
     merged = {}
     for name in dict.fromkeys(name for config in configs for name in config if above + name not in left_out):
         values = [config[name] for config in configs if name in config]
         inner = [value for value in values if isinstance(value, dict)]
         merged[name] = _merged(inner, left_out, f"{above}{name}/") if isinstance(values[0], dict) else values[0]
     return merged
+
+
+def param_space_source(space: dict[str, Domain], config: dict[str, Any]) -> str:
+    """A Python expression for Tune's ``param_space``. Users' keys and values go into it only as literals."""
+
+    def source(value: Any, key: str | None, indent: str) -> str:
+        if key in space:
+            return _domain_source(space[key])
+        if not (value and isinstance(value, (dict, list))):
+            return _literal(value)
+        above = "" if key is None else f"{key}/"
+        if isinstance(value, list):
+            return f"[{', '.join(source(item, f'{above}{at}', indent) for at, item in enumerate(value))}]"
+        inner = indent + "    "
+        items = (f"{inner}{name!r}: {source(item, above + name, inner)},\n" for name, item in value.items())
+        return f"{{\n{''.join(items)}{indent}}}"
+
+    return source(config, None, "")
+
+
+def _domain_source(domain: Domain) -> str:
+    if "values" in domain:
+        return f"tune.{'grid_search' if domain['kind'] == 'grid' else 'choice'}({_literal(domain['values'])})"
+    kind = "uniform" if domain["kind"] == "uniform" else "loguniform" if domain["kind"] == "loguniform" else "randint"
+    name = ("q" if domain.get("q") else "") + ("log" if domain.get("log") else "") + kind
+    return f"tune.{name}({', '.join(_literal(domain[field]) for field in ('low', 'high', 'q') if field in domain)})"
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{name!r}: {_literal(item)}' for name, item in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)

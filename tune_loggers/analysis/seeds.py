@@ -7,9 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from tune_loggers.analysis.names import counted, label, listed
+from tune_loggers.analysis.names import label
+from tune_loggers.analysis.text import counted, listed
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
@@ -17,7 +18,8 @@ from tune_loggers.core.values import unused_name
 from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.statuses import Config, TrialInfo
 
-Over = str | Iterable[str] | None
+#: One config key, or several.
+Keys = str | Iterable[str] | None
 
 SWEEP = "sweep"
 # What Ray's Repeater numbers a config's repeats with.
@@ -27,8 +29,19 @@ _SEED_KEY = re.compile(r"[/_.-](seed|seeds|random_state)$|/seed_|/__trial_index_
 _KERAS_RUNS = {"train", "validation"}
 
 
+class Combining(NamedTuple):
+    """The options of `Sweep` that say which trials to combine."""
+
+    over: Sequence[str] = ()
+    by: str | None = None
+
+
+def as_keys(keys: Keys) -> list[str]:
+    return [keys] if isinstance(keys, str) else list(keys or ())
+
+
 def identity(value: Any) -> Any:
-    """Equal for 1 and 1.0, and for two NaNs, but not for 1 and True."""
+    """A key for comparing config values: equal for 1 and 1.0, and for two NaNs, but not for 1 and True."""
     return repr(value) if isinstance(value, bool) or value != value else (value,)  # noqa: PLR0124
 
 
@@ -53,7 +66,7 @@ def is_seed(key: str) -> bool:
 
 
 class ShownKeys:
-    """The config keys that tell trials apart. Sweeps that have little in common each go by their own."""
+    """The config keys that tell trials apart. Sweeps that share under half their keys each get a list of their own."""
 
     def __init__(self, trials: Sequence[TrialInfo], configs: Sequence[Config]) -> None:
         by_sweep: dict[str, list[tuple[TrialInfo, Config]]] = defaultdict(list)
@@ -72,7 +85,7 @@ class ShownKeys:
 
 
 def _differing_keys(pairs: Sequence[tuple[TrialInfo, Config]]) -> list[str]:
-    """A key that only a trial without results lacks is no difference."""
+    """The keys that vary. One that is only missing from trials without results does not count as varying."""
     configs = [config for _, config in pairs]
     whole = set(varying_keys([config for trial, config in pairs if trial.results]))
     return [key for key in varying_keys(configs) if key in whole or _differs_where_known(key, configs)]
@@ -88,25 +101,26 @@ class Group:
 
     name: str
     config: Config
-    #: Failed ones too.
+    #: Including the failed ones.
     members: list[TrialInfo]
     #: None unless the sweeps are kept apart.
     sweep: str | None
 
 
 class Grouping:
-    """What ``over`` and ``by`` make of some trials. It is false if nothing is to be combined."""
+    """Puts the trials that are seeds of one config into a group. It is false if nothing is to be combined."""
 
-    def __init__(self, trials: Sequence[TrialInfo], over: Over, by: str | None = None) -> None:
+    def __init__(self, trials: Sequence[TrialInfo], combining: Combining) -> None:
+        over, by = combining
         if by not in (None, SWEEP):
             raise ValueError(f"'by' must be 'sweep', not {by!r}.")
         self._trials = [trial for trial in trials if trial.status != REPLACED]
         self._started = [trial for trial in self._trials if trial.results]
         self._by = by
         #: The config columns that are combined over, and ``trial`` or ``sweep`` where no config has such a key.
-        self.keys = _keys([over] if isinstance(over, str) else list(over or ()), trials)
+        self.keys = _keys(over, trials)
         self._seed_keys = [key for key in self.keys if key.startswith(CONFIG_PREFIX)]
-        #: Those, and the keys that only repeat one of them.
+        #: Those keys, and the ones that only copy one of them.
         self.ignored = {*self.keys, *self._copies(self._seed_keys)}
         #: What is doubtful about the `groups`.
         self.caveats: list[str] = []
@@ -143,7 +157,7 @@ class Grouping:
         for trial, config in sorted(rest.items(), key=lambda item: not item[0].results):
             sweep = trial.sweep if self._is_apart else None
             same = (sweep, trial.part, *(identity(config.get(key)) for key in keys))
-            if same not in groups and config and not trial.results:  # It lacks the keys that only results bring.
+            if same not in groups and config and not trial.results:  # It lacks the keys that RLlib adds later.
                 fits = (at for at, group in groups.items() if at[:2] == same[:2] and _agrees(config, group.config))
                 same = next(fits, same)
             if same not in groups:
@@ -154,7 +168,7 @@ class Grouping:
         return list(groups.values())
 
     def name(self, trial: TrialInfo, config: Config, names_sweep: bool = True) -> str:
-        """That of one of the `groups`, from a member and as much of its config as is to be shown."""
+        """A group's name, from one of its trials and the part of its config that is to be shown."""
         name = (self._shown.label(trial, config) or "all trials") + (f" ({trial.part})" if trial.part else "")
         return (
             f"{trial.sweep}: {name}" if names_sweep and (self._is_apart or self._shown.are_sweeps_unrelated) else name
@@ -197,7 +211,7 @@ class Grouping:
             self._doubt(f"No two trials differ only in the seed, so none were combined{advice}.")
 
     def _follows_the_seed(self, key: str) -> bool:
-        """Whether the key's value tells the seed. So does any number that was drawn anew for each trial."""
+        """Whether the key's value determines the seed, as an output directory may. A sampled number does not count."""
         values = [trial.first_config.get(key) for trial in self._started]
         pairs = {(identity(value), self.seed_of(trial)) for value, trial in zip(values, self._started, strict=True)}
         is_drawn = len(pairs) == len(values) and not all(isinstance(value, str) for value in values)

@@ -25,11 +25,11 @@ from tune_loggers.analysis.importance import (
     samples_of,
 )
 from tune_loggers.analysis.leaderboard import sample_of
-from tune_loggers.analysis.names import counted, figure, in_words, listed
+from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.search_space import Domain, comparable, search_space_of, value_at
 from tune_loggers.analysis.seeds import identity, is_seed
 from tune_loggers.analysis.statistics import LEVEL, Sample, compare
-from tune_loggers.analysis.sweep import Sweep
+from tune_loggers.analysis.text import counted, figure, in_words, listed
 from tune_loggers.core.columns import CONFIG_PREFIX
 
 WIDEN, NARROW, KEEP = "widen", "narrow", "keep"
@@ -61,29 +61,29 @@ class Suggestion:
     caveats: list[str]
 
 
-def suggest(sweep: Sweep) -> Suggestion:
-    tried = [s for s in sweep.scores if is_lost(s) or (s.trial.is_sound and s.value is not None)]
-    ranking = [member for row in sweep.board.rows for member in row.members]
-    if len({score.trial.sweep for score in ranking}) > 1 and sweep.board.keys.are_sweeps_unrelated:
+def suggest(ranking: Ranking) -> Suggestion:
+    tried = [s for s in ranking.scores if is_lost(s) or (s.trial.is_sound and s.value is not None)]
+    members = [member for row in ranking.board.rows for member in row.members]
+    if len({score.trial.sweep for score in members}) > 1 and ranking.board.keys.are_sweeps_unrelated:
         raise ValueError("These sweeps have little in common; give the path of one.")
-    space, config, caveats = search_space_of([score.trial for score in ranking], sweep.grouping.ignored)
-    seeds = [key for key in space if is_seed(CONFIG_PREFIX + key) or CONFIG_PREFIX + key in sweep.grouping.ignored]
+    space, config, caveats = search_space_of([score.trial for score in members], ranking.grouping.ignored)
+    seeds = [key for key in space if is_seed(CONFIG_PREFIX + key) or CONFIG_PREFIX + key in ranking.grouping.ignored]
     searched = {key: domain for key, domain in space.items() if key not in seeds}
     configs = [score.trial.nested_config for score in tried]
     columns = {key: [comparable(value_at(own, key)) for own in configs] for key in searched}
-    costs = [math.inf if is_lost(s) else sweep.criterion.sign * sample_of([s.value]).mean for s in tried]
+    costs = [math.inf if is_lost(s) else ranking.criterion.sign * sample_of([s.value]).mean for s in tried]
     needed, count = max(_MIN_TRIALS, _TRIALS_PER_PARAMETER * len(searched)), len(samples_of(columns, len(tried)))
     if not searched:
         advice, verdict = [], "No parameter was searched, so there is nothing to suggest."
-    elif any(score.has_exploits for score in sweep.scores):
+    elif any(score.has_exploits for score in ranking.scores):
         advice = [Advice(key, KEEP, domain, "Under PBT, no trial kept one value.") for key, domain in searched.items()]
         verdict = "Keep the space: under PBT the trials share their weights, so they say nothing about the ranges."
     elif count < needed:
         advice = [Advice(key, KEEP, domain, "There are too few trials to say.") for key, domain in searched.items()]
         unit = "trial" if count == len(tried) else "config"
-        verdict = f"Keep the space: {counted(count, unit)} with a value are too few, and advice takes {needed}."
+        verdict = f"Keep the space: {counted(count, unit)} with a value are too few; advice needs at least {needed}."
     else:
-        ranks = ranks_by_task(np.array(costs), tried, sweep.grouping)
+        ranks = ranks_by_task(np.array(costs), tried, ranking.grouping)
         advice = advise(searched, columns, ranks, find_causes(columns, tried), [is_lost(s) for s in tried])
         changes = {action: [one.parameter for one in advice if one.action == action] for action in (WIDEN, NARROW)}
         verdict = "; ".join(f"{action} {in_words(keys)}" for action, keys in changes.items() if keys)
@@ -96,7 +96,7 @@ def suggest(sweep: Sweep) -> Suggestion:
 def advise(
     space: dict[str, Domain], columns: Columns, costs: Matrix, causes: Sequence[Cause], is_lost: Sequence[bool]
 ) -> list[Advice]:
-    """``costs`` has each trial's value, the lower the better. Only evident parameters change, and the ``causes``."""
+    """``costs`` has each trial's value, the lower the better. A parameter changes only if it is evident or a cause."""
     kept = [
         at for at, lost in enumerate(is_lost) if not (lost or any(c.covers(columns[c.parameter][at]) for c in causes))
     ]
@@ -128,7 +128,7 @@ def advise(
 
 
 def _effects(inputs: dict[str, Matrix], results: Matrix) -> dict[str, Matrix]:
-    """For each parameter, the results less what an additive model puts down to the others."""
+    """For each parameter, the results minus the other parameters' effects, as an additive model estimates them."""
     bases = {key: _basis(own[:, 0]) if own.shape[1] == 1 else own for key, own in inputs.items()}
     if not bases:
         return {}
@@ -139,12 +139,12 @@ def _effects(inputs: dict[str, Matrix], results: Matrix) -> dict[str, Matrix]:
 
 
 def _basis(positions: Matrix) -> Matrix:
-    """Of curves that can have one peak, and be lopsided. The positions are from -1 to 1."""
+    """A basis of cubic curves, which can fit one lopsided optimum. The positions are from -1 to 1."""
     return np.asarray(np.polynomial.legendre.legvander(positions, 3)[:, 1:], float)
 
 
 def _without_lost_region(domain: Domain, causes: Sequence[Cause], healthy: Sequence[Any]) -> Domain:
-    """A range then ends at the furthest value that a healthy trial had."""
+    """The domain without the values that lose trials. A range ends at the furthest value of a healthy trial."""
     numbers = [value for value in healthy if type(value) in (int, float)]
     for cause in causes:
         if "values" in domain:
@@ -194,14 +194,17 @@ def _for_a_range(
     if not any(widens):
         low, high = max(low, old[0]), min(high, old[1])
     if [low, high] == old or low >= high:
-        return KEEP, domain, "It matters, but the range cannot be drawn more closely."
+        return KEEP, domain, "It matters, but the results do not support a narrower range."
     reason = f"{bounded}; trials far from it" if bounded else f"Trials outside {figure(low)} to {figure(high)}"
     reason = f"The best trials lie at the {end_name} end of the range." if any(widens) else f"{reason} did worse."
     return WIDEN if any(widens) else NARROW, domain | {"low": low, "high": high + is_whole}, reason
 
 
 def _good_region(positions: Matrix, effect: Matrix) -> tuple[list[float], float]:
-    """From 0 to 1: the part of a range that has the best trials and every plausible peak, and the likeliest peak."""
+    """The part of a range that holds the best trials and every plausible optimum, and the likeliest optimum.
+
+    All are positions in the range, from 0 to 1.
+    """
     grid, random = np.linspace(0, 1, 101), np.random.default_rng(0)
     design, on_grid = (np.column_stack([np.ones(len(at)), _basis(2 * at - 1)]) for at in (positions, grid))
     seen = (positions.min() - _EDGE <= grid) & (grid <= positions.max() + _EDGE)
@@ -217,7 +220,7 @@ def _good_region(positions: Matrix, effect: Matrix) -> tuple[list[float], float]
 
 
 def _rounded(ends: Sequence[float], side: int, step: float | None, is_log: bool, limits: Sequence[float]) -> float:
-    """One end of a range, moved outwards to a multiple of ``step``, or else to two telling digits."""
+    """One end of a range, moved outwards to a multiple of ``step``, or else to two significant digits."""
     size = ends[side] if is_log and ends[1] > 2 * ends[0] else min(ends[1] - ends[0], abs(ends[side]) or math.inf)
     unit = step or 10.0 ** (math.floor(math.log10(size or 1)) - 1)
     multiple = (math.ceil if side else math.floor)(round(ends[side] / unit, 9))
@@ -236,19 +239,22 @@ def _for_choices(
     is_worse = [test.difference < 0 and test.p_value < LEVEL / max(len(choices) - 1, 1) for test in tests]
     kept = [one for one, worse in zip(choices, is_worse, strict=True) if not worse]
     dropped = listed([figure(one) for one, worse in zip(choices, is_worse, strict=True) if worse])
-    reason = f"{dropped} did clearly worse than {figure(choices[best])}." if dropped else ""
+    others = "value ({}) did" if sum(is_worse) == 1 else "values ({}) did"
+    reason = f"The other {others.format(dropped)} clearly worse than {figure(choices[best])}." if dropped else ""
     if dropped and (beyond := _next_value(key, choices, choices[best], causes)) is not None:
-        reason = f"The best value, {figure(choices[best])}, is at an end. {reason}"
+        reason = f"Add {figure(beyond)}, since the best value, {figure(choices[best])}, is at an end. {reason}"
         return WIDEN, domain | {"values": sorted([*kept, beyond])}, reason
     return (
         NARROW if dropped else KEEP,
         domain | {"values": kept},
-        reason or "It matters, but no value is clearly worse.",
+        f"Keep only {listed(list(map(figure, kept)))}. {reason}"
+        if dropped
+        else "It matters, but no value is clearly worse.",
     )
 
 
 def _next_value(key: str, choices: Sequence[Any], best: Any, causes: Sequence[Cause]) -> float | None:
-    """What continues the numbers past the ``best``, if that is the lowest or the highest."""
+    """The next number beyond ``best``, if that is the lowest or the highest of the choices."""
     if not all(type(one) in (int, float) and math.isfinite(one) for one in choices) or min(choices) < best < max(
         choices
     ):

@@ -1,21 +1,25 @@
-"""Go through every trial under a path, with or without results. Each answer starts here."""
+"""Read the trials under a path once, with or without results, and score them. Every answer starts here."""
 
 from __future__ import annotations
 
 import os
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from copy import copy
+from functools import cached_property
+from itertools import islice
+from typing import Any
 
-from tune_loggers.analysis.goals import choices_of, criterion_for
-from tune_loggers.analysis.names import counted, listed, metric_suggestion, prominence, short_names
+from tune_loggers.analysis.names import goes_by, metric_suggestion, names_of, prominence, short_names
 from tune_loggers.analysis.scores import Criterion, Metrics, Modes, TrialScore
+from tune_loggers.analysis.text import counted, listed
 from tune_loggers.analysis.where import Filter, Where
-from tune_loggers.core.columns import STEP, Wanted, everything, nothing, numeric_metrics
+from tune_loggers.core.columns import STEP, Wanted, everything, is_metric, nothing, numeric_metrics
+from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
-from tune_loggers.reading.checkpoints import CHECKPOINT_COLUMN
+from tune_loggers.reading.checkpoints import CHECKPOINT_COLUMN, Candidates, candidates
 from tune_loggers.reading.description import Goal, goal_in
 from tune_loggers.reading.experiment import flat_config
 from tune_loggers.reading.reader import Reader
@@ -26,178 +30,201 @@ from tune_loggers.reading.trial import Trial
 from tune_loggers.storage.location import locate
 from tune_loggers.storage.paths import local_path
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
 _MAX_ERRORS_NAMED = 10
-_GOALS_SAMPLED = 32
 
-
-class Found(NamedTuple):
-    info: TrialInfo
-    #: None for a trial without results.
-    trial: Trial | None
-    #: None unless there is a criterion.
-    score: TrialScore | None
+#: A trial's description, and its results if it has any.
+_Described = tuple[TrialInfo, Trial | None]
 
 
 class TrialReader:
-    """Iterate over it inside a ``with`` block, whose end says what the files lacked.
+    """Keeps each trial's description and score, but not its other columns, so that any sweep fits in memory.
 
-    ``columns`` tells which columns to read besides the metrics, and ``curves`` which to keep in the scores too. Under
-    ``may_be_empty``, it is an answer and not a mistake if no trial meets the conditions. ``goal`` says whether
-    the recorded one fills in ``metric`` and ``mode``, and whether it is a mistake if they are still open then. The
-    other arguments are those of the public functions.
+    The arguments are those of `Sweep`. ``file_options`` has the ones that are for `Reader`.
     """
 
     def __init__(
         self,
         path: Paths,
-        metric: Metrics | None = None,
-        mode: Modes | None = None,
-        *,
-        goal: Literal["required", "optional", "unused"] = "unused",
-        rank_by: str = "best",
-        at: float | None = None,
-        columns: Wanted = nothing,
-        curves: Wanted = nothing,
-        where: Where = None,
-        all_rows: bool = False,
-        step_key: str | None = None,
-        wall_time: bool = False,
-        filesystem: Any = None,
-        strict: bool = False,
-        progress: bool = False,
-        may_be_empty: bool = False,
+        metric: Metrics | None,
+        mode: Modes | None,
+        rank_by: str,
+        at: float | None,
+        where: Where,
+        strict: bool,
+        progress: bool,
+        file_options: Mapping[str, Any],
     ) -> None:
-        def is_wanted(name: str) -> bool:
-            is_needed = name in STATUS_COLUMNS or name == CHECKPOINT_COLUMN or self.filter.needs(name)
-            return is_needed or name in self.metrics or columns(name) or curves(name)
-
         if at is not None and (isinstance(at, (bool, str)) or not at >= 0):
             raise ValueError(f"'at' must be a step, such as 1000, not {at!r}.")
-        self.paths, self.at, self.step_key, self.filesystem = as_list(path), at, step_key, filesystem
-        self.filter = Filter(where)
-        options: dict[str, Any] = {"step_key": step_key, "wall_time": wall_time, "filesystem": filesystem}
-        self.files = Reader(self.paths, all_rows=all_rows, columns=is_wanted, **options)
-        self._roots = [_root(given, filesystem) for given in self.paths]
+        self.paths, self.at, self.strict, self.progress = as_list(path), at, strict, progress
+        self.file_options, self.filter = file_options, Filter(where)
+        #: Whether the user named the metric, so that it does not come from the recorded goal.
+        self.is_metric_given = bool(metric)
+        self._metric, self._mode, self._rank_by = metric, mode, rank_by
         self._statuses = Statuses()
-        self.criterion = self._criterion(metric, mode, rank_by, goal)
-        self.metrics = self.criterion.metrics if self.criterion else []
-        self.filter.has_metric = bool(self.criterion)
-        # A trial need not have logged a metric yet that nobody has asked for.
-        self._needs_metrics = bool(metric) or goal == "required"
-        self._curves, self._strict, self._progress, self._may_be_empty = curves, strict, progress, may_be_empty
+        self._further_columns: Wanted | None = None
+        self._is_read = False
         #: By sweep, the highest step and count of results among its trials.
         self._longest: dict[str, tuple[float, int]] = {}
-        self._known_scores: dict[TrialInfo, TrialScore] = {}
-        #: All trials that were found; those that met the conditions; and their scores.
+        #: After `read`: all trials that were found; those that met the conditions; and the scores of those.
         self.unfiltered: list[TrialInfo] = []
         self.trials: list[TrialInfo] = []
-        self.scores: list[TrialScore] = []
+        self.scores: dict[TrialInfo, TrialScore] = {}
+        self.latest_checkpoints: dict[TrialInfo, Candidates] = {}
 
-    def _criterion(self, metric: Metrics | None, mode: Modes | None, rank_by: str, goal: str) -> Criterion | None:
-        uses_record = not (metric and mode) and (goal != "unused" or self.filter.is_about_a_score)
-        goals = self.recorded_goals(None if goal == "required" else _GOALS_SAMPLED) if uses_record else {}
-        criterion = criterion_for(metric, mode, rank_by, goals)
-        if criterion and (not metric or (criterion.mode and not mode)):
-            log.info("Going by the recorded goal: %s.", Goal(tuple(criterion.metrics), tuple(criterion.modes.values())))
-        if goal == "required" and not (criterion and criterion.mode):
-            raise ValueError(self.why_no_goal(criterion, goals))
-        if mode and not criterion:
-            raise ValueError("--mode needs a --metric.")
-        return criterion
+    def open(self, columns: Wanted, **options: Any) -> Reader:
+        """A new reader of these columns of all the trials, whatever the conditions."""
+        return Reader(self.paths, columns=columns, **{**self.file_options, **options})
 
-    def recorded_goals(self, sample: int | None = None) -> dict[str, Goal]:
-        """By trial name. With ``sample``, of only about so many trials."""
-        runs = self.files.runs[:: len(self.files.runs) // sample + 1 if sample else 1]
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE if runs[0].filesystem else 1) as pool:
-            goals = dict(zip(runs, pool.map(lambda run: goal_in(run.record), runs), strict=True))
+    @cached_property
+    def files(self) -> Reader:
+        return self.open(self._is_wanted)
+
+    def _is_wanted(self, name: str) -> bool:
+        is_needed = name in STATUS_COLUMNS or name == CHECKPOINT_COLUMN or self.filter.needs(name, bool(self.criterion))
+        return is_needed or name in self.metrics or (self._further_columns or nothing)(name)
+
+    # What the trials are judged by
+
+    @cached_property
+    def goals(self) -> dict[str, Goal]:
+        """The recorded ones, by trial name."""
+        runs = self.files.runs
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:  # In a bucket, each record is a request.
+            records = (pool.map if runs[0].filesystem else map)(lambda run: run.record, runs)
+            goals = dict(zip(runs, map(goal_in, records), strict=True))
         for run in runs:
             if not goals[run] and (metric := self._statuses.experiment(run).metric):
                 goals[run] = Goal((metric,), ())
         return {run.name: goal for run, goal in goals.items() if goal}
 
-    def why_no_goal(self, criterion: Criterion | None, goals: Mapping[str, Goal]) -> str:
-        if criterion:
-            return f"Give --mode min or --mode max: the files do not settle which is better for {criterion.metric!r}."
-        if goals:
-            return f"The trials' goals differ. Choose with --metric and --mode: {choices_of(goals)}."
-        first = next(
-            (f.trial for f in TrialReader(self.paths, columns=everything, filesystem=self.filesystem) if f.trial), None
-        )
-        names = sorted(numeric_metrics(first.table), key=prominence) if first else []
+    @cached_property
+    def criterion(self) -> Criterion | None:
+        """The arguments override the recorded goals. None if there is no metric that all of those agree on."""
+        metric, mode = self._metric, self._mode
+        recorded = set() if metric and mode else set(self.goals.values())
+        if not metric and len({goal.metrics for goal in recorded}) != 1:
+            if mode:
+                raise ValueError(self._why_no_metric() if recorded else "--mode needs a --metric.")
+            return None
+        metrics = Criterion(metric or next(iter(recorded)).metrics, None).metrics
+        if not mode:  # The mode of one metric says nothing about another.
+            known = [{m for goal in recorded for n, m in zip(*goal, strict=False) if n == name} for name in metrics]
+            modes: Any = [next(iter(own)) if len(own) == 1 else None for own in known]
+            mode = modes if all(modes) else modes[0]
+        return Criterion(metrics, mode, self._rank_by)
+
+    @property
+    def metrics(self) -> list[str]:
+        return self.criterion.metrics if self.criterion else []
+
+    def require_goal(self, needs_mode: bool = True) -> Criterion:
+        if self.criterion is None:
+            raise ValueError(self._why_no_metric())
+        if needs_mode and not self.criterion.mode:
+            metric = self.criterion.metric
+            raise ValueError(f"Give --mode min or --mode max: the files do not say which is better for {metric!r}.")
+        return self.criterion
+
+    def _why_no_metric(self) -> str:
+        sweeps: dict[Goal, dict[str, None]] = defaultdict(dict)
+        for name, goal in self.goals.items():
+            sweeps[goal][name.rpartition("/")[0] or name] = None
+        if choices := "; or ".join(f"{goal} (for {listed(list(names))})" for goal, names in sweeps.items()):
+            return f"The trials' goals differ. Choose with --metric and --mode: {choices}."
+        names = [name for trial in self.sample(1) for name in sorted(numeric_metrics(trial.table), key=prominence)]
         choices = f" The metrics are {listed(names)}." if names else ""
         return f"These trials have recorded no goal, so give --metric and --mode.{choices}"
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if error is None or (isinstance(error, ValueError) and not self._strict):
-            self.files.finish()
-
-    def __iter__(self) -> Iterator[Found]:
-        """One trial at a time, those with results first."""
-        if self.filter.needs("stopped_early"):  # That depends on the trials that are still to come.
-            self._note_lengths(info for info, _ in self._described(self.files.trials(counts_empty=False)))
-        return self._chosen(self._described(self.files.trials(self._progress, counts_empty=False)))
+    # Reading
 
     def read(self) -> None:
-        """For callers that need only `trials` and `scores`."""
-        for _ in self:
-            pass
+        """Fill in `trials` and `scores`, unless that has been done."""
+        if not self._is_read:
+            for _ in self._first_pass(nothing):
+                pass
+
+    def tables(self, columns: Wanted, wall_time: bool = False) -> Iterator[tuple[TrialInfo, Trial]]:
+        """The results of each chosen trial that has some, one at a time, with at least these columns.
+
+        If nothing has been read yet, this pass also does the work of `read`.
+        """
+        if not self._is_read:
+            yield from ((info, trial) for info, trial in self._first_pass(columns, wall_time) if trial)
+        elif chosen := {info.name: info for info in self.trials if info.results}:
+            files = self.open(columns, wall_time=wall_time)
+            files.runs = [run for run in files.runs if run.name in chosen]
+            for whole in files.trials(self.progress, counts_empty=False):
+                if trial := self._until_at(whole):
+                    yield chosen[trial.name], trial
+            files.finish(self.strict)
+
+    def scores_by_own_goals(self) -> dict[TrialInfo, TrialScore]:
+        """Each trial that has results and a recorded goal, scored by that goal."""
+        criteria = {
+            name: Criterion(goal.metrics[0], goal.modes[:1], self._rank_by) for name, goal in self.goals.items()
+        }
+        tables = self.tables({criterion.metric for criterion in criteria.values()}.__contains__)
+        return {info: criteria[info.name].score(info, trial) for info, trial in tables if info.name in criteria}
+
+    def sample(self, count: int) -> list[Trial]:
+        """The first few trials that have results, with all their columns."""
+        return list(islice(_with_results(self.open(everything), progress=False), count))
+
+    @property
+    def takes_everything(self) -> bool:
+        """Whether all rows of all trials are wanted, so that `open` gives the same tables as `tables`."""
+        return not (self._is_read or self.filter.texts) and self.at is None
 
     def refresh(self) -> None:
-        """Bring `trials` and `scores` up to date, reading only changed trials. The rest stay the same objects."""
-        trials = self.files.refresh(self._progress)
+        """Like `read`, but it can be called again, and then reads only the trials that have changed."""
+        trials = self.files.refresh(self.progress)
         self._statuses.refresh()
         described = list(self._described(trials))
         self._note_lengths(info for info, _ in described)
-        self._known_scores = {score.trial: score for score in self.scores}
         for _ in self._chosen(described):
             pass
 
-    def _chosen(self, described: Iterable[tuple[TrialInfo, Trial | None]]) -> Iterator[Found]:
-        self.unfiltered, self.trials, self.scores = [], [], []
+    def _first_pass(self, columns: Wanted, wall_time: bool = False) -> Iterator[_Described]:
+        if wall_time or self._further_columns:  # After a pass that failed, `files` remembers that one's columns.
+            self.files = self.open(self._is_wanted, wall_time=wall_time)
+        self._further_columns = columns
+        if self.filter.needs("stopped_early", bool(self.criterion)):  # That depends on the lengths of all trials.
+            self._note_lengths(info for info, _ in self._described(_with_results(self.files, progress=False)))
+        return self._chosen(self._described(_with_results(self.files, self.progress)))
+
+    def _chosen(self, described: Iterable[_Described]) -> Iterator[_Described]:
+        """Those that meet the conditions. Unchanged trials keep their scores from the last refresh."""
+        known_scores, known_checkpoints = self.scores, self.latest_checkpoints
+        self.unfiltered, self.trials, self.scores, self.latest_checkpoints = [], [], {}, {}
         for info, whole in described:
             self.unfiltered.append(info)
             self._mark_if_stopped_early(info)
-            trial = whole.until(self.at) if whole and self.at is not None else whole
-            score = self._known_scores.get(info) or self._score(info, trial)
+            trial = whole and self._until_at(whole)
+            score = known_scores.get(info) or self._score(info, trial)
             if self.filter(info, trial, score):
                 self.trials.append(info)
-                self.scores += [score] if score else []
-                yield Found(info, trial, score)
+                self.scores.update({info: score} if score else {})
+                self.latest_checkpoints[info] = known_checkpoints.get(info) or _latest_checkpoints(info, trial)
+                yield info, trial
         self._note_lengths(self.unfiltered)
         for info in self.trials:
             self._mark_if_stopped_early(info)
         self.files.incomplete = {info.name: info.missing_results for info in self.trials if info.missing_results}
-        if self._strict:  # Now, before any file is written.
-            self.files.finish(strict=True)
+        self.files.finish(self.strict)
         if text := self.shared_directories():
             log.warning("%s", text)
-        self.filter.check(self.files.column_names, self._may_be_empty)
+        self.filter.check(self.files.column_names)
+        self._is_read = True
 
-    def shared_directories(self) -> str | None:
-        """A caveat, if the trials of two Tuners pass for one sweep."""
-        counts = Counter((trial.sweep, trial.tuner) for trial in self.trials if trial.tuner is not None)
-        sweeps = [sweep for sweep, count in Counter(sweep for sweep, _ in counts).items() if count > 1]
-        if not sweeps:
-            return None
-        firsts = {t.tuner: t for t in reversed(self.trials) if t.sweep == sweeps[0] and t.tuner is not None}
-        parts = (f"{counts[t.sweep, tuner]:,} like {t.trial_id}" for tuner, t in sorted(firsts.items()))
-        return (
-            f"Several Tuners had one name and storage_path, so {listed(sweeps)} mixes their trials "
-            f"({', '.join(parts)}); --where trial=... chooses by id."
-        )
+    def _until_at(self, trial: Trial) -> Trial | None:
+        return trial if self.at is None else trial.until(self.at)
 
     def _score(self, info: TrialInfo, trial: Trial | None) -> TrialScore | None:
         if self.criterion is None:
             return None
-        also = list(filter(self._curves, numeric_metrics(trial.table))) if trial and self._curves is not nothing else []
-        score = self.criterion.score(info, trial, also)
-        if trial and trial.is_cut and self.at is not None:  # It ran that far, whether or not it logged there.
+        score = self.criterion.score(info, trial)
+        if trial and trial.is_cut and self.at is not None:  # It ran up to that step, whether or not it logged there.
             score.length = self.at
         return score
 
@@ -207,22 +234,19 @@ class TrialReader:
             self._longest[info.sweep] = max(step, info.step or 0), max(results, info.results or 0)
 
     def _mark_if_stopped_early(self, info: TrialInfo) -> None:
-        """A scheduler also stops the trials that reach its limit. That counts results, whose steps may differ."""
+        """A scheduler also stops the trials that reach its limit. Those have as many results as the longest."""
         step, results = self._longest.get(info.sweep, (0, 0))
         step = step if self.at is None else min(step, self.at)
         info.stopped_early = info.was_stopped and (info.step or 0) < step and (info.results or 0) < results
 
-    def _described(self, trials: Iterable[Trial]) -> Iterator[tuple[TrialInfo, Trial | None]]:
+    def _described(self, trials: Iterable[Trial]) -> Iterator[_Described]:
+        """These trials, and then the ones that have no results."""
         read, examples = set(), {}
-        try:
-            for trial in trials:
-                read.add(trial.name)
-                info = self._statuses.describe(trial.run, trial)
-                examples[info.sweep] = info
-                yield info, trial
-        except ValueError:
-            if self.files.column_names:  # Otherwise the reader only says that no trial has a result yet.
-                raise
+        for trial in trials:
+            read.add(trial.name)
+            info = self._statuses.describe(trial.run, trial)
+            examples[info.sweep] = info
+            yield info, trial
         for info in self._without_results(read):
             if info.given_config and info.sweep in examples:
                 _fill_in_defaults(info, examples[info.sweep])
@@ -234,13 +258,70 @@ class TrialReader:
             # A directory that only holds other runs, or only a writer's HParams, is no trial.
             if run.name not in read and (cause or run.record or not (run.children or run.parent)):
                 yield self._statuses.describe(run, None, cause)
-        yield from self._statuses.without_logs(self.files.runs, self._was_asked_for)
+        roots = tuple(_root(path, self.file_options["filesystem"]) for path in self.paths)
 
-    def _was_asked_for(self, sweep: StoredPath) -> bool:
-        """Someone who names one trial is not asking about its neighbours."""
-        return any(f"{sweep.path}/".startswith(root) for root in self._roots)
+        def is_below_a_given_path(sweep: StoredPath) -> bool:  # Whoever names one trial does not ask about the rest.
+            return f"{sweep.path}/".startswith(roots)
+
+        yield from self._statuses.without_logs(self.files.runs, is_below_a_given_path)
+
+    # Fewer trials
+
+    def only(self, chosen: Collection[TrialInfo]) -> TrialReader:
+        """A reader of some of these trials, which shares what has been read."""
+        fewer = copy(self)
+        fewer.trials = [info for info in self.trials if info in chosen]
+        fewer.scores = {info: score for info, score in self.scores.items() if info in chosen}
+        return fewer
+
+    def where(self, where: Where) -> TrialReader:
+        self.read()
+        conditions, names = Filter(where), self.files.column_names
+        unread = {name for name in names if conditions.needs(name, bool(self.criterion)) and name not in self.metrics}
+        tables = self.tables(unread.__contains__) if any(map(is_metric, unread)) else ()
+        is_met = {info: conditions(info, trial, self.scores.get(info)) for info, trial in tables}
+        is_met |= {info: conditions(info, None, self.scores.get(info)) for info in self.trials if info not in is_met}
+        fewer = self.only({info for info in self.trials if is_met[info]})
+        conditions.check(names)
+        conditions.texts[:0] = self.filter.texts
+        fewer.filter = conditions
+        return fewer
+
+    def find(self, wanted: str) -> TrialInfo:
+        """By any of its names, or a part of one that no other has. A config's name stands for its best seed."""
+        self.read()
+        found = [trial for trial in self.trials if trial.name == wanted]
+        found = found or [trial for trial in self.trials if wanted in names_of(trial)]
+        if not found and (seeds := [trial for trial in self.trials if goes_by(trial, wanted)]):
+            ranked = [self.scores[trial] for trial in seeds if trial in self.scores and self.scores[trial].is_ranked]
+            sign = self.criterion.sign if self.criterion else 1
+            return min(ranked, key=lambda score: sign * score.value).trial if ranked else seeds[0]
+        found = found or [trial for trial in self.trials if wanted in trial.name]
+        if len(found) > 1:
+            raise ValueError(f"Several trials match {wanted!r}: {listed([trial.name for trial in found])}.")
+        if not found:
+            known = (trial.trial_id or trial.name for trial in self.trials)
+            raise ValueError(f"There is no trial {wanted!r}.{suggestion(wanted, known)}")
+        return found[0]
+
+    # What to tell the user
+
+    def shared_directories(self) -> str | None:
+        """A caveat, if the trials of several Tuners are in one directory, and so look like one sweep."""
+        counts = Counter((trial.sweep, trial.tuner) for trial in self.trials if trial.tuner is not None)
+        sweeps = [sweep for sweep, count in Counter(sweep for sweep, _ in counts).items() if count > 1]
+        if not sweeps:
+            return None
+        firsts = {t.tuner: t for t in reversed(self.trials) if t.sweep == sweeps[0] and t.tuner is not None}
+        parts = (f"{counts[t.sweep, tuner]:,} like {t.trial_id}" for tuner, t in sorted(firsts.items()))
+        return (
+            f"Several Tuners had one name and storage_path, so {listed(sweeps)} mixes their trials "
+            f"({', '.join(parts)}); --where trial=... chooses by id."
+        )
 
     def require_results(self) -> None:
+        if self.unfiltered and not self.trials:
+            raise ValueError(self.filter.none_left())
         if not any(trial.results for trial in self.trials):
             errors = [trial.error for trial in self.trials if trial.error]
             no_rows = "" if self.files.unreadable else " No log has a row."
@@ -248,13 +329,15 @@ class TrialReader:
             raise ValueError(f"No results could be read from the {counted(len(self.trials), 'trial')} found.{cause}")
 
     def require_metrics(self, is_ranking: bool = False) -> None:
-        """Raise unless some trial has numbers for each of the metrics."""
+        """Raise if no trial has numbers for a metric. Outside a ranking, that is an error only if it was requested."""
         self.require_results()
-        names = self.files.column_names
+        names, criterion = self.files.column_names, self.criterion
+        if criterion and (not self._metric or (criterion.mode and not self._mode)):
+            log.info("Going by the recorded goal: %s.", Goal(tuple(criterion.metrics), tuple(criterion.modes.values())))
         if STEP in self.metrics and f"{STEP} (2)" in names:
             log.warning("'step' is the x axis; the metric that was logged under that name is 'step (2)'.")
-        for name in self.metrics if self._needs_metrics or is_ranking else ():
-            if any(score.curves[name].steps.size for score in self.scores):
+        for name in self.metrics if self.is_metric_given or is_ranking else ():
+            if any(score.curves[name].steps.size for score in self.scores.values()):
                 continue
             if name not in names:
                 raise ValueError(f"No trial has the metric {name!r}.{metric_suggestion(name, names)}")
@@ -275,8 +358,21 @@ class TrialReader:
             log.info("More trials have no results; 'tune-loggers status' lists them all.")
 
 
+def _with_results(files: Reader, progress: bool) -> Iterator[Trial]:
+    """The reader raises if no trial has a result yet, but such trials still have a status to show."""
+    try:
+        yield from files.trials(progress, counts_empty=False)
+    except ValueError:
+        if files.column_names:
+            raise
+
+
+def _latest_checkpoints(info: TrialInfo, trial: Trial | None) -> Candidates:
+    return candidates(trial, trial.table.num_rows - 1) if trial else Candidates(newest_in=info.folder)
+
+
 def _fill_in_defaults(info: TrialInfo, example: TrialInfo) -> None:
-    """RLlib resolves some settings as a trial starts. ``example`` shows what the same settings become."""
+    """RLlib resolves some settings as a trial starts. For one that never started, copy those of an ``example``."""
     given, resolved = flat_config(example.given_config), example.first_config
     config = flat_config(info.given_config).items()
     info.first_config = info.config = {k: resolved.get(k, v) if k in given and given[k] == v else v for k, v in config}

@@ -9,10 +9,10 @@ from functools import cache
 from typing import NamedTuple
 
 from tune_loggers.analysis.leaderboard import Candidate, sample_of
-from tune_loggers.analysis.names import counted, figure, in_words, listed, with_precision
 from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite
 from tune_loggers.analysis.seeds import Grouping, identity, is_seed, varying_keys
 from tune_loggers.analysis.statistics import LEVEL, Comparison, Sample, compare, is_tie, winner_interval
+from tune_loggers.analysis.text import counted, figure, in_words, listed, with_precision
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.formats.record import FAILED
 

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from tune_loggers.analysis.names import counted, is_bookkeeping, listed
+from tune_loggers.analysis.names import goes_by, is_bookkeeping, names_of
 from tune_loggers.analysis.scores import TrialScore, has_diverged
+from tune_loggers.analysis.text import counted, listed
 from tune_loggers.core.columns import CONFIG_PREFIX, STEP, floats_of, has_column, is_metric, numeric_metrics, values_of
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
@@ -27,7 +28,7 @@ _QUOTED = re.compile(r"""(?<!\w)("[^"]*"|'[^']*')""")
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _OWN_KEYS = ("status", "tag", "sweep", "trial")
-# These give way to a config key or a metric of the same name.
+# A config key or a metric of the same name takes precedence over these.
 _FACTS = (STEP, "results", "missing_results", "stopped_early", "diverged")
 _SCORE_FACTS = ("best", "last")
 _MAX_ELEMENTS = 16
@@ -42,9 +43,7 @@ class Filter:
             raise TypeError(f"'where' must be a condition such as 'lr<0.01', or a list of them, not {where!r}.")
         self._conditions = list(map(_Condition, self.texts))
         self._keys = {condition.key for condition in self._conditions}
-        self.is_about_a_score = bool(self._keys & {"diverged", *_SCORE_FACTS})
-        #: Whether the trials come with a score.
-        self.has_metric = False
+        self._has_scores = False
         self._config_keys: set[str] = set()
         self._changed: set[str] = set()
         self._diverged_metrics: set[str] = set()
@@ -53,22 +52,22 @@ class Filter:
 
     @property
     def _facts(self) -> tuple[str, ...]:
-        return _FACTS + _SCORE_FACTS * self.has_metric
+        return _FACTS + _SCORE_FACTS * self._has_scores
 
-    def needs(self, name: str) -> bool:
-        """Whether a condition may be about this column or flag."""
-        return name in self._keys or ("diverged" in self._keys and not self.has_metric and name not in _FACTS)
+    def needs(self, name: str, has_metric: bool) -> bool:
+        """Whether a condition may be about this column or flag. With no metric, ``diverged`` is about every column."""
+        return name in self._keys or ("diverged" in self._keys and not has_metric and name not in _FACTS)
 
     def __call__(self, info: TrialInfo, trial: Trial | None, score: TrialScore | None) -> bool:
         if not self._conditions:
             return True
-        config = with_elements(info.config)
+        self._has_scores, config = score is not None, with_elements(info.config)
         self._config_keys.update(config)
         self._trials.add(info.name)
         for key in (condition.config_key for condition in self._conditions):
             if repr(info.config.get(key)) != repr(info.first_config.get(key)):
                 self._changed.add(key)
-        # Each condition must see every trial.
+        # No short circuit: each condition must see every trial, to know which of its choices matched none.
         verdicts = [one.holds(self._values(one, info, config, trial, score)) for one in self._conditions]
         self._has_kept |= all(verdicts)
         return all(verdicts)
@@ -78,13 +77,14 @@ class Filter:
     ) -> list[Any]:
         key = condition.key
         if key in _OWN_KEYS:
-            names = [info.name, info.folder.name, info.trial_id]
             own: dict[str, list[Any]] = {"status": [info.status], "tag": info.tags, "sweep": [info.sweep]}
-            return own.get(key, names)
+            return own[key] if key in own else names_of(info) + [one for one in condition.choices if goes_by(info, one)]
         if condition.config_key in self._config_keys:
             return [config.get(condition.config_key)]
         if trial and is_metric(key) and has_column(trial.table, key):
             return values_of(trial.table[key].drop_null()[-1:]) or [None]
+        if score and key in score.curves and score.curves[key].values.size:
+            return [score.curves[key].values[-1].item()]
         if key == "diverged" and score is None:
             return [bool(trial and self._has_any_diverged(trial))]
         return [getattr(score if key in (*_SCORE_FACTS, "diverged") else info, key) if key in self._facts else None]
@@ -95,8 +95,8 @@ class Filter:
         self._diverged_metrics.update(diverged)
         return bool(diverged)
 
-    def check(self, columns: Iterable[str], may_be_empty: bool = False) -> None:
-        """``columns`` are the names of all that the trials have logged."""
+    def check(self, columns: Iterable[str]) -> None:
+        """Raise for an unknown key, and warn of likely mistakes. ``columns`` are all that the trials have logged."""
         others = {*_OWN_KEYS, *self._facts, *filter(is_metric, columns)}
         for condition in self._conditions:
             if condition.key not in others and condition.config_key not in self._config_keys:
@@ -111,9 +111,7 @@ class Filter:
         for condition in self._conditions:
             if condition.text_met is not None:
                 log.warning("%s leaves out trials whose value is text, such as %r.", condition.text, condition.text_met)
-        if self._conditions and not (self._has_kept or may_be_empty):
-            raise ValueError(self.none_left())
-        for condition in self._conditions:
+        for condition in self._conditions if self._has_kept else ():
             for choice in condition.unmatched:
                 log.warning("In %s, %r matches no trial.", condition.text, choice)
 
@@ -131,35 +129,35 @@ class _Condition:
         self.text, (key, self._sign, value) = text, parts.groups()
         self.key: str = key
         self.config_key = key if key.startswith(CONFIG_PREFIX) else CONFIG_PREFIX + key
-        if _JOINED.search(_masked(value)):
+        # The name of a trial often holds its config, as in "train_0_lr=0.1,seed=2".
+        is_one_name = key == "trial" and "=" in value and value[0] not in "'\""
+        if _JOINED.search(_without_quoted(value)) and not is_one_name:
             raise ValueError(f"{text!r} looks like several conditions: repeat --where, or put the value in quotes.")
-        self._choices = _choices(value)
+        self.choices = [value] if is_one_name else _choices(value)
         #: The choices that no trial has had so far. A status or a flag need not occur.
-        self.unmatched = (
-            [] if self._sign in _ORDERS or key in ("status", "diverged", "stopped_early") else self._choices
-        )
-        #: Some text that an order comparison has met, as when YAML has read 1e-3 as text.
+        self.unmatched = [] if self._sign in _ORDERS or key in ("status", "diverged", "stopped_early") else self.choices
+        #: An example of a text value that ``<`` or ``>`` was applied to, as when YAML has read 1e-3 as text.
         self.text_met: str | None = None
         self._bound = _parsed(value)
         if self._sign in _ORDERS and (key in _OWN_KEYS or not _is_number(self._bound)):
             raise ValueError(f"In {text!r}, {self._sign} needs a numeric key on its left and a number on its right.")
-        for status in self._choices if key == "status" else ():
+        for status in self.choices if key == "status" else ():
             if not fnmatch.filter(STATUSES, status):
                 raise ValueError(f"There is no status {status!r}. Choose from {', '.join(STATUSES)}.")
 
     def holds(self, values: list[Any]) -> bool:
-        """A trial has several values only for its tags and names."""
+        """Whether any of a trial's values meets the condition. There are several only for tags and names."""
         if self._sign in _ORDERS:
             if isinstance(values[0], str):
                 self.text_met = values[0]
             return _is_number(values[0]) and bool(_ORDERS[self._sign](values[0], self._bound))
-        matched = {choice for choice in self._choices if any(_is(value, choice) for value in values)}
+        matched = {choice for choice in self.choices if any(_is(value, choice) for value in values)}
         self.unmatched = [choice for choice in self.unmatched if choice not in matched]
         return bool(matched) != (self._sign == "!=")
 
 
 def with_elements(config: Config) -> Config:
-    """With the elements of its short lists too, which are JSON text in a config.
+    """The config with a further key for each element of its short lists. A list is JSON text in a flat config.
 
     >>> with_elements({"config/layers": "[64,32]"})
     {'config/layers': '[64,32]', 'config/layers/0': 64, 'config/layers/1': 32}
@@ -179,7 +177,7 @@ def with_elements(config: Config) -> Config:
     return whole
 
 
-def _masked(text: str) -> str:
+def _without_quoted(text: str) -> str:
     """Of the same length, with whatever is in quotes blanked out."""
     return _QUOTED.sub(lambda quoted: '"' * len(quoted[0]), text)
 
@@ -187,7 +185,7 @@ def _masked(text: str) -> str:
 def _choices(text: str) -> list[str]:
     """Split at the commas outside quotes and brackets, and without the quotes."""
     choices, start, depth = [], 0, 0
-    for at, character in enumerate(_masked(text)):
+    for at, character in enumerate(_without_quoted(text)):
         depth = max(depth + (character in "[({") - (character in "])}"), 0)
         if character == "," and not depth:
             choices.append(text[start:at].strip())

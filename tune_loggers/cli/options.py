@@ -1,80 +1,93 @@
-"""The arguments that several commands take. Their names are those of the Python functions."""
+"""The arguments of `Sweep` and its methods, as flags. Their defaults and their help come from there."""
 
 from __future__ import annotations
 
+import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
-
-_RECORDED = " Default: the goal that the sweep recorded."
-
-paths = click.argument("path", nargs=-1, required=True)
-where = click.option(
-    "--where",
-    multiple=True,
-    metavar="CONDITION",
-    help="Such as 'lr<0.01', 'loss<1', status=finished or diverged=false. Repeatable.",
-)
-over = click.option(
-    "--over", multiple=True, metavar="KEY", help="Combine trials that differ only in this config key, or in 'trial'."
-)
-over_for_parameters = click.option(
-    "--over", multiple=True, metavar="KEY", help="A config key that is no hyperparameter. Seeds never are."
-)
-by = click.option("--by", type=click.Choice(["sweep"]), help="With --over, never combine different sweeps.")
-rank_by = click.option(
-    "--rank-by",
-    default="best",
-    metavar="HOW",
-    help="best (default); last; last:N, a mean of N; auc, the mean of the curve; or reach:VALUE, its first step.",
-)
-at = click.option("--at", type=float, metavar="STEP", help="Count only the rows up to this step.")
-step_key = click.option("--x", "step_key", metavar="KEY", help="The column to use as the step, or x axis.")
-all_rows = click.option("--all-rows", is_flag=True, help="Keep the rows that a restore superseded.")
-strict = click.option("--strict", is_flag=True, help="Fail if a trial cannot be read, or lacks results.")
-as_json = click.option("--json", "as_json", is_flag=True, help="Print strict JSON, for scripts.")
-force = click.option("--force", is_flag=True, help="Replace an existing file.")
-separator = click.option("--separator", metavar="CHAR", help="Between CSV cells; 'tab' for a tab.")
-decimal_comma = click.option("--decimal-comma", is_flag=True, help="Write 0,5; the separator defaults to ';'.")
+from tune_loggers.sweep import Sweep
 
 
-def command(*examples: str) -> Callable[[Callable[..., None]], click.Command]:
-    """Make a subcommand whose help ends with these examples. Their first word is its name."""
-    lines = "\n".join(f"  tune-loggers {example}" for example in examples)
-    return click.command(examples[0].split()[0], epilog=f"\b\nExamples:\n{lines}")  # "\b" keeps the line breaks.
+def _modes(context: click.Context, parameter: Any, given: tuple[str, ...]) -> tuple[str, ...]:
+    """For a single metric, a later ``--mode`` overrides an earlier one, such as a wrapper script's."""
+    return given if len(context.params.get("metric") or ()) > 1 else given[-1:]
 
 
-def output(description: str, required: bool = False) -> Decorator:
-    return click.option("-o", "--output", metavar="FILE", required=required, help=description)
-
-
-def mode(description: str = "Whether lower or higher is better.") -> Decorator:
-    return click.option("--mode", type=click.Choice(["min", "max"]), help=description)
-
-
-def modes(description: str = "Whether lower or higher is better.") -> Decorator:
-    description += " Repeat it, once for each metric, to mark the Pareto front."
-
-    def chosen(context: click.Context, parameter: Any, given: tuple[str, ...]) -> tuple[str, ...]:
-        """For one metric, a later one overrides an earlier one, such as a wrapper script's."""
-        return given if len(context.params.get("metric", ())) > 1 else given[-1:]
-
-    return click.option("--mode", type=click.Choice(["min", "max"]), multiple=True, callback=chosen, help=description)
-
-
-def metrics(description: str) -> Decorator:
-    return click.option("--metric", multiple=True, is_eager=True, help=description + _RECORDED)
-
-
-def one_metric(description: str) -> Decorator:
+def _one_metric(context: click.Context, parameter: Any, names: tuple[str, ...]) -> tuple[str, ...]:
     """Left to itself, click would silently take the last of several."""
+    if len(names) > 1:
+        raise click.BadParameter("this command takes one metric.")
+    return names
 
-    def only(context: click.Context, parameter: Any, names: tuple[str, ...]) -> str | None:
-        if len(names) > 1:
-            raise click.BadParameter("this command takes one metric.")
-        return names[0] if names else None
 
-    return click.option("--metric", multiple=True, callback=only, help=description + _RECORDED)
+def _size(context: click.Context, parameter: Any, text: str | None) -> tuple[float, float] | None:
+    if text is None:
+        return None
+    try:
+        width, height = map(float, text.lower().replace(",", "x").split("x"))
+    except ValueError:
+        raise click.BadParameter("give a width and a height in inches, such as 8x5.") from None
+    return width, height
+
+
+# How an argument is typed on a command line. Any other is a switch if its default is a bool, and else one text.
+_SYNTAX: dict[str, dict[str, Any]] = {
+    "metric": {"multiple": True, "is_eager": True, "metavar": "NAME"},
+    "mode": {"multiple": True, "type": click.Choice(["min", "max"]), "callback": _modes},
+    "where": {"multiple": True, "metavar": "CONDITION"},
+    **{name: {"multiple": True, "metavar": "KEY"} for name in ("over", "rows", "columns")},
+    **{name: {"multiple": True, "metavar": "GLOB"} for name in ("include", "exclude")},
+    "by": {"type": click.Choice(["sweep"])},
+    "at": {"type": float, "metavar": "STEP"},
+    "top": {"type": click.IntRange(1), "metavar": "N"},
+    "output": {"metavar": "FILE"},
+    "band": {"type": click.Choice(["std", "ci", "iqr", "none"])},
+    "smooth": {"type": float, "metavar": "WEIGHT"},
+    "size": {"metavar": "WxH", "callback": _size},
+    "labels": {"multiple": True, "nargs": 2, "metavar": "OLD NEW", "callback": lambda _, __, pairs: dict(pairs)},
+}
+_SPELLINGS = {
+    "output": ["-o", "--output"],
+    "step_key": ["--x"],
+    "labels": ["--label"],
+    "mask_secrets": ["--mask-secrets/--no-mask-secrets"],
+}
+
+
+def flags(owner: Callable[..., Any], names: str, **defaults: Any) -> list[click.Parameter]:
+    """Flags for these arguments of `Sweep` or one of its methods. ``one_metric`` is ``metric``, given at most once."""
+    parameters = inspect.signature(owner).parameters
+    text = re.sub(r"\n {5,}", " ", inspect.getdoc(owner) or "").replace("`", "")
+    descriptions = dict(re.findall(r"^ {4}(\w+): (.*)", text, re.MULTILINE))
+    made: list[click.Parameter] = []
+    for given in names.split():
+        name = given.removeprefix("one_")
+        syntax = dict(_SYNTAX.get(name, {}))
+        if given != name:
+            syntax["callback"] = _one_metric
+        default = defaults.get(name, parameters[name].default)
+        if default is inspect.Parameter.empty:
+            syntax["required"] = True
+        elif isinstance(default, bool):
+            syntax |= {"is_flag": True, "default": default}
+        elif default is not None and not syntax.get("multiple"):
+            syntax |= {"default": default, "show_default": True}
+        is_repeatable = syntax.get("multiple") and given == name
+        description = descriptions.get(name, "") + (" Repeatable." if is_repeatable else "")
+        spellings = _SPELLINGS.get(name, ["--" + name.replace("_", "-")])
+        made.append(click.Option([*spellings, name], help=description, **syntax))
+    return made
+
+
+def sweep_flags(names: str = "") -> list[click.Parameter]:
+    """These, and the one that every command has."""
+    return flags(Sweep, f"{names} mask_secrets")
+
+
+def were_given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Without the flags that were left out, so that the defaults of `Sweep` apply."""
+    return {name: value for name, value in arguments.items() if value is not None and value != ()}

@@ -12,10 +12,10 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tune_loggers.analysis.text import spelt_out
+from tune_loggers.analysis.text import escape_controls
 from tune_loggers.core.columns import MIXED, values_of
 from tune_loggers.formats.csv.text import text_cell
-from tune_loggers.outputs.to_xlsx import Front, filled_columns, write_workbook
+from tune_loggers.outputs.workbook import Front, filled_columns, write_workbook
 from tune_loggers.storage import files
 from tune_loggers.storage.paths import StrPath, is_uri
 
@@ -112,7 +112,7 @@ def write_csv(
         if value is None:
             return None
         if isinstance(value, str):
-            text = text_cell(spelt_out(value) if spell_out else value).decode()
+            text = text_cell(escape_controls(value) if spell_out else value).decode()
         else:
             text = str(value).replace(".", ",") if decimal_comma else str(value)
         return f'"{text}"' if separator in text and not text.startswith('"') else text

@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from tune_loggers.analysis.lines import Line
-from tune_loggers.analysis.names import counted
+from tune_loggers.analysis.text import counted
 from tune_loggers.core.problems import log
 
 #: Okabe and Ito's palette for colour-blind readers without its yellow, and then three of Paul Tol's.

@@ -1,4 +1,4 @@
-"""Plot metrics."""
+"""Decide what a figure shows: its panels, lines, colours and labels. `figure` draws it."""
 
 from __future__ import annotations
 
@@ -6,28 +6,20 @@ import math
 import numbers
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tune_loggers.analysis.lines import Series, label_of, line_of, median_line, series_of
-from tune_loggers.analysis.names import label, listed
-from tune_loggers.analysis.scores import Direction, Metrics
-from tune_loggers.analysis.seeds import SWEEP, Over, identity, in_order
-from tune_loggers.analysis.sweep import read_sweep
-from tune_loggers.analysis.text import spelt_out
-from tune_loggers.analysis.where import Where
+from tune_loggers.analysis.names import label
+from tune_loggers.analysis.ranking import Ranking
+from tune_loggers.analysis.scores import Direction
+from tune_loggers.analysis.seeds import SWEEP, identity, in_order
+from tune_loggers.analysis.text import escape_controls, listed
 from tune_loggers.core.problems import log
 from tune_loggers.outputs.destination import OutputFile
-from tune_loggers.reading.search import Paths
-from tune_loggers.storage.paths import StrPath
+from tune_loggers.outputs.figure import COLOURS, Figure, FigureLayout, Panel, Stroke, Style, draw
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from tune_loggers.outputs.figure import Stroke, Style
-
-_COLOURS = 10  # More than these cannot be told apart.
 _BANDS = {
     "std": "mean ± standard deviation",
     "ci": "mean and 95% interval",
@@ -38,90 +30,38 @@ _DASHES = ("-", "--", ":", "-.")
 _MAX_INCHES, _MAX_FACETS, _FACETS_PER_ROW = 100, 64, 4
 
 
-def plot_results(
-    path: Paths,
-    metric: Metrics | None = None,
-    output: StrPath | None = None,
-    *,
-    mode: Direction | None = None,
-    over: Over = None,
-    by: str | None = None,
-    band: Literal["std", "ci", "iqr", "none"] = "std",
-    facet: str | None = None,
-    overlay: bool = False,
-    smooth: float = 0,
-    log_x: bool = False,
-    log_y: bool = False,
-    size: tuple[float, float] | None = None,
-    title: str | None = None,
-    x_label: str | None = None,
-    y_label: str | None = None,
-    labels: Mapping[str, str] | None = None,
-    where: Where = None,
-    all_rows: bool = False,
-    step_key: str | None = None,
-    force: bool = False,
-    filesystem: Any = None,
-    strict: bool = False,
-    progress: bool = False,
-) -> Figure:
-    """A panel per metric, with a line per trial. It needs the ``plot`` extra.
+class Appearance(NamedTuple):
+    """The arguments of `Sweep.plot` that have these names."""
 
-    Args:
-        path: A trial, an experiment or any tree of them, local or a URI, or a list of those.
-        metric: The metric to plot, or a list of them. By default, the recorded one.
-        output: Also save the figure to this ``.png``, ``.svg`` or ``.pdf`` file.
-        mode: ``"min"`` or ``"max"``. Of more than ten lines, the best ten by the first metric are coloured and
-            labelled. Without it, those that end highest and lowest are.
-        over: Draw one mean for the trials that differ only in this config key, or these keys.
-        by: ``"sweep"`` never combines trials of different sweeps.
-        band: Around a mean: ``"std"``, one standard deviation; ``"ci"``, its 95% interval; or ``"none"``.
-            ``"iqr"`` draws the median and its quartiles instead.
-        facet: Give each value of this config key, or each ``"sweep"``, a panel of its own.
-        overlay: Draw the metrics in one panel.
-        smooth: The weight of an exponential moving average, from 0 to below 1, as in TensorBoard.
-        log_x: Give the x axis a log scale.
-        log_y: Give the y axes a log scale.
-        size: The figure's width and height, in inches.
-        title: A line above the figure.
-        x_label: The x axis's label.
-        y_label: The y axes' label.
-        labels: Old text to new: of a legend's entry, a part of one such as ``"algo=ppo"``, a panel's title or a metric.
-        where: Keep the trials that meet this condition, such as ``"lr<0.01"``, or all of a list.
-        all_rows: Draw the rows that a restore superseded too.
-        step_key: The column to use as the x axis, instead of the automatic one.
-        force: Replace ``output`` if it exists.
-        filesystem: The ``pyarrow.fs`` or fsspec file system that ``path`` is on.
-        strict: Raise ``ValueError`` if a trial cannot be read or lacks results, instead of warning.
-        progress: Show a progress bar, if standard error is a terminal.
-    """
-    try:
-        from tune_loggers.outputs.figure import COLOURS, FigureLayout, Panel, Style, draw
-    except ImportError:
-        raise ImportError("Plotting needs matplotlib: install the 'plot' extra, or pip install matplotlib.") from None
+    band: str
+    overlay: bool
+    smooth: float
+    log_x: bool
+    log_y: bool
+    size: tuple[float, float] | None
+    title: str | None
+    x_label: str | None
+    y_label: str | None
+    labels: Mapping[str, str] | None
+
+
+def plot(ranking: Ranking, facet: str | None, appearance: Appearance, target: OutputFile | None) -> Figure:
+    band, overlay, smooth, log_x, log_y, size, title, x_label, y_label, labels = appearance
     _check_style(band, smooth, size)
-    target = None if output is None else OutputFile(output, (".png", ".svg", ".pdf"), force)
-    choosing: dict[str, Any] = {
-        "over": over,
-        "by": SWEEP if facet == SWEEP else by,
-        "where": where,
-        "step_key": step_key,
-    }
-    reading: dict[str, Any] = {"all_rows": all_rows, "filesystem": filesystem, "strict": strict, "progress": progress}
-    sweep = read_sweep(path, metric, mode, needs_mode=False, **choosing, **reading)
-    metrics, renamed = sweep.criterion.metrics, _Labels(labels)
+    ranking = ranking.regrouped(by=SWEEP) if facet == SWEEP else ranking
+    metrics, renamed = ranking.criterion.metrics, _Labels(labels)
     if overlay and len(metrics) > len(_DASHES):
         raise ValueError(f"At most {len(_DASHES)} metrics can be told apart in one panel.")
-    key = next(iter(sweep.config_keys(facet, "facet")), None)
-    all_series = _with_points(series_of(sweep, key), metrics)
-    sweep.reader.name_those_without_results()
+    key = next(iter(ranking.config_keys(facet, "facet")), None)
+    all_series = _with_points(series_of(ranking, key), metrics)
+    ranking.reader.name_those_without_results()
     facets = [pair for (pair,) in in_order({((one.facet, identity(one.facet)),) for one in all_series})]
     if len(facets) > _MAX_FACETS:
         raise ValueError(f"{facet!r} has {len(facets):,} values, and a figure takes {_MAX_FACETS} panels.")
     by_name: dict[str, list[Series]] = defaultdict(list)
     for series in all_series:
         by_name[series.name].append(series)
-    chosen, heading = _chosen(list(by_name), sweep.criterion.mode)
+    chosen, heading = _chosen(list(by_name), ranking.criterion.mode)
     colours = dict(zip(chosen, COLOURS, strict=False))
 
     def style_of(series: Series, name: str) -> Style:
@@ -134,12 +74,12 @@ def plot_results(
     columns = math.ceil(len(facets) / math.ceil(len(facets) / _FACETS_PER_ROW))
     panel_rows = len(rows) * math.ceil(len(facets) / columns)
     default_size = (max(3.3 * columns, 6), 0.8 + 2.6 * panel_rows) if key else (10, 2.5 + 2.75 * len(rows))
-    layout = FigureLayout(size or default_size, columns, "", title and spelt_out(title), log_x, log_y, [], None)
-    remark = ", ".join([_BANDS[band]] * bool(sweep.grouping) + [f"smoothed by {smooth:g}"] * bool(smooth))
+    layout = FigureLayout(size or default_size, columns, "", title and escape_controls(title), log_x, log_y, [], None)
+    remark = ", ".join([_BANDS[band]] * bool(ranking.grouping) + [f"smoothed by {smooth:g}"] * bool(smooth))
     is_remark_on_axis = remark and not (key or y_label is not None or layout.is_narrow)
     panels: list[Panel | None] = []
     for names in rows:
-        axis = ", ".join(map(renamed, names)) if y_label is None else spelt_out(y_label)
+        axis = ", ".join(map(renamed, names)) if y_label is None else escape_controls(y_label)
         for value, same in facets:
             own = [series for series in all_series if identity(series.facet) == same]
             strokes = [_stroke(one, name, style_of(one, name), band, smooth) for one in own for name in names]
@@ -155,7 +95,7 @@ def plot_results(
     for name in metrics if overlay else ():
         style = style_of(all_series[0], name)
         layout.legend.append((renamed(name), style if len(by_name) == 1 else style._replace(colour="0.3")))
-    layout.x_label = renamed(sweep.x_label) if x_label is None else spelt_out(x_label)
+    layout.x_label = renamed(ranking.x_label) if x_label is None else escape_controls(x_label)
     layout.legend_title = "; ".join(filter(None, [heading, "" if is_remark_on_axis else remark])) or None
     renamed.warn_of_unused()
     figure = draw(panels, layout)
@@ -166,7 +106,7 @@ def plot_results(
 
 
 class _Labels:
-    """The user's own words for ours."""
+    """Renames labels as the user asked, and notices those that match nothing."""
 
     def __init__(self, labels: Mapping[str, str] | None) -> None:
         if not isinstance(labels, (Mapping, type(None))):
@@ -175,14 +115,14 @@ class _Labels:
         self._seen: dict[str, None] = {}
 
     def __call__(self, text: str) -> str:
-        """As a whole, or else part by part. ``ppo`` stands for ``algo=ppo`` too."""
+        """Rename the text as a whole, or else part by part. ``ppo`` stands for ``algo=ppo`` too."""
 
         def part(piece: str) -> str:
             self._seen.update(dict.fromkeys([piece, value := piece.partition("=")[2]]))
             return self._labels.get(piece, self._labels.get(value, piece))
 
         self._seen[text] = None
-        return spelt_out(self._labels[text] if text in self._labels else ", ".join(map(part, text.split(", "))))
+        return escape_controls(self._labels[text] if text in self._labels else ", ".join(map(part, text.split(", "))))
 
     def warn_of_unused(self) -> None:
         if unused := [repr(old) for old in self._labels if old not in self._seen]:
@@ -191,8 +131,6 @@ class _Labels:
 
 
 def _stroke(series: Series, metric: str, style: Style, band: str, smooth: float) -> Stroke:
-    from tune_loggers.outputs.figure import Stroke
-
     if series.is_mean and band == "iqr":
         median, quartiles = median_line(series, metric, smooth)
         return Stroke(median, style, quartiles)
@@ -227,9 +165,9 @@ def _with_points(all_series: Sequence[Series], metrics: Sequence[str]) -> list[S
 
 def _chosen(names: list[str], mode: Direction | None) -> tuple[list[str], str | None]:
     """The lines that get a colour and a label, and what the legend says of that choice."""
-    if len(names) <= _COLOURS:
+    if len(names) <= len(COLOURS):
         return names, None
     if mode:
-        return names[:_COLOURS], f"best {_COLOURS} of {len(names)}"
-    half = _COLOURS // 2
+        return names[: len(COLOURS)], f"best {len(COLOURS)} of {len(names)}"
+    half = len(COLOURS) // 2
     return names[:half] + names[-half:], f"highest and lowest {half} of {len(names)}, at the end"

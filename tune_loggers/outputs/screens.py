@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import math
 import shlex
 from collections.abc import Iterator, Sequence
@@ -10,31 +11,23 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tune_loggers.analysis.leaderboard import Candidate
-from tune_loggers.analysis.lineage import RowRange, schedule
-from tune_loggers.analysis.names import counted, domain_text, figure, label, listed, short_names
+from tune_loggers.analysis.lineage import lineage_of, schedule
+from tune_loggers.analysis.names import domain_text, label, short_names
+from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import varying_keys
-from tune_loggers.analysis.sweep import Sweep
-from tune_loggers.analysis.table import Table
-from tune_loggers.analysis.text import spelt_out
-from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL
-from tune_loggers.outputs.table import grid
-from tune_loggers.outputs.terminal import Column, cell, flag_columns, folded, natural_width, table_lines
+from tune_loggers.analysis.text import counted, escape_controls, figure, listed
+from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL, is_config
+from tune_loggers.outputs.terminal import Column, cell, flag_columns, natural_width, paragraphs, table_lines
 from tune_loggers.reading.experiment import flat_config
 from tune_loggers.reading.statuses import Config, TrialInfo
 from tune_loggers.reading.stored_path import StoredPath
+from tune_loggers.storage.location import printable
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _BAR_WIDTH = 20
-
-
-def paragraphs(texts: Sequence[str | None], width: int) -> list[str]:
-    return [line for text in texts if text for line in folded(spelt_out(text), width)]
-
-
-def bullets(texts: Sequence[str], width: int) -> list[str]:
-    return [("  " if at else "- ") + line for text in texts for at, line in enumerate(paragraphs([text], width - 2))]
+_PREVIEW_ROWS, _PREVIEW_WIDTH = 10, 110
 
 
 def _config_layouts(configs: Sequence[Config], keys: Sequence[str]) -> list[list[Column]]:
@@ -55,42 +48,47 @@ def _first_that_fits(tables: Sequence[list[Column]], width: int) -> list[Column]
     return next((columns for columns in tables if natural_width(columns) <= width), tables[-1])
 
 
-def leaderboard_lines(sweep: Sweep, top: int | None, width: int, names_metric: bool) -> tuple[list[str], list[str]]:
-    """The prose and the table. A table that is to stand alone ``names_metric`` in a column, as a file does."""
-    board, rows = sweep.board, sweep.board.rows[:top]
+def leaderboard_lines(ranking: Ranking, top: int | None, width: int, names_metric: bool) -> tuple[list[str], list[str]]:
+    """The sentences, and the table. With ``names_metric`` the table has a column for that, and so can stand alone."""
+    board, rows = ranking.board, ranking.board.rows[:top]
     shown = f" Showing {len(rows):,} of {len(board.rows):,} rows." if len(rows) < len(board.rows) else ""
-    until = "" if sweep.reader.at is None else f", up to step {figure(sweep.reader.at)}"
-    heading = f"Ranked by the {sweep.criterion}{until}. {sweep.totals}{shown}"
-    columns = [Column(TRIAL, [sweep.short_names.get(row.name, row.name) for row in rows])]
+    until = "" if ranking.reader.at is None else f", up to step {figure(ranking.reader.at)}"
+    heading = f"Ranked by the {ranking.criterion}{until}. {ranking.totals}{shown}"
+    columns = [Column(TRIAL, [ranking.short_names.get(row.name, row.name) for row in rows])]
     if any(row.sweep and not row.name.startswith(row.sweep) for row in rows):
         columns.append(Column("sweep", [row.sweep for row in rows]))
     columns += [Column(name, [row.figures[name] for row in rows]) for name in rows[0].figures]
     columns.append(Column("status", [row.status for row in rows]))
     columns += flag_columns({name: [row.flags[name] for row in rows] for name in rows[0].flags})
-    columns += _checkpoint_columns(sweep, rows)
-    chosen = _first_that_fits(list(_leaderboard_layouts(sweep, rows, columns)), width)
-    if names_metric:  # Under COLUMNS, it must not take the room of what differs between the rows.
-        chosen = _first_that_fits([[*chosen, Column("metric", [sweep.criterion.metric] * len(rows))], chosen], width)
+    columns += _checkpoint_columns(ranking, rows)
+    chosen = _first_that_fits(list(_leaderboard_layouts(ranking, rows, columns)), width)
+    if names_metric:  # That column is the first to go if COLUMNS leaves no room.
+        chosen = _first_that_fits([[*chosen, Column("metric", [ranking.criterion.metric] * len(rows))], chosen], width)
     lacks = [column.title for column in columns if column.title not in {kept.title for kept in chosen}]
     room = f"No room for {listed(lacks)}; -o writes every column." if lacks else None
-    above = [*paragraphs([heading], width), *verdict_lines(sweep, width), *paragraphs([room], width)]
+    above = [*paragraphs([heading], width), *verdict_lines(ranking, width), *paragraphs([room], width)]
     return above, table_lines(chosen, width, errors=[row.error for row in rows])
 
 
-def verdict_lines(sweep: Sweep, width: int) -> list[str]:
-    lines = [*paragraphs([sweep.verdict.text], width), *bullets([caveat.text for caveat in sweep.caveats], width)]
-    return lines + [spelt_out(text) for text in [sweep.checkpoint_text] if text]  # Unbroken, so that it can be copied.
+def verdict_lines(ranking: Ranking, width: int) -> list[str]:
+    lines = [
+        *paragraphs([ranking.verdict.text], width),
+        *paragraphs([caveat.text for caveat in ranking.caveats], width, "- "),
+    ]
+    return lines + [
+        escape_controls(text) for text in [ranking.checkpoint_text] if text
+    ]  # Unbroken, so that it can be copied.
 
 
-def _checkpoint_columns(sweep: Sweep, rows: Sequence[Candidate]) -> list[Column]:
+def _checkpoint_columns(ranking: Ranking, rows: Sequence[Candidate]) -> list[Column]:
     """A checkpoint's step and value are left out where they only repeat those of the best row."""
-    found = sweep.board.checkpoints(rows)
+    found = ranking.board.checkpoints(rows)
     if not any(found):
         return []
-    owners = {trial.folder: sweep.short_names[trial.name] for trial in sweep.trials}
+    owners = {trial.folder: ranking.short_names[trial.name] for trial in ranking.trials}
 
     def short(row: Candidate, folder: StoredPath) -> str:
-        is_own = not sweep.grouping and folder.parent == row.members[0].trial.folder
+        is_own = not ranking.grouping and folder.parent == row.members[0].trial.folder
         return folder.name if is_own else f"{owners.get(folder.parent, folder.parent)}/{folder.name}"
 
     pairs = list(zip(rows, found, strict=True))
@@ -101,15 +99,15 @@ def _checkpoint_columns(sweep: Sweep, rows: Sequence[Candidate]) -> list[Column]
     return columns
 
 
-def _leaderboard_layouts(sweep: Sweep, rows: Sequence[Candidate], columns: list[Column]) -> Iterator[list[Column]]:
-    """The table, with more and more of what matters least left out."""
-    whole, short, folding = _config_layouts([row.config for row in rows], sweep.board.keys.all)
+def _leaderboard_layouts(ranking: Ranking, rows: Sequence[Candidate], columns: list[Column]) -> Iterator[list[Column]]:
+    """Ever narrower versions of the table. Each leaves out more of the columns that matter least."""
+    whole, short, folding = _config_layouts([row.config for row in rows], ranking.board.keys.all)
     yield columns + whole
-    others = [name for name in ("last", "best") if name != sweep.criterion.column]
+    others = [name for name in ("last", "best") if name != ranking.criterion.column]
     checkpoint = ["checkpoint", "checkpoint_step", "checkpoint_value"]
-    if sweep.grouping:  # A group's name already has its config.
+    if ranking.grouping:  # A group's name already has its config.
         spreads = [f"{name}/{part}" for name in others for part in ("std", "ci_low", "ci_high")]
-        spare = [[*checkpoint, "best_step/mean", *spreads], [f"{sweep.criterion.column}/std"]]
+        spare = [[*checkpoint, "best_step/mean", *spreads], [f"{ranking.criterion.column}/std"]]
         spare, short, folding = [*spare, [f"{name}/mean" for name in others]], [], []
     else:
         spare = [["best_step"], checkpoint, others]
@@ -117,6 +115,39 @@ def _leaderboard_layouts(sweep: Sweep, rows: Sequence[Candidate], columns: list[
         columns = [column for column in columns if column.title not in titles]
         yield columns + short
     yield columns + folding
+
+
+def _preview(ranking: Ranking) -> tuple[list[str], list[Column]]:
+    """Sentences, and the first rows of the leaderboard with the parameters that vary first."""
+    try:
+        board = ranking.with_goal().board
+    except (ValueError, OSError) as error:  # A repr must not raise, so it says why there is no answer.
+        return [f"Sweep({listed([printable(path) for path in ranking.reader.paths])}): {error}"], []
+    rows, more = board.rows[:_PREVIEW_ROWS], len(board.rows) - _PREVIEW_ROWS
+    columns = _config_layouts([row.config for row in rows], board.keys.all)[1]
+    if not (ranking.grouping and columns) or any(row.sweep for row in rows):
+        columns.append(Column(TRIAL, [ranking.short_names.get(row.name, row.name) for row in rows]))
+    own = ranking.criterion.column
+    figures = [f"{own}/mean", f"{own}/std", "count"] if ranking.grouping else [own]
+    columns += [Column(name, [row.figures[name] for row in rows]) for name in figures]
+    texts = [ranking.verdict.text, *(f"- {caveat.text}" for caveat in ranking.caveats)]
+    texts += [f"The first {len(rows)} of {len(board.rows):,} rows:"] * (more > 0)
+    return texts, [*columns, Column("status", [row.status for row in rows])]
+
+
+def preview_text(ranking: Ranking) -> str:
+    texts, columns = _preview(ranking)
+    table = table_lines(columns, _PREVIEW_WIDTH) if columns else []
+    return click.unstyle("\n".join([*paragraphs(texts, _PREVIEW_WIDTH), *table]))
+
+
+def preview_html(ranking: Ranking) -> str:
+    import pandas as pd
+
+    texts, columns = _preview(ranking)
+    rows = zip(*(map(cell, column.values) for column in columns), strict=True)
+    table = pd.DataFrame(rows, columns=[cell(column.title) for column in columns]).to_html(index=False)
+    return "".join(f"<p>{html.escape(escape_controls(text))}</p>" for text in texts) + (table if columns else "")
 
 
 def frame_lines(frame: pd.DataFrame, width: int) -> list[str]:
@@ -142,18 +173,23 @@ def importance_lines(frame: pd.DataFrame, width: int) -> list[str]:
     return [*verdict, *table_lines(columns, width)]
 
 
-def lineage_lines(ranges: Sequence[RowRange], trials: Sequence[TrialInfo], metric: str | None, width: int) -> list[str]:
-    names, stages = short_names(trials), schedule(ranges, metric)
-    results, owners = sum(stage.results for stage in stages), {stage.trial for stage in stages}
-    heading = f"{counted(results, 'result')} of {counted(len(owners), 'trial')} led to {names[stages[-1].trial]}."
-    columns = [
-        Column(TRIAL, [names[stage.trial] for stage in stages]),
-        Column("from step", [stage.first_step for stage in stages]),
-        Column("to step", [stage.last_step for stage in stages]),
-        Column("results", [stage.results for stage in stages]),
-        *([Column(metric, [stage.value for stage in stages])] if metric else []),
-    ]
-    configs = [stage.config for stage in stages]
+def schedule_of(ranking: Ranking, trial: str | None) -> dict[str, Any]:
+    """The stages that led to a trial's weights as ``rows``, and the ``metric`` that their values are of."""
+    metric = next(iter(ranking.reader.metrics), None)
+    stages = [stage._asdict() for stage in schedule(lineage_of(ranking, trial), metric)]
+    configs = [stage.pop("config") for stage in stages]
+    return {"metric": metric, "rows": [stage | config for stage, config in zip(stages, configs, strict=True)]}
+
+
+def lineage_lines(trials: Sequence[TrialInfo], answer: dict[str, Any], width: int) -> list[str]:
+    names, stages, metric = short_names(trials), answer["rows"], answer["metric"]
+    owners = [names[stage[TRIAL]] for stage in stages]
+    results = sum(stage["results"] for stage in stages)
+    heading = f"{counted(results, 'result')} of {counted(len(set(owners)), 'trial')} led to {owners[-1]}."
+    titles = {"first_step": "from step", "last_step": "to step", "results": "results", "value": metric}
+    columns = [Column(TRIAL, owners)]
+    columns += [Column(title, [stage[field] for stage in stages]) for field, title in titles.items() if title]
+    configs = [{key: value for key, value in stage.items() if is_config(key)} for stage in stages]
     keys = varying_keys(configs) or varying_keys([trial.first_config for trial in trials if trial.results])
     columns = _first_that_fits([columns + layout for layout in _config_layouts(configs, keys)], width)
     return [*paragraphs([heading], width), *table_lines(columns, width)]
@@ -168,11 +204,11 @@ def sweeps_lines(frame: pd.DataFrame, width: int) -> list[str]:
     return frame_lines(shown, width)
 
 
-def description_lines(trial: dict[str, Any], commands: Sequence[str], width: int) -> list[str]:
+def description_lines(commands: Sequence[str], trial: dict[str, Any], width: int) -> list[str]:
     """Paths, commands and tracebacks are never folded, so that they can be copied."""
 
     def section(title: str, lines: Sequence[str]) -> list[str]:
-        return ["", click.style(title, bold=True), *(f"  {spelt_out(line)}" for line in lines)] if lines else []
+        return ["", click.style(title, bold=True), *(f"  {escape_controls(line)}" for line in lines)] if lines else []
 
     def pairs(values: dict[str, Any]) -> list[str]:
         return [f"{key}: {cell(value)}" for key, value in values.items() if value is not None]
@@ -214,7 +250,7 @@ def _origin_lines(origin: dict[str, Any], width: int) -> list[str]:
     if diff and not diff.startswith("diff "):  # It begins by saying that it was cut.
         shown["diff"] = diff.partition("\n")[0]
     lines = [f"{name}: {value}" for name, value in shown.items() if value is not None]
-    return lines + (folded(f"packages: {packages}", width - 2) if packages else [])
+    return lines + paragraphs([packages and f"packages: {packages}"], width - 2)
 
 
 def differences_lines(frame: pd.DataFrame, width: int) -> list[str]:
@@ -230,16 +266,18 @@ def differences_lines(frame: pd.DataFrame, width: int) -> list[str]:
     return [*table_lines([Column("key", list(frame["key"])), *columns], width), *caveats]
 
 
-def paper_table_lines(table: Table, width: int) -> list[str]:
-    """A star stands for bold, which a pipe would lose."""
-    header, *rows = grid(table, str, lambda text: f"*{text}")
-    columns = [Column(title, [row[at] for row in rows]) for at, title in enumerate(header)]
-    caption = table.caption.replace("Bold marks", "A star marks").replace("is bold", "has a star")
-    return [*table_lines(columns, width), "", *paragraphs([caption], width), *bullets(table.caveats, width)]
+def paper_table_lines(frame: pd.DataFrame, width: int) -> list[str]:
+    columns = [Column(title, cells) for title, *cells in zip(*frame.attrs["grid"], strict=True)]
+    caption = frame.attrs["caption"].replace("Bold marks", "A star marks").replace("is bold", "has a star")
+    notes = [*paragraphs([caption], width), *paragraphs(frame.attrs["caveats"], width, "- ")]
+    return [*table_lines(columns, width), "", *notes]
 
 
 def suggestion_lines(frame: pd.DataFrame, width: int) -> list[str]:
     """All but the source is comments, so that the whole can be pasted."""
     advice = [f"{row['parameter']}: {row['action']}. {row['reason']}" for row in frame.to_dict("records")]
-    prose = [*paragraphs([frame.attrs["verdict"]], width - 2), *bullets([*advice, *frame.attrs["caveats"]], width - 2)]
+    prose = [
+        *paragraphs([frame.attrs["verdict"]], width - 2),
+        *paragraphs([*advice, *frame.attrs["caveats"]], width - 2, "- "),
+    ]
     return [*(f"# {line}" for line in prose), "from ray import tune", "", f"param_space = {frame.attrs['param_space']}"]

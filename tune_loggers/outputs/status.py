@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import sys
 import time
+from contextlib import suppress
 from typing import Any
 
+import click
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.names import counted, listed, short_names, totals
-from tune_loggers.analysis.scores import TrialScore
-from tune_loggers.analysis.text import spelt_out
+from tune_loggers.analysis.names import short_names, totals
+from tune_loggers.analysis.text import counted, escape_controls, listed
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.core.problems import log
-from tune_loggers.outputs.terminal import Alarm, Column, flag_columns, folded, table_lines
+from tune_loggers.outputs.terminal import Alarm, Column, as_json, flag_columns, paragraphs, table_lines, terminal_width
 from tune_loggers.reading.statuses import STATUSES, TrialInfo
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -22,20 +25,17 @@ _SPARKLINE_WIDTH = 10
 
 
 class StatusView:
-    """Can be refreshed again and again, and then works only on the trials that have changed."""
+    """The table of ``status``. A refresh works only on the trials that have changed."""
 
     def __init__(self, reader: TrialReader, stalled: float | None = None) -> None:
         """``stalled`` is how many seconds a running trial may be silent, or None to go by its pace."""
         self._stalled = stalled
         self._reader = reader
-        self._criterion = reader.criterion
-        self._scores: dict[TrialInfo, TrialScore] = {}
         self._sparklines: dict[TrialInfo, str] = {}
 
     def refresh(self) -> None:
         self._reader.refresh()
-        self._scores = {score.trial: score for score in self._reader.scores}
-        self._sparklines = {info: line for info, line in self._sparklines.items() if info in self._scores}
+        self._sparklines = {info: line for info, line in self._sparklines.items() if info in self._reader.scores}
 
     def check_metric(self) -> None:
         if any(trial.results for trial in self._reader.trials):
@@ -56,36 +56,29 @@ class StatusView:
         """Where the trials' goals differ, each is judged by its own."""
         reader = self._reader
         if reader.criterion:
-            return [score.trial for score in reader.scores if score.diverged]
-        goals, names = reader.recorded_goals(), set()
-        for goal in set(goals.values()):
-            own = TrialReader(reader.paths, goal.metrics[0], goal.modes[:1], filesystem=reader.filesystem)
-            own.read()
-            names |= {
-                score.trial.name for score in own.scores if score.diverged and goals.get(score.trial.name) == goal
-            }
-        if not goals:
+            return [trial for trial, score in reader.scores.items() if score.diverged]
+        if not reader.goals:
             log.warning("No goal is recorded, so divergence was not checked; give --metric.")
-        return [trial for trial in reader.trials if trial.name in names]
+            return []
+        return [trial for trial, score in reader.scores_by_own_goals().items() if score.diverged]
 
     def as_json(self) -> str:
-        """Reads the trials, and gives what `read_trials` does, with whether each has stalled."""
-        from tune_loggers.outputs.json_output import frame_as_json
-        from tune_loggers.outputs.trials import trials_frame
+        """The table of `Sweep.trials`, with whether each trial has stalled."""
+        from tune_loggers.outputs.frames import trials_frame
 
         frame = trials_frame(self._reader)
         frame["stalled"] = frame["trial"].isin([t.name for t in self._reader.trials if t.is_stalled(self._stalled)])
         is_filtered_out = self._reader.unfiltered and not self._reader.trials
         verdict = self._reader.filter.none_left() if is_filtered_out else f"{totals(self._reader.trials)}."
         frame.attrs.update(verdict=verdict, caveats=self.alarms())
-        return frame_as_json(frame)
+        return as_json(frame)
 
     def lines(self, width: int, height: int | None = None) -> list[str]:
         """With ``height``, only the trials that fit: first those that are running or have gone wrong."""
         trials = sorted(self._reader.trials, key=lambda trial: trial.name)
         if self._reader.unfiltered and not trials:
-            return folded(spelt_out(self._reader.filter.none_left()), width)
-        lines, names = folded(self._totals(), width), short_names(trials)
+            return paragraphs([self._reader.filter.none_left()], width)
+        lines, names = paragraphs([self._totals()], width), short_names(trials)
         shown = trials
         if height is not None and len(trials) > (room := max(height - len(lines) - 2, 1)):
             shown = sorted(trials, key=self._urgency)[: max(room - 1, 1)]
@@ -107,26 +100,66 @@ class StatusView:
             lines.append(f"... and {len(trials) - len(shown):,} more; --where chooses which to show")
         return lines
 
+    def watch(self, every: float) -> None:
+        """Show it, and refresh it after each ``every`` seconds, until Ctrl-C."""
+        from rich.live import Live
+        from rich.text import Text
+
+        self._wait_for_a_trial(every)
+        trouble: list[str] = []
+        with (
+            suppress(KeyboardInterrupt),
+            Live(auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live,
+        ):
+            while True:
+                try:
+                    self.check_metric()
+                except ValueError as error:  # The metric may come later, as an evaluation's does.
+                    trouble.append(escape_controls(str(error)))
+                if sys.stdout.isatty():
+                    lines = trouble + self.lines(live.console.width, live.console.height - len(trouble))
+                    live.update(Text.from_ansi("\n".join(lines), no_wrap=True, overflow="ellipsis"), refresh=True)
+                else:
+                    click.echo("\n".join([*trouble, *self.lines(terminal_width()), ""]))
+                time.sleep(every)
+                trouble = []
+                try:
+                    self.refresh()
+                except OSError as error:  # Storage that is away for a moment should not end hours of watching.
+                    trouble.append(escape_controls(f"This is out of date: {error}"))
+
+    def _wait_for_a_trial(self, every: float) -> None:
+        """People start watching as they start the sweep, before Ray has made a directory."""
+        for attempt in itertools.count():
+            try:
+                return self.refresh()
+            except FileNotFoundError as error:
+                if not attempt:
+                    click.echo(escape_controls(f"{error} Waiting for a trial; Ctrl-C ends this."), err=True)
+            time.sleep(every)
+
     def _totals(self) -> str:
         line = totals(self._reader.trials)
         if stalled := sum(trial.is_stalled(self._stalled) for trial in self._reader.trials):
             line += f"; of those, {stalled:,} stalled"
-        if self._criterion:
-            lost = sum(score.diverged for score in self._scores.values())
-            line += f". Metric: {spelt_out(self._criterion.metric)}" + (f", not finite in {lost:,}" if lost else "")
+        if self._reader.criterion:
+            lost = sum(score.diverged for score in self._reader.scores.values())
+            line += f". Metric: {escape_controls(self._reader.criterion.metric)}" + (
+                f", not finite in {lost:,}" if lost else ""
+            )
         return line
 
     def _urgency(self, trial: TrialInfo) -> tuple[bool, int]:
-        is_fine = trial.status != "failed" and not (self._criterion and self._scores[trial].diverged)
+        is_fine = trial.status != "failed" and not (self._reader.criterion and self._reader.scores[trial].diverged)
         return trial.status != "running" and is_fine, (*STATUSES, trial.status).index(trial.status)
 
     def _metric_columns(self, trials: list[TrialInfo]) -> list[Column]:
-        if self._criterion is None:
+        if self._reader.criterion is None:
             return []
-        scores = [self._scores[trial] for trial in trials]
-        curves = [score.curves[self._criterion.metric].values for score in scores]
+        scores = [self._reader.scores[trial] for trial in trials]
+        curves = [score.curves[self._reader.criterion.metric].values for score in scores]
         latest = [Alarm(f"{s.last}!".replace("nan", "NaN")) if _is_lost(s.last) else s.last for s in scores]
-        if self._criterion.mode:
+        if self._reader.criterion.mode:
             best = [Column("best", [score.best for score in scores])]
         else:
             ends = {"min": np.fmin, "max": np.fmax}

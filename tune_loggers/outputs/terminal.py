@@ -1,21 +1,24 @@
-"""Tables as lines of text that fit a terminal."""
+"""What goes to standard output: tables and paragraphs that fit a terminal, or JSON for scripts."""
 
 from __future__ import annotations
 
+import json
+import math
 import os
 import shutil
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import click
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 
-from tune_loggers.analysis.text import spelt_out
+from tune_loggers.analysis.text import escape_controls
 
 _GAP = "  "
-_MIN_FOLDED = 24
-_MIN_CUT = 12
+_MIN_FOLDED = 12
 _UNLIMITED = 1_000_000
 _COLOURS = {"failed": "red", "running": "cyan", "finished": "green", "interrupted": "yellow"}
 
@@ -30,7 +33,7 @@ class Column(NamedTuple):
 
 
 def flag_columns(flags: Mapping[str, Sequence[Any]]) -> list[Column]:
-    """Of these flags or counts, the ones that some row has."""
+    """A column for each of these flags or counts that is set in some row."""
     return [Column(title, values) for title, values in flags.items() if any(values)]
 
 
@@ -42,7 +45,7 @@ def terminal_width() -> int:
 def cell(value: Any) -> str:
     if value is None:
         return ""
-    return f"{value:.6g}".replace("nan", "NaN") if isinstance(value, float) else spelt_out(str(value))
+    return f"{value:.6g}".replace("nan", "NaN") if isinstance(value, float) else escape_controls(str(value))
 
 
 def natural_width(columns: Sequence[Column]) -> int:
@@ -58,56 +61,82 @@ def table_lines(
 ) -> list[str]:
     """Where the table is too wide, its text columns go on over further lines, or without ``fold`` are cut short.
 
-    ``errors`` has one item for each row. They get a column if there is room, and else a line below their row.
+    ``errors`` has one item for each row. They get a column if there is room, and else a list below the table.
     """
     with_errors = [*columns, Column("error", errors)]
     if any(errors) and (not fold or natural_width(with_errors) <= width):
         columns, errors = with_errors, ()
-    texts = list(map(_texts, columns))
-    widths = [max(map(cell_len, column)) for column in texts]
     is_numeric = [all(type(value) in (int, float, type(None), Alarm) for value in column.values) for column in columns]
-    excess = sum(widths) + len(_GAP) * (len(columns) - 1) - width
-    for least in (_MIN_FOLDED, _MIN_CUT):
-        while excess > 0 and (wide := [i for i, size in enumerate(widths) if size > least and not is_numeric[i]]):
-            widths[max(wide, key=widths.__getitem__)] -= 1
-            excess -= 1
-    lines = []
-    for row, cells in enumerate(zip(*texts, strict=True)):
-        pieces = [folded(text, size) if fold else [_cut(text, size)] for text, size in zip(cells, widths, strict=True)]
-        for line in range(max(map(len, pieces))):
-            shown = []
-            for column, own, size, to_right in zip(columns, pieces, widths, is_numeric, strict=True):
-                text = own[line] if line < len(own) else ""
-                padding, text = " " * (size - cell_len(text)), _styled(text, column, row)
-                shown.append(padding + text if to_right else text + padding)
-            lines.append(_GAP.join(shown).rstrip())
-        if row and errors and errors[row - 1]:
-            lines += [_GAP + click.style(line, fg="red") for line in folded(cell(errors[row - 1]), width - len(_GAP))]
-    return lines
+    if natural_width(columns) <= width:  # rich would take 40 times as long, which shows with thousands of trials.
+        lines = [_GAP.join(row).rstrip() for row in zip(*map(_padded, columns, is_numeric), strict=True)]
+    else:
+        lines = _fitted(columns, is_numeric, width, fold)
+    failures = [f"{name}: {error}" for name, error in zip(columns[0].values, errors, strict=False) if error]
+    return lines + [click.style(line, fg="red") for line in paragraphs(failures, width)]
 
 
-def _styled(text: str, column: Column, row: int) -> str:
-    if not text:
-        return text
-    if row == 0:
-        return click.style(text, bold=True)
-    value = column.values[row - 1]
-    if isinstance(value, Alarm):
-        return click.style(text, fg="red", bold=True, reverse=True)
-    return click.style(text, fg=_COLOURS[value]) if column.title == "status" and value in _COLOURS else text
+def _padded(column: Column, to_right: bool) -> list[str]:
+    texts = _texts(column)
+    sizes = list(map(cell_len, texts))
+    widest = max(sizes)
+    cells = zip(_styled(column, texts), (" " * (widest - size) for size in sizes), strict=True)
+    return [padding + text if to_right else text + padding for text, padding in cells]
 
 
-def _cut(text: str, width: int) -> str:
-    return text if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
+def _fitted(columns: Sequence[Column], is_numeric: Sequence[bool], width: int, fold: bool) -> list[str]:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style=None)
+    cells = [[Text.from_ansi(text) for text in _styled(column, _texts(column))] for column in columns]
+    for (title, *own), to_right in zip(cells, is_numeric, strict=True):
+        # rich narrows only the columns that may wrap. Numbers and short words never do.
+        keeps_width = to_right or max(text.cell_len for text in (title, *own)) <= _MIN_FOLDED
+        table.add_column(title, justify="right" if to_right else "left", no_wrap=keeps_width, overflow="fold")
+        for text in (title, *own) if not fold else ():
+            text.no_wrap, text.overflow = True, "ellipsis"
+    for row in list(zip(*cells, strict=True))[1:]:
+        table.add_row(*row)
+    # However narrow the terminal, rich must not drop digits or columns to fit.
+    least = sum(
+        natural_width([one]) if own.no_wrap else _MIN_FOLDED for one, own in zip(columns, table.columns, strict=True)
+    )
+    console = Console(width=max(width, least + len(_GAP) * (len(columns) - 1)), height=1, color_system="standard")
+    with console.capture() as captured:
+        console.print(table)
+    return [line.rstrip() for line in captured.get().splitlines()]
 
 
-def folded(text: str, width: int) -> list[str]:
-    """Broken at spaces where that is possible, and else after a slash."""
-    lines, width = [], max(width, 2)
-    while cell_len(text) > width:
-        fits = max(len(set_cell_size(text, width).rstrip()), 1)
-        space, slash = text.rfind(" ", 0, fits + 1), text.rfind("/", 0, fits) + 1
-        end = next((at for at in (space, slash) if at > fits // 3), fits)
-        lines.append(text[:end])
-        text = text[end:].lstrip()
-    return [*lines, text]
+def _styled(column: Column, texts: Sequence[str]) -> list[str]:
+    def styled(text: str, value: Any) -> str:
+        if isinstance(value, Alarm):
+            return click.style(text, fg="red", bold=True, reverse=True)
+        return click.style(text, fg=_COLOURS[value]) if column.title == "status" and value in _COLOURS else text
+
+    return [texts[0] and click.style(texts[0], bold=True), *map(styled, texts[1:], column.values)]
+
+
+def paragraphs(texts: Sequence[str | None], width: int, bullet: str = "") -> list[str]:
+    wrapper = textwrap.TextWrapper(max(width, 4), bullet, " " * len(bullet), break_on_hyphens=False)
+    return [line for text in texts if text for line in wrapper.wrap(escape_controls(text))]
+
+
+def as_json(value: Any) -> str:
+    """Strict JSON. A DataFrame becomes an object of its ``attrs`` and its ``rows``."""
+    import pandas as pd
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, pd.DataFrame):
+            return plain({**item.attrs, "rows": item.to_dict("records")})
+        if isinstance(item, Mapping):
+            return {key: plain(inner) for key, inner in item.items()}
+        if isinstance(item, (list, tuple)):
+            return list(map(plain, item))
+        if item is pd.NA or item is pd.NaT or (isinstance(item, float) and not math.isfinite(item)):
+            return None  # JSON has no NaN or infinity.
+        if isinstance(item, datetime):
+            return item.isoformat()
+        return plain(item.item()) if hasattr(item, "item") else item
+
+    return json.dumps(plain(value), allow_nan=False)

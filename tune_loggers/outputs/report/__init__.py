@@ -3,25 +3,39 @@
 from __future__ import annotations
 
 import html
+import json
 import logging
-from collections.abc import Iterator
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from datetime import datetime, timezone
+from importlib.util import find_spec
+from pathlib import Path
 
-from tune_loggers.analysis.scores import Metrics, Modes
-from tune_loggers.analysis.seeds import Over
-from tune_loggers.analysis.where import Where
+from tune_loggers.analysis.names import domain_text
+from tune_loggers.analysis.ranking import Ranking
+from tune_loggers.analysis.search_space import param_space_source
+from tune_loggers.analysis.text import counted, listed
+from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
+from tune_loggers.formats.record import FAILED, REPLACED
 from tune_loggers.outputs.destination import OutputFile
-from tune_loggers.outputs.report.curves import read_with_curves
-from tune_loggers.outputs.report.page import render, require_extra
-from tune_loggers.reading.search import Paths
+from tune_loggers.outputs.report import sections
+from tune_loggers.outputs.report.content import MAX_AXES, Content
+from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves, read_curves
+from tune_loggers.outputs.terminal import cell
+from tune_loggers.reading.statuses import TrialInfo
 from tune_loggers.storage.paths import StrPath
+
+_HERE = Path(__file__).parent
+_MAX_NOTES = 30
 
 
 class Report:
-    """What `report_results` returns. A notebook shows it inline."""
+    """What `Sweep.report` returns. A notebook shows it inline."""
 
     def __init__(self, page: str, path: str | None) -> None:
         self.html = page
@@ -38,55 +52,12 @@ class Report:
         )
 
 
-def report_results(
-    path: Paths,
-    metric: Metrics | None = None,
-    mode: Modes | None = None,
-    output: StrPath | None = None,
-    *,
-    over: Over = None,
-    by: str | None = None,
-    rank_by: str = "best",
-    at: float | None = None,
-    include: Globs = None,
-    title: str | None = None,
-    where: Where = None,
-    step_key: str | None = None,
-    force: bool = False,
-    filesystem: Any = None,
-    strict: bool = False,
-    progress: bool = False,
-) -> Report:
-    """One HTML page, which needs no server or network: what won, curves, hyperparameters, pictures and failures.
-
-    It needs the ``report`` extra. The result has the page as ``html`` and its file as ``path``, and shows inline in
-    a notebook.
-
-    Args:
-        path: A trial, an experiment or any tree of them, local or a URI, or a list of those.
-        metric: The metric to rank by, or a list of it and others to show beside it. By default, the recorded one.
-        mode: ``"min"`` or ``"max"``, whichever is better.
-        output: The ``.html`` file to write, or None for none.
-        over: Combine the trials that differ only in this config key, or these keys.
-        by: ``"sweep"`` never combines trials of different sweeps.
-        rank_by: What to rank by, as in `summarize_results`.
-        at: Count only the rows up to this step, which compares trials of different lengths fairly.
-        include: Globs on further metrics whose curves to embed, beyond the few that are chosen by default.
-        title: The page's heading. By default, the sweep's name.
-        where: Keep the trials that meet this condition, such as ``"lr<0.01"``, or all of a list.
-        step_key: The column to use as the x axis, instead of the automatic one.
-        force: Replace ``output`` if it exists.
-        filesystem: The ``pyarrow.fs`` or fsspec file system that ``path`` is on.
-        strict: Raise ``ValueError`` if a trial cannot be read or lacks results, instead of saying so on the page.
-        progress: Show a progress bar, if standard error is a terminal.
-    """
-    require_extra()
+def make_report(ranking: Ranking, include: Globs, title: str | None, output: StrPath | None, force: bool) -> Report:
+    if missing := [name for name in ("jinja2", "sklearn") if not find_spec(name)]:
+        raise ImportError(f"The report needs {', '.join(missing)}: install the 'report' extra.")
     target = None if output is None else OutputFile(output, (".html", ".htm"), force)
     with _warnings() as warnings:
-        reading = {"step_key": step_key, "filesystem": filesystem, "strict": strict, "progress": progress}
-        ranking = {"over": over, "by": by, "rank_by": rank_by, "at": at, "where": where}
-        sweep, curves = read_with_curves(path, metric, mode, include, **ranking, **reading)
-        page = render(sweep, curves, title, warnings)
+        page = _render(ranking, read_curves(ranking.with_goal(), include), title, warnings)
     if target is not None:
         with target.writing() as temporary, open(temporary, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(page)
@@ -95,7 +66,7 @@ def report_results(
 
 @contextmanager
 def _warnings() -> Iterator[list[str]]:
-    """Those logged meanwhile. Whoever is sent the report does not see the terminal that it was made in."""
+    """Collect the warnings that are logged, since whoever is sent the report cannot see the terminal."""
     seen: list[str] = []
 
     def note(record: logging.LogRecord) -> bool:
@@ -108,3 +79,71 @@ def _warnings() -> Iterator[list[str]]:
         yield seen
     finally:
         log.removeFilter(note)
+
+
+def _render(ranking: Ranking, curves: Curves, title: str | None, warnings: Sequence[str]) -> str:
+    """Fill in the page's template. The list ``warnings`` may still grow while its sections are worked out."""
+    import jinja2
+
+    content = Content(ranking, curves)
+    # Every value is shown as a table's cell would be, and escaped. Only what is marked safe is not.
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.finalize = lambda value: value if hasattr(value, "__html__") else cell(value)
+    functions = (counted, domain_text, param_space_source)
+    environment.globals.update({function.__name__: function for function in functions})
+    return environment.from_string(_text(_HERE / "page.html")).render(
+        title=title or listed(sorted({trial.sweep for trial in ranking.trials})),
+        made=f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC",
+        ranking=ranking,
+        content=content,
+        caveats=[
+            (one.text, [content.indices[n] for n in one.trials if n in content.indices]) for one in ranking.caveats
+        ],
+        notes=_notes(ranking, warnings),
+        importance=[row for row in ranking.importance.table.to_pylist() if not math.isnan(row["importance"])],
+        failures=_failures(ranking),
+        goals=sections.recorded_goals(ranking),
+        search_space=sections.search_space(ranking),
+        origins=sections.origins(ranking),
+        next_sweep=sections.next_sweep(ranking),
+        by_environment=sections.table_by_environment(ranking),
+        config_prefix=CONFIG_PREFIX,
+        max_axes=MAX_AXES,
+        smoothing_weights=SMOOTHING_WEIGHTS,
+        # Inside a script element only "<" means anything to HTML, and JSON can spell that another way.
+        data=json.dumps(content.data(), allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
+        style=_text(_HERE / "page.css"),
+        script=_script(),
+    )
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8")
+
+
+def _script() -> str:
+    """All scripts as one module, since the page is one file. Only data.js and main.js run code as they load."""
+    paths = sorted((_HERE / "scripts").glob("*.js"), key=lambda p: (p.stem != "data", p.stem == "main", p.stem))
+    return re.sub(r"^import [^;]*;\n|^export ", "", "\n".join(map(_text, paths)), flags=re.MULTILINE)
+
+
+def _notes(ranking: Ranking, warnings: Sequence[str]) -> list[str]:
+    """What else a reader who does not see the terminal should know, besides the caveats."""
+    conditions = ranking.reader.filter.texts
+    notes = [f"Only trials with {' and '.join(conditions)} are shown."] * bool(conditions)
+    if ranking.reader.at is not None:
+        notes.append(f"Only results up to step {cell(ranking.reader.at)} count.")
+    if replaced := [ranking.short_names[trial.name] for trial in ranking.trials if trial.status == REPLACED]:
+        notes.append(f"Not ranked, since Tune replaced them: {listed(replaced)}.")
+    said = {caveat.text for caveat in ranking.caveats}
+    notes = [note for note in dict.fromkeys([*notes, *warnings]) if note not in said]
+    return notes[:_MAX_NOTES] + [f"There were {len(notes) - _MAX_NOTES:,} more warnings."] * (len(notes) > _MAX_NOTES)
+
+
+def _failures(ranking: Ranking) -> list[list[TrialInfo]]:
+    """Errors that differ only in their numbers, such as sizes and addresses, are one kind. The commonest first."""
+    kinds = defaultdict(list)
+    for trial in ranking.trials:
+        if trial.status == FAILED:
+            kinds[re.sub(r"0x[0-9a-f]+|\d+(\.\d+)?", "0", trial.error or "")].append(trial)
+    return sorted(kinds.values(), key=len, reverse=True)

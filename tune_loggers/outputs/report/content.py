@@ -1,10 +1,9 @@
-"""A sweep as plain data for the page's scripts. Trials are known there by their index in ``sweep.scores``."""
+"""A sweep as plain data for the page's scripts. Trials are known there by their index in ``ranking.scores``."""
 
 from __future__ import annotations
 
 import json
 import math
-import posixpath
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
@@ -15,13 +14,14 @@ import pyarrow as pa
 from tune_loggers.analysis.importance import is_log_scaled, parameter_columns
 from tune_loggers.analysis.leaderboard import Candidate
 from tune_loggers.analysis.lineage import Stage, read_family, schedule
+from tune_loggers.analysis.names import names_of
+from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import SWEEP, identity, varying_keys
-from tune_loggers.analysis.sweep import Sweep
-from tune_loggers.analysis.text import spelt_out
+from tune_loggers.analysis.text import escape_controls
 from tune_loggers.analysis.where import with_elements
 from tune_loggers.core.columns import CONFIG_PREFIX, STEP
 from tune_loggers.outputs.destination import write_csv
-from tune_loggers.outputs.ranking import with_metric_named
+from tune_loggers.outputs.export import with_metric_named
 from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves
 from tune_loggers.outputs.report.pictures import Pictures
 from tune_loggers.reading.statuses import Config
@@ -31,18 +31,18 @@ _MAX_EXACT_INTEGER = 2**53 - 1  # in JavaScript
 
 
 class Content:
-    def __init__(self, sweep: Sweep, curves: Curves) -> None:
-        self.sweep, self.curves, self.pictures = sweep, curves, Pictures(sweep)
+    def __init__(self, ranking: Ranking, curves: Curves) -> None:
+        self.ranking, self.curves, self.pictures = ranking, curves, Pictures(ranking)
         #: The same sweep with a row for each trial, so that every seed can be reached.
-        self.by_trial = Sweep(sweep.reader) if sweep.grouping else sweep
-        self.indices = {trial.name: index for index, trial in enumerate(sweep.trials)}
-        self.lineage = Lineage(sweep) if any(score.has_exploits for score in sweep.scores) else None
+        self.by_trial = ranking.regrouped(over=()) if ranking.grouping else ranking
+        self.indices = {trial.name: index for index, trial in enumerate(ranking.trials)}
+        self.lineage = Lineage(ranking) if any(score.has_exploits for score in ranking.scores) else None
         # Single trials cannot be tested, so marking all of them would say nothing.
-        self.contenders = sweep.verdict.contenders if sweep.grouping and len(sweep.verdict.contenders) > 1 else []
-        self.pareto_front = [row for row in sweep.board.rows if row.flags.get("pareto")]
+        self.contenders = ranking.verdict.contenders if ranking.grouping and len(ranking.verdict.contenders) > 1 else []
+        self.pareto_front = [row for row in ranking.board.rows if row.flags.get("pareto")]
 
     def data(self) -> dict[str, Any]:
-        """As JSON can hold it. The long texts of encoded numbers and pictures need no checking."""
+        """All of it, fit for JSON. The long texts of encoded numbers and pictures are already so."""
         metrics = [metric | {"name": _for_json(metric["name"])} for metric in self.curves.metrics]
         pictures = [
             {"tag": _for_json(tag), "trials": [[self.indices[name], own] for name, own in trials.items()]}
@@ -51,17 +51,17 @@ class Content:
         return {**_for_json(self._tables()), "metrics": metrics, "pictures": pictures, "downloads": self._downloads()}
 
     def _tables(self) -> dict[str, Any]:
-        sweep, criterion = self.sweep, self.sweep.criterion
-        configs = [score.config for score in sweep.scores]
+        ranking, criterion = self.ranking, self.ranking.criterion
+        configs = [score.config for score in ranking.scores]
         # What --where sees and the table does not: the elements of lists, and values that changed later.
-        latest = [with_elements(trial.config) for trial in sweep.trials]
+        latest = [with_elements(trial.config) for trial in ranking.trials]
         unseen = [
             {key: value for key, value in own.items() if key not in config or identity(value) != identity(config[key])}
             for own, config in zip(latest, configs, strict=True)
         ]
         return {
-            "xLabel": sweep.x_label,
-            "grouped": bool(sweep.grouping),
+            "xLabel": ranking.x_label,
+            "grouped": bool(ranking.grouping),
             "columns": self._columns(),
             "rows": self._rows(),
             "trials": self._trials(),
@@ -70,7 +70,7 @@ class Content:
             "latestConfigs": _shared_and_own(unseen),
             "smoothingWeights": SMOOTHING_WEIGHTS,
             "axes": self.axes[:MAX_AXES],
-            "score": _axis(f"{criterion.column} {criterion.metric}", [score.value for score in sweep.scores]),
+            "score": _axis(f"{criterion.column} {criterion.metric}", [score.value for score in ranking.scores]),
             "lowerIsBetter": criterion.sign > 0,
             "pareto": self._pareto_axes() if self.pareto_front else None,
             "lineage": self.lineage and self.lineage.data(),
@@ -78,19 +78,24 @@ class Content:
 
     def _downloads(self) -> dict[str, str]:
         """By file name, the CSV that ``summary`` writes."""
-        sweeps = {"leaderboard.csv": self.sweep} | ({"trials.csv": self.by_trial} if self.sweep.grouping else {})
-        return {name: _csv(with_metric_named(sweep)) for name, sweep in sweeps.items()}
+        sweeps = {"leaderboard.csv": self.ranking} | ({"trials.csv": self.by_trial} if self.ranking.grouping else {})
+        return {name: _csv(with_metric_named(ranking)) for name, ranking in sweeps.items()}
 
     def trials_of(self, rows: Sequence[Candidate]) -> list[int]:
-        return [self.indices[member.trial.name] for row in rows for member in row.members]
+        return [
+            self.indices[member.trial.name]
+            for row in rows
+            for member in row.members
+            if member.trial.name in self.indices
+        ]
 
     def _rows(self) -> list[dict[str, Any]]:
         rows, rank, contenders = [], 0, set(self.contenders)
-        for row in self.sweep.board.rows:
+        for row in self.ranking.board.rows:
             rank += row.is_ranked
             rows.append(
                 {
-                    "name": self.sweep.short_names.get(row.name, row.name),
+                    "name": self.ranking.short_names.get(row.name, row.name),
                     "rank": rank if row.is_ranked else None,
                     "trials": self.trials_of([row]),
                     "marks": ["contender"] * (row in contenders) + ["pareto"] * row.flags.get("pareto", False),
@@ -103,10 +108,8 @@ class Content:
         checkpoints = dict(zip((row.name for row in board.rows), board.checkpoints(board.rows), strict=True))
         return [
             {
-                "name": self.sweep.short_names[trial.name],
-                "names": list(
-                    dict.fromkeys(filter(None, [trial.name, posixpath.basename(str(trial.folder)), trial.trial_id]))
-                ),
+                "name": self.ranking.short_names[trial.name],
+                "names": names_of(trial),
                 "label": board.keys.label(trial, score.config),
                 "sweep": trial.sweep,
                 "status": trial.status,
@@ -117,24 +120,24 @@ class Content:
                 "diverged": score.diverged,
                 "stoppedEarly": trial.stopped_early,
             }
-            for score, trial in zip(self.sweep.scores, self.sweep.trials, strict=True)
+            for score, trial in zip(self.ranking.scores, self.ranking.trials, strict=True)
         ]
 
     def _facts(self) -> list[tuple[str, list[Any]]]:
         """Further keys of --where, each with every trial's value. A metric's is its last."""
-        scores, trials = self.sweep.scores, self.sweep.trials
+        scores, trials = self.ranking.scores, self.ranking.trials
         facts = {name: [getattr(t, name) for t in trials] for name in (STEP, "results", "missing_results")}
         facts |= {name: [getattr(score, name) for score in scores] for name in ("best", "last")}
         for name in (metric["name"] for metric in self.curves.metrics):
-            curves = (score.curves.get(name) for score in scores)
+            curves = (self.curves.by_trial[score].get(name) for score in scores)
             facts[name] = [curve.values[-1].item() if curve and curve.values.size else None for curve in curves]
         return list(facts.items())
 
     def _columns(self) -> list[dict[str, Any]]:
-        """The leaderboard's, after the name. The download has every figure, and the table those that people read."""
-        rows, ranked_by = self.sweep.board.rows, self.sweep.criterion.column
+        """The leaderboard's columns after the name: only those that people read, since the download has all."""
+        rows, ranked_by = self.ranking.board.rows, self.ranking.criterion.column
         figures = list(rows[0].figures)
-        if self.sweep.grouping:
+        if self.ranking.grouping:
             spare = ("/std", "/ci_low", "/ci_high", "best_step/mean")
             interval = (f"{ranked_by}/ci_low", f"{ranked_by}/ci_high")
             figures = [name for name in figures if name in interval or not name.endswith(spare)]
@@ -147,19 +150,19 @@ class Content:
         own = [{"title": title, "values": values, "isConfig": False} for title, values in columns]
         return own + [
             {"title": _name(key), "values": [row.config.get(key) for row in rows], "isConfig": True}
-            for key in self.sweep.board.keys.all
+            for key in self.ranking.board.keys.all
         ]
 
     @cached_property
     def axes(self) -> list[dict[str, Any]]:
         """One for each parameter that varies, the most important first."""
-        columns = parameter_columns(self.sweep.scores, self.sweep.grouping)
-        order = self.sweep.importance.table["parameter"].to_pylist()
+        columns = parameter_columns(self.ranking.scores, self.ranking.grouping)
+        order = self.ranking.importance.table["parameter"].to_pylist()
         return [_axis(name, columns[name]) for name in dict.fromkeys([*order, *columns]) if name in columns]
 
     def _pareto_axes(self) -> list[dict[str, Any]]:
         """Each row's value of what it is ranked by, and of each further metric."""
-        board, criterion = self.sweep.board, self.sweep.criterion
+        board, criterion = self.ranking.board, self.ranking.criterion
         axes = [_axis(str(criterion), [row.value if row.is_ranked else None for row in board.rows])]
         for name, column in board.further.items():
             values = [row.figures[column + "/mean" * board.is_grouped] for row in board.rows]
@@ -170,18 +173,18 @@ class Content:
 class Lineage:
     """What PBT did, and the schedule of the winner's weights."""
 
-    def __init__(self, sweep: Sweep) -> None:
-        self._short_names, family = sweep.short_names, read_family(sweep.reader)
-        self._stages = schedule(sweep.winning_lineage(family), sweep.criterion.metric)
+    def __init__(self, ranking: Ranking) -> None:
+        self._short_names, family = ranking.short_names, read_family(ranking.reader)
+        self._stages = schedule(family.winning_lineage(ranking), ranking.criterion.metric)
         self.exploits = [
             exploit._replace(donor=self._short(exploit.donor), taker=self._short(exploit.taker))
             for exploit in family.exploits()
-            if exploit.taker in sweep.short_names
+            if exploit.taker in ranking.short_names
         ]
         self.notes = family.notes
         # Also the keys that the winner never changed, if other trials had other values.
         configs = [stage.config for stage in self._stages]
-        varying = {*varying_keys(configs), *varying_keys([t.first_config for t in sweep.trials if t.results])}
+        varying = {*varying_keys(configs), *varying_keys([t.first_config for t in ranking.trials if t.results])}
         self.keys = [key for key in dict.fromkeys(key for config in configs for key in config) if key in varying]
         #: The stages, joined where an exploit kept the config.
         self.schedule = [self._joined(list(same)) for _, same in groupby(self._stages, self._values)]
@@ -244,4 +247,4 @@ def _for_json(value: Any) -> Any:
         return {"float": json.dumps(value)}
     if isinstance(value, int) and abs(value) > _MAX_EXACT_INTEGER:
         return {"integer": hex(abs(value)), "isNegative": value < 0}
-    return spelt_out(value) if isinstance(value, str) else value
+    return escape_controls(value) if isinstance(value, str) else value

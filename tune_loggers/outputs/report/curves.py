@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice, pairwise
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tune_loggers.analysis.lines import warn_of_diverged_seeds
-from tune_loggers.analysis.names import counted, is_bookkeeping, metric_suggestion, prominence
-from tune_loggers.analysis.scores import Curve, Metrics, Modes, TrialScore
+from tune_loggers.analysis.names import is_bookkeeping, metric_suggestion, prominence
+from tune_loggers.analysis.ranking import Ranking
+from tune_loggers.analysis.scores import Curve, TrialScore, curves_of, measured_rows
 from tune_loggers.analysis.statistics import Moments
-from tune_loggers.analysis.sweep import Sweep, read_sweep
-from tune_loggers.analysis.trials import TrialReader
-from tune_loggers.core.columns import concatenate, everything, is_metric, numeric_metrics
+from tune_loggers.analysis.text import counted
+from tune_loggers.core.columns import concatenate, is_metric, numeric_metrics
 from tune_loggers.core.options import Globs, TagFilter, as_globs
 from tune_loggers.core.problems import log
 from tune_loggers.formats.record import REPLACED
-from tune_loggers.outputs.report.points import JoinedCurves, Points, packed
-from tune_loggers.reading.search import Paths, as_list
+from tune_loggers.outputs.report.points import JoinedCurves, LinePoints, packed
 
 #: The page cannot smooth a thinned curve or a mean itself, so those are stored once for each of these weights.
 SMOOTHING_WEIGHTS = (0, 0.6, 0.9, 0.99)
@@ -38,37 +38,37 @@ _SMALL_ROOM, _LARGE_ROOM = 6_500_000, 16_000_000
 _LOGGED_BITS, _SMOOTHED_BITS = 22, 12
 # How many points are worked on at once. So many stay in the processor's cache.
 _BATCH_POINTS = 100_000
-# Each holds a whole metric several times over.
+# Few, since each thread holds several copies of a whole metric.
 _THREADS = 2
 
 
-def read_with_curves(
-    path: Paths, metric: Metrics | None, mode: Modes | None, include: Globs, **options: Any
-) -> tuple[Sweep, Curves]:
-    """``options`` are those of `read_sweep`."""
-    paths, patterns = as_list(path), as_globs("include", include) or ()
+def read_curves(ranking: Ranking, include: Globs) -> Curves:
+    reader, patterns = ranking.reader, as_globs("include", include) or ()
     is_included = TagFilter(patterns, None)
     # The first few trials, read whole, tell which metrics are worth showing. The others then need not be read whole.
-    first = TrialReader(paths, metric, mode, goal="required", columns=everything, filesystem=options["filesystem"])
-    tables = (found.trial.table for found in first if found.trial)
-    sample = concatenate(list(islice(tables, _TRIALS_SAMPLED)) or [pa.table({})])
-    optional = _default_metrics(sample, first.metrics)
-    sweep = read_sweep(paths, metric, mode, curves=lambda name: name in optional or is_included(name), **options)
-    names, found = sweep.reader.files.column_names, sorted({name for score in sweep.scores for name in score.curves})
+    sample = concatenate([trial.table for trial in reader.sample(_TRIALS_SAMPLED)] or [pa.table({})])
+    optional = _default_metrics(sample, reader.metrics)
+    is_wanted = cache(lambda name: name not in reader.metrics and (name in optional or is_included(name)))
+    further = {}
+    for info, trial in reader.tables(is_wanted):
+        rows = {name: measured_rows(trial, name) for name in numeric_metrics(trial.table) if is_wanted(name)}
+        further[info] = curves_of(trial, rows)
+    by_trial = {score: score.curves | further.get(score.trial, {}) for score in ranking.scores}
+    names, found = reader.files.column_names, sorted({name for curves in by_trial.values() for name in curves})
     for pattern in patterns:
         if not any(map(TagFilter(pattern, None), found)):
             log.warning("No curve matches %r.%s", pattern, metric_suggestion(pattern, names))
-    if sweep.grouping:
-        warn_of_diverged_seeds(sweep)
-    asked = list(dict.fromkeys([*sweep.criterion.metrics, *filter(is_included, found)]))
+    if ranking.grouping:
+        warn_of_diverged_seeds(ranking)
+    asked = list(dict.fromkeys([*reader.metrics, *filter(is_included, found)]))
     numbers = names - {field.name for field in sample.schema if field.type == pa.string()}
     total = len({*asked, *(name for name in numbers if is_metric(name) and not is_bookkeeping(name))})
-    return sweep, Curves(sweep, asked, [name for name in optional if name not in asked], total)
+    return Curves(ranking, by_trial, asked, [name for name in optional if name not in asked], total)
 
 
 def _default_metrics(table: pa.Table, asked: Sequence[str]) -> list[str]:
     names = [name for name in numeric_metrics(table) if not (is_bookkeeping(name) or name in asked)]
-    # By their values, so that a copy of another curve is passed over.
+    # Remember the values, so that a metric which only copies another is passed over.
     curves = {str(table[name].to_pylist()) for name in asked if name in table.schema.names}
     chosen: list[str] = []
     for name in sorted(names, key=prominence):
@@ -82,14 +82,21 @@ def _default_metrics(table: pa.Table, asked: Sequence[str]) -> list[str]:
 
 
 class Curves:
-    """``metrics`` has those that were ``asked`` for, and the ``optional`` ones that fit, of ``total`` in all."""
+    """``metrics`` has the packed curves of those that were ``asked`` for, and of the ``optional`` ones that fit."""
 
-    def __init__(self, sweep: Sweep, asked: Sequence[str], optional: Sequence[str], total: int) -> None:
-        self._sweep, self._total, self._is_thinned = sweep, total, False
-        self._groups = sweep.board.rows if sweep.grouping else []
-        lines = len(sweep.scores) + len(self._groups)
+    def __init__(
+        self,
+        ranking: Ranking,
+        by_trial: dict[TrialScore, dict[str, Curve]],
+        asked: Sequence[str],
+        optional: Sequence[str],
+        total: int,
+    ) -> None:
+        self._ranking, self.by_trial, self._total, self._is_thinned = ranking, by_trial, total, False
+        self._groups = ranking.board.rows if ranking.grouping else []
+        lines = len(ranking.scores) + len(self._groups)
         self._limit = int(np.clip(_POINTS_PER_METRIC // lines, _MIN_POINTS, _MAX_POINTS))
-        is_small = sum(trial.results or 0 for trial in sweep.trials) <= _SMALL_SWEEP_RESULTS
+        is_small = sum(trial.results or 0 for trial in ranking.trials) <= _SMALL_SWEEP_RESULTS
         room = _SMALL_ROOM if is_small else _LARGE_ROOM
         self.metrics: list[dict[str, Any]] = []
         with ThreadPoolExecutor(_THREADS) as pool:  # numpy and zlib release the interpreter.
@@ -110,8 +117,8 @@ class Curves:
         return " ".join([chosen] * (shown < self._total) + [thinned] * self._is_thinned)
 
     def _metric(self, name: str) -> dict[str, Any] | None:
-        scores = self._sweep.scores
-        curves = [s.curves.get(name, Curve()) if s.trial.status != REPLACED else Curve() for s in scores]
+        scores = self._ranking.scores
+        curves = [self.by_trial[s].get(name, Curve()) if s.trial.status != REPLACED else Curve() for s in scores]
         if not any(np.isfinite(curve.values).any() for curve in curves):
             return None
         batches, trials, means = [JoinedCurves(curves[batch]) for batch in _batches(curves)], [], []
@@ -125,16 +132,16 @@ class Curves:
                 smoothed += batch.curves_with(values) if self._groups else []
             trials.append(self._packed(parts))
             means.append(self._packed(list(self._means(dict(zip(scores, smoothed, strict=False)), limit, bits))))
-        return {"name": name, "mode": self._sweep.criterion.modes.get(name), "trials": trials, "means": means}
+        return {"name": name, "mode": self._ranking.criterion.modes.get(name), "trials": trials, "means": means}
 
-    def _means(self, curves: dict[TrialScore, Curve], limit: int, bits: int) -> Iterator[Points]:
+    def _means(self, curves: dict[TrialScore, Curve], limit: int, bits: int) -> Iterator[LinePoints]:
         means = [_mean([curves[member] for member in row.members if member.trial.is_sound]) for row in self._groups]
         for batch in _batches([mean for mean, _, _ in means]):
             lines, *further = zip(*means[batch], strict=True)
             joined = JoinedCurves(lines)
             yield joined.points(joined.values(0), limit, bits, [np.concatenate(row) for row in further])
 
-    def _packed(self, parts: Sequence[Points]) -> str:
+    def _packed(self, parts: Sequence[LinePoints]) -> str:
         if any(part.is_thinned for part in parts):
             self._is_thinned = True
         return packed(parts)
@@ -146,7 +153,7 @@ def _batches(curves: Sequence[Curve]) -> list[slice]:
 
 
 def _mean(seeds: Sequence[Curve]) -> tuple[Curve, NDArray[Any], NDArray[Any]]:
-    """With its margins and counts. A seed is interpolated between its own steps, but not across NaN or infinity."""
+    """The mean, its margins and counts. A seed is interpolated between its steps, but not across NaN or infinity."""
     grid = np.unique(np.concatenate([np.empty(0, np.int64), *(seed.steps for seed in seeds)]))
     moments = Moments(len(grid))
     for seed in seeds:

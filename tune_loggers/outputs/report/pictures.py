@@ -7,9 +7,9 @@ import io
 from collections import defaultdict
 from itertools import zip_longest
 
-from tune_loggers.analysis.names import counted
+from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import TrialScore
-from tune_loggers.analysis.sweep import Sweep
+from tune_loggers.analysis.text import counted
 from tune_loggers.core.problems import log
 from tune_loggers.reading.images import ImageSample
 
@@ -20,15 +20,15 @@ _SIDES, _FEW_STEPS = (512, 384, 256, 192, 128, 96, 64), 4
 
 
 class Pictures:
-    def __init__(self, sweep: Sweep) -> None:
+    def __init__(self, ranking: Ranking) -> None:
         #: By tag and trial name: a step and a data URL for each picture, in order.
         self.by_tag: dict[str, dict[str, list[tuple[int, str]]]] = defaultdict(dict)
         self._logged = 0
-        runs = {run.name: run for run in sweep.reader.files.runs}
-        names = [score.trial.name for score in _by_priority(sweep) if score.trial.name in runs]
+        runs = {run.name: run for run in ranking.reader.files.runs}
+        names = [score.trial.name for score in _by_priority(ranking) if score.trial.name in runs]
         self._is_every_trial = len(names) <= _MAX_TRIALS
         del names[_MAX_TRIALS:]
-        last_step = None if sweep.reader.step_key else sweep.reader.at  # Events know only the automatic x axis.
+        last_step = None if ranking.reader.file_options["step_key"] else ranking.reader.at  # Events know only the automatic x axis.
         room = _BUDGET_BYTES
         for place, name in enumerate(names):
             sample = ImageSample(runs[name], _MAX_TAGS, _MAX_STEPS, last_step)
@@ -66,9 +66,9 @@ class Pictures:
         )
 
 
-def _by_priority(sweep: Sweep) -> list[TrialScore]:
+def _by_priority(ranking: Ranking) -> list[TrialScore]:
     """In the leaderboard's order, with the best seed of every config before any second one."""
-    return [score for seeds in zip_longest(*(row.members for row in sweep.board.rows)) for score in seeds if score]
+    return [score for seeds in zip_longest(*(row.members for row in ranking.board.rows)) for score in seeds if score]
 
 
 def _shrunk(file: bytes, allowance: int) -> str:

@@ -13,20 +13,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.lines import places_in_pieces, smoothed
+from tune_loggers.analysis.lines import smoothed
 from tune_loggers.analysis.scores import Curve
 
 _Floats = NDArray[np.float64]
 _Indices = NDArray[np.intp]
 
-# Among a line's values, these stand for what parts the points on either side.
+# Sentinel values that break a line, one for each reason.
 _NOT_FINITE, _EXPLOIT, _STEP_BACK = np.nan, np.inf, -np.inf
 
 
-class Points(NamedTuple):
-    """Those of some lines."""
+class LinePoints(NamedTuple):
+    """The points of several lines, end to end."""
 
-    #: How many each line has.
+    #: How many points each line has.
     lengths: _Indices
     #: Steps and values and, for means, the half width of the interval and the number of seeds.
     rows: _Floats
@@ -50,14 +50,14 @@ class JoinedCurves:
         self._firsts = self._counts.cumsum() - self._counts
         lasts = (self._firsts + self._counts - 1)[self._counts > 0]
         self._end_badly = lasts[finite[lasts] < ends[self._counts > 0] - 1]
-        #: For each time that one of these happens inside a curve, the point before it.
-        self._partings = {
+        #: By sentinel, the index of the point before each break of that kind.
+        self._breaks = {
             _NOT_FINITE: self._points_before((~is_finite).nonzero()[0]),
             _STEP_BACK: self._points_before((steps[1:] < steps[:-1]).nonzero()[0] + 1),
             _EXPLOIT: self._points_before((exploits[1:] > exploits[:-1]).nonzero()[0] + 1),
         }
-        breaks = np.union1d(self._partings[_EXPLOIT], (self._steps[1:] < self._steps[:-1]).nonzero()[0]) + 1
-        self._places = places_in_pieces(len(finite), np.union1d(self._firsts, breaks))
+        breaks = np.union1d(self._breaks[_EXPLOIT], (self._steps[1:] < self._steps[:-1]).nonzero()[0]) + 1
+        self._piece_starts = np.union1d(self._firsts, breaks)
 
     def _points_before(self, logged: _Indices) -> _Indices:
         """The finite point before each of these logged ones, if its curve has finite points both before and after."""
@@ -69,10 +69,10 @@ class JoinedCurves:
 
     def values(self, weight: float) -> _Floats:
         """Smoothed as in ``plot``."""
-        return smoothed(self._values, self._places, weight)
+        return smoothed(self._values, self._piece_starts, weight)
 
     def curves_with(self, values: _Floats) -> list[Curve]:
-        """What is not finite stays in its place."""
+        """The curves with these values in place of their finite ones."""
         joined = self._logged.copy()
         joined[self._finite] = values
         pieces = zip(self._curves, np.split(joined, self._sizes.cumsum()[:-1]), strict=True)
@@ -80,15 +80,15 @@ class JoinedCurves:
 
     def points(
         self, values: _Floats, limit: int, bits: int, further_rows: Sequence[NDArray[Any]] = (), longer_than: int = 0
-    ) -> Points:
-        """About ``limit`` of each curve that is ``longer_than`` so many, with ``bits`` binary digits.
+    ) -> LinePoints:
+        """About ``limit`` points of each curve that is ``longer_than`` so many, rounded to ``bits`` binary digits.
 
         ``further_rows`` have an item for every point, finite or not.
         """
         is_wanted = self._sizes > longer_than
         kept = self._thinned(values, limit)
-        marks = np.zeros(len(kept))  # What follows each point.
-        for mark, before in [*self._partings.items(), (_NOT_FINITE, self._end_badly)]:
+        marks = np.zeros(len(kept))  # The sentinel that follows each point, or 0.
+        for mark, before in [*self._breaks.items(), (_NOT_FINITE, self._end_badly)]:
             marks[kept.searchsorted(before, "right") - 1] = mark
         lengths = np.diff(kept.searchsorted(self._firsts), append=len(kept))
         is_of_wanted = is_wanted.repeat(lengths)
@@ -96,29 +96,29 @@ class JoinedCurves:
         firsts = (lengths.cumsum() - lengths)[lengths > 0]
         exact = [values[kept], *(row[self._finite[kept]].astype(float) for row in further_rows)]
         rows = np.array([self._steps[kept], *(_rounded(row, firsts, bits) for row in exact)], float)
-        parted = (marks != 0).nonzero()[0]
-        marked = rows[:, parted]
-        marked[1] = marks[parted]
-        lengths += np.bincount(self._curve_of(kept[parted]), minlength=len(lengths))
+        broken = (marks != 0).nonzero()[0]
+        marked = rows[:, broken]
+        marked[1] = marks[broken]
+        lengths += np.bincount(self._curve_of(kept[broken]), minlength=len(lengths))
         is_thinned = bool((self._counts[is_wanted] > limit).any())
-        return Points(lengths, np.insert(rows, parted + 1, marked, axis=1), is_thinned)
+        return LinePoints(lengths, np.insert(rows, broken + 1, marked, axis=1), is_thinned)
 
     def _thinned(self, values: _Floats, limit: int) -> _Indices:
-        """Each curve's ends, the edges of its widest gaps, and the extremes of each of its stretches."""
+        """The points to keep: each curve's ends, the edges of its widest gaps, and the extremes of each equal part."""
         firsts, counts = self._firsts[self._counts > 0], self._counts[self._counts > 0]
         is_kept = np.zeros(len(values), bool)
         is_kept[firsts] = is_kept[firsts + counts - 1] = True
 
         sizes = np.where(counts > limit, -(-counts // (limit // 2 - 1)), 1)
         stretches = -(-counts // sizes)
-        places = places_in_pieces(stretches.sum(), stretches.cumsum() - stretches)
+        places = np.arange(stretches.sum()) - (stretches.cumsum() - stretches).repeat(stretches)
         starts = firsts.repeat(stretches) + sizes.repeat(stretches) * places
         lengths = np.diff(starts, append=len(values))
         for extreme in (np.minimum, np.maximum):
             tied = np.flatnonzero(values == extreme.reduceat(values, starts).repeat(lengths))
             is_kept[tied if len(tied) == len(starts) else tied[tied.searchsorted(starts)]] = True
 
-        before_gaps, widths = np.unique(np.concatenate(list(self._partings.values())), return_counts=True)
+        before_gaps, widths = np.unique(np.concatenate(list(self._breaks.values())), return_counts=True)
         curve_of = self._curve_of(before_gaps)
         by_width = before_gaps[np.lexsort((-widths, curve_of))]
         widest = by_width[np.arange(len(by_width)) - curve_of.searchsorted(curve_of) < limit // 4]
@@ -137,7 +137,7 @@ def _rounded(values: _Floats, firsts: _Indices, bits: int) -> _Floats:
     return np.where(np.isfinite(rounded), rounded, values)
 
 
-def packed(parts: Sequence[Points]) -> str:
+def packed(parts: Sequence[LinePoints]) -> str:
     """Each line's length, and then each row of all lines, as compressed doubles.
 
     Neighbouring numbers share their first bytes. So each is XORed with the one before, and all first bytes are put

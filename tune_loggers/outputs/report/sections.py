@@ -8,9 +8,9 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from tune_loggers.analysis.names import domain_text
+from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import is_seed
 from tune_loggers.analysis.suggest import KEEP, Suggestion, suggest
-from tune_loggers.analysis.sweep import Sweep
 from tune_loggers.analysis.table import Table
 from tune_loggers.core.columns import TRIAL
 from tune_loggers.reading.description import goal_in, origins_in, search_space_in
@@ -27,8 +27,8 @@ class CodeVersion(NamedTuple):
     packages: dict[str, str]
 
 
-def recorded_goals(sweep: Sweep) -> list[str]:
-    goals = dict.fromkeys(filter(None, (goal_in(trial.record) for trial in sweep.trials)))
+def recorded_goals(ranking: Ranking) -> list[str]:
+    goals = dict.fromkeys(filter(None, (goal_in(trial.record) for trial in ranking.trials)))
     verbs = {"min": "minimise", "max": "maximise"}
     return [
         ", ".join(f"{verbs[mode]} {name}" for name, mode in zip(*goal, strict=False)) or ", ".join(goal.metrics)
@@ -36,20 +36,20 @@ def recorded_goals(sweep: Sweep) -> list[str]:
     ]
 
 
-def search_space(sweep: Sweep) -> dict[str, str]:
+def search_space(ranking: Ranking) -> dict[str, str]:
     """By key, in words. Sweeps that are shown together may each have had their own."""
     texts: dict[str, dict[str, None]] = defaultdict(dict)
-    for trial in sweep.trials:
+    for trial in ranking.trials:
         for key, domain in (search_space_in(trial.record) or {}).items():
             texts[key][domain_text(domain)] = None
     return {key: "; or ".join(own) for key, own in texts.items()}
 
 
-def origins(sweep: Sweep) -> list[CodeVersion]:
+def origins(ranking: Ranking) -> list[CodeVersion]:
     """The leader's first. A trial that was restored with other code has several."""
     found: dict[tuple[Any, Any], CodeVersion] = {}
-    indices = {score: index for index, score in enumerate(sweep.scores)}
-    for score in (member for row in sweep.board.rows for member in row.members):
+    indices = {score: index for index, score in enumerate(ranking.scores)}
+    for score in (member for row in ranking.board.rows for member in row.members):
         by_code = {(one.get("commit"), one.get("diff_id")): one for one in origins_in(score.trial.record)}
         for code, origin in by_code.items():
             if code not in found:
@@ -68,34 +68,34 @@ def _origin_facts(origin: dict[str, Any]) -> dict[str, str]:
     return {name: str(value) for name, value in facts.items() if value}
 
 
-def next_sweep(sweep: Sweep) -> Suggestion | None:
+def next_sweep(ranking: Ranking) -> Suggestion | None:
     """None unless it changes something."""
     try:
-        suggestion = suggest(sweep)
+        suggestion = suggest(ranking)
     except ValueError:  # The sweeps are unrelated.
         return None
     return None if all(advice.action == KEEP for advice in suggestion.advice) else suggestion
 
 
-def table_by_environment(sweep: Sweep) -> Table | None:
+def table_by_environment(ranking: Ranking) -> Table | None:
     """A row for each value of a key such as ``env`` or ``dataset``, and a column for each config that ran there."""
-    if not any(map(_ENVIRONMENT_KEY.search, sweep.board.keys.all)):
+    if not any(map(_ENVIRONMENT_KEY.search, ranking.board.keys.all)):
         return None
-    if not sweep.grouping:
-        sweep = Sweep(sweep.reader, list(filter(is_seed, sweep.board.keys.all)) or TRIAL)
-    rows = list(filter(_ENVIRONMENT_KEY.search, sweep.board.keys.all))
-    columns = [key for key in sweep.board.keys.all if key not in rows and not _follows(sweep, key, rows)]
-    configs = {repr([row.config.get(key) for key in columns]) for row in sweep.board.rows}
+    if not ranking.grouping:
+        ranking = ranking.regrouped(over=list(filter(is_seed, ranking.board.keys.all)) or [TRIAL])
+    rows = list(filter(_ENVIRONMENT_KEY.search, ranking.board.keys.all))
+    columns = [key for key in ranking.board.keys.all if key not in rows and not _follows(ranking, key, rows)]
+    configs = {repr([row.config.get(key) for key in columns]) for row in ranking.board.rows}
     if not 1 < len(configs) <= _MAX_TABLE_COLUMNS:
         return None
     try:
-        return Table(sweep, rows, columns)
+        return Table(ranking, rows, columns)
     except ValueError:  # Something besides the config varies within a cell, such as the sweep.
         return None
 
 
-def _follows(sweep: Sweep, key: str, others: list[str]) -> bool:
+def _follows(ranking: Ranking, key: str, others: list[str]) -> bool:
     """Whether the ``others`` settle this key's value, as an environment does its own settings."""
-    configs = [row.config for row in sweep.board.rows]
+    configs = [row.config for row in ranking.board.rows]
     counts = [len({repr([config.get(one) for one in keys]) for config in configs}) for keys in (others, [*others, key])]
     return counts[0] == counts[1]

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from tune_loggers.analysis.lines import Line
-from tune_loggers.analysis.names import listed
-from tune_loggers.analysis.text import spelt_out
+from tune_loggers.analysis.text import escape_controls, listed
 from tune_loggers.core.columns import values_of
 from tune_loggers.core.problems import log
 
@@ -182,7 +181,7 @@ def _add_remarks(book: Any, remarks: Sequence[str]) -> None:
     sheet = _Sheet(book, "verdict", ["verdict"])
     for row, text in enumerate(remarks):
         style = book.add_format({"text_wrap": True, "valign": "top", "bold": not row, "indent": 1})
-        sheet.add([(0, spelt_out(text))], style)
+        sheet.add([(0, escape_controls(text))], style)
     sheet.finish(widest=120)
     book.get_worksheet_by_name("verdict").activate()
 
@@ -197,8 +196,8 @@ def _add_chart(book: Any, chart: Chart, column: int) -> None:
     if longest >= MAX_ROWS:
         raise ValueError(f"A curve has {longest:,} points, too many for an Excel chart; leave out --metric.")
     shown = "" if len(lines) == chart.total else f" ({len(lines)} of {chart.total} curves)"
-    header = [title for label, _ in chart.lines for title in (spelt_out(chart.x_label), label)]
-    header.append(spelt_out(chart.metric) + shown)
+    header = [title for label, _ in chart.lines for title in (escape_controls(chart.x_label), label)]
+    header.append(escape_controls(chart.metric) + shown)
     # An empty cell breaks the line.
     columns = [[None if math.isnan(value) else value for value in values.tolist()] for line in lines for values in line]
     _write_sheets(book, "chart", header, map(enumerate, zip_longest(*columns)))

@@ -1,27 +1,28 @@
-"""One object answers for a sweep. Every command, the workbook and the report only present it."""
+"""Decide once which trials belong together, how they rank, and what may be said of the leader."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from copy import copy, deepcopy
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from tune_loggers.analysis.importance import Importance, importance
 from tune_loggers.analysis.leaderboard import Candidate, Leaderboard
-from tune_loggers.analysis.lineage import Family, RowRange
-from tune_loggers.analysis.names import counted, figure, in_words, listed, short_names, totals
-from tune_loggers.analysis.scores import Metrics, Modes, TrialScore
-from tune_loggers.analysis.seeds import SWEEP, Grouping, Over
+from tune_loggers.analysis.names import short_names, totals
+from tune_loggers.analysis.scores import Criterion, TrialScore
+from tune_loggers.analysis.seeds import SWEEP, Combining, Grouping, Keys, as_keys
+from tune_loggers.analysis.text import counted, figure, in_words, listed
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.analysis.verdict import Verdict
+from tune_loggers.analysis.where import Where
 from tune_loggers.core.columns import CONFIG_PREFIX, STEP
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.formats.record import FAILED, PAUSED, RUNNING
 from tune_loggers.reading.checkpoints import Checkpoint
 from tune_loggers.reading.experiment import PENDING
-from tune_loggers.reading.search import Paths
-from tune_loggers.reading.statuses import Config
+from tune_loggers.reading.statuses import Config, TrialInfo
 
 _MAX_LABEL = 120
 
@@ -32,42 +33,76 @@ class Caveat(NamedTuple):
     trials: Sequence[str] = ()
 
 
-def read_sweep(
-    path: Paths,
-    metric: Metrics | None,
-    mode: Modes | None,
-    *,
-    over: Over = None,
-    by: str | None = None,
-    needs_mode: bool = True,
-    **reading: Any,
-) -> Sweep:
-    """The arguments are those of the public functions."""
-    with TrialReader(path, metric, mode, goal="required" if needs_mode else "optional", **reading) as reader:
-        if reader.criterion is None:
-            raise ValueError(reader.why_no_goal(None, reader.recorded_goals()))
-        reader.read()
-        return Sweep(reader, over, by)
+class Ranking:
+    """The leaderboard, verdict and caveats. `Sweep`, the commands, the workbook and the report only present them.
 
+    Nothing is read until one of these is used.
+    """
 
-class Sweep:
-    """Decides once what each trial scored, which trials belong together, and what may be said of the leader."""
+    def __init__(self, reader: TrialReader, combining: Combining) -> None:
+        self.reader, self.combining = reader, combining
 
-    def __init__(self, reader: TrialReader, over: Over = None, by: str | None = None) -> None:
-        """The reader must have a criterion, and have gone through its trials."""
-        assert reader.criterion is not None
-        reader.require_metrics(is_ranking=True)
-        self.reader, self.criterion = reader, reader.criterion
-        # A sub-run that is about other metrics takes no part.
-        self.scores = [
-            s for s in reader.scores if not s.trial.part or any(s.curves[m].steps.size for m in reader.metrics)
+    def with_goal(self) -> Ranking:
+        """Itself, if it has a metric and a mode. Without a mode the rows are only in the order of their last values."""
+        self.reader.require_goal()
+        return self
+
+    @cached_property
+    def _scored(self) -> tuple[Criterion, list[TrialScore]]:
+        """Both are copies, since an auc depends on which trials are ranked together."""
+        criterion = copy(self.reader.require_goal(needs_mode=False))
+        self.reader.read()
+        self.reader.require_metrics(is_ranking=True)
+        scores = [
+            copy(score)
+            for score in self.reader.scores.values()
+            # A sub-run that logged only other metrics takes no part.
+            if not score.trial.part or any(curve.steps.size for curve in score.curves.values())
         ]
-        self.trials = [score.trial for score in self.scores]
-        if self.criterion.kind == "auc":
-            self.criterion.set_aucs(self.scores)
-        self.short_names = short_names(self.trials)
-        self.grouping = Grouping(self.trials, over, by)
-        self.board = Leaderboard(self.scores, self.criterion, self.grouping)
+        if criterion.kind == "auc":
+            criterion.set_aucs(scores)
+        return criterion, scores
+
+    @property
+    def criterion(self) -> Criterion:
+        return self._scored[0]
+
+    @property
+    def scores(self) -> list[TrialScore]:
+        return self._scored[1]
+
+    @property
+    def trials(self) -> list[TrialInfo]:
+        return [score.trial for score in self.scores]
+
+    @cached_property
+    def short_names(self) -> dict[str, str]:
+        return short_names(self.trials)
+
+    @cached_property
+    def grouping(self) -> Grouping:
+        return Grouping(self.trials, self.combining)
+
+    @cached_property
+    def board(self) -> Leaderboard:
+        return Leaderboard(self.scores, self.criterion, self.grouping)
+
+    def regrouped(self, **changes: Any) -> Ranking:
+        """The same trials, combined in another way."""
+        return Ranking(self.reader, self.combining._replace(**changes))
+
+    def where(self, where: Where) -> Ranking:
+        return Ranking(self.reader.where(where), self.combining)
+
+    def top(self, count: int) -> Ranking:
+        """The first rows. They keep the verdict and the caveats, which are about all rows."""
+        verdict, caveats, fewer = self.verdict, self.caveats, copy(self)
+        fewer.verdict, fewer.caveats, fewer.board = verdict, caveats, copy(self.board)
+        fewer.board.rows = self.board.rows[:count]
+        fewer._scored = self.criterion, [member for row in fewer.board.rows for member in row.members]
+        fewer.reader = self.reader.only(set(fewer.trials))
+        vars(fewer).pop("importance", None)
+        return fewer
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -80,11 +115,11 @@ class Sweep:
         """A row's config, and its sweep where there are several that are kept apart."""
         return row.config | ({SWEEP: row.sweep} if row.sweep else {})
 
-    def config_keys(self, names: str | Iterable[str] | None, argument: str) -> list[str]:
+    def config_keys(self, names: Keys, argument: str) -> list[str]:
         """The keys of `values_of` that an argument names."""
         known = {key.removeprefix(CONFIG_PREFIX): key for row in self.board.rows for key in self.values_of(row)}
         keys = []
-        for given in [names] if isinstance(names, str) else names or ():
+        for given in as_keys(names):
             name = given if given in known else given.removeprefix(CONFIG_PREFIX)
             if CONFIG_PREFIX + name in self.grouping.ignored:
                 raise ValueError(f"{given!r} is averaged over, so it cannot be in {argument!r} too.")
@@ -99,20 +134,24 @@ class Sweep:
             return row.name
         (score,), name = row.members, self.short_names[row.name]
         label = self.board.keys.label(score.trial, row.config)
-        is_telling = label and len(label) <= _MAX_LABEL and not score.has_exploits  # Under PBT it had many configs.
-        return f"{label} (trial {name})" if is_telling else f"Trial {name}"
+        is_useful = label and len(label) <= _MAX_LABEL and not score.has_exploits  # Under PBT it had many configs.
+        return f"{label} (trial {name})" if is_useful else f"Trial {name}"
 
     @property
     def totals(self) -> str:
-        """The statuses, and what they hide."""
+        """How many trials have each status, and how many diverged or were stopped early."""
         flags = {"diverged": [s.diverged for s in self.scores], "stopped early": [t.stopped_early for t in self.trials]}
         marked = in_words([f"{sum(own):,} {name}" for name, own in flags.items() if any(own)])
         return totals(self.trials) + (f"; of those, {marked}." if marked else ".")
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
-        """The one to load."""
+        """The winner's best one."""
         return self.board.checkpoints([self.board.winner])[0] if self.board.winner else None
+
+    @property
+    def best_config(self) -> dict[str, Any] | None:
+        return deepcopy(self.board.winner.members[0].nested_config) if self.board.winner else None
 
     @property
     def checkpoint_text(self) -> str | None:
@@ -123,11 +162,14 @@ class Sweep:
         facts += [f"at step {figure(step)}"] * (step is not None)
         return f"Best checkpoint: {folder}" + (f" ({' '.join(facts)})" if facts else "")
 
+    @property
+    def goal(self) -> dict[str, Any]:
+        return {"metric": self.criterion.metric, "mode": self.criterion.mode}
+
     def answer(self) -> dict[str, Any]:
-        """As plain data."""
+        """The verdict and all that goes with it, as plain data."""
         return {
-            "metric": self.criterion.metric,
-            "mode": self.criterion.mode,
+            **self.goal,
             "verdict": self.verdict.text,
             "clear": self.verdict.is_clear,
             "contenders": [row.name for row in self.verdict.contenders],
@@ -150,18 +192,10 @@ class Sweep:
 
     @cached_property
     def x_label(self) -> str:
-        """What the steps count."""
+        """The name of the x axis, such as ``training_iteration``."""
         if len(keys := self._step_keys) > 1:
             log.warning("%s", _different_axes(keys))
         return " or ".join(keys) or STEP
-
-    def winning_lineage(self, family: Family) -> list[RowRange]:
-        """Under PBT, it ends at the `checkpoint`."""
-        if self.board.winner is None:
-            return []
-        score = self.board.winner.members[0]
-        is_pbt = any(one.has_exploits for one in self.scores) or family.trials[score.trial.name].run.under_pbt
-        return family.winning_lineage(score, self.criterion, self.checkpoint if is_pbt else None, self.reader.at)
 
     @cached_property
     def caveats(self) -> list[Caveat]:
@@ -170,13 +204,13 @@ class Sweep:
 
     @cached_property
     def caveats_of_the_trials(self) -> list[Caveat]:
-        """Those that hold whichever trials are compared."""
+        """The caveats that do not depend on which row leads."""
         files = self.reader.files
         return [
             *self._lost_trials(),
             *(Caveat(text, list(names)) for text, names in files.problems()),
             *map(Caveat, filter(None, [self.reader.shared_directories(), *self.grouping.caveats])),
-            *self._unequal_terms(),
+            *self._incomparable_steps(),
         ]
 
     def _about(self, scores: Sequence[TrialScore], what: str, consequence: str = "") -> Iterator[Caveat]:
@@ -213,8 +247,8 @@ class Sweep:
             names = listed([f"{row.name} ({row.absent})" for row in short])
             yield Caveat(f"Seeds that the other configs ran are missing from {names}.")
 
-    def _unequal_terms(self) -> Iterator[Caveat]:
-        """Where like is not compared with like."""
+    def _incomparable_steps(self) -> Iterator[Caveat]:
+        """Caveats for trials whose steps are not comparable."""
         if len(self._step_keys) > 1:
             yield Caveat(_different_axes(self._step_keys))
         if shared := self.criterion.shared_steps:
@@ -226,7 +260,7 @@ class Sweep:
                 )
 
     def _better_checkpoint(self) -> Iterator[Caveat]:
-        """The winner may have saved none of its good weights."""
+        """A caveat if the winner saved no checkpoint while it was good, so that another trial's is better."""
         if self.grouping or self.criterion.kind != "best" or not self.checkpoint or self.checkpoint.value is None:
             return
         sign, own = self.criterion.sign, self.checkpoint.value

@@ -1,0 +1,360 @@
+"""The commands. Each makes a `Sweep`, asks it, and prints the answer. Imports are late, to keep ``--help`` quick."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import click
+
+import tune_loggers
+from tune_loggers.analysis.text import escape_controls
+from tune_loggers.cli.options import flags, sweep_flags, were_given
+from tune_loggers.sweep import Sweep, split_options
+
+# The exit status of ``status --check``. 1 and 2 are for a command that could not answer.
+_ALARM = 3
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+_PATH, _PATHS = click.Argument(["path"]), click.Argument(["path"], nargs=-1, required=True)
+_TRIAL = click.Argument(["trial"], required=False)
+_JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print strict JSON, for scripts.")
+_CHOOSING = "where step_key strict"
+_RANKING = f"mode rank_by at over {_CHOOSING}"
+
+
+class Messages(logging.Handler):
+    """Holds the package's notes and warnings until the answer is printed, so that a long table cannot hide them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: dict[str, None] = {}
+        log = logging.getLogger("tune_loggers")
+        log.addHandler(self)
+        log.setLevel(logging.INFO)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = ("warning: " if record.levelno >= logging.WARNING else "") + escape_controls(record.getMessage())
+        self._held.pop(text, None)  # One that comes again is shown once, in its later place.
+        self._held[text] = None
+
+    def forget(self, texts: Iterable[str]) -> None:
+        """Drop these warnings, since the answer itself has said them."""
+        for text in texts:
+            self._held.pop(f"warning: {escape_controls(text)}", None)
+
+    def show(self) -> None:
+        for text in self._held:
+            print(text, file=sys.stderr)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
+@click.version_option(tune_loggers.__version__)
+@click.pass_context
+def group(context: click.Context) -> None:
+    """Ask questions of Ray Tune runs, from their logs alone.
+
+    PATH is a trial, an experiment or any tree of them, local or a URI such as s3://bucket/sweep.
+    """
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+def _command(parameters: list[click.Parameter], *examples: str) -> Callable[[Callable[..., None]], None]:
+    """Make a function a command, named by the first word of the examples that its help ends with.
+
+    If the command has a ``path``, the function is called with a `Sweep` and the flags that `Sweep` does not take.
+    """
+
+    def add(function: Callable[..., None]) -> None:
+        def call(**arguments: Any) -> None:
+            if "path" not in arguments:
+                return function(**were_given(arguments))
+            options, others = split_options(were_given(arguments))
+            return function(Sweep(progress=True, **options), **others)
+
+        lines = "\n".join(f"  tune-loggers {example}" for example in examples)
+        epilog = f"\b\nExamples:\n{lines}"  # "\b" keeps the line breaks.
+        name = examples[0].split()[0]
+        group.add_command(click.Command(name, callback=call, params=parameters, help=function.__doc__, epilog=epilog))
+
+    return add
+
+
+def _print(answer: Any, as_json: bool, lines: Callable[[Any, int], Sequence[str]], said: Iterable[str] = ()) -> None:
+    """``lines`` lays the answer out for a width. The warnings that those lines have ``said`` are not repeated."""
+    from tune_loggers.outputs import terminal
+
+    click.echo(terminal.as_json(answer) if as_json else "\n".join(lines(answer, terminal.terminal_width())))
+    click.get_current_context().obj.forget(() if as_json else said)
+
+
+def _seconds(context: click.Context, parameter: Any, text: str | None) -> float | None:
+    if text is None:
+        return None
+    if not (parts := re.fullmatch(r"(\d+\.?\d*) ?([smhd])", text)):
+        raise click.BadParameter("give a time with its unit, such as 90s, 10m, 2h or 1d.")
+    return float(parts[1]) * _SECONDS[parts[2]]
+
+
+_STATUS_FLAGS = [
+    click.Option(["--watch"], is_flag=True, help="Keep it up to date until Ctrl-C."),
+    click.Option(["--every"], type=click.FloatRange(0.1, 86400), default=2, help="Seconds between refreshes."),
+    click.Option(["--check"], is_flag=True, help=f"Exit with {_ALARM} if a trial has failed, diverged or stalled."),
+    click.Option(
+        ["--stalled"],
+        metavar="TIME",
+        callback=_seconds,
+        help="How long a running trial may be silent, such as 90s, 10m or 2h. Default: by its own pace.",
+    ),
+]
+
+
+@_command(
+    [_PATHS, *_STATUS_FLAGS, *sweep_flags(f"one_metric mode {_CHOOSING}"), _JSON],
+    "status runs/exp --watch",
+    "status runs/exp --check --stalled 10m",
+)
+def status(sweep: Sweep, watch: bool, every: float, check: bool, as_json: bool, stalled: float | None = None) -> None:
+    """Show how each trial is doing."""
+    from tune_loggers.outputs.status import StatusView
+    from tune_loggers.outputs.terminal import terminal_width
+
+    if watch and (check or as_json):
+        raise click.UsageError("--watch never ends, so it cannot go with --check or --json.")
+    # Every trial's description is kept, so collecting garbage as often as usual would take a tenth of the time.
+    click.get_current_context().call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(100_000)
+    view = StatusView(sweep._reader, stalled)
+    if watch:
+        view.watch(every)
+    elif as_json:
+        click.echo(view.as_json())
+    else:
+        view.refresh()
+        view.check_metric()
+        click.echo("\n".join(view.lines(terminal_width())))
+    if check and (alarms := view.alarms()):
+        click.echo(escape_controls(" ".join(alarms)), err=True)
+        sys.exit(_ALARM)
+
+
+@_command(
+    [_PATH, click.Argument(["glob"], nargs=-1), *sweep_flags("where strict"), _JSON],
+    "metrics runs/exp",
+    "metrics runs/exp '*loss*' --json",
+)
+def metrics(sweep: Sweep, as_json: bool, glob: Sequence[str] | None = None) -> None:
+    """List what was logged, or the names that match a GLOB."""
+    from tune_loggers.outputs.screens import frame_lines
+
+    _print(sweep.metrics(glob), as_json, frame_lines)
+
+
+@_command(
+    [
+        _PATHS,
+        *sweep_flags(f"metric {_RANKING} by all_rows"),
+        *flags(Sweep.leaderboard, "top output separator decimal_comma force"),
+        _JSON,
+    ],
+    "summary runs/exp --over seed",
+    "summary runs/exp --metric loss --mode min --rank-by last:3 --at 2 -o ranking.csv",
+)
+def summary(sweep: Sweep, as_json: bool, top: int | None = None, **writing: Any) -> None:
+    """Say what won, whether that is real, and which checkpoint to load."""
+    from tune_loggers.outputs.screens import leaderboard_lines, verdict_lines
+    from tune_loggers.outputs.terminal import terminal_width
+
+    if as_json or "output" in writing:
+        frame = sweep.leaderboard(top, **writing)
+        _print(frame, as_json, lambda _, width: verdict_lines(sweep._ranking, width), sweep.caveats)
+        return
+    is_piped = not sys.stdout.isatty()  # A script finds the titles on the first line, and the winner on the second.
+    prose, table = leaderboard_lines(sweep._ranking.with_goal(), top, terminal_width(), names_metric=is_piped)
+    click.echo("\n".join(prose), err=is_piped)
+    _print(table, False, lambda lines, _: lines, sweep.caveats)
+
+
+@_command(
+    [_PATHS, *sweep_flags(f"one_metric {_RANKING}"), _JSON],
+    "importance runs/exp",
+    "importance runs/exp --metric acc --mode max --where 'lr<0.3'",
+)
+def importance(sweep: Sweep, as_json: bool) -> None:
+    """Rank the hyperparameters by how much they decide a metric."""
+    from tune_loggers.outputs.screens import importance_lines
+
+    _print(sweep.importance(), as_json, importance_lines)
+
+
+@_command(
+    [_PATHS, *sweep_flags(f"one_metric {_RANKING}"), _JSON],
+    "suggest runs/exp",
+    "suggest runs/exp --rank-by last --json",
+)
+def suggest(sweep: Sweep, as_json: bool) -> None:
+    """Say where to search next, and print a param_space to paste."""
+    from tune_loggers.outputs.screens import suggestion_lines
+
+    frame = sweep.suggest()
+    _print(frame, as_json, suggestion_lines, frame.attrs["caveats"])
+
+
+@_command(
+    [_PATH, _TRIAL, *sweep_flags(f"one_metric {_RANKING}"), *flags(Sweep.lineage, "output force"), _JSON],
+    "lineage runs/exp",
+    "lineage runs/exp 00001 -o lineage.csv",
+)
+def lineage(sweep: Sweep, as_json: bool, trial: str | None = None, **writing: Any) -> None:
+    """Show what really led to a TRIAL's weights under PBT.
+
+    TRIAL is a name, an id, or a part of a name. The default is the winner.
+    """
+    from tune_loggers.outputs.screens import lineage_lines, schedule_of
+
+    if "output" in writing:
+        sweep.lineage(trial, **writing)
+    if as_json or "output" not in writing:
+        _print(schedule_of(sweep._ranking, trial), as_json, partial(lineage_lines, sweep._reader.unfiltered))
+
+
+@_command([_PATHS, *sweep_flags(), _JSON], "ls runs", "ls runs --json")
+def list_sweeps(sweep: Sweep, as_json: bool) -> None:
+    """List the sweeps below PATH, the newest first."""
+    from tune_loggers.outputs.screens import sweeps_lines
+
+    _print(sweep._list_sweeps(), as_json, sweeps_lines)
+
+
+_ONLY_DIFF = click.Option(["--diff", "only_diff"], is_flag=True, help="Print only the code's diff, for 'git apply'.")
+
+
+@_command(
+    [_PATH, _TRIAL, *sweep_flags(f"one_metric {_RANKING}"), _ONLY_DIFF, _JSON],
+    "show runs/exp",
+    "show runs/exp 00001 --json",
+)
+def show(sweep: Sweep, only_diff: bool, as_json: bool, trial: str | None = None) -> None:
+    """Show all that is known of a TRIAL, and how to run it again.
+
+    TRIAL is a name, an id, or a part of a name. The default is the winner.
+    """
+    from tune_loggers.outputs.describe import commands_to_repeat, latest_diff, trial_to_show
+    from tune_loggers.outputs.screens import description_lines
+
+    info = trial_to_show(sweep._ranking, trial, any_will_do=only_diff)
+    if not only_diff:
+        _print(sweep.describe(info.name), as_json, partial(description_lines, commands_to_repeat(info)))
+    elif sys.stdout.isatty():  # A terminal would obey the control characters in the diff.
+        lines = latest_diff(info).decode(errors="replace").splitlines()
+        click.echo("\n".join(escape_controls(line.expandtabs()) for line in lines))
+    else:
+        click.echo(latest_diff(info), nl=False)
+
+
+@_command(
+    [click.Argument(["a"]), click.Argument(["b"]), *sweep_flags("one_metric mode rank_by over"), _JSON],
+    "diff runs/exp runs/baseline",
+    "diff runs/exp/trial_00000 runs/exp/trial_00001",
+)
+def diff(a: str, b: str, as_json: bool, **options: Any) -> None:
+    """Show what differs between two trials or sweeps, A and B."""
+    from tune_loggers.outputs.screens import differences_lines
+
+    _print(Sweep(a, **options)._compare_with(Sweep(b, **options)), as_json, differences_lines)
+
+
+@_command(
+    [_PATHS, *flags(Sweep.table, "rows columns aggregate output force"), *sweep_flags(f"one_metric {_RANKING}"), _JSON],
+    "table runs/exp --rows lr --over seed --over env",
+    "table runs/exp --rows env --columns lr --over seed --aggregate -o table.tex",
+)
+def table(sweep: Sweep, as_json: bool, **layout: Any) -> None:
+    """Make a paper's table, such as environments by algorithms."""
+    from tune_loggers.outputs.screens import paper_table_lines
+
+    frame = sweep.table(**layout)
+    _print(frame, as_json, paper_table_lines, frame.attrs["caveats"])
+
+
+@_command(
+    [
+        _PATHS,
+        *flags(Sweep.export, "output include exclude varying_config wall_time separator decimal_comma force"),
+        *sweep_flags(f"metric {_RANKING} by all_rows"),
+    ],
+    "export runs/exp -o results.xlsx",
+    "export runs/exp --include loss --over seed -o means.csv",
+)
+def export(sweep: Sweep, **writing: Any) -> None:
+    """Write one table of every result, with its config.
+
+    With --over, a row has the mean, standard deviation and count of the trials that logged at
+    exactly its step. --metric and --mode are for the leaderboard and the chart of a workbook.
+    """
+    if sweep._reader.is_metric_given and not writing.get("output", "").lower().endswith(".xlsx"):
+        raise ValueError("--metric is for .xlsx files; to choose columns, use --include.")
+    sweep.export(**writing)
+
+
+@_command(
+    [
+        _PATHS,
+        *flags(Sweep.plot, "output band facet overlay smooth log_x log_y size", output="plot.png"),
+        *flags(Sweep.plot, "title x_label y_label labels force"),
+        *sweep_flags(f"metric {_RANKING} by all_rows"),
+    ],
+    "plot runs/exp --over seed --facet env --size 6.75x2.2 -o curves.pdf",
+    "plot runs/exp --metric loss --metric acc --overlay --smooth 0.6 -o both.png",
+)
+def plot(sweep: Sweep, **appearance: Any) -> None:
+    """Plot metrics, a panel for each.
+
+    A line is a trial, or the mean of a config's seeds with a band. Each seed is interpolated
+    between its own steps, and counts only as far as it ran.
+    """
+    sweep.plot(**appearance)
+
+
+@_command(
+    [
+        _PATHS,
+        *flags(Sweep.report, "output include title force", output="report.html"),
+        *sweep_flags(f"metric {_RANKING} by"),
+    ],
+    "report runs/exp --over seed",
+    "report runs/exp --include acc --title 'First sweep' -o first.html",
+)
+def report(sweep: Sweep, **page: Any) -> None:
+    """Write one HTML file that anyone can open, offline."""
+    click.echo(escape_controls(f"Wrote {sweep.report(**page).path}"), err=True)
+
+
+@_command(
+    [
+        click.Argument(["paths"], nargs=-1, required=True, metavar="PATH..."),
+        click.Option(["--port"], default=6006, show_default=True, help="The first port to try."),
+        click.Option(["--host"], default="127.0.0.1", show_default=True, help="The address to listen on."),
+    ],
+    "board runs/exp",
+    "board runs/exp runs/baseline --port 6007",
+)
+def board(paths: tuple[str, ...], port: int, host: str) -> None:
+    """Serve each PATH with TensorBoard until Ctrl-C."""
+    for given in paths:
+        if "://" not in given and not os.path.isdir(os.path.expanduser(given)):
+            raise FileNotFoundError(f"{given} is not a directory.")
+    server = tune_loggers.TensorBoardServer(paths, port=port, host=host)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), server:
+        click.echo(f"TensorBoard is at {server.url} (Ctrl-C stops it)")
+        server.wait()

@@ -1,0 +1,195 @@
+"""All that is known of one trial, and what differs between two trials or sweeps."""
+
+from __future__ import annotations
+
+import shlex
+import zlib
+from contextlib import suppress
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+from tune_loggers.analysis.names import is_bookkeeping, prominence, short_names, status_counts
+from tune_loggers.analysis.ranking import Ranking
+from tune_loggers.analysis.scores import TrialScore
+from tune_loggers.analysis.seeds import identity, varying_keys
+from tune_loggers.analysis.text import listed
+from tune_loggers.analysis.trials import TrialReader
+from tune_loggers.core.columns import STEP, everything, has_column, numeric_metrics, values_of
+from tune_loggers.core.problems import log
+from tune_loggers.formats.record import ENDED, RESTARTED
+from tune_loggers.reading.checkpoints import Candidates, existing, saved_checkpoints
+from tune_loggers.reading.description import ORIGIN_FIELDS, diff_in, goal_in, origins_in, search_space_in
+from tune_loggers.reading.experiment import last_failure
+from tune_loggers.reading.search import find_runs
+from tune_loggers.reading.statuses import TrialInfo
+from tune_loggers.reading.trial import Trial
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SECTIONS = ("config", "search_space", "metric", "mode", "origin", "result")
+_MAX_METRICS_COMPARED = 5
+
+
+def trial_to_show(ranking: Ranking, wanted: str | None, any_will_do: bool = False) -> TrialInfo:
+    """The ``wanted`` one, or else the winner. With ``any_will_do``, trials that all ran the same code need none."""
+    reader = ranking.reader
+    if wanted is not None:
+        return reader.find(str(wanted))
+    chosen = _only_or_best(ranking)
+    if chosen is None and any_will_do and len({_code_of(trial) for trial in reader.trials} - {None}) == 1:
+        chosen = next(filter(_code_of, reader.trials))
+    if chosen is None:
+        names = listed(list(short_names(reader.trials).values()))
+        raise ValueError(f"There is no winner to show. Name one of {names}, or give --metric and --mode.")
+    return chosen
+
+
+def _latest_origin(info: TrialInfo) -> dict[str, Any]:
+    return next(reversed(origins_in(info.record)), {})
+
+
+def _code_of(info: TrialInfo) -> tuple[Any, Any] | None:
+    return (origin.get("commit"), origin.get("diff_id")) if (origin := _latest_origin(info)) else None
+
+
+def latest_diff(info: TrialInfo) -> bytes:
+    if (diff := _diff_of(info, _latest_origin(info))) is None:
+        raise ValueError(f"No diff is known of {info.name}.")
+    return diff
+
+
+def commands_to_repeat(info: TrialInfo) -> list[str]:
+    """Shell commands that restore the code and run the whole script again. A masked credential must be put back."""
+    origin = _latest_origin(info)
+    if not origin.get("command"):
+        return []
+    git = shlex.join(["git", "-C", str(origin.get("repository"))])
+    lines = [f"{git} checkout {shlex.quote(origin['commit'])}"] if origin.get("commit") else []
+    if "diff_id" in origin:
+        lines.append(f"{shlex.join(['tune-loggers', 'show', str(info.folder), '--diff'])} | {git} apply")
+    lines += [shlex.join(["cd", origin["directory"]])] if origin.get("directory") else []
+    return [*lines, shlex.join(origin["command"])]
+
+
+def _only_or_best(ranking: Ranking) -> TrialInfo | None:
+    (reader := ranking.reader).read()
+    if len(whole := [trial for trial in reader.trials if not trial.part]) == 1:
+        return whole[0]
+    if not (reader.criterion and reader.criterion.mode and any(trial.results for trial in reader.trials)):
+        return None
+    log.info("%s", ranking.verdict.text)
+    return ranking.board.winner.members[0].trial if ranking.board.winner else None
+
+
+def description_of(info: TrialInfo, reader: TrialReader) -> dict[str, Any]:
+    criterion, record = reader.criterion, info.record
+    score = reader.scores.get(info)
+    *earlier, origin = _distinct([_whole_origin(info, own) for own in origins_in(record)]) or [_whole_origin(info, {})]
+    restarts = ("cause", "time", STEP, "checkpoint", "donor", "error")
+    return {
+        "trial": info.name,
+        "status": info.status,
+        "error": _whole_error(info),
+        "results": info.results,
+        STEP: info.step,
+        "config": deepcopy((score or TrialScore(info, {}, info.config)).nested_config),
+        "metric": criterion and criterion.metric,
+        "mode": criterion and criterion.mode,
+        "best": score and score.best,
+        "search_space": search_space_in(record),
+        "restarts": [{name: entry.get(name) for name in restarts} for entry in record.of_kind(RESTARTED)],
+        "checkpoints": _checkpoints(info, reader),
+        "origin": origin,
+        "earlier_origins": earlier,
+    }
+
+
+def _distinct(origins: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [origin for origin, later in zip(origins, [*origins[1:], None], strict=False) if origin != later]
+
+
+def _whole_origin(info: TrialInfo, recorded: dict[str, Any]) -> dict[str, Any]:
+    diff = _diff_of(info, recorded)
+    text = None if diff is None else diff.decode(errors="replace")
+    return {name: recorded.get(name) for name in ORIGIN_FIELDS} | {"diff": text}
+
+
+def _diff_of(info: TrialInfo, origin: dict[str, Any]) -> bytes | None:
+    """A sweep holds each diff once, in the record of one of its trials."""
+    if "diff_id" not in origin:
+        return b"" if origin.get("diff") == "" else None
+    if (diff := diff_in(info.record, origin["diff_id"])) is None:
+        holder = info.folder.parent / str(origin.get("diff_in")).rpartition("/")[2]
+        with suppress(OSError):
+            diff = diff_in(find_runs(holder.path, holder.filesystem)[0].record, origin["diff_id"])
+        if diff is None:
+            log.warning("The code had changes, but their diff is stored with %s, which is missing.", holder)
+    return diff
+
+
+def _whole_error(info: TrialInfo) -> str | None:
+    if info.error is None or info.results is None:
+        return info.error
+    return str(last_failure(info.folder) or info.record.last(ENDED).get("traceback") or info.error).strip()
+
+
+def _whole_trial(info: TrialInfo, reader: TrialReader) -> Trial | None:
+    """With all its columns."""
+    return next((trial for _, trial in reader.only([info]).tables(everything)), None)
+
+
+def _checkpoints(info: TrialInfo, reader: TrialReader) -> list[dict[str, Any]]:
+    trial, metric = _whole_trial(info, reader), next(iter(reader.metrics), "")
+    values = values_of(trial.table[metric]) if trial and has_column(trial.table, metric) else None
+    saved = [one._replace(value=values and values[row]) for row, one in (saved_checkpoints(trial) if trial else ())]
+    # Without a record, the files may not say which row a checkpoint is of.
+    wanted = [Candidates([one]) for one in saved] or [Candidates(newest_in=info.folder)]
+    return [{"path": str(folder), STEP: step, "value": value} for folder, step, value in filter(None, existing(wanted))]
+
+
+def differences_frame(a: Ranking, b: Ranking) -> pd.DataFrame:
+    import pandas as pd
+
+    first, second = _facts(a), _facts(b)
+    keys = sorted({**first, **second}, key=lambda key: _SECTIONS.index(key.partition("/")[0]))
+    rows = [(key, first.get(key), second.get(key)) for key in keys]
+    differences = [row for row in rows if identity(row[1]) != identity(row[2])]
+    frame = pd.DataFrame(differences, columns=["key", "a", "b"], dtype=object)
+    is_compared = "result/status" in first and "result/status" in second
+    frame.attrs["caveats"] = (
+        [] if is_compared else ["A sweep has no winner, so its result was not compared; give --metric and --mode."]
+    )
+    return frame
+
+
+def _facts(ranking: Ranking) -> dict[str, Any]:
+    """What ``diff`` compares, by keys such as ``config/lr``."""
+    reader, chosen = ranking.reader, _only_or_best(ranking)
+    info = chosen or max(reader.trials, key=lambda trial: trial.updated or 0)
+    facts = dict(info.config)
+    configs = [trial.config for trial in reader.trials if not chosen]
+    for key in varying_keys(configs):
+        facts[key] = sorted(
+            {config.get(key) for config in configs}, key=lambda value: (str(type(value)), value is None or value)
+        )
+    facts |= {f"search_space/{key}": domain for key, domain in (search_space_in(info.record) or {}).items()}
+    if goal := goal_in(info.record):
+        facts |= {"metric": goal.metrics[0], "mode": next(iter(goal.modes), None)}
+    origin = _whole_origin(info, _latest_origin(info))
+    if diff := origin["diff"]:  # The text itself would fill the table.
+        origin["diff"] = f"{len(diff.splitlines()):,} lines, checksum {zlib.crc32(diff.encode()):08x}"
+    facts |= {f"origin/packages/{name}": version for name, version in (origin.pop("packages") or {}).items()}
+    facts |= {f"origin/{name}": value for name, value in origin.items()}
+    facts["result/trials"] = status_counts(trial for trial in reader.trials if not trial.part)
+    return facts | (_results(chosen, reader) if chosen else {})
+
+
+def _results(info: TrialInfo, reader: TrialReader) -> dict[str, Any]:
+    results = {"status": info.status, "error": info.error, STEP: info.step}
+    results["best"] = reader.scores[info].best if reader.criterion else None
+    if trial := _whole_trial(info, reader):
+        names = sorted((name for name in numeric_metrics(trial.table) if not is_bookkeeping(name)), key=prominence)
+        for name in [name for name in reader.metrics if name in names] or names[:_MAX_METRICS_COMPARED]:
+            results[f"last/{name}"] = next(iter(values_of(trial.table[name].drop_null()[-1:])), None)
+    return {f"result/{name}": value for name, value in results.items()}

@@ -1,0 +1,218 @@
+"""The answers that are tables, as DataFrames. The methods of `Sweep` describe their columns."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from tune_loggers.analysis.lineage import joined, lineage_of
+from tune_loggers.analysis.names import metric_suggestion, prominence
+from tune_loggers.analysis.ranking import Ranking
+from tune_loggers.analysis.search_space import param_space_source
+from tune_loggers.analysis.suggest import suggest
+from tune_loggers.analysis.trials import TrialReader
+from tune_loggers.core.columns import (
+    MIXED,
+    STEP,
+    TRIAL,
+    concatenate,
+    floats_of,
+    is_metric,
+    table_of,
+    to_dataframe,
+    with_config_last,
+)
+from tune_loggers.core.options import Globs, TagFilter, as_globs
+from tune_loggers.core.problems import log
+from tune_loggers.formats.record import FAILED, RUNNING
+from tune_loggers.outputs.destination import Output
+from tune_loggers.outputs.export import write_leaderboard
+from tune_loggers.reading.checkpoints import existing
+from tune_loggers.reading.description import origins_in
+from tune_loggers.reading.selection import Selection
+from tune_loggers.reading.statuses import TrialInfo
+from tune_loggers.reading.trial import Trial
+
+_KINDS = {pa.int64(): "number", pa.float64(): "number", pa.bool_(): "flag", MIXED: "mixed"}
+_REFERENCE = re.compile(r"<array \w+ ([\dx]+) \w+>")
+_PICTURE = re.compile(r"<PIL\.|<Figure |Figure\(\d")
+_CHANNELS = (1, 3, 4)
+
+
+def frame_of(table: pa.Table, **attrs: Any) -> pd.DataFrame:
+    frame: pd.DataFrame = to_dataframe(table)
+    frame.attrs.update(attrs)
+    return frame
+
+
+def _as_times(seconds: pd.Series[Any]) -> pd.Series[Any]:
+    return pd.to_datetime(seconds.astype(float), unit="s", utc=True)
+
+
+def leaderboard_frame(ranking: Ranking, top: int | None, target: Output | None) -> pd.DataFrame:
+    if target:
+        write_leaderboard(ranking, top, target)
+    return frame_of(ranking.board.table(top), **ranking.answer())
+
+
+def importance_frame(ranking: Ranking) -> pd.DataFrame:
+    table, verdict, notes, is_tested = ranking.importance
+    for note in notes:
+        log.warning("%s", note)
+    return frame_of(table, **ranking.goal, verdict=verdict, caveats=notes, tested=is_tested)
+
+
+def advice_frame(ranking: Ranking) -> pd.DataFrame:
+    suggestion, rows = suggest(ranking), []
+    for parameter, action, domain, reason in suggestion.advice:
+        is_log = domain["kind"] == "loguniform" or bool(domain.get("log"))
+        rows.append((parameter, action, domain.get("low"), domain.get("high"), is_log, domain.get("values"), reason))
+    frame = pd.DataFrame(rows, columns=["parameter", "action", "low", "high", "log", "values", "reason"])
+    caveats = [*suggestion.caveats, *(caveat.text for caveat in ranking.caveats_of_the_trials)]
+    source = param_space_source(suggestion.space, suggestion.config)
+    frame.attrs.update(**ranking.goal, verdict=suggestion.verdict, caveats=caveats, param_space=source)
+    return frame
+
+
+def lineage_frame(ranking: Ranking, trial: str | None, selection: Selection, target: Output | None) -> pd.DataFrame:
+    table = selection.apply(joined(lineage_of(ranking, trial, selection.keeps)))
+    selection.check(ranking.reader.files.column_names)
+    if target:
+        target.write(table.schema, [table], "lineage")
+    return frame_of(table)
+
+
+def results_frame(reader: TrialReader, selection: Selection, wall_time: bool) -> pd.DataFrame:
+    trials: Iterable[Trial]
+    if files := reader.takes_everything and reader.open(selection.keeps, wall_time=wall_time):
+        trials = files.trials(reader.progress)  # This skips the statuses, which take time to find out.
+    else:
+        trials = (trial for _, trial in reader.tables(selection.keeps, wall_time))
+    tables, superseded = [], 0
+    for trial in trials:
+        tables.append(selection.apply(trial.table))
+        superseded += trial.superseded
+    if files:
+        files.finish(reader.strict, expects_all_rows=False)  # Someone may be reading a part of a log on purpose.
+    else:
+        reader.require_results()
+        files = reader.files
+    selection.check(files.column_names)
+    return frame_of(with_config_last(concatenate(tables)), superseded_rows=superseded, unreadable=files.unreadable)
+
+
+def trials_frame(reader: TrialReader) -> pd.DataFrame:
+    reader.read()
+    if any(info.results for info in reader.trials):
+        reader.require_metrics()
+    metric, mode = (reader.criterion.metric, reader.criterion.mode) if reader.criterion else (None, None)
+    rows, trials = [], sorted(reader.trials, key=lambda info: info.name)
+    for info, checkpoint in zip(trials, existing(map(reader.latest_checkpoints.__getitem__, trials)), strict=True):
+        score = reader.scores.get(info)
+        row: dict[str, Any] = {TRIAL: info.name, "sweep": info.sweep, "status": info.status, "error": info.error}
+        row |= {"results": info.results, STEP: info.step, "updated": info.updated}
+        row |= {"checkpoint": checkpoint and str(checkpoint.folder), "tags": None}
+        row |= {"last": score.last} if score else {}
+        row |= {"best": score.best} if score and mode else {}
+        row |= info.config | ({"diverged": score.diverged} if score else {})
+        rows.append(row | {"stopped_early": info.stopped_early, "missing_results": info.missing_results})
+    names = [TRIAL, "sweep", "status", "error", "results", STEP, "updated", "checkpoint", "tags"]
+    names += ["stopped_early", "missing_results"]
+    frame = frame_of(table_of(row.items() for row in rows)) if rows else pd.DataFrame(columns=names)
+    frame["updated"] = _as_times(frame["updated"])
+    frame["tags"] = pd.Series([list(info.tags) for info in trials], dtype=object)
+    frame.attrs.update(metric=metric, mode=mode)
+    return frame
+
+
+def sweeps_frame(reader: TrialReader) -> pd.DataFrame:
+    scores = reader.scores_by_own_goals()
+    by_sweep: dict[str, list[TrialInfo]] = defaultdict(list)
+    for info in sorted(reader.trials, key=lambda info: info.updated or 0):
+        by_sweep[info.sweep].append(info)
+    rows = []
+    for name, own in by_sweep.items():
+        trials = [info for info in own if not info.part]
+        goals = {(goal.metrics[0], next(iter(goal.modes), None)) for t in own if (goal := reader.goals.get(t.name))}
+        metric, mode = goals.pop() if len(goals) == 1 else (None, None)
+        values = [scores[t].best for t in own if mode and t.is_sound and t in scores and scores[t].best is not None]
+        times = [time for info in trials for time in (info.started, info.updated) if time]
+        commits = [origin.get("commit") for info in trials for origin in origins_in(info.record)]
+        row = {"sweep": name, "started": min(times, default=None), "updated": max(times, default=None)}
+        row |= {"trials": len(trials)} | {one: sum(t.status == one for t in trials) for one in (RUNNING, FAILED)}
+        row |= {"metric": metric, "mode": mode, "best": (min if mode == "min" else max)(values, default=None)}
+        rows.append(row | {"commit": commits[-1] if commits else None})
+    frame = frame_of(table_of(row.items() for row in rows))
+    frame["started"], frame["updated"] = _as_times(frame["started"]), _as_times(frame["updated"])
+    return frame.sort_values("started", ascending=False, ignore_index=True)
+
+
+def metrics_frame(reader: TrialReader, include: Globs) -> pd.DataFrame:
+    patterns = as_globs("include", include)
+    wants = TagFilter(patterns, None)
+    frame = frame_of(_metrics_table((trial for _, trial in reader.tables(wants)), wants))
+    reader.require_results()
+    for pattern in patterns or ():
+        if not any(map(TagFilter(pattern, None), frame["metric"])):
+            log.warning("No metric matches %r.%s", pattern, metric_suggestion(pattern, reader.files.column_names))
+    return frame
+
+
+@dataclass
+class _Counts:
+    kinds: set[str] = field(default_factory=set)
+    trials: int = 0
+    results: int = 0
+    lowest: float = np.nan
+    highest: float = np.nan
+
+
+def _metrics_table(trials: Iterable[Trial], wants: Callable[[str], bool]) -> pa.Table:
+    """A row for each metric: returns and losses first, and bookkeeping last."""
+    by_metric: dict[str, _Counts] = {}
+    for trial in trials:
+        for name, column in zip(trial.table.column_names, trial.table.columns, strict=True):
+            if column.null_count == len(column) or not (is_metric(name) and wants(name)):
+                continue
+            counts = by_metric.setdefault(name, _Counts())
+            is_text = column.type == pa.string()
+            counts.kinds.add(
+                _kind_of_text(column.drop_null()[-1].as_py()) if is_text else _KINDS.get(column.type, "mixed")
+            )
+            counts.trials += 1
+            counts.results += len(column) - column.null_count
+            if column.type not in (pa.string(), pa.bool_()):
+                values = floats_of(column)
+                counts.lowest = float(np.fmin.reduce(values, initial=counts.lowest))
+                counts.highest = float(np.fmax.reduce(values, initial=counts.highest))
+    rows = []
+    for name, counts in sorted(by_metric.items(), key=lambda item: (*prominence(item[0]), item[0])):
+        kind = next(iter(counts.kinds)) if len(counts.kinds) == 1 else "mixed"
+        extremes = (counts.lowest, counts.highest) if kind in ("number", "mixed") else (None, None)
+        rows.append((name, kind, counts.trials, counts.results, *extremes))
+    names = ("metric", "type", "trials", "results", "min", "max")
+    return table_of(zip(names, row, strict=True) for row in rows) if rows else pa.table({name: [] for name in names})
+
+
+def _kind_of_text(text: str) -> str:
+    """In a table, an array or a picture is text: its JSON, a reference to its file, or a description."""
+    shape: Any = ()
+    if reference := _REFERENCE.fullmatch(text):
+        shape = list(map(int, reference[1].split("x")))
+    elif _PICTURE.match(text):
+        return "image"
+    elif text.startswith("["):
+        try:
+            shape = np.array(json.loads(text), float).shape
+        except (ValueError, TypeError) as error:
+            return "text" if isinstance(error, json.JSONDecodeError) else "list"
+    has_channels = 3 <= len(shape) <= 5 and (shape[-1] in _CHANNELS or shape[-3] in _CHANNELS)
+    return ("image", "images", "video")[len(shape) - 3] if has_channels else "array" if shape else "text"
