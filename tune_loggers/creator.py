@@ -67,6 +67,7 @@ def tf2_logger_creator_factory(
     if not isinstance(identifier, str) or not identifier:
         raise ValueError(f"'identifier' must be a name such as 'cartpole', not {identifier!r}.")
     local_dir = "~/ray_results" if local_dir is None else local_dir
+    checked = Options(options)
     creator = LoggerCreator(
         name=safe_name(identifier),
         local_dir=os.fspath(local_dir) if filesystem or is_uri(local_dir) else local_path(local_dir),
@@ -74,8 +75,8 @@ def tf2_logger_creator_factory(
         loggers=checked_loggers(loggers),
         unique=unique,
         tags=checked_tags(tags),
-        options=Options(options).keywords(),
-        description=checked_description(metric, mode, origin),
+        options=checked.keywords(),
+        description=checked_description(metric, mode, origin, checked.mask_secrets),
     )
     creator._destination()
     if start_server:
@@ -131,7 +132,7 @@ class LoggerCreator:
             for earlier in latest:  # of any identifier, since TensorBoard shows them all in one table
                 columns.fit(first_hparams(earlier))
             _latest[self.local_dir] = os.stat(self.local_dir).st_mtime_ns, [*latest, directory.path][-_RUNS_TO_MATCH:]
-        run = Run(directory, config, tags=self._tags, hparam_columns=columns)
+        run = Run(directory, config, tags=self._tags, hparam_columns=columns, mask_secrets=options.mask_secrets)
         logger = start_logger(run, self._loggers, options)
         run.describe(self._description, latest[::-1])
         return logger

@@ -107,7 +107,7 @@ class Sweep:
     @property
     def checkpoint(self) -> str | None:
         """The path of the winner's best checkpoint that still exists, or None."""
-        return str(found.folder) if (found := self._ranking.with_goal().checkpoint) else None
+        return found.folder.unmasked if (found := self._ranking.with_goal().checkpoint) else None
 
     def __repr__(self) -> str:
         from tune_loggers.outputs.screens import preview_text
@@ -262,7 +262,8 @@ class Sweep:
         The keys are ``trial``, ``status``, ``error`` (whole), ``results``, ``step``, ``config``, ``metric``, ``mode``,
         ``best``, ``search_space``, ``restarts``, ``checkpoints`` (those that exist), ``origin`` and ``earlier_origins``
         (where it was restored with other code). An origin has ``command``, ``directory``, ``commit``, ``branch``,
-        ``diff``, ``python``, ``packages`` and ``host``.
+        ``diff``, ``python``, ``packages`` and ``host``. Where something is missing, ``no_commit`` and ``no_diff`` say
+        why, and ``left_out`` says why the diff lacks a file.
 
         Args:
             trial: The trial's name in any table, its id, or a part of its name that no other has. By default, the

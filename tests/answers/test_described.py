@@ -163,7 +163,13 @@ def test_the_origin(repository, tmp_path):
     changes = {"model.py": b"width = 777  # changed\n", "notes.txt": b"caf\xe9 cr\xe8me\r\n"}
     for name, data in (changes | {"untracked.txt": b"hidden-1"}).items():
         (repository.path / name).write_bytes(data)
-    secrets = ["--api-key", "hidden-2", "--db=postgres://me:hidden-3@host/x", '{"token": "hidden-4"}', "max_tokens=5"]
+    secrets = [
+        "--api-key",
+        "hidden-2",
+        "--db=postgres://me:hidden-3@host/x",
+        '{"password": "hidden-4"}',
+        "max_tokens=5",
+    ]
     logs = repository.train(tmp_path / "logs", *secrets, MY_SETTING="hidden-5")
     repository.train(logs)  # Another process finds that the sweep has the diff already.
     assert (b"hidden-" in stored(logs), stored(logs).count(b"# changed"), len(os.listdir(logs))) == (False, 1, 4)
@@ -172,7 +178,15 @@ def test_the_origin(repository, tmp_path):
     assert origins[3]["diff"] == origins[0]["diff"]
     origin = origins[0]
     assert origin["command"][1:] == [
-        *["train.py", str(logs), "--api-key", "***", "--db=postgres://***@host/x", '{"token": ***}', "max_tokens=5"]
+        *[
+            "train.py",
+            str(logs),
+            "--api-key",
+            "***",
+            "--db=postgres://***@host/x",
+            '{"password": "***"}',
+            "max_tokens=5",
+        ]
     ]
     assert (origin["commit"], origin["branch"]) == (repository.git("rev-parse", "HEAD"), "work")
     assert (origin["directory"], origin["host"]) == (str(repository.path), os.uname().nodename)
@@ -191,21 +205,64 @@ def test_a_long_diff_is_cut_and_still_applies(repository, tmp_path):
     repository.commit({"big.txt": b"0\n"})
     (repository.path / "big.txt").write_text("a long line\n" * 100_000)
     (repository.path / "model.py").write_text("width = 2\n")
-    diff = describe_trial(logs := repository.train(tmp_path / "logs"))["origin"]["diff"]
-    assert diff.startswith("This diff was cut to 1 MB")
+    origin = describe_trial(logs := repository.train(tmp_path / "logs"))["origin"]
+    assert origin["left_out"] == {"big.txt": "the diff is limited to 1 MB"}
     repository.apply(logs)
     assert (repository.path / "model.py").read_text() == "width = 2\n"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", [None, "exit 1", "exec /bin/sleep 100"], ids=["no git", "no repository", "hangs"])
-def test_trouble_with_git_costs_only_its_fields(script, repository, tmp_path):
+def test_a_changed_file_with_a_credential_is_left_out_and_named(repository, tmp_path):
+    repository.commit({"settings.py": b"\n"})
+    (repository.path / "settings.py").write_text('API_KEY = "c0ffee-9f8e7d6c5b4a3f2e1d0c"\n')
+    (repository.path / "model.py").write_text("width = 2\n")
+    logs = repository.train(tmp_path / "logs")
+    assert b"9f8e7d6c" not in stored(logs)
+    assert "left out: settings.py (its changes show a credential)" in command("show", logs).stdout
+    repository.apply(logs)
+    assert (repository.path / "model.py").read_text() == "width = 2\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("clean_filter", ["cat", "sleep 3; cat"])
+def test_the_repository_is_never_written_to(clean_filter, repository, tmp_path):
+    repository.commit({".gitattributes": b"model.py filter=slow\n", "HEAD": b"a file of that name\n"})
+    repository.git("config", "filter.slow.clean", clean_filter)
+    os.utime(repository.path / "model.py", (0, 0))  # git would refresh its index for this.
+
+    def contents():
+        return {path: path.read_bytes() for path in (repository.path / ".git").rglob("*") if path.is_file()}
+
+    before = contents()
+    origin = describe_trial(repository.train(tmp_path / "logs", wait=0.2))["origin"]
+    assert contents() == before
+    assert origin["commit"] == repository.git("rev-parse", "HEAD", "--").split()[0]
+    assert origin["diff"] == "" if clean_filter == "cat" else "had not answered" in origin["no_diff"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        (None, "No such file or directory: 'git'"),
+        ("echo 'fatal: detected dubious ownership' >&2; exit 128", "git said: fatal: detected dubious ownership"),
+        ("exec /bin/sleep 100", "git had not answered"),
+    ],
+)
+def test_trouble_with_git_costs_only_its_fields(script, reason, repository, tmp_path):
     (programs := tmp_path / "bin").mkdir()
     if script:
         (programs / "git").write_text(f"#!/bin/sh\necho $$ > {tmp_path}/pid\n{script}\n")
         (programs / "git").chmod(0o755)
     origin = describe_trial(repository.train(tmp_path / "logs", PATH=str(programs)))["origin"]
-    assert [name for name, value in origin.items() if value is None] == ["commit", "branch", "diff"]
+    assert [name for name, value in origin.items() if value is None] == [
+        "commit",
+        "branch",
+        "diff",
+        "no_diff",
+        "left_out",
+    ]
+    assert reason in origin["no_commit"]
     if script:
         state = subprocess.run(
             ["ps", "-o", "stat=", (tmp_path / "pid").read_text().strip()], capture_output=True, check=False

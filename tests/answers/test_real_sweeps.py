@@ -208,7 +208,7 @@ def test_a_replayed_schedule_is_a_change_of_config_with_no_donor(tmp_path, warne
     replay = PopulationBasedTrainingReplay(str(policy))
     sweep = run(tmp_path, remembering_class(meeting), {}, logger_callbacks(), scheduler=replay, reuse_actors=True)
     (record,) = sweep.glob("*/run.jsonl")
-    assert "donor" not in record.read_text()
+    assert not any("donor" in json.loads(line) for line in record.read_text().splitlines())
     assert read_lineage(sweep, metric="score", mode="max", rank_by="last")["config/lr"].tolist()[3:5] == [0.01, 0.02]
     assert not any(line.get_marker() == "D" for line in plot_results(sweep, "score").axes[0].lines)
     assert warned() == []

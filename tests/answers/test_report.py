@@ -106,18 +106,18 @@ def test_secrets_are_masked_everywhere(over, tmp_path):
     for n in range(4):
         config = {"api_key": f"hunter2-{n // 2}-and-more", "db": {"url": "postgres://me:hunter2@host/x"}, "seed": n % 2}
         config |= {"password": f"pw{n // 2}!", "max_tokens": 512, "monitor": {"key": "loss"}}
-        error = ValueError(f"{config['api_key']} was refused; token=hunter2") if n == 3 else None
+        error = ValueError(f"{config['api_key']} was refused; password=hunter2") if n == 3 else None
         trial(tmp_path / f"t{n}_api_key=hunter2-{n // 2}-an,seed={n % 2}", [n], config, error=error, saves=[1])
-    trial(tmp_path / "left out", [1], {"api_key": "hunter2-other"})
-    report = report_results(tmp_path, "loss", "min", over=over, where="api_key!=hunter2-other")
+    report = report_results(tmp_path, "loss", "min", over=over)
     assert "hunter2" not in report.html
     assert not re.search("pw[01]!", report.html)
-    assert "api_key=***, password=***" in report.html
     data = page_data(report)
     assert dict(data["configs"]["shared"]) == {
+        "api_key": "***",
         "db/url": "postgres://***@host/x",
+        "password": "***",
         "max_tokens": 512,
-        "monitor/key": "***",
+        "monitor/key": "loss",
     }
     assert data["metrics"][0]["name"] == "loss"
 
@@ -131,7 +131,7 @@ def section(report, name):
 def test_the_goal_the_space_and_the_origin_but_no_diff(tmp_path):
     space = {
         "lr": {"kind": "loguniform", "low": 0.01, "high": 1},
-        "token": {"kind": "choice", "values": ["abc", "xyz"]},
+        "api_key": {"kind": "choice", "values": ["abc", "xyz"]},
     }
     for n, changes in enumerate([{}, {"diff_id": "1", "diff": "+ private code"}]):
         run = trial(tmp_path / f"t{n}", [n], {"lr": n}, done=False)

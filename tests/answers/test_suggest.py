@@ -165,7 +165,7 @@ def test_too_few_trials_keep_the_space(tmp_path):
     frame = sweep(tmp_path, lambda random: {"lr": random.uniform()}, lambda config: config["lr"], count=6)
     assert (frame["action"].tolist(), frame.attrs["verdict"]) == (
         ["keep"],
-        "Keep the space: 6 trials with a value are too few, and advice takes 12.",
+        "Keep the space: 6 trials with a value are too few; advice needs at least 12.",
     )
     assert (
         json.loads(command("suggest", tmp_path, "--metric", "loss", "--mode", "min", "--json").stdout)["rows"][0][

@@ -210,23 +210,32 @@ def test_arrays_in_a_bucket_while_it_runs_and_after_it_is_continued(s3):
         TensorReader(s3.uri(f"{bucket}/no-such-run"))
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_the_first_megabyte_of_text_names_the_option(strict, tmp_path, warned):
+def test_by_default_only_a_megabyte_of_text_goes_to_a_file(tmp_path, warned):
     large = np.full(300_000, 0.25)
-    log(tmp_path, [{"a": large[:100_000]}, {"b": large}, {"c": large}], strict=strict)
-    (message,) = warned()
-    assert message.startswith("'b'")
-    assert "arrays='files'" in message
-    assert files.json_rows(tmp_path)[2] == {"c": large.tolist()}
+    log(tmp_path, [{"a": large[:100_000]}, {"a": large}, {"a": large.tolist()}])
+    inline, *references = (row["a"] for row in files.json_rows(tmp_path))
+    assert inline == large[:100_000].tolist()
+    assert [row["a"] for row in files.csv_rows(tmp_path)[1:]] == references
+    assert all(np.array_equal(TensorReader(tmp_path).load(reference), large) for reference in references)
+    assert not warned()
     with pytest.raises(ValueError, match="'inline' or 'files'"):
         log(tmp_path, [], arrays="file")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [np.array, np.ndarray.tolist])
+def test_twelve_million_floats_are_stored(wrap, tmp_path, warned):
+    array = np.arange(12e6)
+    (row,) = files.json_rows(log(tmp_path, [{"x": wrap(array)}], loggers=[JsonLogger]))
+    assert np.array_equal(TensorReader(tmp_path).load(row["x"]), array)
+    assert not warned()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gather", [list, lambda arrays: dict(enumerate(arrays))])
 def test_arrays_count_together(gather, tmp_path, warned):
     weights = gather([np.zeros((1000, 1000), np.uint8)] * 20)
-    log(tmp_path, [{"weights": weights, "loss": 1.0, "last": [1, 2]}], config={"weights": weights})
+    log(tmp_path, [{"weights": weights, "loss": 1.0, "last": [1, 2]}], config={"weights": weights}, arrays="inline")
     assert (tmp_path / "progress.csv").stat().st_size < 2.1 * 10_000_000
     assert (tmp_path / "params.json").stat().st_size < 2000
     assert [files.csv_rows(tmp_path)[0][key] for key in ("loss", "last")] == ["1.0", "[1,2]"]
@@ -241,7 +250,7 @@ def test_ten_million_floats_within_two_gigabytes(tmp_path):
     code = """
         import resource, sys, numpy, tune_loggers
         resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9, 2 * 10**9))
-        with tune_loggers.UnifiedLogger({}, sys.argv[1], loggers=[tune_loggers.CSVLogger]) as logger:
+        with tune_loggers.UnifiedLogger({}, sys.argv[1], loggers=[tune_loggers.CSVLogger], arrays="inline") as logger:
             logger.on_result({"x": numpy.full(10**7, 1 / 3), "loss": 1.5})
     """
     files.run_python(code, tmp_path)
@@ -256,5 +265,5 @@ def test_text_made_in_pieces_is_what_json_writes(shape, wrap, tmp_path):
     array = RNG.random(50_000).astype(np.float32)
     array[[0, 20_000, 20_001, -1]] = math.nan, math.inf, -math.inf, math.nan
     value = wrap(array.reshape(shape))
-    (row,) = files.json_rows(log(tmp_path, [{"x": value}], loggers=[JsonLogger]))
+    (row,) = files.json_rows(log(tmp_path, [{"x": value}], loggers=[JsonLogger], arrays="inline"))
     assert json.dumps(row["x"]) == json.dumps(value, default=lambda part: part.tolist())

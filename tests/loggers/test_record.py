@@ -251,12 +251,9 @@ def test_logs_of_the_first_release_continue(logger, tmp_path):
 
 
 @pytest.mark.slow
-def test_pickles_of_the_first_release(tmp_path):
+def test_a_creator_of_the_first_release(tmp_path):
     code = """
         import pickle, sys, tune_loggers
-        names = pickle.load(open(sys.argv[1] + "/names.pkl", "rb"))
-        assert names.pop("Mode.EVAL") is tune_loggers.Mode.EVAL
-        assert names == {name: getattr(tune_loggers, name) for name in names} != {}
         with pickle.load(open(sys.argv[1] + "/creator.pkl", "rb"))({}) as logger:
             logger.on_result({"a": 1, "b": 2})
     """

@@ -147,6 +147,7 @@ def test_a_handler_at_every_line_of_on_result(handler_does, keys, tmp_path, warn
         assert all(values in allowed for values in found), (number, found)
         counted = files.record(logdir, "ended")[-1]["rows"]
         assert [counted["progress.csv"], counted["result.json"]] == [len(found[0]), len(found[1])], number
+        assert handler_does == "raise" or sorted(read_results(logdir)["n"]) == [1, 2, 3, 4], number
         assert not warned(), number
     assert number > 50
 
@@ -177,17 +178,22 @@ def test_real_signals_after_a_fork(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("first", "error"),
-    [("pass", "TimeoutError"), ("del signum, frame", "TimeoutError"), ("del signum, frame", "KeyError")],
+    ("handler", "error"),
+    [
+        ("Handler().__call__", "TimeoutError(errno.ETIMEDOUT, 'timed out')"),
+        ("Handler()", "TimeoutError()"),
+        ("functools.partial(Handler.__call__, None)", "KeyError()"),
+    ],
 )
-def test_a_real_alarm_reaches_the_caller(first, error, tmp_path):
+def test_a_real_alarm_reaches_the_caller(handler, error, tmp_path):
     code = f"""
-        import itertools, signal, sys
+        import errno, functools, itertools, signal, sys
         from support.logs import ALL, UnifiedLogger
-        def handler(signum, frame):
-            {first}
-            raise {error}
-        signal.signal(signal.SIGALRM, handler)
+        class Handler:
+            def __call__(self, signum, frame):
+                del signum, frame
+                raise {error}
+        signal.signal(signal.SIGALRM, {handler})
         logger, numbers = UnifiedLogger({{}}, sys.argv[1], loggers=ALL), itertools.count()
         for attempt in range(100):
             try:
@@ -195,7 +201,7 @@ def test_a_real_alarm_reaches_the_caller(first, error, tmp_path):
                 for _ in range(20_000):
                     logger.on_result({{"n": next(numbers)}})
                 sys.exit("the error was swallowed")
-            except {error}:
+            except type({error}):
                 pass
     """
     assert files.run_python(code, tmp_path).stderr == ""

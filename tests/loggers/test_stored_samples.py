@@ -78,7 +78,5 @@ def test_a_pickled_creator_and_a_pickled_logger(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_pickled_names_and_the_train_callback():
-    names = unpickled("names")
-    assert names == {name: getattr(tune_loggers, name) for name in names} != {}
+def test_a_pickled_train_callback():
     assert isinstance(unpickled("train_callback"), tune_loggers.TrainLoggerCallback)

@@ -246,7 +246,7 @@ def test_other_values(value, stored, tmp_path):
 
 
 def test_an_array_too_long_for_text_is_still_a_histogram(tmp_path, warned):
-    log(tmp_path, [{"x": np.zeros(10_000_001, np.uint8), "y": 1}])
+    log(tmp_path, [{"x": np.zeros(10_000_001, np.uint8), "y": 1}], arrays="inline")
     assert files.json_rows(tmp_path) == [{"x": None, "y": 1}]
     assert list(files.values(tmp_path, "histograms")) == ["x"]
     assert len(warned()) == 1

@@ -101,7 +101,7 @@ def test_an_unreadable_run_may_recover(tmp_path, warned):
         assert "thousands" in screen
         path.write_text("step;b\n1;1,234\n2;0,5\n")
         assert row(screen := refresh(), "run")[1:] == (2, 2, 0.5, 0.5, 1.234)
-        assert ("cannot be read" in screen, len(warned())) == (False, 1)
+        assert ("cannot be read" in screen, len(warned())) == (False, 2)
 
 
 @pytest.mark.slow

@@ -137,7 +137,8 @@ def test_a_child_that_is_forked_during_an_outage_uploads_by_itself(warned):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("by_uri", [True, False])
-def test_a_round_takes_one_request_for_each_file_that_grew(by_uri, s3):
+def test_a_round_takes_one_listing_and_one_request_for_each_file_that_grew(by_uri, s3, monkeypatch):
+    set_limit(monkeypatch, "_LEASE_SECONDS", 1e6)  # A busy machine must not make a round count as slow.
     place, filesystem = (s3.uri(s3.new_bucket()), None) if by_uri else (s3.new_bucket(), s3.filesystem)
     is_one_request = "allow_delayed_open" in fs.S3FileSystem.__doc__
     assert is_one_request or int(pyarrow.__version__.partition(".")[0]) < 22
@@ -151,9 +152,9 @@ def test_a_round_takes_one_request_for_each_file_that_grew(by_uri, s3):
         with s3.recording() as idle:
             logger.flush()
     assert idle == []
-    assert set(rounds[1:80]) == {3 if is_one_request else 9}
-    assert len(rounds) == 3 or max(rounds[1:]) > 3
-    assert sum(rounds[1:]) <= (4 if is_one_request else 9) * len(rounds[1:])
+    assert set(rounds[1:80]) == {4 if is_one_request else 10}
+    assert len(rounds) == 3 or max(rounds[1:]) > 4
+    assert sum(rounds[1:]) <= (5 if is_one_request else 10) * len(rounds[1:])
 
 
 KILLED = """

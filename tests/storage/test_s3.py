@@ -7,11 +7,13 @@ import threading
 import pytest
 from support import files
 from support.board import Board
+from support.faults import Bucket
 from support.limits import set_limit
 from support.logs import ALL
 from support.waiting import wait_for
 
 from tune_loggers import read_results, tf2_logger_creator_factory
+from tune_loggers.storage.location import locate
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("staging")]
 
@@ -43,6 +45,10 @@ def test_a_uri_or_a_file_system(s3, bucket, tmp_path, staging):
             log_to(place, [n], filesystem=filesystem)
         assert list(read_results(place, filesystem=filesystem)["n"]) == [1, 2]
     assert not list(staging.iterdir())
+
+
+def test_a_place_on_s3fs_is_named_as_tensorboard_takes_it():
+    assert str(locate("bucket/runs", Bucket(protocol=("s3", "s3a")).filesystem)) == "s3://bucket/runs"
 
 
 KILLED = """

@@ -135,7 +135,15 @@ def test_mountpoint_lets_a_file_be_opened_again_but_not_written(mount, monkeypat
     assert warned() == []
 
 
-@pytest.mark.parametrize(("kind", "is_bucket"), [("my-bucket {} fuse.gcsfuse", True), ("s3fs:/x {} nfs4", False)])
+@pytest.mark.parametrize(
+    ("kind", "is_bucket"),
+    [
+        ("my-bucket {} fuse.gcsfuse", True),
+        ("my-bucket {} fuse", True),
+        ("x {} fuse.fuse-overlayfs", False),
+        ("s3fs:/x {} nfs4", False),
+    ],
+)
 def test_gcsfuse_is_never_appended_to(kind, is_bucket, mount, tmp_path, monkeypatch):
     """It would upload the whole file again each time."""
     line = kind.format(str(mount.path).replace(" ", "\\040"))

@@ -15,7 +15,7 @@ from support import files
 from support.sweeps import logged_ids
 from support.trainables import Counting
 
-from tune_loggers import read_results, read_trials
+from tune_loggers import Sweep, logger_callbacks, read_results, read_trials
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("local_ray")]
 
@@ -140,3 +140,83 @@ def test_restore_stores_trials_that_had_all_ended_when_the_driver_was_killed(tmp
     assert list(read_results(storage)["step"]) == [1, 2, 3, 4, 5] * 3
     assert list(read_trials(storage)["status"]) == ["finished"] * 3
     assert not list(staging.iterdir())
+
+
+KILLED_WITH_STAGED_ROWS = """
+    import os, sys, time, ray
+    from ray import tune
+    from support.trainables import Counting
+    from tune_loggers import logger_callbacks
+
+    class Killer(tune.Callback):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            if "KILL" in os.environ and min(one.last_result.get("training_iteration", 0) for one in trials) >= 15:
+                time.sleep(2)  # Ray's own sync of its snapshot is not atomic, so let it finish.
+                os.kill(os.getpid(), 9)
+
+        def on_trial_start(self, iteration, trials, trial, **info):
+            if "KILL" not in os.environ:
+                from tune_loggers import read_trials
+                print("stored", min(read_trials(sys.argv[2])["results"]), flush=True)
+                os._exit(0)
+
+    ray.init(address=sys.argv[1])
+    if "KILL" not in os.environ:
+        tune.Tuner.restore(sys.argv[2].replace("?", "/exp?"), Counting).fit()
+    callbacks = [*logger_callbacks(upload_every=1000), Killer()]
+    run_config = tune.RunConfig(name="exp", storage_path=sys.argv[2], callbacks=callbacks, verbose=0)
+    tune.Tuner(Counting, param_space={"sleep": 0.1, "lr": tune.grid_search([1, 2])}, run_config=run_config).fit()
+"""
+
+
+def test_restore_stores_the_staged_rows_of_a_trial_that_waits_for_its_turn(s3, staging):
+    command = files.python_command(
+        KILLED_WITH_STAGED_ROWS, ray.get_runtime_context().gcs_address, s3.uri(s3.new_bucket())
+    )
+    environment = {**os.environ, "TUNE_GLOBAL_CHECKPOINT_S": "0.5", "KILL": "1"}
+    assert subprocess.run(command, env=environment, check=False, cwd=gettempdir()).returncode == -signal.SIGKILL
+    assert int(re.search(r"stored (\d+)", files.run(command, cwd=gettempdir()).stdout)[1]) >= 15
+
+
+def test_a_script_that_is_run_again_under_one_name_hides_no_trial(tmp_path):
+    class Same(tune.search.Searcher):
+        def suggest(self, trial_id):
+            return {"lr": 1}
+
+        def on_trial_complete(self, *args, **kwargs):
+            pass
+
+    for score in (None, 0.9, 0.5):
+        run_config = tune.RunConfig(name="exp", storage_path=str(tmp_path), callbacks=logger_callbacks(), verbose=0)
+        tuning = tune.TuneConfig(metric="score", mode="max", search_alg=Same())
+        tune.Tuner(lambda _, score=score: {"score": score + 0}, tune_config=tuning, run_config=run_config).fit()
+    assert list(read_trials(tmp_path).sort_values("trial", key=lambda names: names.str[-19:])["status"]) == [
+        *["failed", "finished", "finished"]
+    ]
+    assert Sweep(tmp_path, over=None).leaderboard()["best"].iloc[0] == 0.9
+
+
+def test_only_rays_own_files_hold_a_credential(tmp_path):
+    key = "9f8e7d6c5b4a3f2e1d0c"
+
+    def train(config):
+        tune.report({"is_real": config["wandb"]["api_key"] == key})
+        raise ValueError(f"{config['wandb']['api_key']} was refused")
+
+    run_config = tune.RunConfig(
+        name="exp", storage_path=str(tmp_path), callbacks=logger_callbacks(origin=False), verbose=0
+    )
+    tune.Tuner(train, param_space={"wandb": {"api_key": key}}, run_config=run_config).fit()
+    holders = [path.name for path in tmp_path.rglob("*") if path.is_file() and key.encode() in path.read_bytes()]
+    rays = {
+        "tuner.pkl",
+        "trainable.pkl",
+        "experiment_state",
+        "search_gen_state",
+        "basic-variant-state",
+        "error.txt",
+        "error.pkl",
+    }
+    assert {re.sub(r"-\d.*", "", name) for name in holders} <= rays
+    assert list(read_results(tmp_path)["is_real"]) == [True]
+    assert list(read_trials(tmp_path)["error"]) == ["ValueError: *** was refused"]

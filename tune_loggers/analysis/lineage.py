@@ -210,7 +210,7 @@ class Family:
             return trial
         own = trial.run.folder
         tags = {name: known.tag for name, known in Experiment(own.parent).trials.items()}
-        for exploit in logged_exploits(own.parent):
+        for exploit in logged_exploits(own.parent, trial.run.secrets):
             if exploit.target_tag == tags.get(own.name) and exploit.new_config.items() <= config.items():
                 donors = (name for name, tag in tags.items() if tag == exploit.donor_tag)
                 return next((self._by_folder.get(own.parent / name) for name in donors), None)

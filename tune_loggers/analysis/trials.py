@@ -57,11 +57,11 @@ class TrialReader:
         if at is not None and (isinstance(at, (bool, str)) or not at >= 0):
             raise ValueError(f"'at' must be a step, such as 1000, not {at!r}.")
         self.paths, self.at, self.strict, self.progress = as_list(path), at, strict, progress
-        self.file_options, self.filter = file_options, Filter(where)
+        self.file_options, self.filter = file_options, Filter(where, file_options["mask_secrets"])
         #: Whether the user named the metric, so that it does not come from the recorded goal.
         self.is_metric_given = bool(metric)
         self._metric, self._mode, self._rank_by = metric, mode, rank_by
-        self._statuses = Statuses()
+        self._statuses = Statuses(file_options["mask_secrets"])
         self._further_columns: Wanted | None = None
         self._is_read = False
         #: By sweep, the highest step and count of results among its trials.
@@ -276,7 +276,7 @@ class TrialReader:
 
     def where(self, where: Where) -> TrialReader:
         self.read()
-        conditions, names = Filter(where), self.files.column_names
+        conditions, names = Filter(where, self.file_options["mask_secrets"]), self.files.column_names
         unread = {name for name in names if conditions.needs(name, bool(self.criterion)) and name not in self.metrics}
         tables = self.tables(unread.__contains__) if any(map(is_metric, unread)) else ()
         is_met = {info: conditions(info, trial, self.scores.get(info)) for info, trial in tables}

@@ -16,6 +16,7 @@ from tune_loggers.analysis.text import counted, listed
 from tune_loggers.core.columns import CONFIG_PREFIX, STEP, floats_of, has_column, is_metric, numeric_metrics, values_of
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.reading.statuses import STATUSES, Config, TrialInfo
 from tune_loggers.reading.trial import Trial
 
@@ -37,11 +38,17 @@ _MAX_ELEMENTS = 16
 class Filter:
     """Keeps the trials that meet every condition. `check` tells afterwards whether the conditions made sense."""
 
-    def __init__(self, where: Where) -> None:
+    def __init__(self, where: Where, mask_secrets: bool) -> None:
         self.texts = [where] if isinstance(where, str) else list(where or ())
         if isinstance(where, dict) or not all(isinstance(text, str) for text in self.texts):
             raise TypeError(f"'where' must be a condition such as 'lr<0.01', or a list of them, not {where!r}.")
         self._conditions = list(map(_Condition, self.texts))
+        if mask_secrets and (
+            keys := [one.key for one in self._conditions if one.names_a_credential and one.key != "trial"]
+        ):
+            raise ValueError(
+                f"{keys[0]!r} is masked as a credential, so it can be compared only with --no-mask-secrets."
+            )
         self._keys = {condition.key for condition in self._conditions}
         self._has_scores = False
         self._config_keys: set[str] = set()
@@ -128,6 +135,7 @@ class _Condition:
             raise ValueError(f"Cannot read the condition {text!r}: write KEY=VALUE, or use != < <= > or >=.")
         self.text, (key, self._sign, value) = text, parts.groups()
         self.key: str = key
+        self.names_a_credential = Secrets().masked_config(value, key) != value
         self.config_key = key if key.startswith(CONFIG_PREFIX) else CONFIG_PREFIX + key
         # The name of a trial often holds its config, as in "train_0_lr=0.1,seed=2".
         is_one_name = key == "trial" and "=" in value and value[0] not in "'\""

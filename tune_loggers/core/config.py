@@ -10,18 +10,20 @@ from typing import Any
 
 from tune_loggers.core.json_text import to_json, to_params_json
 from tune_loggers.core.problems import raise_if_from_signal
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import ADDRESS, Simplifier, describe
 
 _Memo = dict[int, tuple[int, Any]]
 
 
 class Config:
-    """A copy of a config as it was at one moment. With ``is_watched``, it keeps a fingerprint for `matches`."""
+    """A plain, masked copy of a config as it was at one moment. With ``is_watched``, `matches` can be used."""
 
-    def __init__(self, given: Any, is_watched: bool = False) -> None:
+    def __init__(self, given: Any, secrets: Secrets, is_watched: bool = False) -> None:
         simplifier = Simplifier()
         plain = simplifier.plain({} if given is None else given)
-        self.plain: dict[str, Any] = plain if isinstance(plain, dict) else {"value": plain}
+        self._unmasked = plain if isinstance(plain, dict) else {"value": plain}
+        self.plain: dict[str, Any] = secrets.masked_config(self._unmasked)
         #: What had to be left out or renamed.
         self.notes = [f"In the config: {note}" for note in simplifier.notes]
         # A config with notes may be beyond a limit, and pickling it might never end.
@@ -31,6 +33,10 @@ class Config:
     def json(self) -> bytes:
         return to_json(self.plain)
 
+    def with_masks(self, given: Any) -> Any:
+        """The user's own config, in which each part that holds a credential is replaced by its plain, masked copy."""
+        return _with_masks(given, self._unmasked, self.plain)
+
     def is_like(self, other: Config) -> bool:
         """Whether the two agree, whatever the order of their keys and the addresses in their descriptions."""
         own, others = (ADDRESS.sub("", to_params_json(config.plain).decode()) for config in (self, other))
@@ -39,6 +45,14 @@ class Config:
     def matches(self, given: Any) -> bool:
         """Whether ``given`` holds the same now. It is read afresh, since a dict may be changed in place."""
         return self._fingerprint is not None and self._fingerprint.matches(given)
+
+
+def _with_masks(given: Any, unmasked: Any, masked: Any) -> Any:
+    if masked is unmasked:
+        return given
+    if type(given) is dict and len(given) == len(masked):  # The plain copy has the keys in the same order.
+        return dict(zip(given, map(_with_masks, given.values(), unmasked.values(), masked.values()), strict=True))
+    return masked
 
 
 class _Fingerprint:

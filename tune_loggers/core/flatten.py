@@ -18,6 +18,7 @@ import orjson
 from tune_loggers.core.config import Config
 from tune_loggers.core.json_text import integer_text
 from tune_loggers.core.names import CONFIG, STEP_KEYS
+from tune_loggers.core.secrets import Secrets, suggests_credential
 from tune_loggers.core.values import MAX_DEPTH, MAX_KEYS, Simplifier, describe, unused_name, valid_text
 
 _Plan = TypeVar("_Plan")
@@ -60,6 +61,9 @@ class Shape:
         self.tree = self._read_dict((), deque(outline))
         self._rename_clashes()
         self.by_tag = {leaf.tag: leaf for leaf in self.leaves}
+        #: The leaves that are not numbers, and those of them whose tag suggests a credential.
+        self.other_leaves = [leaf for leaf in self.leaves if not leaf.is_number]
+        self.suspect_leaves = [leaf for leaf in self.other_leaves if suggests_credential(leaf.tag)]
         #: The best of the automatic step keys that it has, or "".
         self.step_key = next((key for key in STEP_KEYS if key in self.by_tag), "")
         self._shared: dict[tuple[Any, ...], Any] = {}
@@ -228,23 +232,29 @@ def flatten(result: Mapping[Any, Any]) -> Row:
     return row
 
 
-def flatten_apart_from_config(result: Mapping[Any, Any], last_config: Config | None) -> Row:
-    """Like `flatten`, but the result's config becomes ``row.config``, and leaves a None in its place.
+def flatten_apart_from_config(result: Mapping[Any, Any], last_config: Config | None, secrets: Secrets) -> Row:
+    """Like `flatten`, but the result's config becomes ``row.config``, and credentials are masked.
 
-    RLlib repeats hundreds of settings in every result. While they stay the same, they are not walked.
+    The config leaves a None in its place. RLlib repeats hundreds of settings in every result, so they are not walked
+    while they stay the same.
     """
     if type(result) is not dict:
         result = _plain_result(result, simplifier := Simplifier())
-        row = flatten_apart_from_config(result, last_config)
+        row = flatten_apart_from_config(result, last_config, secrets)
         row.notes = simplifier.notes + row.notes
         return row
     given = result.get(CONFIG)
     if given is None or not (isinstance(given, (dict, Mapping)) or hasattr(type(given), "to_dict")):
-        return flatten(result)
-    row = flatten({**result, CONFIG: None})
-    row.config = last_config if last_config and last_config.matches(given) else Config(given, is_watched=True)
-    if row.config is not last_config:
-        row.notes = row.notes + row.config.notes
+        row = flatten(result)
+    else:
+        row = flatten({**result, CONFIG: None})
+        is_same = last_config and last_config.matches(given)
+        row.config = last_config if is_same else Config(given, secrets, is_watched=True)
+        if row.config and not is_same:
+            row.notes = row.notes + row.config.notes
+    for leaf in row.shape.other_leaves if secrets.found else row.shape.suspect_leaves:
+        if type(row.others[leaf.slot]) in (str, list):
+            row.others[leaf.slot] = secrets.masked_result(row.others[leaf.slot], leaf.tag)
     return row
 
 

@@ -28,7 +28,8 @@ class OptionKeywords(TypedDict, total=False):
     escape_formulas: bool
     strict: bool
     upload_every: float
-    arrays: Literal["inline", "files"]
+    arrays: Literal["auto", "inline", "files"]
+    mask_secrets: bool
 
 
 _DEFAULTS: dict[str, Any] = {
@@ -42,7 +43,8 @@ _DEFAULTS: dict[str, Any] = {
     "escape_formulas": True,
     "strict": False,
     "upload_every": 10,
-    "arrays": "inline",
+    "arrays": "auto",
+    "mask_secrets": True,
 }
 
 
@@ -66,9 +68,10 @@ class Options:
         self.escape_formulas: bool = _typed(values, "escape_formulas", bool)
         self.strict: bool = _typed(values, "strict", bool)
         self.upload_every = checked_period(values["upload_every"])
+        self.mask_secrets: bool = _typed(values, "mask_secrets", bool)
         self.arrays: str = _typed(values, "arrays", str)
-        if self.arrays not in ("inline", "files"):
-            raise ValueError(f"Option 'arrays' must be 'inline' or 'files', not {self.arrays!r}.")
+        if self.arrays not in ("auto", "inline", "files"):
+            raise ValueError(f"Option 'arrays' must be 'auto', 'inline' or 'files', not {self.arrays!r}.")
         if self.step_key == "":
             raise ValueError("Option 'step_key' is empty; give a flat key, or None for the automatic axis.")
         _check_backend(self.backend)

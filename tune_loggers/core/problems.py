@@ -7,28 +7,43 @@ import signal
 from collections.abc import Callable
 from itertools import pairwise
 from traceback import walk_tb
+from types import CodeType
+from typing import Any
+
+from tune_loggers.core.secrets import Secrets
 
 # Not `warnings.warn`: a filter such as `-W error` would turn that into the end of a run.
 log = logging.getLogger("tune_loggers")
 
 MAX_WARNINGS = 1000
+_SIGNALS = signal.valid_signals()
 
 
 def raise_if_from_signal(error: BaseException) -> None:
-    """Raise a caught error again if a signal handler raised it: it is the program's, not a fault of logging.
+    """Raise a caught error again if a signal handler raised it: it is the program's, not a fault of logging."""
+    if is_from_signal(error):
+        raise error
 
-    Its type cannot tell: a handler may raise anything, and a logger's or a bucket's own ``TimeoutError`` must
-    not stop training. So this looks for a handler among the calls that the error came through.
+
+def is_from_signal(error: BaseException) -> bool:
+    """Whether a signal handler is among the calls that the error came through.
+
+    The error's type cannot tell: a handler may raise ``TimeoutError``, and so may a bucket or a user's logger.
     """
-    if isinstance(error, OSError) and error.errno is not None:  # A system call has failed.
-        return
-    handlers = map(signal.getsignal, signal.valid_signals())
-    installed = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
-    for (caller, _), (frame, _) in pairwise(walk_tb(error.__traceback__)):
-        # One that has uninstalled itself is known by its last argument, which is the frame that it interrupted.
+    calls = list(pairwise(frame for frame, _ in walk_tb(error.__traceback__)))
+    installed = [_code_of(signal.getsignal(number)) for number in _SIGNALS] if calls else []
+    for caller, frame in calls:
+        # A handler that has uninstalled itself is known by its last argument, the frame that it interrupted.
         values = (value[-1] if type(value) is tuple and value else value for value in frame.f_locals.values())
         if frame.f_code in installed or any(value is caller for value in values):
-            raise error
+            return True
+    return False
+
+
+def _code_of(handler: Any) -> CodeType | None:
+    """Of a function, a method, a ``functools.partial`` or a callable object."""
+    handler = getattr(handler, "func", handler)
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
 
 
 class ignoring:  # noqa: N801
@@ -63,7 +78,8 @@ class Problems:
         if message in self._reported or len(self._reported) >= MAX_WARNINGS:
             return
         self._reported.add(message)
-        log.warning("%s", f"{message} ({type(error).__name__}: {error})" if error else message)
+        cause = Secrets().masked_text(f" ({type(error).__name__}: {error})") if error else ""
+        log.warning("%s%s", message, cause)
         if len(self._reported) == MAX_WARNINGS:
             log.warning("That makes %d warnings; only lost data is reported from here on.", MAX_WARNINGS)
 

@@ -15,6 +15,8 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
+from tune_loggers.core.names import CONFIG
+
 MASK = "***"
 
 # How strongly a name suggests a credential. Names are matched in snake_case, so "--token" is "_token".
@@ -121,21 +123,35 @@ class Secrets:
             position = max(position, end)
         return self._without_found("".join([*pieces, text[position:]]) if pieces else text)
 
+    def masked_result(self, value: Any, tag: str) -> Any:
+        """Mask one plain value of a result. Unless its tag suggests a credential, only known ones are masked.
+
+        >>> Secrets().masked_result("abc", "db/password"), Secrets().masked_result("password: abc", "sample")
+        ('***', 'password: abc')
+        """
+        if suggests_credential(tag):
+            return self.masked_config(value, tag)
+        if type(value) is str:
+            return self._without_found(value)
+        if type(value) is list and not {str, list, dict}.isdisjoint(map(type, value)):
+            return [self.masked_result(item, tag) for item in value]
+        return {key: self.masked_result(item, key) for key, item in value.items()} if type(value) is dict else value
+
     def masked_diff(self, diff: bytes) -> tuple[bytes, list[str]]:
         """A git diff without the files that show a credential, and their names. A masked line would not apply."""
         if not self.enabled:
             return diff, []
-        files = _files_of_diff(diff)
+        files = _credentials_by_file(diff)
         for _, _, values in files:
             for value in values:
                 self._remember(value)
         kept, left_out = [], []
-        for name, text, values in files:
-            if values or self._without_found(text) != text:
+        for name, changes, values in files:
+            if values or (self.found and self._without_found(text := changes.decode(errors="replace")) != text):
                 left_out.append(name)
             else:
-                kept.append(text)
-        return "".join(kept).encode(errors="surrogateescape") if left_out else diff, left_out
+                kept.append(changes)
+        return b"".join(kept) if left_out else diff, left_out
 
     def _masked(self, value: Any, name: str, suspicion: int) -> Any:
         """``suspicion`` is the highest of the value's own ``name`` and all the names above it."""
@@ -195,6 +211,11 @@ def _suspicion(name: Any) -> int:
     if any(map(_ALWAYS_NAME.search, parts)):
         return _ALWAYS
     return _IF_RANDOM if any(map(_IF_RANDOM_NAME.search, parts)) else _ORDINARY
+
+
+def suggests_credential(tag: str) -> bool:
+    """Whether a result's value under this flat tag is checked as a config's would be."""
+    return tag.partition("/")[0] == CONFIG or _suspicion(tag) != _ORDINARY
 
 
 def _is_name(text: str) -> bool:
@@ -283,20 +304,17 @@ def _is_assigned(name: re.Match[str], separator: re.Match[str], value: re.Match[
     return after in ("", "\n", "\r") and not before.rpartition("\n")[2].strip("+- \t")
 
 
+def files_of_diff(diff: bytes) -> list[tuple[str, bytes]]:
+    """The name of each file in a git diff, and its part of the diff."""
+    parts = filter(None, re.split(rb"(?m)^(?=diff --git )", diff))
+    return [(re.split(rb' "?b/', p.partition(b"\n")[0])[-1].rstrip(b'"').decode(errors="replace"), p) for p in parts]
+
+
 @lru_cache(maxsize=2)  # Every trial of a sweep asks about the same diff.
-def _files_of_diff(diff: bytes) -> list[tuple[str, str, list[str]]]:
-    """The name of each file in a diff, its part of the diff, and the credentials in that."""
+def _credentials_by_file(diff: bytes) -> list[tuple[str, bytes, list[str]]]:
+    """As `files_of_diff`, and the credentials in each part."""
     files = []
-    for text in re.split(r"(?m)^(?=diff --git )", diff.decode(errors="surrogateescape")):
-        name = re.split(r' "?b/', text.partition("\n")[0])[-1].rstrip('"')
-        lines = text.partition("\nGIT binary patch\n")[0].partition("\n@@")[2]
-        files.append((name, text, [value for _, _, value in _credentials(lines, name.endswith((".py", ".ipynb")))]))
+    for name, changes in files_of_diff(diff):
+        lines = changes.decode(errors="replace").partition("\nGIT binary patch\n")[0].partition("\n@@")[2]
+        files.append((name, changes, [value for _, _, value in _credentials(lines, name.endswith((".py", ".ipynb")))]))
     return files
-
-
-def masked_text(text: str) -> str:
-    return Secrets().masked_text(text)
-
-
-def masked_value(name: str, value: Any) -> Any:
-    return Secrets().masked_config(value, name)

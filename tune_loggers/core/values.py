@@ -153,6 +153,8 @@ class Simplifier:
         if isinstance(value, _NAMED):
             return describe(value)
         if isinstance(value, (list, tuple, deque)):
+            if len(value) > MAX_TEXT_ELEMENTS and set(map(type, value)) == {float}:  # It can be stored as an array.
+                return self._array(tensor_to_numpy(value), path, depth)
             return self._list(value, value, path, depth)
         if isinstance(value, Mapping):
             return self._dict(value, value, path, depth)

@@ -8,9 +8,11 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
+from tune_loggers.core.config import Config
 from tune_loggers.core.json_text import to_params_json
 from tune_loggers.core.names import PARAMS_JSON, PARAMS_PICKLE
 from tune_loggers.core.problems import ignoring
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import MAX_DEPTH, describe
 from tune_loggers.storage import files
 from tune_loggers.storage.append import RetryBuffer
@@ -27,16 +29,19 @@ def read_params(directory: Directory) -> Any:
 class ParamsFiles:
     """Keeps both files at the latest config. All but `sync` need the directory's lock."""
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: Directory, secrets: Secrets) -> None:
         self._directory = directory
+        self._secrets = secrets
         self._problems = directory.problems
         self._contents: dict[str, bytes] = {}
         self.retries: RetryBuffer[None] = RetryBuffer(
             f"the params in {directory.path}", self._replace_both, self._problems
         )
 
-    def write(self, config: Any, plain: dict[str, Any]) -> None:
-        self._contents = {PARAMS_JSON: to_params_json(plain), PARAMS_PICKLE: self._pickle(config, plain)}
+    def write(self, given: Any, config: Config) -> None:
+        """``config`` is the plain copy of the user's ``given`` one."""
+        pickled = self._pickle(config.with_masks(given), config.plain)
+        self._contents = {PARAMS_JSON: to_params_json(config.plain), PARAMS_PICKLE: pickled}
         self.write_again()
 
     def write_again(self) -> None:
@@ -57,15 +62,16 @@ class ParamsFiles:
             files.sync(self._directory.file(name))
 
     def _pickle(self, config: Any, plain: dict[str, Any]) -> bytes:
-        if pickled := _pickled(config) or _pickled(self._picklable(config, "config", ())):
+        pickled = _pickled(config, self._secrets) or _pickled(self._picklable(config, "config", ()), self._secrets)
+        if pickled:
             return pickled
         # Each part can be pickled, but together they are nested too deeply.
         self._problems.report(f"The config cannot be pickled; {PARAMS_PICKLE} has what {PARAMS_JSON} has.")
-        return _pickled(plain)
+        return _pickled(plain, self._secrets)
 
     def _picklable(self, value: Any, path: str, ancestors: tuple[int, ...]) -> Any:
-        """A copy with text in place of just the parts that cannot be pickled."""
-        if _pickled(value):
+        """A copy with text in place of just the parts that cannot be pickled, or that hide a credential."""
+        if _pickled(value, self._secrets):
             return value
         if id(value) not in ancestors and len(ancestors) < MAX_DEPTH:
             ancestors = (*ancestors, id(value))
@@ -77,8 +83,10 @@ class ParamsFiles:
                 }
             if parts is not None:
                 return type(parts)(self._picklable(item, path, ancestors) for item in parts)
-        self._problems.report(f"{path!r} cannot be pickled; {PARAMS_PICKLE} has its description instead.")
-        return describe(value)
+        self._problems.report(
+            f"{path!r} cannot be pickled, or holds a credential; {PARAMS_PICKLE} has its description instead."
+        )
+        return self._secrets.masked_text(describe(value))
 
 
 class _PlainPickler(pickle.Pickler):
@@ -88,14 +96,26 @@ class _PlainPickler(pickle.Pickler):
         raise pickle.PicklingError
 
 
-def _pickled(value: Any) -> bytes:
+def _pickled(value: Any, secrets: Secrets) -> bytes:
+    """Empty if it cannot be pickled, or if an object in it holds a credential, as an API client does."""
     with ignoring(Exception):
         _PlainPickler(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
         return pickled.getvalue()
     import cloudpickle
 
+    class CheckingPickler(cloudpickle.Pickler):
+        def persistent_id(self, part: Any) -> None:
+            """Pickle calls this with everything that it writes, such as an object's attributes."""
+            if type(part) is dict:
+                texts = {k: v for k, v in part.items() if type(k) is type(v) is str and not k.startswith("__")}
+                if secrets.masked_config(texts) is not texts:
+                    raise pickle.PicklingError
+            elif type(part) is str and secrets.masked_result(part, "") != part:
+                raise pickle.PicklingError
+
     with ignoring(Exception):
-        return bytes(cloudpickle.dumps(value))
+        CheckingPickler(pickled := io.BytesIO()).dump(value)
+        return pickled.getvalue()
     return b""
 
 

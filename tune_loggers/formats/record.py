@@ -14,8 +14,10 @@ from tune_loggers.core.decoding import UnreadableError
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import RECORD_FILE
 from tune_loggers.core.problems import Problems
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.formats.json.writer import JsonLines, as_object
 from tune_loggers.storage.directory import Directory
+from tune_loggers.storage.processes import is_running
 
 FORMAT, VERSION = "tune_loggers.run", 1
 
@@ -31,8 +33,12 @@ CONTINUED, REPLAYED, EXPLOITED, RESET = "continued", "replayed", "exploited", "r
 RUNNING, PAUSED, FINISHED, FAILED = "running", "paused", "finished", "failed"
 INTERRUPTED, REPLACED, UNKNOWN = "interrupted", "replaced", "unknown"
 
+#: Why an origin's diff lacks a file.
+HOLDS_A_CREDENTIAL = "its changes show a credential"
+
 Entry = dict[str, Any]
 
+_FIELDS_WITH_USERS_TEXT = ("config", "earlier_config", "tags", "error", "traceback")
 _FIRST_LINE = to_json({"format": FORMAT, "version": VERSION}) + b"\n"
 
 
@@ -65,14 +71,14 @@ class Segment(NamedTuple):
 
 
 class Record:
-    """The entries of a ``run.jsonl``. Damaged lines are passed over."""
+    """The entries of a ``run.jsonl``. Damaged lines are passed over. With ``secrets``, credentials are masked."""
 
-    def __init__(self, data: bytes = b"") -> None:
+    def __init__(self, data: bytes = b"", secrets: Secrets | None = None) -> None:
         lines = [line for line in map(as_object, data.splitlines()) if line is not None]
         version = lines[0].get("version", VERSION) if lines else VERSION
         if version != VERSION:
             raise UnreadableError(f"it has version {version!r} of the format; upgrade tune_loggers")
-        self.entries = [line for line in lines if _is_entry(line)]
+        self.entries = [masked_entry(line, secrets) if secrets else line for line in lines if _is_entry(line)]
         #: Whether no line is damaged.
         self.is_sound = len(self.entries) == len(data.splitlines()) - 1
         self._forget_lost_rows()
@@ -124,10 +130,20 @@ class Record:
         *_, (_, writers) = [({}, []), *self._writers()]
         return writers
 
+    def is_alive(self) -> bool | None:
+        """Whether a process that has the run open still exists. None if this machine cannot tell."""
+        writers = [writer if isinstance(writer, dict) else {} for writer in self.open_writers()]
+        verdicts = {is_running(writer.get("pid"), writer.get("started"), writer.get("namespace")) for writer in writers}
+        return True if True in verdicts else False if verdicts == {False} else None
+
     def _writers(self) -> Iterator[tuple[Entry, list[Any]]]:
         writers: list[Any] = []
-        for entry in self.of_kind(OPENED, ENDED):
-            if entry.get("closed", True):  # A paused run stays open.
+        entries = [entry for entry in self.of_kind(OPENED, ENDED) if entry.get("closed", True)]  # A pause stays open.
+        for entry, following in zip(entries, [*entries[1:], {}], strict=False):
+            # A writer closes a second time if the first was in a signal handler, in the middle of a result.
+            if not (
+                entry["entry"] == following.get("entry") == ENDED and entry.get("writer") == following.get("writer", 0)
+            ):
                 writers = [writer for writer in writers if writer != entry.get("writer")]
                 writers += [entry.get("writer")] * (entry["entry"] == OPENED)
                 yield entry, writers
@@ -143,6 +159,16 @@ class Record:
                 segments.append(Segment(start, counts, is_recorded))
                 start, is_recorded = counts, bool(writers)
         return [*segments, Segment(start, {}, is_recorded)]
+
+
+def masked_entry(entry: Entry, secrets: Secrets) -> Entry:
+    """The entry with the credentials in its configs, search space, command and error masked."""
+    masked = {name: secrets.masked_config(entry[name]) for name in _FIELDS_WITH_USERS_TEXT if name in entry}
+    if isinstance(space := entry.get("search_space"), dict):
+        masked["search_space"] = secrets.masked_space(space)
+    if isinstance(origin := entry.get("origin"), dict) and origin.get("command"):
+        masked["origin"] = origin | {"command": secrets.masked_config(origin["command"])}
+    return entry | masked if masked else entry
 
 
 def _is_entry(line: dict[str, Any]) -> bool:

@@ -18,7 +18,8 @@ from tune_loggers.core.names import ITERATION
 from tune_loggers.core.options import OptionKeywords, Options, checked_tags
 from tune_loggers.core.origin import origin_of_this_process
 from tune_loggers.core.problems import Problems, ignoring
-from tune_loggers.core.values import valid_text
+from tune_loggers.core.secrets import Secrets
+from tune_loggers.core.values import Simplifier, valid_text
 from tune_loggers.formats.record import FAILED, FINISHED, INTERRUPTED, PAUSED
 from tune_loggers.integrations import ray_private
 from tune_loggers.integrations.search_space import described_space, inexact_keys
@@ -212,7 +213,7 @@ def _goal_and_space(given: Description) -> Description:
     with ignoring(Exception):
         metric, mode = ray_private.goal_of_the_sweep()
         if metric and given.get("metric", metric) == metric:  # Tune's mode says nothing of another metric.
-            told["metric"], told["mode"] = Config({"goal": [metric, mode]}).plain["goal"]
+            told["metric"], told["mode"] = Simplifier().plain([metric, mode])
     with ignoring(Exception):
         space = ray_private.space_of_the_sweep()
         told["search_space"], told["inexact_keys"] = described_space(space), list(map(valid_text, inexact_keys(space)))
@@ -288,7 +289,8 @@ class TF2LoggerCallback(_Callback, stock.TBXLoggerCallback):
             unseen = list(takewhile(lambda other: other not in self._seen, reversed(trials)))  # Tune appends.
             self._seen.update(unseen)
             if self._options["hparams"]:
-                self._columns.expect(config_cells(Config(other.config).plain) for other in unseen)
+                secrets = Secrets(self._checked_options.mask_secrets)
+                self._columns.expect(config_cells(Config(other.config, secrets).plain) for other in unseen)
 
 
 class UsersLoggersCallback(_Callback):
@@ -324,7 +326,7 @@ def logger_callbacks(
         TF2LoggerCallback(**options),
     ]
     further, checked = list(checked_loggers(loggers)), checked_tags(tags)
-    description = checked_description(metric, mode, origin)
+    description = checked_description(metric, mode, origin, callbacks[0]._checked_options.mask_secrets)
     has_extras = any(cls not in (CSVLogger, JsonLogger, TF2Logger) for cls in further)
     for callback in callbacks:
         callback._classes = [

@@ -7,12 +7,12 @@ from typing import Any
 
 from ray.tune.search import sample
 
-from tune_loggers.core.config import Config
+from tune_loggers.core.values import Simplifier
 
 
 def described_space(config: Any) -> dict[str, Any]:
     """What is searched, by flat key. ``docs/formats.md`` lists the kinds."""
-    return Config(dict(_searched(config, ""))).plain
+    return dict(Simplifier().plain(dict(_searched(config, ""))))
 
 
 def inexact_keys(value: Any, key: str = "") -> Iterator[str]:

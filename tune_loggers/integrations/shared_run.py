@@ -36,8 +36,8 @@ class Share:
 class SharedRun(Run):
     """A callback is known by its ``key``, which is its id."""
 
-    def __init__(self, directory: Directory, config: Any, trial: Any, tags: Sequence[str]) -> None:
-        super().__init__(directory, config, trial=trial, tags=tags)
+    def __init__(self, directory: Directory, config: Any, trial: Any, tags: Sequence[str], mask_secrets: bool) -> None:
+        super().__init__(directory, config, trial=trial, tags=tags, mask_secrets=mask_secrets)
         self.shares: dict[int, Share] = {}
 
     def join(

@@ -80,8 +80,8 @@ class PendingTrials:
             if sweep and status and (status == REPLACED or name in earlier["unstored"]):
                 settlements.append(partial(self._settle, sweep / name, status, options))
         uploader.for_each(self._problems.attempt, settlements)
-        if sweep:  # Tune's snapshot may be older than the kill. The trials that go on store theirs as they start.
-            store_leftovers(sweep, {name for name, status in statuses.items() if status not in ("TERMINATED", "ERROR")})
+        if sweep:  # Also of the trials that will go on, since they may have to wait long for their turn.
+            store_leftovers(sweep)
 
     def _settle(self, location: Location, status: str, options: Options) -> None:
         uploaded = self._directories[location.name] = open_trial_directory(location, None, self._problems, options)

@@ -71,7 +71,7 @@ class TrialRun:
                     raise
                 self.uploaded.warn_of_outage(error)
         directory = self.uploaded or Directory(trial.local_path, problems, is_private=True)
-        self._new_run = partial(SharedRun, directory, trial.config, trial, tags)
+        self._new_run = partial(SharedRun, directory, trial.config, trial, tags, options.mask_secrets)
         self.run = self._new_run()
         #: Every change to the open run goes through this.
         self._writer: SharedRun | Backlog = self.run if is_reached else Backlog(self.run)

@@ -41,18 +41,21 @@ class Logger:
         trial: Tune's trial, or None. It becomes the attribute ``trial``.
         **options: The logging options, which the creator factory and the callbacks take too. ``include`` and
             ``exclude`` are globs on flat tags, for TensorBoard and CSV. ``step_key`` is the key of the x axis.
-            ``prefix`` goes before TensorBoard's tags. ``arrays="files"`` keeps large arrays out of the text
-            files. ``upload_every`` is the seconds between uploads to a bucket. ``hparams=False`` leaves out the
-            HParams row. ``legacy_scalars=True`` writes ``simple_value``. ``backend="tensorflow"`` writes through
-            ``tf.summary``. ``escape_formulas=False`` leaves formulas in the CSV as they are. ``strict=True``
-            raises where the default is to warn.
+            ``prefix`` goes before TensorBoard's tags. ``arrays`` says which arrays go to files instead of text:
+            ``"auto"``, ``"files"`` or ``"inline"``. ``upload_every`` is the seconds between uploads to a bucket.
+            ``hparams=False`` leaves out the HParams row. ``legacy_scalars=True`` writes ``simple_value``.
+            ``backend="tensorflow"`` writes through ``tf.summary``. ``escape_formulas=False`` leaves formulas in the
+            CSV as they are. ``mask_secrets=False`` writes credentials as they are. ``strict=True`` raises where the
+            default is to warn.
     """
 
     def __init__(self, config: Any, logdir: StrPath, trial: Any = None, **options: Unpack[OptionKeywords]) -> None:
         run, inherited = starting.get() or (None, Options({}))
         checked = Options({**inherited.keywords(), **options}) if options else inherited
         if run is None or run.directory.path != local_path(logdir):  # A subclass may choose another directory.
-            run = Run(Directory(logdir, Problems(checked.strict)), config, trial=trial)
+            run = Run(
+                Directory(logdir, Problems(checked.strict)), config, trial=trial, mask_secrets=checked.mask_secrets
+            )
             run.owner = self
         vars(self)[_RUN] = run
         run.add(self, checked, takes_rows=type(self).on_result is Logger.on_result)

@@ -11,7 +11,8 @@ from typing import Any, TypedDict
 
 from tune_loggers.core.names import RECORD_FILE
 from tune_loggers.core.origin import Origin, this_launch
-from tune_loggers.formats.record import DESCRIBED, Record
+from tune_loggers.core.secrets import Secrets
+from tune_loggers.formats.record import DESCRIBED, HOLDS_A_CREDENTIAL, Record
 from tune_loggers.storage.directory import Directory
 
 # By a sweep's path and a diff's id: the directory name of the run whose record holds that diff.
@@ -29,7 +30,7 @@ class Description(TypedDict, total=False):
     launch: dict[str, Any] | None
 
 
-def checked_description(metric: Any, mode: Any, origin: Any) -> Description:
+def checked_description(metric: Any, mode: Any, origin: Any, mask_secrets: bool = True) -> Description:
     """From the arguments of these names."""
     if metric is not None and not (isinstance(metric, str) and metric):
         raise ValueError(f"'metric' must be the flat name of a metric, such as 'eval/loss', not {metric!r}.")
@@ -37,7 +38,7 @@ def checked_description(metric: Any, mode: Any, origin: Any) -> Description:
         raise ValueError(f"'mode' must be 'min' or 'max', not {mode!r}.")
     if not isinstance(origin, bool):
         raise TypeError(f"'origin' must be True or False, not {origin!r}.")
-    description: Description = {"launch": this_launch()} if origin else {}
+    description: Description = {"launch": this_launch(mask_secrets)} if origin else {}
     if metric:
         description["metric"] = metric
     if mode:
@@ -45,11 +46,14 @@ def checked_description(metric: Any, mode: Any, origin: Any) -> Description:
     return description
 
 
-def origin_fields(origin: Origin, directory: Directory, earlier: Iterable[Record]) -> dict[str, Any]:
+def origin_fields(origin: Origin, directory: Directory, earlier: Iterable[Record], secrets: Secrets) -> dict[str, Any]:
     """A sweep's first run holds the diff, and the others name that run. An ``earlier`` record may know of one."""
-    diff, fields = origin.diff, dict(origin.fields)
+    fields = dict(origin.fields)  # first, since git's thread completes it last
+    diff, with_credentials = secrets.masked_diff(origin.diff or b"")
+    if left_out := origin.left_out | dict.fromkeys(with_credentials, HOLDS_A_CREDENTIAL):
+        fields["left_out"] = left_out
     if not diff:
-        return fields | {"diff": None if diff is None else ""}
+        return fields | {"diff": None if origin.diff is None else ""}
     sweep, own_name = posixpath.split(directory.stored_at.replace(os.sep, "/"))
     fields["diff_id"] = diff_id = f"{zlib.crc32(diff):08x}{len(diff):x}"
     if (sweep, diff_id) not in _diff_holders:

@@ -11,6 +11,7 @@ from tune_loggers.core.config import Config
 from tune_loggers.core.names import EVENTS, ITERATION, PROGRESS_FILE, RAY_PREFIX, RECORD_FILE, RESULT_FILE, STEP_KEYS
 from tune_loggers.core.origin import HOST
 from tune_loggers.core.problems import ignoring
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.steps import as_step
 from tune_loggers.formats.axis import steps_after
 from tune_loggers.formats.csv import existing as csv_table
@@ -71,12 +72,12 @@ class ExistingLogs:
         """Whether another process on this machine is logging here now."""
         return any(map(_is_alive_elsewhere, self.record.open_writers()))
 
-    def last_position(self, step_key: str | None, prefix: str) -> Position:
+    def last_position(self, step_key: str | None, prefix: str, secrets: Secrets) -> Position:
         """Where a logger with these options goes on from."""
         last = self._last_step(step_key, prefix)
-        return (
-            Position(True, *last, config=None if self.config is None else Config(self.config)) if last else Position()
-        )
+        if last is None:
+            return Position()
+        return Position(True, *last, config=None if self.config is None else Config(self.config, secrets))
 
     def _last_step(self, step_key: str | None, prefix: str) -> tuple[str, int, int | None] | None:
         """The step key, step and iteration of the last result, if there is one."""

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any, cast
 from tune_loggers.core.flatten import Row
 from tune_loggers.core.json_text import Json, to_json
 from tune_loggers.core.pictures import Picture
-from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import MAX_TEXT_ELEMENTS, SINGLE_TYPES, SMALL_ELEMENTS, count_elements
 from tune_loggers.storage.directory import Directory
 
 if TYPE_CHECKING:
     from tune_loggers.formats.tensors.writer import ResultArrays
 
-_ADVISE_ABOVE_BYTES = 10**6
-_ADVICE = "The option arrays='files' stores large arrays in a binary file instead."
+#: With ``arrays="auto"``, a value of more text than this goes to a file.
+_MAX_INLINE_BYTES = 10**6
 
 
 class _OnDemand:
@@ -49,11 +48,13 @@ class LargeValues:
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        #: Whether any of the run's loggers has ``arrays="files"``. They share each row, so it holds for all.
-        self.to_files = False
+        self._option = "inline"
         self._arrays: ResultArrays | None = None
-        self._has_advised = False
         self._elements_left = 0  # that the latest row may still spell out
+
+    def add_option(self, arrays: str) -> None:
+        """The loggers share each row, so of their ``arrays`` options the one that stores the most holds for all."""
+        self._option = max(self._option, arrays, key=["inline", "auto", "files"].index)
 
     def handle(self, row: Row) -> None:
         """Called once for each row that has its step, under the directory's lock. It may replace ``row.for_text``."""
@@ -61,7 +62,7 @@ class LargeValues:
             self._arrays.retries.retry()
         if SINGLE_TYPES.issuperset(map(type, row.others)):
             return
-        to_files = self.to_files
+        to_files = self._option == "files"
         slots = {
             slot
             for slot, value in enumerate(row.others)
@@ -70,19 +71,24 @@ class LargeValues:
         }
         if slots:
             self._elements_left = MAX_TEXT_ELEMENTS
-            tags = {leaf.slot: leaf.tag for leaf in row.shape.leaves if not leaf.is_number}
+            tags = [leaf.tag for leaf in row.shape.other_leaves]
             # Not the row itself, since a cycle through it would keep the caller's arrays alive.
-            convert = partial(self._for_text, row.others, tags, row.step, to_files)
+            convert = partial(self._for_text, row.others, tags, row.step)
             row.for_text = cast("list[Any]", _OnDemand(row.others, slots, convert))
 
-    def _for_text(self, values: list[Any], tags: dict[int, str], step: int, to_files: bool, slot: int) -> Any:
+    def _for_text(self, values: list[Any], tags: list[str], step: int, slot: int) -> Any:
         value, tag = values[slot], tags[slot]
         try:
-            if to_files:
+            count = count_elements(value)
+            # Each element takes at least two bytes, so the largest values need not be spelt out to be measured.
+            if self._option == "auto" and SMALL_ELEMENTS < count <= min(_MAX_INLINE_BYTES // 2, self._elements_left):
+                text = to_json(value)
+                if len(text) <= _MAX_INLINE_BYTES:
+                    self._elements_left -= count
+                    return Json(text)
+            if self._option == "files" or (self._option == "auto" and count > SMALL_ELEMENTS):
                 value = self._stored(value, tag, step)
-            if isinstance(value, str):
-                return str(value)
-            return self._as_text(value, tag, "" if to_files else _ADVICE)
+            return str(value) if isinstance(value, str) else self._as_text(value, tag)
         except Exception as error:
             self._directory.problems.report(f"{tag!r} is left out of CSV and JSON", error)
             return None
@@ -93,21 +99,16 @@ class LargeValues:
         self._arrays = self._arrays or ResultArrays(self._directory.path, self._directory.problems)
         return self._arrays.with_references(value, tag, step)
 
-    def _as_text(self, value: Any, tag: str, advice: str) -> Any:
-        count, problems = count_elements(value), self._directory.problems
+    def _as_text(self, value: Any, tag: str) -> Any:
+        count = count_elements(value)
         if count <= SMALL_ELEMENTS:
             return value
         if count > self._elements_left:
-            limit = f"a result can spell out {MAX_TEXT_ELEMENTS:,} elements"
-            problems.report(f"{tag!r} is left out of CSV and JSON: {limit}. {advice}".strip())
+            limit = f"one result can have {MAX_TEXT_ELEMENTS:,} elements as text"
+            self._directory.problems.report(f"{tag!r} is left out of CSV and JSON: {limit}.")
             return None
         self._elements_left -= count
-        text = to_json(value)
-        if len(text) > _ADVISE_ABOVE_BYTES and advice and not self._has_advised:
-            self._has_advised = True
-            lenient = Problems() if problems.strict else problems  # Nothing is lost, so this is never an error.
-            lenient.report(f"{tag!r} takes more than a megabyte of text in CSV and JSON. {advice}")
-        return Json(text)
+        return Json(to_json(value))
 
     def retry(self) -> None:
         if self._arrays:

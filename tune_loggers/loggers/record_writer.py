@@ -15,6 +15,7 @@ from tune_loggers.core.flatten import Row
 from tune_loggers.core.names import EVENTS, PROGRESS_FILE, RESULT_FILE
 from tune_loggers.core.origin import HOST, Origin
 from tune_loggers.core.problems import ignoring
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.formats.record import (
     CHECKPOINT,
     CONFIGURED,
@@ -25,6 +26,7 @@ from tune_loggers.formats.record import (
     RESTARTED,
     Record,
     RecordFile,
+    masked_entry,
 )
 from tune_loggers.loggers.description import origin_fields
 from tune_loggers.loggers.existing_logs import ExistingLogs
@@ -43,8 +45,9 @@ class RecordWriter:
     Whoever calls a method holds the directory's lock.
     """
 
-    def __init__(self, directory: Directory, identity: dict[str, Any]) -> None:
+    def __init__(self, directory: Directory, identity: dict[str, Any], secrets: Secrets) -> None:
         self._directory = directory
+        self._secrets = secrets
         self._stored_at = directory.stored_at.replace(os.sep, "/")
         self._identity = {**identity, "sweep": posixpath.basename(posixpath.dirname(self._stored_at))}
         self._counters: dict[str, Callable[[], int]] = {}
@@ -72,7 +75,7 @@ class RecordWriter:
     def add(self, kind: str, files: Collection[str] | None = None, **fields: Any) -> None:
         """Add an entry that stands before the next row of these files, or of all."""
         rows = {name: count() for name, count in self._counters.items() if files is None or name in files}
-        self.file.add(kind, rows, **fields)
+        self.file.add(kind, rows, **masked_entry(fields, self._secrets))
 
     def opened(self, existing: ExistingLogs, config: Config, is_joining: bool) -> None:
         """Add an ``opened`` entry. Each callback that joins the run adds one, and only the first has the config."""
@@ -82,17 +85,18 @@ class RecordWriter:
             self._config, self._configs_from_results = config, 0
             fields |= {**self._identity, "config": config.plain}
         if not (is_joining or existing.record or existing.params is None) and not config.is_like(
-            Config(existing.params)
+            Config(existing.params, self._secrets)
         ):
             fields["earlier_config"] = existing.params  # The rows so far have it only in the file that is now replaced.
         if not (is_joining or existing.record) and existing.has_events and existing.events.step is not None:
             fields["earlier_events"] = True  # Their rows have no numbers, so the counts below do not show them.
-        self.file.add(OPENED, existing.rows | {name: count() for name, count in self._counters.items()}, **fields)
+        rows = existing.rows | {name: count() for name, count in self._counters.items()}
+        self.file.add(OPENED, rows, **masked_entry(fields, self._secrets))
 
     def described(self, fields: dict[str, Any], origin: Origin | None, earlier: Iterable[Record]) -> None:
         if origin:
             self.pending_origin, self._earlier_records = None if origin.is_complete else origin, earlier
-            fields = fields | {"origin": origin_fields(origin, self._directory, earlier)}
+            fields = fields | {"origin": origin_fields(origin, self._directory, earlier, self._secrets)}
         if fields:
             self.add(DESCRIBED, (), writer=self._writer["id"], **fields)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,8 @@ from tune_loggers.core.flatten import Row, flatten_apart_from_config
 from tune_loggers.core.hparams import HParamColumns
 from tune_loggers.core.options import Options
 from tune_loggers.core.origin import origin_of_this_process
-from tune_loggers.core.problems import raise_if_from_signal
+from tune_loggers.core.problems import is_from_signal, raise_if_from_signal
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import describe
 from tune_loggers.formats.params import ParamsFiles
 from tune_loggers.formats.record import CONTINUED, FAILED, FINISHED, INTERRUPTED, PARTIAL, PAUSED, UNKNOWN
@@ -94,6 +96,7 @@ class Run:
         trial: Any = None,
         tags: Sequence[str] = (),
         hparam_columns: HParamColumns | None = None,
+        mask_secrets: bool = True,
     ) -> None:
         self.directory = directory
         self.problems = directory.problems
@@ -101,11 +104,13 @@ class Run:
         self.trial_id: str | None = getattr(trial, "trial_id", None)
         self.tags = list(tags)
         self.hparam_columns = hparam_columns or HParamColumns()
+        self.secrets = Secrets(mask_secrets)
+        self.secrets.masked_command(sys.orig_argv)  # An error may quote a credential from the command line.
         #: The user's own object, and a plain copy of it.
         self.given_config, self.config = config, self._copy_of(config)
         self.existing = directory.lock.holding(ExistingLogs, directory)
         self.record = RecordWriter(
-            directory, {"trial_id": self.trial_id and describe(self.trial_id), "tags": self.tags}
+            directory, {"trial_id": self.trial_id and describe(self.trial_id), "tags": self.tags}, self.secrets
         )
         #: The logger that was handed to the user, whose ``flush`` and ``close`` are the run's.
         self.owner: Any = None
@@ -116,7 +121,7 @@ class Run:
         self._status: tuple[str, dict[str, str] | None, dict[str, Any]] | None = None
         self._restart = Restart(CONTINUED if self.existing.has_live_writer() else None)
         self._late_step: int | None = None
-        self._params = ParamsFiles(directory)
+        self._params = ParamsFiles(directory, self.secrets)
         self._large_values = LargeValues(directory)
         self._config_in_params: Config | None = None
         self._config_in_results: Config | None = None
@@ -133,7 +138,7 @@ class Run:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is one more writer of the same directory. Its loggers join it as they are unpickled."""
-        return _unopened, (self.directory, self.given_config, self.tags)
+        return _unopened, (self.directory, self.given_config, self.tags, self.secrets.enabled)
 
     def options_for(self, logger: Any) -> Options:
         """A logger's options, as attributes. Their ``wants(tag)`` applies ``include`` and ``exclude``.
@@ -204,6 +209,8 @@ class Run:
                 except Exception as error:
                     raise_if_from_signal(error)
                     failures.append((f"{type(logger).__name__} could not log a result", error))
+        if self.is_closed and self._status:  # A signal handler closed the run, and counted it without this result.
+            self.record.ended(*self._status, self.position, True)
         if self.directory.was_deleted:
             self._open_again()
             self._params.write_again()
@@ -218,7 +225,7 @@ class Run:
     def _row_for(self, group: _Group, result: Result, failures: _Failures) -> Row | None:
         """Flatten the result, give it its step, and record a new config or a restart that comes with it."""
         try:
-            row = flatten_apart_from_config(result, self._config_in_results)
+            row = flatten_apart_from_config(result, self._config_in_results, self.secrets)
         except Exception as error:
             self.problems.report("A result could not be read, and is not logged", error)
             return None
@@ -271,7 +278,8 @@ class Run:
                 self._busy_in = None
             except BaseException as error:
                 self._busy_in = None
-                if getattr(error, "errno", None) is None:  # Not a failed system call, so it may have come anywhere.
+                # An interrupt may have cut a write short, so scan the files again. A failed system call has not.
+                if getattr(error, "errno", None) is None or is_from_signal(error):
                     self.directory.reset()
                 raise
             finally:
@@ -322,10 +330,13 @@ class Run:
 
     def add(self, logger: Any, options: Options, takes_rows: bool) -> None:
         """Take in a `Logger`. It goes on from the last result that the directory holds."""
+        if options.mask_secrets and not self.secrets.enabled:  # The loggers share the config, so it holds for all.
+            self.secrets.enabled = True
+            self.config = self._copy_of(self.given_config)
         if options.step_key not in self._first_positions:
-            self.position = self.existing.last_position(options.step_key, options.prefix)
+            self.position = self.existing.last_position(options.step_key, options.prefix, self.secrets)
             self._first_positions[options.step_key] = self.position
-        self._large_values.to_files |= options.arrays == "files"
+        self._large_values.add_option(options.arrays)
         self._members[id(logger)] = _Member(logger, options, takes_rows, self._first_positions[options.step_key])
 
     def track(self, logger: Any, file: str, count: Callable[[], int], *option_names: str) -> None:
@@ -349,6 +360,8 @@ class Run:
     def _open(self, existing: ExistingLogs, is_joining: bool = False) -> None:
         self._is_open, self.is_closed, self._status = True, False, None
         self.record.opened(existing, self.config, is_joining)
+        if not is_joining and existing.record.open_writers() and existing.record.is_alive() is not False:
+            self.directory.claim()
 
     def _open_again(self) -> None:
         self.directory.reset()
@@ -376,7 +389,7 @@ class Run:
             self.directory.written()
 
     def _copy_of(self, config: Any) -> Config:
-        plain = Config(config)
+        plain = Config(config, self.secrets)
         for note in plain.notes:
             self.problems.report(note)
         return plain
@@ -387,7 +400,7 @@ class Run:
             self.configure(config)
         if self._config_in_params is not self.config:
             self._config_in_params = self.config
-            self.locked(self._params.write, config, self.config.plain)
+            self.locked(self._params.write, config, self.config)
 
     def restarting(self, restart: Restart) -> None:
         """Say why the next result may not follow the last. It is recorded when that result comes."""
@@ -460,8 +473,8 @@ class Run:
         self._params.retries.close()
 
 
-def _unopened(directory: Directory, config: Any, tags: list[str]) -> Run:
+def _unopened(directory: Directory, config: Any, tags: list[str], mask_secrets: bool = True) -> Run:
     """Pickled loggers name this function and its arguments."""
-    run = Run(directory, config, tags=tags)
+    run = Run(directory, config, tags=tags, mask_secrets=mask_secrets)
     run.is_closed = True  # so that its first result opens it
     return run

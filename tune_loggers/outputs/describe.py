@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shlex
 import zlib
-from contextlib import suppress
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +15,10 @@ from tune_loggers.analysis.text import listed
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.core.columns import STEP, everything, has_column, numeric_metrics, values_of
 from tune_loggers.core.problems import log
-from tune_loggers.formats.record import ENDED, RESTARTED
+from tune_loggers.formats.record import ENDED, HOLDS_A_CREDENTIAL, RESTARTED
 from tune_loggers.reading.checkpoints import Candidates, existing, saved_checkpoints
-from tune_loggers.reading.description import ORIGIN_FIELDS, diff_in, goal_in, origins_in, search_space_in
+from tune_loggers.reading.description import ORIGIN_FIELDS, diff_of, goal_in, origins_in, search_space_in
 from tune_loggers.reading.experiment import last_failure
-from tune_loggers.reading.search import find_runs
 from tune_loggers.reading.statuses import TrialInfo
 from tune_loggers.reading.trial import Trial
 
@@ -54,8 +52,13 @@ def _code_of(info: TrialInfo) -> tuple[Any, Any] | None:
 
 
 def latest_diff(info: TrialInfo) -> bytes:
-    if (diff := _diff_of(info, _latest_origin(info))) is None:
-        raise ValueError(f"No diff is known of {info.name}.")
+    origin = _latest_origin(info)
+    diff, left_out = _masked_diff(info, origin)
+    if diff is None:
+        reason = origin.get("no_diff") or origin.get("no_commit")
+        raise ValueError(f"No diff is known of {info.name}{f': {reason}' if reason else ''}.")
+    for name, reason in left_out.items():
+        log.warning("The diff lacks %s, because %s.", name, reason)
     return diff
 
 
@@ -110,28 +113,29 @@ def _distinct(origins: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _whole_origin(info: TrialInfo, recorded: dict[str, Any]) -> dict[str, Any]:
-    diff = _diff_of(info, recorded)
+    diff, left_out = _masked_diff(info, recorded)
     text = None if diff is None else diff.decode(errors="replace")
-    return {name: recorded.get(name) for name in ORIGIN_FIELDS} | {"diff": text}
+    return {name: recorded.get(name) for name in ORIGIN_FIELDS} | {"diff": text, "left_out": left_out or None}
 
 
-def _diff_of(info: TrialInfo, origin: dict[str, Any]) -> bytes | None:
-    """A sweep holds each diff once, in the record of one of its trials."""
-    if "diff_id" not in origin:
-        return b"" if origin.get("diff") == "" else None
-    if (diff := diff_in(info.record, origin["diff_id"])) is None:
-        holder = info.folder.parent / str(origin.get("diff_in")).rpartition("/")[2]
-        with suppress(OSError):
-            diff = diff_in(find_runs(holder.path, holder.filesystem)[0].record, origin["diff_id"])
-        if diff is None:
+def _masked_diff(info: TrialInfo, origin: dict[str, Any]) -> tuple[bytes | None, dict[str, str]]:
+    """An origin's diff if it is known, and why it lacks any changed files."""
+    left_out = dict(origin.get("left_out") or {})
+    if (diff := diff_of(origin, info.record, info.folder)) is None:
+        if holder := origin.get("diff_in"):
             log.warning("The code had changes, but their diff is stored with %s, which is missing.", holder)
-    return diff
+        return None, left_out
+    if diff.startswith(b"This diff was cut"):  # Records without `left_out` say so in the diff's first line.
+        left_out["some files"] = "the diff is limited to 1 MB"
+    diff, with_credentials = info.secrets.masked_diff(diff)
+    return diff, left_out | dict.fromkeys(with_credentials, HOLDS_A_CREDENTIAL)
 
 
 def _whole_error(info: TrialInfo) -> str | None:
     if info.error is None or info.results is None:
         return info.error
-    return str(last_failure(info.folder) or info.record.last(ENDED).get("traceback") or info.error).strip()
+    text = last_failure(info.folder) or info.record.last(ENDED).get("traceback") or info.error
+    return info.secrets.masked_text(str(text).strip())
 
 
 def _whole_trial(info: TrialInfo, reader: TrialReader) -> Trial | None:

@@ -247,9 +247,8 @@ def _origin_lines(origin: dict[str, Any], width: int) -> list[str]:
     )
     shown = origin | {"command": origin["command"] and shlex.join(origin["command"]), "packages": None}
     shown["diff"] = counted(len(diff.splitlines()), "line") if diff else "none" if diff == "" else None
-    if diff and not diff.startswith("diff "):  # It begins by saying that it was cut.
-        shown["diff"] = diff.partition("\n")[0]
-    lines = [f"{name}: {value}" for name, value in shown.items() if value is not None]
+    shown["left_out"] = "; ".join(f"{name} ({why})" for name, why in (origin["left_out"] or {}).items()) or None
+    lines = [f"{name.replace('_', ' ')}: {value}" for name, value in shown.items() if value is not None]
     return lines + paragraphs([packages and f"packages: {packages}"], width - 2)
 
 

@@ -57,7 +57,7 @@ def resolved(trial: Trial, path: str) -> StoredPath:
         return trial.run.folder / path
     # No connection is made to a place that only a file names: it is taken to be where the run is.
     location = locate(printable(path), trial.run.filesystem) if trial.run.filesystem else None
-    return StoredPath(location.path if location else printable(path), trial.run.filesystem)
+    return StoredPath(location.path if location else printable(path), trial.run.filesystem, trial.run.secrets.enabled)
 
 
 def saves(trial: Trial) -> list[tuple[int, StoredPath]]:

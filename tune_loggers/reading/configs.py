@@ -14,12 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import column_of, in_force, is_config, nothing, repeated
+from tune_loggers.core.columns import MIXED, column_of, in_force, is_config, nothing, repeated, values_of
 from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, from_json, ignore, parse_blocks
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.hparams import MAX_CELL_CHARS
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG, PARAMS_JSON, RESULT_FILE, config_history_of, is_event_file
+from tune_loggers.core.secrets import Secrets, suggests_credential
 from tune_loggers.core.values import ADDRESS, valid_text
 from tune_loggers.formats.events.reader import EventParser
 from tune_loggers.formats.json.reader import Damage, parse_lines
@@ -28,6 +29,7 @@ from tune_loggers.reading.other_tools import CONFIGS, read_yaml
 from tune_loggers.reading.runs import StoredRun
 
 _Config = dict[str, Any]
+_TEXT_TYPES = (pa.string(), MIXED)
 
 
 def with_recorded_config(table: pa.Table, numbers: NDArray[np.int64], run: StoredRun, file: str) -> pa.Table:
@@ -38,19 +40,21 @@ def with_recorded_config(table: pa.Table, numbers: NDArray[np.int64], run: Store
         run.warn(file, f"has results whose config kept changing, and only {RESULT_FILE} has every change")
     if all(config == changes[0][1] for _, config in changes) and (params := params_of(run)) is not None:
         changes = [(0, params)]  # The user may have added to it.
-    return with_configs(table, numbers, changes) if changes else table
+    return with_configs(table, numbers, changes, run) if changes else table
 
 
 def with_logged_config(table: pa.Table, numbers: NDArray[np.int64], run: StoredRun, file: str) -> pa.Table:
     """For other rows of a results file. Their ``numbers`` count from the start of that very file."""
     history = config_history_of(file)
     if history in run.files and (changes := run.parse(history, _read_history)):
-        return with_configs(table, numbers, changes)
+        return with_configs(table, numbers, changes, run)
     if run.other_log:
-        return with_configs(table, numbers, [(0, params_of(run) or _other_tools(run) or _config_of_relatives(run))])
+        return with_configs(
+            table, numbers, [(0, params_of(run) or _other_tools(run) or _config_of_relatives(run))], run
+        )
     if run.under_pbt:
         run.warn(file, "does not say when PBT changed the config, so every row has the last one")
-    return with_configs(table, numbers, [(0, _unrecorded_params(run) or _other_tools(run) or {})])
+    return with_configs(table, numbers, [(0, _unrecorded_params(run) or _other_tools(run) or {})], run)
 
 
 def _unrecorded_params(run: StoredRun) -> _Config | None:
@@ -64,7 +68,7 @@ def with_event_config(table: pa.Table, run: StoredRun, hparams: _Config | None) 
     """For the rows of event files, which have a ``config/`` curve for each number that changed."""
     config = _unrecorded_params(run) or _other_tools(run) or hparams or _config_of_relatives(run)
     for key, last in flatten(config).items() if PARAMS_JSON in run.files else ():
-        first = (hparams or {}).get(key)
+        first = run.secrets.masked_config((hparams or {}).get(key), key)
         if isinstance(first, str) and isinstance(last, str) and first != last and len(last) <= MAX_CELL_CHARS:
             run.warn(
                 PARAMS_JSON, f"has changed {key!r} from {first!r}; events do not say when, so every row has the last"
@@ -74,7 +78,7 @@ def with_event_config(table: pa.Table, run: StoredRun, hparams: _Config | None) 
         if is_config(name) or (has_config and key in (hparams or ()) and f"{CONFIG}/{key}" not in table.schema.names):
             filled = pc.fill_null_backward(pc.fill_null_forward(table.column(index)))
             table = table.set_column(index, f"{CONFIG}/{key}", filled)
-    return with_configs(table, np.zeros(table.num_rows, np.int64), [(0, config)])
+    return with_configs(table, np.zeros(table.num_rows, np.int64), [(0, config)], run)
 
 
 def part_of_trial(run: StoredRun, hparams: _Config | None) -> str:
@@ -89,20 +93,44 @@ def part_of_trial(run: StoredRun, hparams: _Config | None) -> str:
     return valid_text(posixpath.relpath(run.directory, top.directory))
 
 
-def with_configs(table: pa.Table, numbers: NDArray[np.int64], changes: Sequence[tuple[int, _Config]]) -> pa.Table:
+def with_configs(
+    table: pa.Table, numbers: NDArray[np.int64], changes: Sequence[tuple[int, _Config]], run: StoredRun
+) -> pa.Table:
     """Each config holds from its row on. A column that the table already has is kept."""
     used, chosen = [len(changes) - 1], None
     if len(changes) > 1 and any(row for row, _ in changes):  # Of several from the start, the last holds.
         in_use = in_force([(row, at) for at, (row, _) in enumerate(changes)], numbers, 0)
         distinct, chosen = np.unique(in_use, return_inverse=True)
         used = distinct.tolist()
-    configs = [{key: _cell(value) for key, value in flatten({CONFIG: changes[at][1]}).items()} for at in used]
+    masked = [run.secrets.masked_config(changes[at][1]) for at in used]
+    configs = [{key: _cell(value) for key, value in flatten({CONFIG: config}).items()} for config in masked]
     columns = dict(zip(table.schema.names, table.columns, strict=True))
     for key in dict.fromkeys(key for config in configs for key in config if key not in columns):
         values = [config.get(key) for config in configs]
         is_constant = len(values) == 1 or len(set(map(repr, values))) == 1
         columns[key] = repeated(values[0], len(numbers)) if is_constant else column_of(values).take(chosen)
     return pa.table(columns) if len(columns) > table.num_columns else table
+
+
+def with_text_masked(table: pa.Table, count: int, secrets: Secrets) -> pa.Table:
+    """Mask the first ``count`` columns, which are the file's own. The config has by now shown what to look for."""
+    for index, (name, kind) in enumerate(zip(table.schema.names[:count], table.schema.types, strict=False)):
+        if kind in _TEXT_TYPES and secrets.enabled and (secrets.found or suggests_credential(name)):
+            distinct = pc.unique(table.column(index)).drop_null()
+            values = [_from_cell(value) for value in values_of(distinct)]
+            masked = [secrets.masked_result(value, name) for value in values]
+            if masked != values:
+                table = table.set_column(
+                    index, name, column_of(masked).take(pc.index_in(table.column(index), distinct))
+                )
+    return table
+
+
+def _from_cell(value: Any) -> Any:
+    """A list of texts, such as a command, is masked as a list."""
+    with suppress(ValueError):
+        return json.loads(value) if isinstance(value, str) and value.startswith('["') else value
+    return value
 
 
 def _cell(value: Any) -> Any:
@@ -118,7 +146,10 @@ def _read_history(data: bytes, warn: Warn) -> list[tuple[int, _Config]]:
 
 
 def params_of(run: StoredRun) -> _Config | None:
-    return run.parse(PARAMS_JSON, _read_params) if PARAMS_JSON in run.files else None
+    params: _Config | None = run.secrets.masked_config(
+        PARAMS_JSON in run.files and run.parse(PARAMS_JSON, _read_params)
+    )
+    return params if isinstance(params, dict) else None
 
 
 def _read_params(data: bytes, warn: Warn) -> _Config:

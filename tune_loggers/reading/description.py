@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tune_loggers.formats.record import DESCRIBED, Record
+from tune_loggers.reading.search import find_runs
+from tune_loggers.reading.stored_path import StoredPath
 
-ORIGIN_FIELDS = ("command", "directory", "commit", "branch", "diff", "python", "packages", "host")
+ORIGIN_FIELDS = (
+    *("command", "directory", "commit", "no_commit", "branch", "diff", "no_diff", "left_out"),
+    *("python", "packages", "host"),
+)
 
 
 class Goal(NamedTuple):
@@ -50,7 +57,24 @@ def origins_in(record: Record) -> list[dict[str, Any]]:
     return list({str(entry.get("writer")): entry["origin"] for entry in entries}.values())
 
 
-def diff_in(record: Record, diff_id: str) -> bytes | None:
+def diff_of(origin: dict[str, Any], record: Record, folder: StoredPath) -> bytes | None:
+    """The diff of a run's origin, not yet masked. A sweep holds each diff once, in the record of one of its trials."""
+    if "diff_id" not in origin:
+        return b"" if origin.get("diff") == "" else None
+    holder = folder.parent / str(origin.get("diff_in")).rpartition("/")[2]
+    with suppress(OSError):
+        return _diff_in(record, origin["diff_id"]) or _diff_held_by(holder, origin["diff_id"])
+    return None
+
+
+@lru_cache(maxsize=4)  # An id is the diff's checksum, so the answer cannot become outdated.
+def _diff_held_by(holder: StoredPath, diff_id: str) -> bytes:
+    if diff := _diff_in(find_runs(holder.path, holder.filesystem)[0].record, diff_id):
+        return diff
+    raise FileNotFoundError(holder.path)
+
+
+def _diff_in(record: Record, diff_id: str) -> bytes | None:
     """The diff of this id, if this record is the one that holds it."""
     for entry in record.of_kind(DESCRIBED):
         origin = entry.get("origin") or {}

@@ -13,6 +13,7 @@ from tune_loggers.core.errors import error_in_traceback, without_colours
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.names import CONFIG, ITERATION
 from tune_loggers.core.problems import log
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import ADDRESS
 from tune_loggers.formats.record import FAILED, FINISHED, PAUSED, REPLACED, RUNNING, UNKNOWN
 from tune_loggers.reading.runs import ERROR_FILE, PBT_FILE, STATE_PREFIX
@@ -51,7 +52,8 @@ class Experiment:
         #: From when to when a trial that has no place among the `trials` must have begun to have been forgotten.
         self._restored: list[tuple[float, float]] = []
         self._stamps: dict[str, tuple[int, float]] = {}
-        self._states: dict[str, dict[str, RayTrial]] = {}
+        #: By file: its trials, and whether its driver restored the sweep.
+        self._states: dict[str, tuple[dict[str, RayTrial], bool]] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -67,21 +69,23 @@ class Experiment:
             if stamps[name] != self._stamps.get(name):
                 try:
                     state = json.loads(self.folder.read(name))
-                    self._states[name] = _trials_in(state, written=stamps[name][1])
-                    metric = state.get("runner_data", {}).get("_metric")
+                    driver = state.get("runner_data", {})
+                    self._states[name] = _trials_in(state, written=stamps[name][1]), driver.get("_resumed", True)
+                    metric = driver.get("_metric")
                     self.metric = metric if isinstance(metric, str) else None
                 except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                     if name not in self._states:  # Ray does not write it atomically, so it may be half written.
                         log.warning("%s cannot be read, so some statuses may be out of date.", self.folder / name)
         self._stamps, self.trials, self._restored = stamps, {}, []
         for name in filter(self._states.__contains__, names):
-            self._follow_with(self._states[name])
+            self._follow_with(*self._states[name])
 
-    def _follow_with(self, later: dict[str, RayTrial]) -> None:
+    def _follow_with(self, later: dict[str, RayTrial], may_be_restore: bool) -> None:
         """Take in the state of a later driver, which has either restored the sweep or begun another in its place."""
         tuners = {trial.trial_id: trial.tuner for trial in self.trials.values()}
-        # A restarted trial keeps its tag and config, and gets an id without the number that a new search would give.
-        restarted = [(t.tag, t.config) for t in later.values() if t.trial_id not in tuners and "_" not in t.trial_id]
+        # A restarted trial keeps its tag and config, and gets an id without the number that a grid search would give.
+        new = [trial for trial in later.values() if trial.trial_id not in tuners and "_" not in trial.trial_id]
+        restarted = [(trial.tag, trial.config) for trial in new] if may_be_restore else []
         current = {trial.trial_id for trial in later.values()}
         continued = [
             trial.tuner
@@ -154,11 +158,11 @@ class LoggedExploit(NamedTuple):
     new_config: dict[str, Any]
 
 
-def logged_exploits(sweep: StoredPath) -> list[LoggedExploit]:
+def logged_exploits(sweep: StoredPath, secrets: Secrets) -> list[LoggedExploit]:
     """The lines of ``pbt_global.txt``. Its iterations can lag, so they are not used."""
     exploits = []
     for line in sweep.read(PBT_FILE).splitlines():
         with suppress(ValueError, TypeError, RecursionError):
             target, donor, _, _, _, config = json.loads(line)
-            exploits.append(LoggedExploit(str(target), str(donor), flat_config(config)))
+            exploits.append(LoggedExploit(str(target), str(donor), flat_config(secrets.masked_config(config))))
     return exploits

@@ -50,10 +50,11 @@ class Reader:
         step_key: str | None = None,
         wall_time: bool = False,
         filesystem: Any = None,
+        mask_secrets: bool = True,
     ) -> None:
         if step_key is not None and not (isinstance(step_key, str) and step_key):
             raise ValueError(f"'step_key' must be the name of a column, or None, not {step_key!r}.")
-        self._find = partial(find_runs, as_list(path), filesystem)
+        self._find = partial(find_runs, as_list(path), filesystem, mask_secrets)
         self._request = Request(all_rows, columns, step_key, wall_time)
         self._cache: list[_CachedTrial] | None = None
         self._said: set[str] = set()
@@ -113,7 +114,9 @@ class Reader:
         if strict and problems:
             raise ValueError(" ".join(message for message, _ in problems))
         for message, names in problems:
-            (log.warning if expects_all_rows or names[0] in self.unreadable else log.info)("%s", message)
+            if message not in self._said:
+                self._said.add(message)
+                (log.warning if expects_all_rows or names[0] in self.unreadable else log.info)("%s", message)
 
     def problems(self) -> Iterator[tuple[str, list[str]]]:
         """Sentences on what the files lack, each with the names of the runs that it is about."""

@@ -25,6 +25,7 @@ from tune_loggers.core.names import (
     is_ours,
 )
 from tune_loggers.core.problems import log
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.formats.csv.existing import set_aside_files
 from tune_loggers.formats.record import Record
 from tune_loggers.reading.other_tools import (
@@ -72,6 +73,8 @@ class StoredRun:
     #: The file whose own path was given, if one was.
     only_file: str | None
     under_pbt: bool
+    #: Masks what is read of this run.
+    secrets: Secrets = field(repr=False)
     #: The nearest run whose directory holds this one's, and the runs that this one is that to.
     parent: StoredRun | None = field(default=None, repr=False)
     children: list[StoredRun] = field(default_factory=list, repr=False)
@@ -132,7 +135,7 @@ class StoredRun:
     def record(self) -> Record:
         """An empty one, if the run has none."""
         has_record = RECORD_FILE in self.files and self.only_file != RECORD_FILE
-        return (has_record and self.parse(RECORD_FILE, lambda data, _: Record(data))) or Record()
+        return (has_record and self.parse(RECORD_FILE, lambda data, _: Record(data, self.secrets))) or Record()
 
     @property
     def is_foreign(self) -> bool:
@@ -182,15 +185,15 @@ class StoredRun:
         except MemoryError:  # Arrow's is among the errors below, but says nothing about the file.
             raise
         except _READ_ERRORS as error:
-            self.failures[name] = DANGLING if name in self.folder.dangling else str(error)
+            self.failures[name] = DANGLING if name in self.folder.dangling else self.secrets.masked_text(str(error))
             self.warn(name, f"cannot be read: {self.failures[name]}")
             return None
 
     def has_warned_of(self, name: str) -> bool:
-        return any(message.startswith(f"{self.path(name)} ") for message in self.warned)
+        return any(message.startswith(f"{self.folder.masked(self.path(name))} ") for message in self.warned)
 
     def warn(self, name: str, problem: str) -> None:
-        message = f"{self.path(name)} {problem}."
+        message = f"{self.folder.masked(self.path(name))} {self.secrets.masked_text(problem)}."
         if message not in self.warned:
             self.warned.add(message)
             log.warning("%s", message)

@@ -12,6 +12,7 @@ from typing import Any
 
 from tune_loggers.core.decoding import UnreadableError
 from tune_loggers.core.names import PARAMS_JSON, PROGRESS_FILE, RECORD_FILE, RESULT_FILE
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.reading.other_tools import (
     CONFIGS,
@@ -40,7 +41,7 @@ def as_list(paths: Paths) -> list[str]:
     return [os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
 
 
-def find_runs(paths: Paths, filesystem: Any = None) -> list[StoredRun]:
+def find_runs(paths: Paths, filesystem: Any = None, mask_secrets: bool = True) -> list[StoredRun]:
     """Each run once, named by its path below the one given, or below what all given paths share."""
     given = as_list(paths)
     if not given:
@@ -48,7 +49,7 @@ def find_runs(paths: Paths, filesystem: Any = None) -> list[StoredRun]:
     found: dict[tuple[str, str], StoredRun] = {}
     roots = []
     for path in given:
-        root, file = _listed(path, filesystem)
+        root, file = _listed(path, filesystem, mask_secrets)
         folders = {root.path: root} if file else folders_under(root)
         directories = [root.path] if file else _run_directories(folders)
         if not directories:
@@ -57,12 +58,15 @@ def find_runs(paths: Paths, filesystem: Any = None) -> list[StoredRun]:
             raise FileNotFoundError(f"No {wanted} was found under {printable(path)}. {advice}")
         roots.append(root.parent.path if root.path in directories and not file else root.path)
         for directory in directories:
-            run = StoredRun("", folders[directory], file, _is_under_pbt(directory, root, folders))
+            run = StoredRun(
+                "", folders[directory], file, _is_under_pbt(directory, root, folders), Secrets(mask_secrets)
+            )
             found.setdefault((_kind(run), run.path(file) if file else directory), run)
     shared = posixpath.commonpath(["/" + root.lstrip("/") for root in roots]).strip("/")
     names: set[str] = set()
     for (kind, path), run in found.items():
-        run.name = unused_name(valid_text(path.lstrip("/").removeprefix(shared).lstrip("/") or "."), names)
+        name = valid_text(path.lstrip("/").removeprefix(shared).lstrip("/") or ".")
+        run.name = unused_name(run.folder.masked(name), names)
         names.add(run.name)
         if not run.only_file:
             run.parent = next((found[kind, above] for above in _ancestors(path) if (kind, above) in found), None)
@@ -88,9 +92,9 @@ def _without_second_logs(runs: list[StoredRun]) -> list[StoredRun]:
     return [run for run in runs if run not in second]
 
 
-def _listed(path: str, filesystem: Any) -> tuple[StoredPath, str | None]:
+def _listed(path: str, filesystem: Any, mask_secrets: bool) -> tuple[StoredPath, str | None]:
     """The directory at a path or, if that is a file's, the directory around it and the file's name."""
-    given = StoredPath.given(path, filesystem)
+    given = StoredPath.given(path, filesystem, mask_secrets)
     try:
         given.list_again()
     except (FileNotFoundError, NotADirectoryError):
@@ -184,7 +188,7 @@ def _listed_at_once(top: StoredPath) -> dict[str, StoredPath]:
     for info in top.location.entries(recursive=True):
         entries[posixpath.dirname(info.path)].append(info)
     paths = (path for path in entries if not any(map(is_clutter, path.removeprefix(top.path).split("/"))))
-    folders = {path: StoredPath(path, top.source) for path in paths}
+    folders = {path: StoredPath(path, top.source, top.mask_secrets) for path in paths}
     for path, folder in folders.items():
         folder.set_listing(entries[path])
     return folders

@@ -22,7 +22,13 @@ from tune_loggers.formats.json.reader import JsonParser
 from tune_loggers.formats.record import AXIS, OPENED, PARTIAL, Segment
 from tune_loggers.reading.axis import Axis, guessed_axis, logged_times, recorded_axis, with_rays_spelling
 from tune_loggers.reading.complete_csv import complete_csv
-from tune_loggers.reading.configs import with_configs, with_event_config, with_logged_config, with_recorded_config
+from tune_loggers.reading.configs import (
+    with_configs,
+    with_event_config,
+    with_logged_config,
+    with_recorded_config,
+    with_text_masked,
+)
 from tune_loggers.reading.other_tools import check_is_one_curve
 from tune_loggers.reading.runs import StoredRun, unlocked_cached_property
 from tune_loggers.reading.selection import Request
@@ -150,13 +156,14 @@ class Sources:
             if axis.key == STEP and not segment.is_recorded and table[STEP].type != MIXED:  # It is the axis itself.
                 table = table.drop_columns([STEP])
             table = with_first(table, STEP, axis.steps)
-            has_own_config = any(config for _, config in rows.configs)
+            own_columns, has_own_config = table.num_columns, any(config for _, config in rows.configs)
             if has_own_config and not (segment.is_recorded and self._record_has_every_config(rows)):
-                table = with_configs(table, np.arange(start, end), rows.configs)
+                table = with_configs(table, np.arange(start, end), rows.configs, run)
             elif segment.is_recorded:
                 table = with_recorded_config(table, numbers, run, file)
             else:
                 table = with_logged_config(table, numbers - first_number, run, name)
+            table = with_text_masked(table, own_columns, run.secrets)
             yield FileRows(file, table, numbers, axis.iterations, times, axis.key, segment.is_recorded)
 
     def _is_below_the_results(self, table: pa.Table, segment: Segment, name: str) -> bool:

@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from tune_loggers.core.columns import STEP, floats_of, has_column, is_config, value_at
 from tune_loggers.core.names import CONFIG, PARAMS_JSON
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.formats.record import (
     ENDED,
@@ -33,11 +34,11 @@ from tune_loggers.formats.record import (
     Record,
 )
 from tune_loggers.reading.configs import params_of
+from tune_loggers.reading.description import diff_of, origins_in
 from tune_loggers.reading.experiment import PENDING, Experiment, RayTrial, flat_config, last_error
 from tune_loggers.reading.runs import ERROR_FILE, StoredRun
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial, recorded_results
-from tune_loggers.storage.processes import is_running
 
 Config = dict[str, Any]
 
@@ -59,6 +60,8 @@ class TrialInfo:
     sweep: str
     folder: StoredPath
     status: str
+    #: What was found in its files, to mask any further text of this trial.
+    secrets: Secrets
     trial_id: str | None = None
     #: One line. A trial that was retried has one too, whatever its status.
     error: str | None = None
@@ -126,7 +129,8 @@ def config_at(table: pa.Table, row: int) -> Config:
 class Statuses:
     """Describes trials from their run records and, where those are silent, from Ray's own files."""
 
-    def __init__(self) -> None:
+    def __init__(self, mask_secrets: bool) -> None:
+        self._mask_secrets = mask_secrets
         self._experiments: dict[str, Experiment] = {}
         self._sweeps: dict[str, str] = {}
         #: By trial name: what a description was made from, and the description.
@@ -146,7 +150,7 @@ class Statuses:
         status = _status(owner, rays, trial)
         if not rays and first_opened.get("trial_id") and experiment.has_forgotten(first_opened.get("time", 0)):
             status = REPLACED
-        is_alive = _is_alive(owner.record) if status in (RUNNING, PAUSED) else None
+        is_alive = owner.record.is_alive() if status in (RUNNING, PAUSED) else None
         status = INTERRUPTED if is_alive is False else status
         sources = (status, len(owner.record.entries), len(owner.folder.stamps), unreadable, trial and id(trial.table))
         known = self._known.get(run.name)
@@ -154,17 +158,18 @@ class Statuses:
             return known[1]
         openings = [entry for entry in owner.record.of_kind(OPENED) if CONFIG in entry]
         opened = openings[-1] if openings else {}
-        info = TrialInfo(run.name, self._sweep(owner), run.folder, status, error=_error(owner, status))
+        info = TrialInfo(run.name, self._sweep(owner), run.folder, status, owner.secrets)
         info.trial_id = rays.trial_id if rays else opened.get("trial_id")
         info.tags = list(dict.fromkeys(str(tag) for entry in openings for tag in entry.get("tags") or ()))
         info.was_stopped = status == FINISHED and bool(owner.record.last(ENDED).get("stopped"))
-        info.given_config = opened.get(CONFIG) or (rays and rays.config)
+        info.given_config = opened.get(CONFIG) or (rays and owner.secrets.masked_config(rays.config))
         if trial:
             _add_progress(info, trial)
             self._tables[run.name] = trial.table
         else:
             info.given_config = opened.get(CONFIG) or params_of(run) or info.given_config
             info.first_config = info.config = flat_config(info.given_config)
+        info.error = _error(owner, status)
         info.missing_results = _missing_results(run, rays if owner is run else None, trial, status)
         info.record, info.tuner, info.is_dead = owner.record, rays.tuner if rays else None, is_alive is False
         info.started = first_opened.get("time") or (rays and rays.started) or info.started
@@ -187,14 +192,19 @@ class Statuses:
             lacking = [name for name in experiment.trials if f"{path}/{name}" not in found]
             for name in lacking if lacking and is_wanted(experiment.folder) else ():
                 rays, folder = experiment.trials[name], experiment.folder / name
-                shown = valid_text(posixpath.join(prefixes.get(path, ""), name))
-                if self._known.get(shown, [None])[0] != (rays.status,):
-                    info = TrialInfo(shown, self._sweeps[path], folder, _status_without_results(rays), rays.trial_id)
-                    info.missing_results, info.given_config = rays.iteration * (rays.status == FINISHED), rays.config
-                    info.first_config = info.config = flat_config(rays.config)
-                    info.error = _one_line(last_error(folder)) if rays.status == FAILED else None
-                    self._known[shown] = (rays.status,), info
-                yield self._known[shown][1]
+                name_below = valid_text(posixpath.join(prefixes.get(path, ""), name))
+                if self._known.get(name_below, [None])[0] != (rays.status,):
+                    self._known[name_below] = (rays.status,), self._from_rays_state(name_below, path, folder, rays)
+                yield self._known[name_below][1]
+
+    def _from_rays_state(self, name: str, sweep_path: str, folder: StoredPath, rays: RayTrial) -> TrialInfo:
+        secrets = Secrets(self._mask_secrets)
+        config, status = secrets.masked_config(rays.config), _status_without_results(rays)
+        info = TrialInfo(folder.masked(name), self._sweeps[sweep_path], folder, status, secrets, rays.trial_id)
+        info.missing_results, info.given_config = rays.iteration * (rays.status == FINISHED), config
+        info.first_config = info.config = flat_config(config)
+        info.error = _one_line(last_error(folder), secrets) if rays.status == FAILED else None
+        return info
 
     def experiment(self, run: StoredRun) -> Experiment:
         path = run.directory.rpartition("/")[0]
@@ -243,13 +253,6 @@ def _status(run: StoredRun, rays: RayTrial | None, trial: Trial | None) -> str:
     return rays.status if rays else UNKNOWN
 
 
-def _is_alive(record: Record) -> bool | None:
-    """Whether a process that has the run open still exists. None if this machine cannot tell."""
-    writers = [writer if isinstance(writer, dict) else {} for writer in record.open_writers()]
-    verdicts = {is_running(writer.get("pid"), writer.get("started"), writer.get("namespace")) for writer in writers}
-    return True if True in verdicts else False if verdicts == {False} else None
-
-
 def _silence(info: TrialInfo) -> float:
     """Seconds since its last result, or since it was opened or resumed after that."""
     last = info.record.last(OPENED, RESUMED)
@@ -276,13 +279,16 @@ def _error(run: StoredRun, status: str) -> str | None:
     retries = [entry["error"] for entry in run.record.of_kind(RESTARTED) if entry.get("error")]
     if not error and (status == FAILED or (ERROR_FILE in run.folder.stamps and not retries)):
         error = last_error(run.folder)
-    return _one_line(error or (retries[-1] if retries else None))
+    error = error or (retries[-1] if retries else None)
+    for origin in origins_in(run.record) if error else ():  # The error may quote a credential that only the diff shows.
+        run.secrets.masked_diff(diff_of(origin, run.record, run.folder) or b"")
+    return _one_line(error, run.secrets)
 
 
-def _one_line(error: Any) -> str | None:
+def _one_line(error: Any, secrets: Secrets) -> str | None:
     if not isinstance(error, dict):
         return None
-    message = " ".join(str(error.get("message", "")).split())
+    message = " ".join(secrets.masked_text(str(error.get("message", ""))).split())
     return valid_text(f"{error.get('type', 'Error')}: {message}".removesuffix(": "))
 
 

@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 
 from tune_loggers.core.names import is_ours
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import valid_text
 from tune_loggers.storage.location import Location, locate
 from tune_loggers.storage.paths import StrPath, local_path
@@ -22,7 +23,6 @@ from tune_loggers.storage.pieces import edition_of, piece_name, start_of, whole_
 #: How often to list a directory again for one read. The writer may merge a file's pieces after any listing.
 MAX_LISTINGS = 5
 
-_SCHEMES = {"s3": "s3://", "gcs": "gs://", "abfs": "abfs://", "hdfs": "hdfs://"}
 _TEXT_FILES = (".json", ".jsonl", ".csv")
 
 
@@ -40,6 +40,8 @@ class StoredPath:
     path: str
     #: A file system, or a URI that names one. None for local files, since pyarrow cannot name all of those.
     source: Any = field(default=None, compare=False, repr=False)
+    #: Whether ``str`` masks a credential in the path. Tune names a trial's directory by the values that were searched.
+    mask_secrets: bool = field(default=False, compare=False, repr=False)
     #: By file name. A bucket's listing has the stamps; those of local files are None until they are asked for.
     stamps: dict[str, Stamp | None] = field(default_factory=dict, init=False, compare=False, repr=False)
     #: The name of each file, with those of its further pieces; see `storage.pieces`.
@@ -52,21 +54,27 @@ class StoredPath:
     error: Exception | None = field(default=None, init=False, compare=False, repr=False)
 
     @classmethod
-    def given(cls, path: StrPath, filesystem: Any = None) -> StoredPath:
+    def given(cls, path: StrPath, filesystem: Any = None, mask_secrets: bool = False) -> StoredPath:
         """A user's local path, URI, or path on ``filesystem``."""
         location = locate(path, filesystem)
         if location and location.filesystem.type_name != "local":
-            return cls(location.path, location.source)
-        return cls(local_path(location.path if location else path).replace(os.sep, "/"))
+            return cls(location.path, location.source, mask_secrets)
+        return cls(local_path(location.path if location else path).replace(os.sep, "/"), None, mask_secrets)
 
     def __truediv__(self, path: str) -> StoredPath:
-        return StoredPath(posixpath.normpath(posixpath.join(self.path, path)), self.source)
+        return StoredPath(posixpath.normpath(posixpath.join(self.path, path)), self.source, self.mask_secrets)
 
     def __str__(self) -> str:
-        """As Ray takes it: a path, or a URI for the kinds of bucket that have one."""
-        is_whole_bucket = self.location and self.filesystem.type_name != "subtree"
-        protocols = self.location.protocols if self.location and is_whole_bucket else ()
-        return next((_SCHEMES[name] for name in protocols if name in _SCHEMES), "") + valid_text(self.path)
+        return self.masked(self.unmasked)
+
+    @property
+    def unmasked(self) -> str:
+        """The path or URI to open."""
+        return valid_text(str(self.location or self.path))
+
+    def masked(self, path: str) -> str:
+        """This path, or a part of it, as it may be shown."""
+        return "/".join(map(Secrets(self.mask_secrets).masked_text, path.split("/"))) if "=" in path else path
 
     @property
     def name(self) -> str:
@@ -74,7 +82,7 @@ class StoredPath:
 
     @property
     def parent(self) -> StoredPath:
-        return StoredPath(posixpath.dirname(self.path), self.source)
+        return StoredPath(posixpath.dirname(self.path), self.source, self.mask_secrets)
 
     @property
     def location(self) -> Location | None:

@@ -56,7 +56,10 @@ class Directory:
             forget()
 
     def written(self) -> None:
-        """Called after each write. This and the next three matter only to a directory that is uploaded."""
+        """Called after each write. This and the next four matter only to a directory that is uploaded."""
+
+    def claim(self) -> None:
+        """The run was left open, perhaps by a machine that still writes to it. Tell that one to give way."""
 
     def reopen(self) -> None:
         """Get ready for more results, after `close`."""

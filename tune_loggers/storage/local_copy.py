@@ -53,6 +53,7 @@ class LocalCopy:
     def own(self, state: UploadState) -> None:
         """Become the owner, knowing what storage has."""
         self.state.files, self.state.garbage, self.state.folder = state.files, state.garbage, state.folder
+        self.state.has_claimed = state.has_claimed
         with open(self._owner_file, "wb") as stream:
             stream.write(self._claim().encode())
 

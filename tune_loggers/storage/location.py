@@ -20,6 +20,7 @@ from tune_loggers.storage.paths import StrPath, is_uri, local_path
 _SECRET_IN_QUERY = re.compile(r"[?&][^=&]*(?:secret|key|token|sig|password)[^=&]*=([^&]+)", re.IGNORECASE)
 # abfs://container@account.dfs.core.windows.net/path, or abfs://account.blob.core.windows.net/container/path
 _AZURE_URI = re.compile(r"abfss?://(?:(?P<container>[^:@/]*)(?::[^@]*)?@[^/?]*|[^/?]*\.windows\.net)(?P<path>[^?]*)")
+_SCHEMES = {"s3": "s3://", "gcs": "gs://", "abfs": "abfs://", "hdfs": "hdfs://"}
 _GCS_RETRY_SECONDS = 15
 _WHERE_SETTINGS = ("endpoint_override", "endpoint_url", "account_name", "host", "port", "path")
 
@@ -52,8 +53,9 @@ class Location:
         return {protocol} if isinstance(protocol, str) else set(protocol)
 
     def __str__(self) -> str:
-        scheme = self.source.partition(":")[0] if isinstance(self.source, str) else self.source.type_name
-        return self.path if scheme in ("local", "file") else f"{'gs' if scheme == 'gcs' else scheme}://{self.path}"
+        """As TensorBoard and Ray take it: a URI for the kinds of bucket that have one, and otherwise the path."""
+        protocols = () if self.filesystem.type_name == "subtree" else self.protocols
+        return next((_SCHEMES[name] for name in protocols if name in _SCHEMES), "") + self.path
 
     @property
     def identity(self) -> str:

@@ -14,7 +14,15 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from tune_loggers.core.names import PROJECTOR_CONFIG, RECORD_FILE, is_event_file, is_log, is_ours
+from tune_loggers.core.names import (
+    PROGRESS_FILE,
+    PROJECTOR_CONFIG,
+    RECORD_FILE,
+    RESULT_FILE,
+    is_event_file,
+    is_log,
+    is_ours,
+)
 from tune_loggers.core.problems import Problems
 from tune_loggers.storage.local_copy import LocalCopy
 from tune_loggers.storage.paths import unique_stamp
@@ -76,9 +84,27 @@ def fetch_missing(store: Store, local: LocalCopy, wanted: NameFilter) -> None:
     local.state.files |= earlier
 
 
-def continues_stored_run(store: Store, local: LocalCopy) -> bool:
-    """Whether the local files may be uploaded over the stored ones."""
-    return _continues(local, _download(store.below(local.state.folder), local, is_ours))
+def is_used_by_another_machine(store: Store, local: LocalCopy) -> bool:
+    """Whether another machine has opened the stored run, or is writing to it. It mostly takes one listing.
+
+    Every machine that opens a run adds to its record, so the run belongs to the one whose own record begins with the
+    stored record. The other machine may have had an upload under way as it lost the run. The winner repairs that by
+    uploading its logs whole.
+    """
+    state, sizes = local.state, store.sizes(recursive=False)
+    changed = state.changed_by_others(sizes)
+    if state.has_claimed and not changed:
+        return False
+    text_logs = [name for name in (RECORD_FILE, RESULT_FILE, PROGRESS_FILE) if (local.files / name).exists()]
+    if not state.has_claimed and not changed.isdisjoint(text_logs[1:]):  # It has added rows since our download.
+        return True
+    if RECORD_FILE in sizes:
+        with store.location.reaching():
+            stored = b"".join(joined(RECORD_FILE, whole_files(sizes)[RECORD_FILE], store.open))
+        if not (local.files / RECORD_FILE).read_bytes().startswith(stored[: stored.rfind(b"\n") + 1]):
+            return True
+    state.forget_contents({*changed, *text_logs} if changed and state.has_claimed else changed, sizes)
+    return False
 
 
 def store_unsynced(store: Store, directory: Path) -> None:

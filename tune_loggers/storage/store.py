@@ -27,8 +27,8 @@ _BUCKETS = {"s3", "s3a", "gcs", "gs"}
 _AZURE = {"abfs", "abfss", "az"}
 
 _MOUNTS_FILE = "/proc/self/mounts"
-# These upload the whole object at each close, if they can append at all.
-_BUCKET_MOUNTS = re.compile(r"gcsfuse|s3fs|blobfuse|rclone|goofys|mountpoint-s3")
+# These upload the whole object at each close, if they can append at all. On GKE, gcsfuse has the plain type "fuse".
+_BUCKET_MOUNTS = re.compile(r"gcsfuse|s3fs|blobfuse|rclone|goofys|mountpoint-s3| fuse$")
 #: How mounts of buckets refuse what they cannot do.
 _REFUSALS = {
     *(errno.EPERM, errno.EACCES, errno.EBADF, errno.EEXIST),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import IO
@@ -84,6 +84,8 @@ class UploadState:
     garbage: list[str] = field(default_factory=list)
     #: Where the files go, below the run's stored directory.
     folder: str = ""
+    #: Whether this process has stored its record, and then found that no other machine had changed the run.
+    has_claimed: bool = False
     #: Tells this state from an earlier one of the same process.
     token: str = field(default_factory=lambda: os.urandom(4).hex())
 
@@ -112,7 +114,29 @@ class UploadState:
             if not stored.signature and stored.size == signatures[name][0]:
                 stored.signature = signatures[name]
             stored.is_guessed = not is_log(name)
-        self.files, self.garbage = files, []
+        self.files, self.garbage, self.has_claimed = files, [], False
+
+    def changed_by_others(self, sizes: dict[str, int]) -> set[str]:
+        """The logs that a listing of the run's own directory shows to be other than this process left them."""
+        listed, changed = whole_files(sizes), set()
+        for name in filter(is_log, {*listed, *(name for name in self.files if "/" not in name)}):
+            stored = self.files.get(name)
+            if stored is None:
+                changed.add(name)
+            elif stored.pieces:
+                expected = {piece_name(name, start, stored.edition): end - start for start, end, _ in stored.pieces}
+                names = {name, *listed.get(name, ())}.difference(self.garbage, stored.outdated)
+                if expected != {piece: sizes.get(piece) for piece in names}:
+                    changed.add(name)
+        return changed
+
+    def forget_contents(self, names: Iterable[str], sizes: dict[str, int]) -> None:
+        """Have the next upload replace these files whole. Another writer's event files and tensors are left to it."""
+        listed = whole_files(sizes)
+        for name in names:
+            old = self.files.get(name, StoredFile())
+            is_own = old.uploads or has_lines(name)
+            self.files[name] = StoredFile(outdated=listed.get(name, [])) if is_own else StoredFile(old.signature)
 
     def upload(
         self, store: Store, name: str, stream: IO[bytes], signature: list[int], is_last: bool, may_merge: bool

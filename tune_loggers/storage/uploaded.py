@@ -6,13 +6,13 @@ import math
 from collections.abc import Container
 from contextlib import ExitStack
 from pathlib import Path
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 from weakref import WeakValueDictionary
 
 from tune_loggers.core import forks
-from tune_loggers.core.names import is_log
-from tune_loggers.core.problems import Problems
+from tune_loggers.core.names import RECORD_FILE, is_log
+from tune_loggers.core.problems import Problems, ignoring
 from tune_loggers.storage import resume
 from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.local_copy import LocalCopy, leftovers
@@ -27,6 +27,8 @@ from tune_loggers.storage.uploader import uploader
 #: A result that is still not stored this long after its upload was due gets a warning.
 LATE_SECONDS = 30.0
 
+#: Having found no other machine in storage, a round may write for this long. A machine that takes over waits as long.
+_LEASE_SECONDS = 1.0
 _DISK_SECONDS = 1.0
 _RETRY_SECONDS = 0.5  # the least, while somebody waits
 _MAX_RETRY_SECONDS = 120.0
@@ -77,6 +79,7 @@ class UploadedDirectory(Directory):
         self.may_divert = False
         self._sender = Sender(self._store, self.local, self.lock, self._warnings)
         self._must_sync = False
+        self._checked_at = self._rivals_lease_ends = 0.0
         self.after_fork()
         self.is_open = True
         forks.watchers.add(self)
@@ -98,7 +101,7 @@ class UploadedDirectory(Directory):
 
     def start_empty(self) -> None:
         """In place of `resume`, for a directory with a new name, of which storage can have nothing."""
-        self.local.own(UploadState())
+        self.local.own(UploadState(has_claimed=True))
         self._note_resumed()
 
     def resume(self, is_in_use: bool = False) -> None:
@@ -129,14 +132,14 @@ class UploadedDirectory(Directory):
             names = list(self.local.signatures())
             self._sender.send(self, names, self._sender.copies(names, stack), is_last=True)
 
-    def _divert(self) -> None:
+    def _divert(self, reason: str = "could not be continued") -> None:
         """Upload to a folder beside the stored history from now on, unless an earlier owner has begun one."""
         if self.local.last_folder:
             self.local.take_over(self._store)
             return
         folder = f"continued_{unique_stamp()}"
         self.local.own(UploadState(folder=folder))
-        self._warnings.report(f"The logs in {self.location} could not be continued; the rest is in {folder}/.")
+        self._warnings.report(f"The logs in {self.location} {reason}; this run goes on in {folder}/ there.")
 
     def start_over(self) -> None:
         """Replace the local files by the `unmerged` history. The caller then logs its results again."""
@@ -173,6 +176,12 @@ class UploadedDirectory(Directory):
                 uploader.schedule(self, self._period)
         elif monotonic() > self._late_at:
             self._warn_of_delay()
+
+    def claim(self) -> None:
+        if self.has_resumed and not self.local.state.has_claimed:
+            with ignoring(OSError):  # The first round tries again, and reports.
+                self.local.lock.holding(self._store_record)
+            self._rivals_lease_ends = monotonic() + _LEASE_SECONDS
 
     def recover(self) -> None:
         if self.has_resumed:  # Otherwise the files begin anew, and `resume` will compare them with the stored ones.
@@ -271,19 +280,56 @@ class UploadedDirectory(Directory):
         changed = self.local.changed()
         if changed or is_closing or self._sender.has_garbage:
             with ExitStack() as stack:
-                self.local.lock.holding(self._upload, changed, self._sender.copies(changed, stack), is_closing)
+                is_done = self.local.lock.holding(self._upload, self._sender.copies(changed, stack), is_closing)
+            if not is_done:
+                self._upload_changes(is_closing)
 
-    def _upload(self, changed: list[str], copies: dict[str, Snapshot], is_closing: bool) -> None:
-        """The last user to close also finishes the stored files, and removes the local copy."""
+    def _keeps_run(self) -> bool:
+        """Look in storage for another machine. If there is one, give way to it, and go on in a folder of our own."""
+        if self.local.state.folder or not self.local.has_logs:
+            return True
+        if is_lost := resume.is_used_by_another_machine(self._store, self.local):
+            self._divert("are being written by another machine")
+        return not is_lost
+
+    def _store_record(self) -> bool:
+        """Claim the run, by storing the record and nothing else. False if another machine has it."""
+        self.local.take_over(self._store)
+        if is_kept := self._keeps_run():
+            self._sender.send(self, [RECORD_FILE], {}, is_last=False)
+        return is_kept
+
+    def _may_write(self) -> bool:
+        """Of two machines that each store their record and then look, at least one sees the other."""
+        if self.local.has_logs and not self.local.state.has_claimed:
+            if not self._store_record():
+                return False
+            sleep(max(self._rivals_lease_ends - monotonic(), 0))
+        self._checked_at = monotonic()
+        is_kept = self._keeps_run()
+        self.local.state.has_claimed = self.local.has_logs
+        return is_kept
+
+    def _upload(self, copies: dict[str, Snapshot], is_closing: bool) -> bool:
+        """False if the run has been diverted, so that all must be uploaded again.
+
+        The last user to close also finishes the stored files, and removes the local copy.
+        """
         local = self.local
-        if not local.has_owner:  # The local copy has been deleted, or a cleaner has taken its oldest files.
-            if not (changed or local.has_logs):  # A logger's next result fetches it again.
-                self.is_open = self.is_open and not is_closing
-                return
-            if local.has_logs and not resume.continues_stored_run(self._store, local):
-                self._divert()
+        # If the local copy has been deleted, a logger's next result fetches it again.
+        if not (local.has_owner or local.signatures()):
+            self.is_open = self.is_open and not is_closing
+            return True
+        local.take_over(self._store)
+        if not self._may_write():
+            return False
         is_last = is_closing and self._is_closing and not local.has_other_users()
-        self._sender.send(self, changed, copies, is_last)
+        self._sender.send(self, local.changed(), copies, is_last)
+        # After a slow round, another machine may have taken the run over without seeing these rows.
+        if self.is_waited_for and monotonic() - self._checked_at > _LEASE_SECONDS:
+            if not self._keeps_run():
+                return False
+            self._sender.send(self, local.changed(), {}, is_last)  # Any repair; otherwise there is nothing to send.
         if is_closing and self._is_closing:
             is_last = is_last and not local.has_other_users()  # One may have come during the upload.
             if is_last and (changed := local.changed()):
@@ -293,6 +339,7 @@ class UploadedDirectory(Directory):
                 local.remove()
             else:
                 local.leave()
+        return True
 
     @property
     def is_waited_for(self) -> bool:

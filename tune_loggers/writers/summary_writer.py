@@ -18,6 +18,7 @@ from tune_loggers.core.config import Config
 from tune_loggers.core.hparams import HParamColumns, config_cells
 from tune_loggers.core.options import checked_period
 from tune_loggers.core.problems import Problems
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.formats.events import hparams
 from tune_loggers.formats.events.encode import restart_records, tensor_summary
 from tune_loggers.formats.events.scalar_batch import scalar_head
@@ -50,6 +51,7 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         comet_config: tensorboardX's settings for Comet.
         filesystem: The ``pyarrow.fs`` or fsspec file system that ``logdir`` is on.
         upload_every: Seconds between uploads to a bucket.
+        mask_secrets: Whether credentials among the settings of `add_hparams` are written as ``***``.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         *,
         filesystem: Any = None,
         upload_every: float = 10,
+        mask_secrets: bool = True,
     ) -> None:
         self._main = cast("RunWriter", None)  # tensorboardX asks for it in its __init__, and ignores it.
         comet = comet_config or {"disabled": True}
@@ -81,6 +84,7 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
             "write_to_disk": write_to_disk,
             "filesystem": filesystem,
             "upload_every": checked_period(upload_every),
+            "mask_secrets": mask_secrets,
         }
         self._uses_comet = not comet.get("disabled")
         self._prefix = ""
@@ -273,7 +277,8 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
             if Path(name).is_absolute() and Path(name).is_relative_to(own):
                 name = Path(name).relative_to(own).as_posix()
         run = self._run_writer(self._prefix + name)
-        row = self._hparam_columns.fit(config_cells(Config(hparam_dict).plain))
+        config = Config(hparam_dict, Secrets(self._settings["mask_secrets"]))
+        row = self._hparam_columns.fit(config_cells(config.plain))
         run.add_records(hparams.start_record(row) + hparams.end_record(succeeded=True))
         for metric in metrics:
             run.add_summary(metric, global_step)

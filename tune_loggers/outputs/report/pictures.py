@@ -28,7 +28,9 @@ class Pictures:
         names = [score.trial.name for score in _by_priority(ranking) if score.trial.name in runs]
         self._is_every_trial = len(names) <= _MAX_TRIALS
         del names[_MAX_TRIALS:]
-        last_step = None if ranking.reader.file_options["step_key"] else ranking.reader.at  # Events know only the automatic x axis.
+        last_step = (
+            None if ranking.reader.file_options["step_key"] else ranking.reader.at
+        )  # Events know only the automatic x axis.
         room = _BUDGET_BYTES
         for place, name in enumerate(names):
             sample = ImageSample(runs[name], _MAX_TAGS, _MAX_STEPS, last_step)

@@ -63,6 +63,8 @@ def _origin_facts(origin: dict[str, Any]) -> dict[str, str]:
         "command": shlex.join(origin.get("command") or ()),
         **{name: origin.get(name) for name in ("directory", "commit", "branch")},
         "changes": "diff_id" in origin and "The code had uncommitted changes; 'tune-loggers show --diff' prints them.",
+        **{name.replace("_", " "): origin.get(name) for name in ("no_commit", "no_diff")},
+        "left out of the diff": ", ".join(origin.get("left_out") or ()),
         **{name: origin.get(name) for name in ("python", "host")},
     }
     return {name: str(value) for name, value in facts.items() if value}
