@@ -16,7 +16,7 @@ from benchmarks import workloads
 from benchmarks.measure import compare, report, require_same, scalars, scaled
 from benchmarks.startup import PROGRAM, in_fresh_process
 
-RELEASE = "3a27815"
+RELEASE = "380c513"
 
 # Reads a work's name and a directory from each line, and answers with the seconds per result, scalar or step.
 WORKER = """

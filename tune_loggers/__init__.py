@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from tune_loggers.board import TensorBoardServer
     from tune_loggers.core.flatten import Row, to_tf_values
     from tune_loggers.creator import tf2_logger_creator_factory
-    from tune_loggers.formats.tensors.records import Mode
+    from tune_loggers.formats.tensors import Mode
     from tune_loggers.functions import (
         compare_trials,
         describe_trial,
@@ -35,10 +35,9 @@ if TYPE_CHECKING:
     from tune_loggers.integrations.distributed import DistributedWriter
     from tune_loggers.integrations.train import TrainLoggerCallback
     from tune_loggers.integrations.trainable import Trainable, attach
-    from tune_loggers.loggers.base import Logger
+    from tune_loggers.loggers.base import Logger, Run
     from tune_loggers.loggers.csv import CSVLogger
     from tune_loggers.loggers.json import JsonLogger
-    from tune_loggers.loggers.run import Run
     from tune_loggers.loggers.tf2 import TF2Logger
     from tune_loggers.loggers.unified import LOGGERS, UnifiedLogger
     from tune_loggers.reading.tensors import TensorReader
@@ -98,16 +97,15 @@ _MODULES = {
     "integrations.distributed": ["DistributedWriter"],
     "integrations.train": ["TrainLoggerCallback"],
     "integrations.trainable": ["Trainable", "attach"],
-    "loggers.base": ["Logger"],
+    "loggers.base": ["Logger", "Run"],
     "loggers.csv": ["CSVLogger"],
     "loggers.json": ["JsonLogger"],
     "core.flatten": ["Row", "to_tf_values"],
-    "loggers.run": ["Run"],
     "loggers.tf2": ["TF2Logger"],
     "loggers.unified": ["LOGGERS", "UnifiedLogger"],
     "sweep": ["Sweep"],
     "writers.summary_writer": ["SummaryWriter"],
-    "formats.tensors.records": ["Mode"],
+    "formats.tensors": ["Mode"],
     "reading.tensors": ["TensorReader"],
     "writers.tensor_writer": ["TensorWriter"],
 }

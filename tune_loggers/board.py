@@ -18,8 +18,7 @@ from contextlib import closing, suppress
 from typing import IO, TYPE_CHECKING
 
 from tune_loggers.core.values import unused_name
-from tune_loggers.storage.location import printable
-from tune_loggers.storage.paths import StrPath, is_uri, local_path
+from tune_loggers.storage.location import StrPath, is_uri, local_path, printable
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -7,18 +7,17 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from tune_loggers.core.hparams import HParamColumns
+from tune_loggers.core.config import HParamColumns
 from tune_loggers.core.names import is_of_this_run
 from tune_loggers.core.options import OptionKeywords, Options, checked_tags
 from tune_loggers.core.problems import Problems
-from tune_loggers.formats.events.existing import first_hparams
-from tune_loggers.loggers.description import Description, checked_description
-from tune_loggers.loggers.run import LoggerClass, Run
+from tune_loggers.formats.events.event_file import first_hparams
+from tune_loggers.loggers.record_writer import Description, checked_description
+from tune_loggers.loggers.run import LiveRun, LoggerClass
 from tune_loggers.loggers.unified import LOGGERS, UnifiedLogger, checked_loggers, start_logger
-from tune_loggers.storage.destination import checked_destination, open_uploaded
 from tune_loggers.storage.directory import Directory
-from tune_loggers.storage.location import Location
-from tune_loggers.storage.paths import StrPath, is_uri, local_path, safe_name, unique_stamp
+from tune_loggers.storage.location import Location, StrPath, is_uri, local_path, safe_name, unique_stamp
+from tune_loggers.storage.store import checked_destination, open_uploaded
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -132,7 +131,7 @@ class LoggerCreator:
             for earlier in latest:  # of any identifier, since TensorBoard shows them all in one table
                 columns.fit(first_hparams(earlier))
             _latest[self.local_dir] = os.stat(self.local_dir).st_mtime_ns, [*latest, directory.path][-_RUNS_TO_MATCH:]
-        run = Run(directory, config, tags=self._tags, hparam_columns=columns, mask_secrets=options.mask_secrets)
+        run = LiveRun(directory, config, tags=self._tags, hparam_columns=columns, mask_secrets=options.mask_secrets)
         logger = start_logger(run, self._loggers, options)
         run.describe(self._description, latest[::-1])
         return logger

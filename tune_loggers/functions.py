@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tune_loggers.core.options import Globs
     from tune_loggers.outputs.report import Report
     from tune_loggers.reading.search import Paths
-    from tune_loggers.storage.paths import StrPath
+    from tune_loggers.storage.location import StrPath
 
 _Answer = TypeVar("_Answer")
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tune_loggers.core.options import Globs
     from tune_loggers.outputs.report import Report
     from tune_loggers.reading.search import Paths
-    from tune_loggers.storage.paths import StrPath
+    from tune_loggers.storage.location import StrPath
 
 
 class Sweep:
@@ -197,7 +197,7 @@ class Sweep:
             wall_time: Add a ``wall_time`` column: when each row was logged, in seconds since 1970.
         """
         from tune_loggers.outputs.frames import results_frame
-        from tune_loggers.reading.selection import Selection
+        from tune_loggers.reading.reader import Selection
 
         return results_frame(self._reader, Selection(include, exclude, wall_time), wall_time)
 
@@ -251,7 +251,7 @@ class Sweep:
         """
         from tune_loggers.outputs.destination import Output
         from tune_loggers.outputs.frames import lineage_frame
-        from tune_loggers.reading.selection import Selection
+        from tune_loggers.reading.reader import Selection
 
         target = None if output is None else Output(output, None, False, force)
         return lineage_frame(self._ranking, trial, Selection(include, None), target)
@@ -407,7 +407,7 @@ class Sweep:
         """
         from tune_loggers.outputs.destination import Output
         from tune_loggers.outputs.export import export
-        from tune_loggers.reading.selection import Selection
+        from tune_loggers.reading.reader import Selection
 
         target, selection = Output(output, separator, decimal_comma, force), Selection(include, exclude, wall_time)
         export(self._ranking, target, selection, wall_time, varying_config)

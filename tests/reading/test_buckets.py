@@ -5,7 +5,6 @@ from pathlib import Path
 
 import fsspec
 import pandas as pd
-import pyarrow
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from pyarrow import fs
@@ -30,15 +29,14 @@ def in_memory(directory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("loggers", [ALL, [CSVLogger, TF2Logger], [JsonLogger]])
-def test_a_closed_trial_takes_three_requests(loggers, s3, tmp_path):
+def test_a_closed_trial_takes_two_requests_for_each_of_three_files(loggers, s3, tmp_path):
     for number in range(8):
         log(tmp_path / f"t{number}", iterations(*range(1, 1500), note='a, "b"'), {"lr": number}, loggers=loggers)
     uri = upload(s3, tmp_path)
     with s3.recording() as requests:
         frame = read_results(uri)
     pd.testing.assert_frame_equal(frame, read_results(tmp_path))
-    is_told_sizes = int(pyarrow.__version__.partition(".")[0]) >= 15  # An older one asks for each file's size first.
-    assert sum(bool(request.key) for request in requests) <= 8 * (3 if is_told_sizes else 6)
+    assert sum(bool(request.key) for request in requests) <= 8 * 6  # pyarrow asks for each file's size first.
     assert sum(not request.key for request in requests) <= 5
 
 

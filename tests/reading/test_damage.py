@@ -177,7 +177,7 @@ def resave(rows, separator=",", decimal=".", end="\r\n", before="", gap=False, e
         {"separator": ";", "decimal": ","},
         {"separator": ";"},
         {"separator": "\t", "encoding": "utf-16"},
-        {"separator": "\t", "decimal": ",", "encoding": "utf-16-be"},
+        {"separator": "\t", "decimal": ",", "encoding": "utf-16"},
         {"decimal": ","},
         {"encoding": "utf-8-sig", "quoting": csv.QUOTE_ALL},
         {"encoding": "cp1252"},
@@ -263,14 +263,14 @@ def test_text_among_numbers_is_named(tmp_path, warned):
     assert "'(nats)' under 'loss'" in warned()[0]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_resaved_params_file(encoding, tmp_path):
     log(tmp_path, RESULTS[:1])
     (tmp_path / "params.json").write_bytes('{\r\n "name": "é"\r\n}\r\n'.encode(encoding))
     assert list(read_results(tmp_path)["config/name"]) == ["é"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("logger", [JsonLogger, CSVLogger])
 def test_text_that_is_unlike_prose_does_not_mislead_the_decoding(logger, encoding, tmp_path, warned):
     pieces, rng = ["é", "\x1b[32m", "→", "日本", "😀", "µ", "±", "€", "x", "…", "²"], random.Random(0)
@@ -397,3 +397,11 @@ def test_a_csv_that_a_spreadsheet_shortened_needs_no_last_line_end(end, rows, tm
     path.write_bytes(end.join(path.read_text().replace(".0", "").splitlines()).encode())
     assert list(read_results(tmp_path, strict=True)["loss"]) == [*range(1, rows + 1)]
     assert not warned()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(("name", "text"), [("progress.csv", "step,x\n1,2\n"), ("result.json", '{"x": "é"}\n')])
+def test_utf16_without_its_mark_is_refused_by_name(name, text, encoding, tmp_path):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    with pytest.raises(ValueError, match="UTF-16 without a byte-order mark"):
+        read_results(tmp_path)

@@ -19,7 +19,7 @@ from tune_loggers.core.columns import TRIAL, column_of, floats_of, table_of
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.record import FAILED, REPLACED
 from tune_loggers.reading.checkpoints import Checkpoint, existing
-from tune_loggers.reading.statuses import Config
+from tune_loggers.reading.statuses import FlatConfig
 
 _OWN_COLUMNS = {TRIAL, SWEEP, "best", "best_step", "last", "status", "error", "checkpoint", "metric", "pareto"}
 _OWN_COLUMNS |= {"diverged", "stopped_early", "checkpoint_step", "checkpoint_value"}
@@ -32,7 +32,7 @@ class Candidate:
     name: str
     #: The best first.
     members: list[TrialScore]
-    config: Config
+    config: FlatConfig
     sweep: str | None
     #: The columns that come from the metrics.
     figures: dict[str, Any]

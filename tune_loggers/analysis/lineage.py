@@ -28,10 +28,10 @@ from tune_loggers.core.columns import (
 from tune_loggers.core.names import ITERATION, SINCE_RESTORE
 from tune_loggers.core.problems import log
 from tune_loggers.formats.record import CHECKPOINT, CONTINUED, EXPLOITED, RESET, RESTARTED, Entry
+from tune_loggers.reading.axis import config_changes
 from tune_loggers.reading.checkpoints import exploit_rows, resolved, saves
 from tune_loggers.reading.experiment import Experiment, logged_exploits
-from tune_loggers.reading.restarts import config_changes
-from tune_loggers.reading.statuses import Config, config_at
+from tune_loggers.reading.statuses import FlatConfig, config_at
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
 
@@ -298,7 +298,7 @@ class Stage(NamedTuple):
     first_step: int
     last_step: int
     results: int
-    config: Config
+    config: FlatConfig
     #: The metric's last number in it.
     value: float | None
 

@@ -19,7 +19,7 @@ from tune_loggers.core.columns import STEP, TRIAL, column_of, floats_of, numeric
 from tune_loggers.core.names import NOT_PLOTTED
 from tune_loggers.core.problems import log
 from tune_loggers.formats.record import REPLACED
-from tune_loggers.reading.selection import Selection
+from tune_loggers.reading.reader import Selection
 from tune_loggers.reading.statuses import TrialInfo
 
 

@@ -13,14 +13,14 @@ from tune_loggers.analysis.text import counted, escape_controls, figure
 from tune_loggers.core.columns import CONFIG_PREFIX, is_metric
 from tune_loggers.core.names import NOT_PLOTTED, STEP_KEYS
 from tune_loggers.core.options import suggestion
-from tune_loggers.reading.statuses import STATUSES, Config, TrialInfo
+from tune_loggers.reading.statuses import STATUSES, FlatConfig, TrialInfo
 
 _SYNONYMS = {"reward": "return", "rewards": "return", "returns": "return", "acc": "accuracy", "length": "len"}
 _TIMING = re.compile(r"time|perf|throughput|_ms\b|duration")
 _HEADLINES = {"return", "loss", "accuracy", "score", "error"}
 
 
-def label(config: Config, keys: Sequence[str]) -> str:
+def label(config: FlatConfig, keys: Sequence[str]) -> str:
     """
     >>> label({"config/lr": 0.012345678, "config/net": "big"}, ["config/lr", "config/net"])
     'lr=0.0123457, net=big'

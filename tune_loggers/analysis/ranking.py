@@ -22,7 +22,7 @@ from tune_loggers.core.problems import log
 from tune_loggers.formats.record import FAILED, PAUSED, RUNNING
 from tune_loggers.reading.checkpoints import Checkpoint
 from tune_loggers.reading.experiment import PENDING
-from tune_loggers.reading.statuses import Config, TrialInfo
+from tune_loggers.reading.statuses import FlatConfig, TrialInfo
 
 _MAX_LABEL = 120
 
@@ -111,7 +111,7 @@ class Ranking:
     def verdict_among(self, rows: Sequence[Candidate]) -> Verdict:
         return Verdict(rows, self.criterion, self.grouping, self.name_of)
 
-    def values_of(self, row: Candidate) -> Config:
+    def values_of(self, row: Candidate) -> FlatConfig:
         """A row's config, and its sweep where there are several that are kept apart."""
         return row.config | ({SWEEP: row.sweep} if row.sweep else {})
 

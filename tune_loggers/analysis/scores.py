@@ -18,7 +18,7 @@ from tune_loggers.analysis.text import figure
 from tune_loggers.core.columns import MIXED, STEP, floats_of, has_column, may_hold_numbers, value_at, values_of
 from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.checkpoints import Candidates, candidates, exploit_rows, saved_checkpoints
-from tune_loggers.reading.statuses import Config, TrialInfo, config_at, nested
+from tune_loggers.reading.statuses import FlatConfig, TrialInfo, config_at, nested
 from tune_loggers.reading.trial import Trial
 
 Direction = Literal["min", "max"]
@@ -56,7 +56,7 @@ class TrialScore:
     trial: TrialInfo
     curves: dict[str, Curve]
     #: The config at the deciding row.
-    config: Config
+    config: FlatConfig
     #: What the trial is ranked by.
     value: Any = None
     #: The step of the deciding row.

@@ -16,7 +16,7 @@ from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.record import REPLACED
-from tune_loggers.reading.statuses import Config, TrialInfo
+from tune_loggers.reading.statuses import FlatConfig, TrialInfo
 
 #: One config key, or several.
 Keys = str | Iterable[str] | None
@@ -45,7 +45,7 @@ def identity(value: Any) -> Any:
     return repr(value) if isinstance(value, bool) or value != value else (value,)  # noqa: PLR0124
 
 
-def varying_keys(configs: Sequence[Config]) -> list[str]:
+def varying_keys(configs: Sequence[FlatConfig]) -> list[str]:
     keys = dict.fromkeys(key for config in configs for key in config)
     return [key for key in keys if len({identity(config.get(key)) for config in configs}) > 1]
 
@@ -68,8 +68,8 @@ def is_seed(key: str) -> bool:
 class ShownKeys:
     """The config keys that tell trials apart. Sweeps that share under half their keys each get a list of their own."""
 
-    def __init__(self, trials: Sequence[TrialInfo], configs: Sequence[Config]) -> None:
-        by_sweep: dict[str, list[tuple[TrialInfo, Config]]] = defaultdict(list)
+    def __init__(self, trials: Sequence[TrialInfo], configs: Sequence[FlatConfig]) -> None:
+        by_sweep: dict[str, list[tuple[TrialInfo, FlatConfig]]] = defaultdict(list)
         for trial, config in zip(trials, configs, strict=True):
             by_sweep[trial.sweep].append((trial, config))
         used = [keys for pairs in by_sweep.values() if (keys := {key for _, config in pairs for key in config})]
@@ -80,18 +80,18 @@ class ShownKeys:
             self._of_sweep = dict.fromkeys(by_sweep, _differing_keys(list(zip(trials, configs, strict=True))))
         self.all = list(dict.fromkeys(key for keys in self._of_sweep.values() for key in keys))
 
-    def label(self, trial: TrialInfo, config: Config) -> str:
+    def label(self, trial: TrialInfo, config: FlatConfig) -> str:
         return label(config, self._of_sweep.get(trial.sweep, self.all))
 
 
-def _differing_keys(pairs: Sequence[tuple[TrialInfo, Config]]) -> list[str]:
+def _differing_keys(pairs: Sequence[tuple[TrialInfo, FlatConfig]]) -> list[str]:
     """The keys that vary. One that is only missing from trials without results does not count as varying."""
     configs = [config for _, config in pairs]
     whole = set(varying_keys([config for trial, config in pairs if trial.results]))
     return [key for key in varying_keys(configs) if key in whole or _differs_where_known(key, configs)]
 
 
-def _differs_where_known(key: str, configs: Sequence[Config]) -> bool:
+def _differs_where_known(key: str, configs: Sequence[FlatConfig]) -> bool:
     return len({identity(config[key]) for config in configs if key in config}) > 1
 
 
@@ -100,7 +100,7 @@ class Group:
     """Trials whose first configs differ only in the keys that are combined over."""
 
     name: str
-    config: Config
+    config: FlatConfig
     #: Including the failed ones.
     members: list[TrialInfo]
     #: None unless the sweeps are kept apart.
@@ -132,7 +132,7 @@ class Grouping:
         """Equal for the trials of two configs that can be compared as a pair."""
         return tuple(identity(trial.first_config.get(key)) for key in self._seed_keys)
 
-    def parameters(self, trials: Sequence[TrialInfo], configs: Sequence[Config]) -> list[str]:
+    def parameters(self, trials: Sequence[TrialInfo], configs: Sequence[FlatConfig]) -> list[str]:
         """The keys that vary between these trials' configs, less the seeds, whether or not those were named."""
         keys = _differing_keys(list(zip(trials, configs, strict=True)))
         seeds = list(filter(is_seed, keys))
@@ -167,7 +167,7 @@ class Grouping:
         self._check(list(groups.values()), keys)
         return list(groups.values())
 
-    def name(self, trial: TrialInfo, config: Config, names_sweep: bool = True) -> str:
+    def name(self, trial: TrialInfo, config: FlatConfig, names_sweep: bool = True) -> str:
         """A group's name, from one of its trials and the part of its config that is to be shown."""
         name = (self._shown.label(trial, config) or "all trials") + (f" ({trial.part})" if trial.part else "")
         return (
@@ -235,5 +235,5 @@ def _keys(over: Sequence[str], trials: Sequence[TrialInfo]) -> list[str]:
     return list(dict.fromkeys(keys))
 
 
-def _agrees(config: Config, other: Config) -> bool:
+def _agrees(config: FlatConfig, other: FlatConfig) -> bool:
     return all(identity(value) == identity(other.get(key)) for key, value in config.items())

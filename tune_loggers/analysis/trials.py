@@ -20,15 +20,13 @@ from tune_loggers.core.columns import STEP, Wanted, everything, is_metric, nothi
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.reading.checkpoints import CHECKPOINT_COLUMN, Candidates, candidates
-from tune_loggers.reading.description import Goal, goal_in
 from tune_loggers.reading.experiment import flat_config
 from tune_loggers.reading.reader import Reader
 from tune_loggers.reading.search import REQUESTS_AT_ONCE, Paths, as_list
-from tune_loggers.reading.statuses import STATUS_COLUMNS, Statuses, TrialInfo
+from tune_loggers.reading.statuses import STATUS_COLUMNS, Goal, Statuses, TrialInfo, goal_in
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
-from tune_loggers.storage.location import locate
-from tune_loggers.storage.paths import local_path
+from tune_loggers.storage.location import local_path, locate
 
 _MAX_ERRORS_NAMED = 10
 

@@ -17,7 +17,7 @@ from tune_loggers.core.columns import CONFIG_PREFIX, STEP, floats_of, has_column
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.core.secrets import Secrets
-from tune_loggers.reading.statuses import STATUSES, Config, TrialInfo
+from tune_loggers.reading.statuses import STATUSES, FlatConfig, TrialInfo
 from tune_loggers.reading.trial import Trial
 
 Where = str | Iterable[str] | None
@@ -80,7 +80,7 @@ class Filter:
         return all(verdicts)
 
     def _values(
-        self, condition: _Condition, info: TrialInfo, config: Config, trial: Trial | None, score: TrialScore | None
+        self, condition: _Condition, info: TrialInfo, config: FlatConfig, trial: Trial | None, score: TrialScore | None
     ) -> list[Any]:
         key = condition.key
         if key in _OWN_KEYS:
@@ -164,7 +164,7 @@ class _Condition:
         return bool(matched) != (self._sign == "!=")
 
 
-def with_elements(config: Config) -> Config:
+def with_elements(config: FlatConfig) -> FlatConfig:
     """The config with a further key for each element of its short lists. A list is JSON text in a flat config.
 
     >>> with_elements({"config/layers": "[64,32]"})

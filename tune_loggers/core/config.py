@@ -1,14 +1,19 @@
-"""A config as plain data, and a quick way to tell whether another one is the same."""
+"""A config as it is logged: its plain, masked copy, and the cells of its row in TensorBoard's HParams table."""
 
 from __future__ import annotations
 
+import math
 import pickle
+import zlib
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from functools import cached_property
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
+from tune_loggers.core.flatten import Row, flatten, flatten_plain, plain_result
 from tune_loggers.core.json_text import to_json, to_params_json
+from tune_loggers.core.names import CONFIG
 from tune_loggers.core.problems import raise_if_from_signal
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import ADDRESS, Simplifier, describe
@@ -45,6 +50,32 @@ class Config:
     def matches(self, given: Any) -> bool:
         """Whether ``given`` holds the same now. It is read afresh, since a dict may be changed in place."""
         return self._fingerprint is not None and self._fingerprint.matches(given)
+
+
+def flatten_apart_from_config(result: Mapping[Any, Any], last_config: Config | None, secrets: Secrets) -> Row:
+    """Like `flatten`, but the result's config becomes ``row.config``, and credentials are masked.
+
+    The config leaves a None in its place. RLlib repeats hundreds of settings in every result, so they are not walked
+    while they stay the same.
+    """
+    if type(result) is not dict:
+        result = plain_result(result, simplifier := Simplifier())
+        row = flatten_apart_from_config(result, last_config, secrets)
+        row.notes = simplifier.notes + row.notes
+        return row
+    given = result.get(CONFIG)
+    if given is None or not (isinstance(given, (dict, Mapping)) or hasattr(type(given), "to_dict")):
+        row = flatten(result)
+    else:
+        row = flatten({**result, CONFIG: None})
+        is_same = last_config and last_config.matches(given)
+        row.config = last_config if is_same else Config(given, secrets, is_watched=True)
+        if row.config and not is_same:
+            row.notes = row.notes + row.config.notes
+    for leaf in row.shape.other_leaves if secrets.found else row.shape.suspect_leaves:
+        if type(row.others[leaf.slot]) in (str, list):
+            row.others[leaf.slot] = secrets.masked_result(row.others[leaf.slot], leaf.tag)
+    return row
 
 
 def _with_masks(given: Any, unmasked: Any, masked: Any) -> Any:
@@ -105,3 +136,71 @@ class _Pickler(pickle.Pickler):
             self.constants.setdefault(id(value), (len(self.constants), value))
         plain = Simplifier().plain(value)
         return tuple, ([plain.dtype.str, plain.shape, plain.tobytes()] if hasattr(plain, "dtype") else [[plain]],)
+
+
+HParam = bool | float | str
+
+MAX_CELL_CHARS = 200
+AS_TEXT = " (text)"
+
+
+def config_cells(config: dict[str, Any]) -> dict[str, Any]:
+    """A plain config's flat flags, numbers and text. None is left out: it breaks sorting."""
+    cells: dict[str, Any] = {}
+    for key, value in flatten_plain(config).items():
+        if isinstance(value, (bool, float)) or (isinstance(value, int) and abs(value) < 2**1023):
+            cells[key] = value
+        elif value is not None:
+            cells[key] = _text(value)
+    return cells
+
+
+class HParamColumns:
+    """Keeps each column of a sweep to one type, since TensorBoard cannot sort a mixed one.
+
+    A run's row can never be rewritten. So a column that is known to be mixed before its first row
+    is text throughout, and a value that turns up too late for that goes to ``<key> (text)``.
+
+    >>> columns = HParamColumns()
+    >>> columns.fit({"batch": 32}), columns.fit({"batch": "auto"})
+    ({'batch': 32}, {'batch (text)': 'auto'})
+    """
+
+    def __init__(self) -> None:
+        self.written: dict[str, str] = {}
+        self._expected: dict[str, str] = {}
+
+    def expect(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Look ahead at rows that are still to be written."""
+        for cells in rows:
+            for key, value in cells.items():
+                kind = _kind(value)
+                if kind and self._expected.setdefault(key, kind) != kind:
+                    self._expected[key] = "text"
+
+    def fit(self, cells: Mapping[str, Any]) -> dict[str, HParam]:
+        """The row as it should be written."""
+        row: dict[str, HParam] = {}
+        for key, value in cells.items():
+            kind = _kind(value)
+            column = self.written.setdefault(key, self._expected.get(key) or kind or "number")
+            if column == kind:
+                row[key] = value
+            else:
+                row[key if column == "text" else key + AS_TEXT] = str(value)
+        return row
+
+
+def _kind(value: Any) -> str | None:
+    if isinstance(value, (bool, str)):
+        return "flag" if isinstance(value, bool) else "text"
+    return "number" if math.isfinite(value) else None  # NaN and infinity fit no numeric column
+
+
+def _text(value: Any) -> str:
+    if getattr(value, "size", 0) > 1000:
+        value = f"array of shape {value.shape}, checksum {zlib.crc32(value.tobytes()):08x}"
+    text = value if isinstance(value, str) else to_json(value).decode()
+    if len(text) > MAX_CELL_CHARS:  # The checksum keeps different values different.
+        return f"{text[: MAX_CELL_CHARS - 12]}... {zlib.crc32(text.encode()):08x}"
+    return text

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import json
-import math
+import re
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import orjson
-
-if TYPE_CHECKING:
-    from charset_normalizer import CharsetMatch
 
 #: Tells the user about a problem with the file being read.
 Warn = Callable[[str], None]
@@ -18,7 +15,6 @@ Warn = Callable[[str], None]
 #: How much of a file is parsed at a time.
 BLOCK_BYTES = 2**22
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1", "utf_16_le", "utf_16_be"]  # the likeliest first
 _NOT_ASCII = bytes(range(128, 256))
 # With each digit as 0, and all else but the point as a space, an integer that may not fit 64 bits looks like this.
 _DIGITS_ONLY = bytes(
@@ -81,19 +77,15 @@ def from_json(text: bytes) -> Any:
 
 def as_utf8(data: bytes, warn: Warn) -> bytes:
     """The same text in valid UTF-8, without a byte-order mark. It is ``data`` itself if it was that."""
-    if data.isascii() and 0 not in data[:2]:  # as nearly all logs are
+    if re.match(rb"[^\0]\0[^\0]\0|\0[^\0]\0[^\0]", data):
+        raise UnreadableError("it seems to be UTF-16 without a byte-order mark; save it as UTF-8")
+    if data.isascii():  # as nearly all logs are
         return data
-    from charset_normalizer import from_bytes
+    from bs4.dammit import UnicodeDammit
 
     # Without its last bytes, since a file that is being written may end inside a character.
-    possible = from_bytes(data.rstrip(_NOT_ASCII), cp_isolation=_ENCODINGS, threshold=math.inf, steps=1)
-    encoding = min(possible, key=_oddness).encoding  # There is always one: any bytes are Latin-1.
+    encoding = UnicodeDammit(data.rstrip(_NOT_ASCII), user_encodings=["utf-8", "cp1252"]).original_encoding or "utf-8"
     if not encoding.startswith("utf"):
         warn("is not UTF-8, so it is read as Windows-1252; check its accented letters")
     text = data.decode(encoding, "replace").removeprefix("\ufeff").encode()
     return data if text == data else text
-
-
-def _oddness(reading: CharsetMatch) -> tuple[int, int]:
-    """A log starts with a brace or a column's name. The library ranks by likeness to prose, which a log is not."""
-    return sum(not "\0" < character < "\x80" for character in str(reading)[:2]), _ENCODINGS.index(reading.encoding)

@@ -11,15 +11,17 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import orjson
 
-from tune_loggers.core.config import Config
 from tune_loggers.core.json_text import integer_text
 from tune_loggers.core.names import CONFIG, STEP_KEYS
-from tune_loggers.core.secrets import Secrets, suggests_credential
+from tune_loggers.core.secrets import suggests_credential
 from tune_loggers.core.values import MAX_DEPTH, MAX_KEYS, Simplifier, describe, unused_name, valid_text
+
+if TYPE_CHECKING:
+    from tune_loggers.core.config import Config
 
 _Plan = TypeVar("_Plan")
 
@@ -142,7 +144,7 @@ class Row:
         "step_key",
     )
 
-    # A `Run` fills these in, before any logger sees the row.
+    # The run fills these in, before any logger sees the row.
     step: int
     step_key: str
     stated: bool
@@ -227,38 +229,12 @@ def flatten(result: Mapping[Any, Any]) -> Row:
         except _IrregularError:
             pass
     simplifier = Simplifier()
-    row = flatten_plain(_plain_result(result, simplifier))
+    row = flatten_plain(plain_result(result, simplifier))
     row.notes = simplifier.notes + row.notes
     return row
 
 
-def flatten_apart_from_config(result: Mapping[Any, Any], last_config: Config | None, secrets: Secrets) -> Row:
-    """Like `flatten`, but the result's config becomes ``row.config``, and credentials are masked.
-
-    The config leaves a None in its place. RLlib repeats hundreds of settings in every result, so they are not walked
-    while they stay the same.
-    """
-    if type(result) is not dict:
-        result = _plain_result(result, simplifier := Simplifier())
-        row = flatten_apart_from_config(result, last_config, secrets)
-        row.notes = simplifier.notes + row.notes
-        return row
-    given = result.get(CONFIG)
-    if given is None or not (isinstance(given, (dict, Mapping)) or hasattr(type(given), "to_dict")):
-        row = flatten(result)
-    else:
-        row = flatten({**result, CONFIG: None})
-        is_same = last_config and last_config.matches(given)
-        row.config = last_config if is_same else Config(given, secrets, is_watched=True)
-        if row.config and not is_same:
-            row.notes = row.notes + row.config.notes
-    for leaf in row.shape.other_leaves if secrets.found else row.shape.suspect_leaves:
-        if type(row.others[leaf.slot]) in (str, list):
-            row.others[leaf.slot] = secrets.masked_result(row.others[leaf.slot], leaf.tag)
-    return row
-
-
-def _plain_result(result: Any, simplifier: Simplifier) -> dict[str, Any]:
+def plain_result(result: Any, simplifier: Simplifier) -> dict[str, Any]:
     plain = simplifier.plain(result)
     if not isinstance(plain, dict):
         raise TypeError(f"A result must be a mapping, not {type(result).__name__}.")

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from tune_loggers.core import forks
+from tune_loggers.core import processes
 from tune_loggers.core.secrets import Secrets, files_of_diff
 from tune_loggers.core.values import valid_text
 
@@ -53,7 +53,7 @@ def _is_ray_worker() -> bool:
 
 def origin_of_this_process(drivers_launch: dict[str, Any] | None) -> Origin:
     """Gathered once. A Ray worker was not started by the user, so it goes by the launch of its driver."""
-    origin = _origin(forks.pid)
+    origin = _origin(processes.pid)
     origin.begin(drivers_launch if drivers_launch and _is_ray_worker() else None)
     return origin
 

@@ -14,9 +14,8 @@ from tune_loggers.core.names import PARAMS_JSON, PARAMS_PICKLE
 from tune_loggers.core.problems import ignoring
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import MAX_DEPTH, describe
-from tune_loggers.storage import files
 from tune_loggers.storage.append import RetryBuffer
-from tune_loggers.storage.directory import Directory
+from tune_loggers.storage.directory import Directory, sync_file
 
 
 def read_params(directory: Directory) -> Any:
@@ -59,7 +58,7 @@ class ParamsFiles:
 
     def sync(self) -> None:
         for name in self._contents:
-            files.sync(self._directory.file(name))
+            sync_file(self._directory.file(name))
 
     def _pickle(self, config: Any, plain: dict[str, Any]) -> bytes:
         pickled = _pickled(config, self._secrets) or _pickled(self._picklable(config, "config", ()), self._secrets)

@@ -12,8 +12,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from ray.tune import logger as stock
 
-from tune_loggers.core.config import Config
-from tune_loggers.core.hparams import HParamColumns, config_cells
+from tune_loggers.core.config import Config, HParamColumns, config_cells
 from tune_loggers.core.names import ITERATION
 from tune_loggers.core.options import OptionKeywords, Options, checked_tags
 from tune_loggers.core.origin import origin_of_this_process
@@ -22,12 +21,12 @@ from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import Simplifier, valid_text
 from tune_loggers.formats.record import FAILED, FINISHED, INTERRUPTED, PAUSED
 from tune_loggers.integrations import ray_private
-from tune_loggers.integrations.search_space import described_space, inexact_keys
+from tune_loggers.integrations.ray_private import described_space, inexact_keys
 from tune_loggers.integrations.sweep import PendingTrials, lend_files_at_trial_ends
 from tune_loggers.integrations.trial_run import TrialRun
 from tune_loggers.loggers.csv import CSVLogger
-from tune_loggers.loggers.description import Description, checked_description
 from tune_loggers.loggers.json import JsonLogger
+from tune_loggers.loggers.record_writer import Description, checked_description
 from tune_loggers.loggers.run import LoggerClass
 from tune_loggers.loggers.tf2 import TF2Logger
 from tune_loggers.loggers.unified import checked_loggers
@@ -44,7 +43,7 @@ _opened: WeakSet[Any] = WeakSet()
 
 # What `_start_afresh` sets, and a pickle leaves out.
 _LIVE_STATE = {"_runs", "_left_to_duplicate", "_callback_before", "_watched", "_waiting_for_storage"}
-_LIVE_STATE |= {"_pending", "_columns", "_seen", "_checked_options", "_told_to_tune"}
+_LIVE_STATE |= {"_pending", "_columns", "_seen", "_checked_options", "_told_to_tune", "_trials"}
 
 
 class _Callback(stock.LoggerCallback):
@@ -77,6 +76,7 @@ class _Callback(stock.LoggerCallback):
         self._seen: WeakSet[Any] = WeakSet()
         self._checked_options = Options(self._options)
         self._told_to_tune: Description = {}
+        self._trials: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _LIVE_STATE}
@@ -265,23 +265,16 @@ class TF2LoggerCallback(_Callback, stock.TBXLoggerCallback):
 
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
         super().on_step_begin(iteration, trials, **info)
+        self._trials = trials  # Tune adds to this very list.
         if trials and not self._seen:
             self._look_ahead(trials, trials[0])
             if location := ray_private.stored_sweep(trials[0]):
                 command = shlex.join(["tensorboard", "--logdir", str(location)])
-                print(f"tune_loggers writes to storage, not to the directory that Tune names. Run: `{command}`")
+                print(f"tune_loggers writes to storage, not to the directory that Tune names. LiveRun: `{command}`")
 
-    def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self._look_ahead(trials, trial)
-        super().on_trial_start(iteration, trials, trial, **info)
-
-    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self._look_ahead(trials, trial)
-        super().on_trial_complete(iteration, trials, trial, **info)
-
-    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self._look_ahead(trials, trial)
-        super().on_trial_error(iteration, trials, trial, **info)
+    def _open(self, trial: Any) -> TrialRun | None:
+        self._look_ahead(self._trials, trial)
+        return super()._open(trial)
 
     def _look_ahead(self, trials: list[Any], trial: Any) -> None:
         """Learn the columns' types before a trial's row is written: as it starts, or ends without starting."""

@@ -10,14 +10,11 @@ from typing import Any, ClassVar
 from weakref import WeakSet, WeakValueDictionary
 
 from tune_loggers.core.problems import Problems, log
-from tune_loggers.integrations import last_calls
-from tune_loggers.integrations.owner import Address, OwnerTransport, ray_is_usable
-from tune_loggers.storage.destination import checked_destination
-from tune_loggers.storage.location import printable
-from tune_loggers.storage.paths import StrPath
-from tune_loggers.writers.buffer import Buffer
+from tune_loggers.integrations.owner import Address, OwnerTransport, ray_is_usable, send_before_exit
+from tune_loggers.storage.location import StrPath, printable
+from tune_loggers.storage.store import checked_destination
+from tune_loggers.writers.buffer import Buffer, SummaryFiles
 from tune_loggers.writers.remote import Receiver, Router, RouterTransport, Sender, serve
-from tune_loggers.writers.summary_files import SummaryFiles
 from tune_loggers.writers.summary_writer import SummaryWriter
 
 _LINGER_SECONDS = 30  # how long an owner outlives its closed root, for workers that are late
@@ -112,7 +109,7 @@ class DistributedWriter(SummaryWriter):
             super()._release_when_dropped(buffer)
 
     def plugin(self, router: Router, is_writer: bool = False) -> DistributedWriter:
-        """Run over your own message bus instead of Ray. One process must have ``is_writer=True``.
+        """LiveRun over your own message bus instead of Ray. One process must have ``is_writer=True``.
 
         Args:
             router: Has ``is_active``, ``on`` and ``emit``. One that is not active changes nothing.
@@ -211,7 +208,7 @@ class Root(Role):
     def __init__(self, address: Address) -> None:
         self.transport = OwnerTransport(address)
         self.transport.start_owner()
-        super().__init__(Sender(self.transport, is_root=True, on_burst=last_calls.watch))
+        super().__init__(Sender(self.transport, is_root=True, on_burst=send_before_exit))
         # This also keeps the owner alive for the workers if the root is dropped without being closed.
         self._at_exit = partial(Problems().attempt, self.buffer.close)
         atexit.register(self._at_exit)
@@ -232,7 +229,7 @@ class Worker(Role):
     has_owner = True
 
     def __init__(self, address: Address) -> None:
-        super().__init__(Sender(OwnerTransport(address), is_root=False, on_burst=last_calls.watch))
+        super().__init__(Sender(OwnerTransport(address), is_root=False, on_burst=send_before_exit))
 
 
 class BusSender(Role):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -14,10 +14,12 @@ import ray
 from ray import tune
 from ray.tune.callback import CallbackList
 from ray.tune.result import DEFAULT_METRIC
+from ray.tune.search import sample
 from ray.tune.search.sample import Categorical
 
-from tune_loggers.core.errors import error_in_traceback
 from tune_loggers.core.names import DONE
+from tune_loggers.core.values import Simplifier
+from tune_loggers.formats.record import error_in_traceback
 from tune_loggers.storage.location import Location
 
 #: Up to Ray 2.54, a Trainable takes a logger creator and drives the logger itself.
@@ -156,3 +158,56 @@ def _arguments_of_tune_run() -> dict[str, Any]:
 def _callback_list() -> CallbackList | None:
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "setup")
     return next((owner for owner in owners if isinstance(owner, CallbackList)), None)
+
+
+def described_space(config: Any) -> dict[str, Any]:
+    """What is searched, by flat key. ``docs/formats.md`` lists the kinds."""
+    return dict(Simplifier().plain(dict(_searched(config, ""))))
+
+
+def inexact_keys(value: Any, key: str = "") -> Iterator[str]:
+    """The flat keys whose values the logs cannot give back as they were."""
+    if isinstance(value, dict) and list(value) != ["grid_search"] and all(type(name) is str for name in value):
+        for name, item in value.items():
+            yield from inexact_keys(item, f"{key}/{name}" if key else name)
+    elif not _is_plain(value):
+        yield key
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(type(name) is str and _is_plain(item) for name, item in value.items())
+    if isinstance(value, (list, sample.Categorical)):
+        return all(map(_is_plain, value if isinstance(value, list) else value.categories))
+    return value is None or isinstance(value, (str, int, float, sample.Domain))
+
+
+def _searched(value: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    if isinstance(value, dict) and list(value) == ["grid_search"]:
+        yield key, _one_of("grid", value["grid_search"])
+    elif isinstance(value, sample.Categorical):
+        yield key, _one_of("choice", value.categories)
+    elif isinstance(value, sample.Domain):
+        yield key, _range(value)
+    elif isinstance(value, (dict, list, tuple)):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _searched(item, f"{key}/{name}" if key else str(name))
+
+
+def _one_of(kind: str, values: Any) -> dict[str, Any]:
+    is_nested = any(_searched(list(values), "values"))
+    return {"kind": "other"} if is_nested else {"kind": kind, "values": list(values)}
+
+
+def _range(domain: Any) -> dict[str, Any]:
+    sampler: Any = domain.get_sampler()
+    fields = {}
+    if isinstance(sampler, sample.Quantized):
+        sampler, fields = sampler.sampler, {"q": sampler.q}
+    is_log = isinstance(sampler, sample.LogUniform)
+    if not (hasattr(domain, "lower") and (is_log or isinstance(sampler, sample.Uniform))):
+        return {"kind": "other"}
+    bounds = {"low": domain.lower, "high": domain.upper}
+    if isinstance(domain, sample.Integer):
+        return {"kind": "randint", **bounds, **fields, **({"log": True} if is_log else {})}
+    return {"kind": "loguniform" if is_log else "uniform", **bounds, **fields}

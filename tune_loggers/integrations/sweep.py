@@ -15,7 +15,7 @@ from tune_loggers.core.problems import Problems
 from tune_loggers.formats.record import ENDED, FAILED, FINISHED, INTERRUPTED, REPLACED, RecordFile
 from tune_loggers.integrations import ray_private
 from tune_loggers.integrations.trial_run import TrialRun, open_trial_directory
-from tune_loggers.loggers.existing_logs import ExistingLogs
+from tune_loggers.loggers.timeline import ExistingLogs
 from tune_loggers.storage.location import Location
 from tune_loggers.storage.uploaded import UploadedDirectory, store_leftovers
 from tune_loggers.storage.uploader import uploader

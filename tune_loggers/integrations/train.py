@@ -14,20 +14,19 @@ from typing import Any
 
 from ray.train.v2.api.callback import UserCallback
 
-from tune_loggers.core.errors import describe_error
 from tune_loggers.core.names import ITERATION, SINCE_RESTORE, STEP_KEYS, is_ours
 from tune_loggers.core.options import Options
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import Simplifier
-from tune_loggers.formats.record import CHECKPOINT, REPLAYED
+from tune_loggers.formats.record import CHECKPOINT, REPLAYED, describe_error
 from tune_loggers.integrations.train_private import Controller
 from tune_loggers.loggers.base import run_of
-from tune_loggers.loggers.description import Description, checked_description
-from tune_loggers.loggers.run import Run
+from tune_loggers.loggers.record_writer import Description, checked_description
+from tune_loggers.loggers.run import LiveRun
 from tune_loggers.loggers.timeline import Restart
 from tune_loggers.loggers.unified import LOGGERS, start_logger
-from tune_loggers.storage.destination import open_uploaded
 from tune_loggers.storage.location import Location
+from tune_loggers.storage.store import open_uploaded
 
 #: Logs without a run record have here, by run name, the count of reports at that run's last checkpoint.
 _COUNTS_FILE = "train_checkpoints.json"
@@ -110,7 +109,7 @@ class _Fit:
             raise RuntimeError("without a logger creator, this callback works only inside Ray Train")
         options = Options({})
         directory = open_uploaded(self._controller.stored_at, Problems(), options.upload_every, is_ours)
-        return start_logger(Run(directory, config), LOGGERS, options)
+        return start_logger(LiveRun(directory, config), LOGGERS, options)
 
     def _open(self) -> None:
         """Create the logger. If that fails, the next report tries again."""
@@ -141,7 +140,7 @@ class _Fit:
             if run:
                 self._problems.attempt(partial(run.saved, path, reports=self._iteration))
 
-    def _resumed_from(self, run: Run | None, reported: Any) -> tuple[str | None, int]:
+    def _resumed_from(self, run: LiveRun | None, reported: Any) -> tuple[str | None, int]:
         """The checkpoint that an earlier fit of this name left, and its count of reports."""
         controller = self._controller
         if controller and (controller.reports == 1 or controller.latest_checkpoint is None):
@@ -194,7 +193,7 @@ def _bookkeeping(checkpoint: Any) -> dict[str, Any]:
     return {"timestamp": int(time.time()), "checkpoint_dir_name": name}
 
 
-def _path(checkpoint: Any, run: Run | None) -> str:
+def _path(checkpoint: Any, run: LiveRun | None) -> str:
     """A checkpoint's path. It begins with its file system's scheme, unless it is stored beside the logs."""
     path: str = checkpoint.path.rstrip("/")
     is_near = run is not None and run.record.relative(path) != path

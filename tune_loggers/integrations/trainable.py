@@ -14,10 +14,9 @@ from tune_loggers.formats.record import REPLAYED, RESET
 from tune_loggers.integrations import ray_private
 from tune_loggers.integrations.ray_private import RAY_DRIVES_LOGGERS
 from tune_loggers.loggers.base import run_of
-from tune_loggers.loggers.run import Run
+from tune_loggers.loggers.run import LiveRun
 from tune_loggers.loggers.timeline import Restart
-from tune_loggers.storage.location import printable
-from tune_loggers.storage.paths import is_uri
+from tune_loggers.storage.location import is_uri, printable
 
 _Logger = TypeVar("_Logger")
 _Creator = Callable[[Any], Any]
@@ -97,7 +96,7 @@ class _Link:
             self._error = error
             raise
 
-    def _wrap_checkpoint_method(self, name: str, afterwards: Callable[[Run, str], None]) -> None:
+    def _wrap_checkpoint_method(self, name: str, afterwards: Callable[[LiveRun, str], None]) -> None:
         """Have ``afterwards`` learn the path of the checkpoint that this method saves or restores."""
         method = getattr(self._trainable, name, None)
 
@@ -117,11 +116,11 @@ class _Link:
         if method is not None:
             setattr(self._trainable, name, wrapper)
 
-    def _saved(self, run: Run, path: str) -> None:
+    def _saved(self, run: LiveRun, path: str) -> None:
         counted = {key: self._last_result[key] for key in _summed_by_ray(self._last_result)}
         run.saved(path, **({"counters": counted} if counted else {}))
 
-    def _restored(self, run: Run, path: str) -> None:
+    def _restored(self, run: LiveRun, path: str) -> None:
         """``restore(path)`` sets Ray's counters back to 0, although the model goes on. The logs follow the model."""
         self._offsets = {}
         if self._trainable.iteration == 0:

@@ -1,19 +1,32 @@
-"""One Tune trial as a `Run`, which all of our callbacks share."""
+"""One Tune trial as a `LiveRun`, which all of our callbacks share."""
 
 from __future__ import annotations
 
+import copy
 import os
 import posixpath
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
-from tune_loggers.core.hparams import HParamColumns
-from tune_loggers.core.names import DONE, PROGRESS_FILE, RECORD_FILE, RESULT_FILE, is_of_this_run, is_ours
+from tune_loggers.core.config import HParamColumns
+from tune_loggers.core.names import (
+    DONE,
+    ITERATION,
+    PARAMS_JSON,
+    PARAMS_PICKLE,
+    PROGRESS_FILE,
+    RECORD_FILE,
+    RESULT_FILE,
+    is_of_this_run,
+    is_ours,
+)
 from tune_loggers.core.options import Options
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.record import (
@@ -28,10 +41,10 @@ from tune_loggers.formats.record import (
     Record,
 )
 from tune_loggers.integrations import ray_private
-from tune_loggers.integrations.backlog import Backlog
-from tune_loggers.integrations.shared_run import SharedRun
-from tune_loggers.loggers.description import Description
-from tune_loggers.loggers.run import LoggerClass
+from tune_loggers.loggers.csv import CSVLogger
+from tune_loggers.loggers.json import JsonLogger
+from tune_loggers.loggers.record_writer import Description
+from tune_loggers.loggers.run import LiveRun, LoggerClass
 from tune_loggers.loggers.timeline import Restart
 from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.location import Location
@@ -260,3 +273,100 @@ def _is_another_trials(trial_id: str, directory: Path) -> bool:
             if pattern.match(start := stream.read(2**20)):
                 return trial_id.encode() not in start
     return False
+
+
+# Event files are not among them, since a restored trial starts a new one.
+_REWRITTEN_FILES = {CSVLogger: [PROGRESS_FILE], JsonLogger: [RESULT_FILE, PARAMS_JSON, PARAMS_PICKLE]}
+
+
+@dataclass(eq=False)
+class Share:
+    """One callback's part of a trial."""
+
+    loggers: list[Any]
+    #: The callbacks that Tune gives the same result next. This one writes it for them.
+    followers: list[Share] = field(default_factory=list)
+    #: Its own loggers and theirs.
+    all_loggers: list[Any] = field(default_factory=list)
+    #: The result that an earlier callback has just written for this one.
+    written: object = None
+
+
+class SharedRun(LiveRun):
+    """A run to which each of several callbacks brings its own loggers. A ``key`` is a callback's id."""
+
+    def __init__(self, directory: Directory, config: Any, trial: Any, tags: Sequence[str], mask_secrets: bool) -> None:
+        super().__init__(directory, config, trial=trial, tags=tags, mask_secrets=mask_secrets)
+        self.shares: dict[int, Share] = {}
+
+    def join(
+        self, key: int, previous: int, classes: Sequence[LoggerClass], options: Options, columns: HParamColumns
+    ) -> None:
+        """Start a callback's loggers. It follows the ``previous`` callback, if there is one with that key."""
+        self._remove_tunes_copies(classes)
+        self.hparam_columns = columns
+        loggers, leader = self.start(classes, options), self.shares.get(previous)
+        share = self.shares[key] = Share(loggers, all_loggers=loggers.copy())
+        for earlier in self.shares.values():
+            if leader is earlier or leader in earlier.followers:
+                earlier.followers.append(share)
+                earlier.all_loggers += loggers
+        self.open()
+
+    def _remove_tunes_copies(self, classes: Sequence[LoggerClass]) -> None:
+        """Ray's loggers, or an earlier release, may have begun the trial. Tune would sync what they left over ours."""
+        if isinstance(self.directory, UploadedDirectory) and self.directory.has_resumed:
+            for writer, names in _REWRITTEN_FILES.items():
+                if any(isinstance(kind, type) and issubclass(kind, writer) for kind in classes):
+                    for name in names:
+                        Path(self.trial.local_path, name).unlink(missing_ok=True)
+
+    def stop_following(self) -> None:
+        """Have each callback write its own results from now on."""
+        for share in self.shares.values():
+            share.followers, share.all_loggers = [], share.loggers.copy()
+
+    def configure_for(self, key: int, config: Any) -> None:
+        self.configure(config)
+        self.call(self.shares[key].loggers, "update_config", config)
+
+    def add_to_record(self, kind: str, *arguments: Any) -> None:
+        self.locked(self.record.add, kind, *arguments)
+
+
+_MAX_CALLS = 10_000
+
+
+class Backlog:
+    """Stands in for a `SharedRun` while the trial's history cannot be fetched, and keeps each call.
+
+    Joining the files themselves would not do. A CSV's columns, the steps and the record all depend on earlier rows.
+    """
+
+    def __init__(self, run: SharedRun) -> None:
+        self._run = run
+        self._calls: list[Callable[[SharedRun], object]] = []
+        self.first_iteration: Any = None
+
+    def __getattr__(self, method: str) -> Callable[..., None]:
+        def call(*arguments: Any) -> None:
+            self._calls.append(methodcaller(method, *arguments))
+            getattr(self._run, method)(*arguments)
+
+        return call
+
+    def log(self, result: dict[str, Any], loggers: list[Any]) -> None:
+        """The next run has other loggers, so what is kept is the callback that these belong to."""
+        key = next(key for key, share in self._run.shares.items() if share.all_loggers is loggers)
+        with suppress(Exception):  # Its arrays are the caller's. What cannot be copied is kept as it is.
+            result = copy.deepcopy(result)
+        self.first_iteration = self.first_iteration or result.get(ITERATION, 1)
+        self._calls.append(lambda run: run.log(result, run.shares[key].all_loggers))
+        self._run.log(result, loggers)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._calls) > _MAX_CALLS
+
+    def replay(self, run: SharedRun) -> None:
+        run.problems.attempt(*(partial(call, run) for call in self._calls))

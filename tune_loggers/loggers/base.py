@@ -11,17 +11,47 @@ from typing import TYPE_CHECKING, Any
 from tune_loggers.core.flatten import Row
 from tune_loggers.core.options import OptionKeywords, Options
 from tune_loggers.core.problems import Problems
-from tune_loggers.loggers.run import Run, starting
+from tune_loggers.loggers.run import LiveRun, starting
 from tune_loggers.storage.directory import Directory
-from tune_loggers.storage.paths import StrPath, local_path
+from tune_loggers.storage.location import StrPath, local_path
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-# Subclasses are users' code, so the run is kept under a name that none of them will take. Pickles hold both names.
+# Subclasses are users' code, so the run is kept under a name that none of them will take. Stored pickles have both
+# names, so they cannot change.
 _RUN, _OPTIONS = "_tune_loggers_run", "_tune_loggers_seat"
 # The built-in loggers' own attributes begin with two underscores for the same reason. A pickle leaves them out.
 _OPEN_STATE = re.compile(r"_(CSV|Json|TF2|Unified)Logger__")
+
+
+class Run:
+    """What `Logger.on_open` is told of the run that the logger is part of.
+
+    Attributes:
+        tags: The run's tags, a list of text.
+        trial_id: Tune's id of the trial, or None outside Tune.
+    """
+
+    def __init__(self, run: LiveRun) -> None:
+        self._run = run
+        self.tags, self.trial_id = run.tags, run.trial_id
+
+    def options_for(self, logger: Logger) -> Options:
+        """A logger's options, as attributes. Their ``wants(tag)`` applies ``include`` and ``exclude``.
+
+        Args:
+            logger: One of this run's loggers, usually ``self``.
+        """
+        return self._run.options_for(logger)
+
+    def warn(self, message: str) -> None:
+        """Report trouble as the built-in loggers do. Under ``strict=True`` this raises.
+
+        Args:
+            message: The warning. The same text is reported only once.
+        """
+        self._run.problems.report(message)
 
 
 class Logger:
@@ -53,7 +83,7 @@ class Logger:
         run, inherited = starting.get() or (None, Options({}))
         checked = Options({**inherited.keywords(), **options}) if options else inherited
         if run is None or run.directory.path != local_path(logdir):  # A subclass may choose another directory.
-            run = Run(
+            run = LiveRun(
                 Directory(logdir, Problems(checked.strict)), config, trial=trial, mask_secrets=checked.mask_secrets
             )
             run.owner = self
@@ -68,7 +98,7 @@ class Logger:
 
     def _init(self) -> None:
         """Where loggers written for Ray set themselves up. New ones define `on_open`."""
-        self.on_open(vars(self)[_RUN])
+        self.on_open(Run(vars(self)[_RUN]))
 
     def on_open(self, run: Run) -> None:
         """Prepare to log. The attributes ``config``, ``logdir`` and ``trial`` are set.
@@ -134,7 +164,7 @@ class Logger:
             options, is_owner = vars(self).pop(_OPTIONS)
             run.add(self, Options(options), takes_rows=type(self).on_result is Logger.on_result)
             run.owner = self if is_owner else run.owner
-            self._on_unpickled(run)
+            self._on_unpickled(Run(run))
 
     def _on_unpickled(self, run: Run) -> None:
         """The built-in loggers open their files anew."""
@@ -152,13 +182,13 @@ class Logger:
             self.close()
 
 
-def run_of(logger: Any) -> Run | None:
+def run_of(logger: Any) -> LiveRun | None:
     """The run that a `Logger` is part of. Any other object has none."""
-    run: Run | None = getattr(logger, "__dict__", {}).get(_RUN)
+    run: LiveRun | None = getattr(logger, "__dict__", {}).get(_RUN)
     return run
 
 
-def run_owned_by(logger: Any) -> Run | None:
+def run_owned_by(logger: Any) -> LiveRun | None:
     """The run of a logger that stands alone, or that a creator returned."""
     run = run_of(logger)
     return run if run is not None and run.owner is logger else None

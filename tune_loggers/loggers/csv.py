@@ -11,13 +11,11 @@ from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG, CSV_FIELDNAMES, ITERATION, LATE_COLUMN, PROGRESS_FILE
 from tune_loggers.core.options import Globs, TagFilter
 from tune_loggers.core.values import unused_name
-from tune_loggers.formats.axis import AxisRecorder
-from tune_loggers.formats.csv.dialect import TEXT, ColumnKinds
-from tune_loggers.formats.csv.text import text_cell
+from tune_loggers.formats.csv.dialect import TEXT, ColumnKinds, text_cell
 from tune_loggers.formats.csv.writer import CellOrder, CsvFile
 from tune_loggers.formats.record import PARTIAL
-from tune_loggers.loggers.base import Logger
-from tune_loggers.loggers.run import Run
+from tune_loggers.formats.steps import AxisRecorder
+from tune_loggers.loggers.base import Logger, Run
 
 
 @dataclass(slots=True)
@@ -48,18 +46,19 @@ class CSVLogger(Logger):
     """
 
     def on_open(self, run: Run) -> None:
-        self.__run, self.__options = run, run.options_for(self)
+        live = run._run
+        self.__run, self.__options = live, live.options_for(self)
         # Adds an entry to the run record, for what the cells themselves cannot say.
-        self.__record = partial(run.record.add, files=[PROGRESS_FILE])
-        self.__kinds = ColumnKinds(run.existing.dialect, self.__record)
-        logged = run.existing.dialect.logged._replace(text_columns=self.__kinds.current)
-        self.__file = run.directory.lock.holding(CsvFile, run.directory, self.__options.escape_formulas, logged)
-        self.__axis = AxisRecorder(self.__record, run.directory)
+        self.__record = partial(live.record.add, files=[PROGRESS_FILE])
+        self.__kinds = ColumnKinds(live.existing.dialect, self.__record)
+        logged = live.existing.dialect.logged._replace(text_columns=self.__kinds.current)
+        self.__file = live.directory.lock.holding(CsvFile, live.directory, self.__options.escape_formulas, logged)
+        self.__axis = AxisRecorder(self.__record, live.directory)
         self.__fieldnames: tuple[str, ...] = ()
         self.__plans = Plans(self.__plan)
         self.__is_whole = True
-        run.track(self, PROGRESS_FILE, self.__file.count, "escape_formulas", "include", "exclude")
-        run.directory.on_reset.append(self.__record_again)
+        live.track(self, PROGRESS_FILE, self.__file.count, "escape_formulas", "include", "exclude")
+        live.directory.on_reset.append(self.__record_again)
 
     _on_unpickled = on_open
 
@@ -125,7 +124,7 @@ class CSVLogger(Logger):
         if fieldnames is None or (names and names == self.__fieldnames):
             return False
         if not (names and all(names)):
-            self.__run.warn(f"{CSV_FIELDNAMES!r} is ignored: it must be a list of flat keys.")
+            self.__run.problems.report(f"{CSV_FIELDNAMES!r} is ignored: it must be a list of flat keys.")
             return False
         self.__fieldnames = names
         self.__plans.clear()

@@ -12,10 +12,9 @@ from orjson import dumps
 from tune_loggers.core.flatten import Plans, Row, Shape, picker
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG, CSV_FIELDNAMES, RESULT_FILE
-from tune_loggers.formats.axis import AxisRecorder
 from tune_loggers.formats.json.writer import JsonLines
-from tune_loggers.loggers.base import Logger
-from tune_loggers.loggers.run import Run
+from tune_loggers.formats.steps import AxisRecorder
+from tune_loggers.loggers.base import Logger, Run
 
 _SIMPLE = frozenset({str, bool, type(None)})
 
@@ -38,12 +37,13 @@ class JsonLogger(Logger):
     """
 
     def on_open(self, run: Run) -> None:
-        self.__run = run
-        self.__file = run.directory.lock.holding(JsonLines, run.directory, RESULT_FILE)
-        self.__axis = AxisRecorder(partial(run.record.add, files=[RESULT_FILE]), run.directory)
+        live = run._run
+        self.__run = live
+        self.__file = live.directory.lock.holding(JsonLines, live.directory, RESULT_FILE)
+        self.__axis = AxisRecorder(partial(live.record.add, files=[RESULT_FILE]), live.directory)
         self.__templates = Plans(lambda shape: shape.shared(_template))
-        run.track(self, RESULT_FILE, self.__file.count)
-        run.write_params(self.config)
+        live.track(self, RESULT_FILE, self.__file.count)
+        live.write_params(self.config)
 
     _on_unpickled = on_open
 

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tune_loggers.core.flatten import Row
 from tune_loggers.core.json_text import Json, to_json
-from tune_loggers.core.pictures import Picture
-from tune_loggers.core.values import MAX_TEXT_ELEMENTS, SINGLE_TYPES, SMALL_ELEMENTS, count_elements
+from tune_loggers.core.values import MAX_TEXT_ELEMENTS, SINGLE_TYPES, SMALL_ELEMENTS, Picture, count_elements
 from tune_loggers.storage.directory import Directory
 
 if TYPE_CHECKING:
-    from tune_loggers.formats.tensors.writer import ResultArrays
+    from tune_loggers.formats.tensors import ResultArrays
 
 #: With ``arrays="auto"``, a value of more text than this goes to a file.
 _MAX_INLINE_BYTES = 10**6
@@ -94,7 +93,7 @@ class LargeValues:
             return None
 
     def _stored(self, value: Any, tag: str, step: int) -> Any:
-        from tune_loggers.formats.tensors.writer import ResultArrays  # It needs numpy, which plain numbers do not.
+        from tune_loggers.formats.tensors import ResultArrays  # It needs numpy, which plain numbers do not.
 
         self._arrays = self._arrays or ResultArrays(self._directory.path, self._directory.problems)
         return self._arrays.with_references(value, tag, step)

@@ -1,26 +1,30 @@
-"""Write a run's openings, configs, restarts, checkpoints and endings into ``run.jsonl``."""
+"""Write ``run.jsonl``: a run's openings, goal, origin, configs, restarts, checkpoints and endings."""
 
 from __future__ import annotations
 
 import os
 import posixpath
+import zlib
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
 from google_crc32c import extend
 
 from tune_loggers.core.config import Config
 from tune_loggers.core.flatten import Row
-from tune_loggers.core.names import EVENTS, PROGRESS_FILE, RESULT_FILE
-from tune_loggers.core.origin import HOST, Origin
+from tune_loggers.core.names import EVENTS, PROGRESS_FILE, RECORD_FILE, RESULT_FILE
+from tune_loggers.core.origin import HOST, Origin, this_launch
 from tune_loggers.core.problems import ignoring
+from tune_loggers.core.processes import pid_namespace, process_mark
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.formats.record import (
     CHECKPOINT,
     CONFIGURED,
     DESCRIBED,
     ENDED,
+    HOLDS_A_CREDENTIAL,
     OPENED,
     PARTIAL,
     RESTARTED,
@@ -28,12 +32,9 @@ from tune_loggers.formats.record import (
     RecordFile,
     masked_entry,
 )
-from tune_loggers.loggers.description import origin_fields
-from tune_loggers.loggers.existing_logs import ExistingLogs
-from tune_loggers.loggers.timeline import Position, Restart
+from tune_loggers.loggers.timeline import ExistingLogs, Position, Restart
 from tune_loggers.storage.directory import Directory
-from tune_loggers.storage.paths import is_uri
-from tune_loggers.storage.processes import pid_namespace, process_mark
+from tune_loggers.storage.location import is_uri
 
 # A config that changes with every result would make a line of each. Then only result.json has it.
 _MAX_CONFIGS_FROM_RESULTS = 20
@@ -166,3 +167,64 @@ class RecordWriter:
         if not path.startswith(posixpath.dirname(self._stored_at).rstrip("/") + "/"):
             return path
         return posixpath.relpath("/" + path.lstrip("/"), "/" + self._stored_at.lstrip("/"))
+
+
+# By a sweep's path and a diff's id: the directory name of the run whose record holds that diff.
+_diff_holders: dict[tuple[str, str], str] = {}
+
+
+class Description(TypedDict, total=False):
+    """Plain data, since creators and callbacks are pickled with it."""
+
+    metric: Any
+    mode: Any
+    search_space: dict[str, Any]
+    inexact_keys: list[str]
+    #: How the process that made it was started. Without this key, no origin is recorded.
+    launch: dict[str, Any] | None
+
+
+def checked_description(metric: Any, mode: Any, origin: Any, mask_secrets: bool = True) -> Description:
+    """From the arguments of these names."""
+    if metric is not None and not (isinstance(metric, str) and metric):
+        raise ValueError(f"'metric' must be the flat name of a metric, such as 'eval/loss', not {metric!r}.")
+    if mode not in ("min", "max", None):
+        raise ValueError(f"'mode' must be 'min' or 'max', not {mode!r}.")
+    if not isinstance(origin, bool):
+        raise TypeError(f"'origin' must be True or False, not {origin!r}.")
+    description: Description = {"launch": this_launch(mask_secrets)} if origin else {}
+    if metric:
+        description["metric"] = metric
+    if mode:
+        description["mode"] = mode
+    return description
+
+
+def origin_fields(origin: Origin, directory: Directory, earlier: Iterable[Record], secrets: Secrets) -> dict[str, Any]:
+    """A sweep's first run holds the diff, and the others name that run. An ``earlier`` record may know of one."""
+    fields = dict(origin.fields)  # first, since git's thread completes it last
+    diff, with_credentials = secrets.masked_diff(origin.diff or b"")
+    if left_out := origin.left_out | dict.fromkeys(with_credentials, HOLDS_A_CREDENTIAL):
+        fields["left_out"] = left_out
+    if not diff:
+        return fields | {"diff": None if origin.diff is None else ""}
+    sweep, own_name = posixpath.split(directory.stored_at.replace(os.sep, "/"))
+    fields["diff_id"] = diff_id = f"{zlib.crc32(diff):08x}{len(diff):x}"
+    if (sweep, diff_id) not in _diff_holders:
+        known = (entry.get("origin", {}) for record in earlier for entry in record.of_kind(DESCRIBED))
+        _diff_holders[sweep, diff_id] = next((one["diff_in"] for one in known if one.get("diff_id") == diff_id), "")
+    holder = _diff_holders[sweep, diff_id]
+    is_local = directory.stored_at == directory.path
+    if holder and not (is_local and not os.path.exists(os.path.join(sweep, holder, RECORD_FILE))):
+        return fields | {"diff_in": holder}
+    _diff_holders[sweep, diff_id] = fields["diff_in"] = own_name
+    try:
+        return fields | {"diff": diff.decode()}
+    except UnicodeDecodeError:
+        return fields | {"diff": diff.decode("latin-1"), "diff_encoding": "latin-1"}
+
+
+def records_in(directories: Iterable[str]) -> Iterable[Record]:
+    for directory in directories:
+        with suppress(OSError, ValueError), open(os.path.join(directory, RECORD_FILE), "rb") as stream:
+            yield Record(stream.read())

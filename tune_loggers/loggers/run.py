@@ -13,23 +13,29 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from tune_loggers.core import forks
-from tune_loggers.core.config import Config
-from tune_loggers.core.errors import describe_error, traceback_text
-from tune_loggers.core.flatten import Row, flatten_apart_from_config
-from tune_loggers.core.hparams import HParamColumns
+from tune_loggers.core import processes
+from tune_loggers.core.config import Config, HParamColumns, flatten_apart_from_config
+from tune_loggers.core.flatten import Row
 from tune_loggers.core.options import Options
 from tune_loggers.core.origin import origin_of_this_process
 from tune_loggers.core.problems import is_from_signal, raise_if_from_signal
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import describe
 from tune_loggers.formats.params import ParamsFiles
-from tune_loggers.formats.record import CONTINUED, FAILED, FINISHED, INTERRUPTED, PARTIAL, PAUSED, UNKNOWN
-from tune_loggers.loggers.description import Description, records_in
-from tune_loggers.loggers.existing_logs import ExistingLogs
+from tune_loggers.formats.record import (
+    CONTINUED,
+    FAILED,
+    FINISHED,
+    INTERRUPTED,
+    PARTIAL,
+    PAUSED,
+    UNKNOWN,
+    describe_error,
+    traceback_text,
+)
 from tune_loggers.loggers.large_values import LargeValues
-from tune_loggers.loggers.record_writer import RecordWriter
-from tune_loggers.loggers.timeline import Position, Restart, assign_step
+from tune_loggers.loggers.record_writer import Description, RecordWriter, records_in
+from tune_loggers.loggers.timeline import ExistingLogs, Position, Restart, assign_step
 from tune_loggers.storage.directory import Directory
 
 LoggerClass = Callable[..., Any]
@@ -38,7 +44,7 @@ _Failures = list[tuple[str, Exception | None]]
 
 #: While a run constructs loggers: that run, and their options. A logger's class may take only ``(config,
 #: logdir, trial)``, or be wrapped in a function, so neither can be passed as an argument.
-starting: ContextVar[tuple[Run, Options] | None] = ContextVar("starting", default=None)
+starting: ContextVar[tuple[LiveRun, Options] | None] = ContextVar("starting", default=None)
 
 
 @dataclass(slots=True, eq=False)
@@ -74,19 +80,59 @@ def _in_groups(members: list[_Member]) -> list[_Group]:
     return list(map(_Group, by_position.values()))
 
 
-#: Some loggers, then those of them that take rows, and those that take the result as it is.
-_SortedLoggers = tuple[list[Any], list[_Member], list[Any]]
+class _RunLock:
+    """Has threads and processes change a run's files one at a time, and lets a signal handler log at any moment.
 
-
-class Run:
-    """One run: its directory, config, x axis, restarts, status and loggers. `Logger.on_open` is given it.
-
-    Only `options_for`, `warn` and these attributes are public.
-
-    Attributes:
-        tags: The run's tags, a list of text.
-        trial_id: Tune's id of the trial, or None outside Tune.
+    A handler runs in the thread that holds the lock, in the middle of its call. So the handler's result is queued
+    until that call ends. Its ``flush`` or ``close`` cannot wait, since the process may exit next, so that writes the
+    queue at once. The writers then forget what they knew of their files, and the interrupted call scans them again.
     """
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._busy_in: int | None = None  # a process id, so that a forked child is not busy
+        self._queue: deque[Callable[[], object]] = deque()
+        #: Set if a handler has changed the files under an interrupted call.
+        self.must_rescan = False
+
+    def call(self, action: Callable[..., object], *arguments: Any) -> None:
+        self._directory.lock.holding(self._call, action, arguments, False)
+
+    def call_or_queue(self, action: Callable[..., object], *arguments: Any) -> None:
+        self._directory.lock.holding(self._call, action, arguments, True)
+
+    def _call(self, action: Callable[..., object], arguments: tuple[Any, ...], may_queue: bool) -> None:
+        if self._busy_in == processes.pid:
+            return self._queue.append(partial(action, *arguments)) if may_queue else self._interrupt(action, arguments)
+        try:
+            self._busy_in = processes.pid
+            action(*arguments)
+            self._busy_in = None
+        except BaseException as error:
+            self._busy_in = None
+            # An interrupt may have cut a write short, so scan the files again. A failed system call has not.
+            self.must_rescan |= getattr(error, "errno", None) is None or is_from_signal(error)
+            raise
+        finally:
+            if self.must_rescan:
+                self.must_rescan = False
+                self._directory.reset()
+            while self._queue:
+                self._call(self._queue.popleft(), (), True)
+
+    def _interrupt(self, action: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+        if self._queue:
+            self.must_rescan = True
+            self._directory.reset()
+        while self._queue:
+            self._queue.popleft()()
+        action(*arguments)
+        if self.must_rescan:
+            self._directory.reset()
+
+
+class LiveRun:
+    """One run that is being logged: its directory, config, x axis, restarts, status and loggers."""
 
     def __init__(
         self,
@@ -127,13 +173,16 @@ class Run:
         self._config_in_results: Config | None = None
         self._loggers: list[Any] = []
         self._members: dict[int, _Member] = {}  # by the logger's id, since a logger need not be hashable
-        self._sorted_loggers: _SortedLoggers = [], [], []
         self._grouped: list[_Member] = []
         self._groups: list[_Group] = []
         self._first_positions: dict[str | None, Position] = {}  # by step key
-        self._busy_in: int | None = None  # the process's id during `locked`, so that a forked child is not busy
-        self._queued: deque[tuple[Result, list[_Member]]] = deque()
-        self._was_reentered = False
+        self._lock = _RunLock(directory)
+        #: Calls anything that changes the run's files, with the given arguments.
+        self.locked = self._lock.call
+        #: The loggers of the last result; those of them that take rows; and the others.
+        self._loggers_given: list[Any] = []
+        self._row_takers: list[_Member] = []
+        self._result_takers: list[Any] = []
         directory.on_reset.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -141,58 +190,23 @@ class Run:
         return _unopened, (self.directory, self.given_config, self.tags, self.secrets.enabled)
 
     def options_for(self, logger: Any) -> Options:
-        """A logger's options, as attributes. Their ``wants(tag)`` applies ``include`` and ``exclude``.
-
-        Args:
-            logger: One of this run's loggers, usually ``self``.
-        """
         return self._members[id(logger)].options
-
-    def warn(self, message: str) -> None:
-        """Report trouble as the built-in loggers do. Under ``strict=True`` this raises.
-
-        Args:
-            message: The warning. The same text is reported only once.
-        """
-        self.problems.report(message)
 
     # The path of a result
 
     def log(self, result: Result, loggers: list[Any]) -> None:
-        """Hand a result to these loggers, flattened once for those that take rows."""
-        known, members, others = self._sorted_loggers
-        if loggers != known:  # The list is the user's to change.
-            _, members, others = self._sorted_loggers = self._sort(loggers)
-        if others:  # The rows come first, before any other logger can change the result.
-            calls = [partial(logger.on_result, result) for logger in others]
-            self.problems.attempt(partial(self._log_rows, result, members), *calls, self.directory.written)
-        else:
-            self._log_rows(result, members)
-
-    def _sort(self, loggers: list[Any]) -> _SortedLoggers:
-        members, others = [], []
-        for logger in loggers:
-            member = self._members.get(id(logger))
-            if member and member.takes_rows and "on_result" not in vars(logger):
-                members.append(member)
-            else:
-                others.append(logger)
-        return list(loggers), members, others
-
-    def log_row(self, result: Result, logger: Any) -> None:
-        """Flatten a result for one logger alone."""
-        member = self._members[id(logger)]
-        self._log_rows(result, [member])
-        if member.takes_rows and member.file and logger is not self.owner:  # A user's wrapper decides what it gets.
-            member.takes_rows = False
-            self.locked(self.record.add, PARTIAL, [member.file])
-
-    def _log_rows(self, result: Result, members: list[_Member]) -> None:
+        """Hand a result to these loggers: first as a row to those that take rows, then as it is to the others."""
+        if loggers != self._loggers_given:  # The list is the user's to change.
+            self._sort(loggers)
         if self.is_closed:
             self.directory.reopen()
-        self.directory.lock.holding(self._guarded, None, (result, members))
+        if not self._result_takers:
+            return self._lock.call_or_queue(self._write_row, result, self._row_takers)
+        rows = partial(self._lock.call_or_queue, self._write_row, result, self._row_takers)
+        others = [partial(logger.on_result, result) for logger in self._result_takers]
+        self.problems.attempt(rows, *others, self.directory.written)
 
-    def _write(self, result: Result, members: list[_Member]) -> None:
+    def _write_row(self, result: Result, members: list[_Member]) -> None:
         if self.is_closed:  # It goes on where it stopped.
             self._open_again()
             if self.position.restart is self._restart:
@@ -200,7 +214,7 @@ class Run:
         if members != self._grouped:
             self._groups, self._grouped = _in_groups(members), members
         failures: _Failures = []  # They are reported last, since under strict=True that raises.
-        for group in self._groups:
+        for group in self._groups:  # There is one, unless the loggers have different step keys.
             if (row := self._row_for(group, result, failures)) is None:
                 return
             for logger in group.loggers:
@@ -209,15 +223,7 @@ class Run:
                 except Exception as error:
                     raise_if_from_signal(error)
                     failures.append((f"{type(logger).__name__} could not log a result", error))
-        if self.is_closed and self._status:  # A signal handler closed the run, and counted it without this result.
-            self.record.ended(*self._status, self.position, True)
-        if self.directory.was_deleted:
-            self._open_again()
-            self._params.write_again()
-        elif self._params.retries.held:
-            self._params.retries.retry()
-        if self.record.pending_origin:
-            self.record.complete_origin()
+        self._update_own_files()
         self.directory.written()
         for failure in failures:
             self.problems.report(*failure)
@@ -259,47 +265,33 @@ class Run:
         finally:
             self._late_step = None
 
-    # The lock, and the rule for signal handlers
+    def _update_own_files(self) -> None:
+        """Bring the record and the params files up to date after a result. Mostly there is nothing to do."""
+        if self.is_closed and self._status:  # A signal handler closed the run, and counted it without this result.
+            self.record.ended(*self._status, self.position, True)
+        if self.directory.was_deleted:
+            self._open_again()
+            self._params.write_again()
+        elif self._params.retries.held:
+            self._params.retries.retry()
+        if self.record.pending_origin:
+            self.record.complete_origin()
 
-    def locked(self, action: Callable[..., object], *arguments: Any) -> None:
-        """Call something that changes the run's files. Threads and processes take turns in here."""
-        self.directory.lock.holding(self._guarded, action, arguments)
+    def _sort(self, loggers: list[Any]) -> None:
+        members = [self._members.get(id(logger)) for logger in loggers]
+        takers = [one for one in members if one and one.takes_rows and "on_result" not in vars(one.logger)]
+        self._result_takers = [logger for logger, one in zip(loggers, members, strict=True) if one not in takers]
+        self._row_takers, self._loggers_given = takers, list(loggers)
 
-    def _guarded(self, action: Callable[..., object] | None, arguments: tuple[Any, ...]) -> None:
-        """With the lock held, call ``action``, or write a result if it is None.
-
-        If the run is busy all the same, a signal handler has interrupted it. The handler's result then waits
-        for the interrupted call to end. Its ``flush`` or ``close`` cannot wait, so that writes the result at once.
-        """
-        if self._busy_in != forks.pid:
-            try:
-                self._busy_in = forks.pid
-                (action or self._write)(*arguments)
-                self._busy_in = None
-            except BaseException as error:
-                self._busy_in = None
-                # An interrupt may have cut a write short, so scan the files again. A failed system call has not.
-                if getattr(error, "errno", None) is None or is_from_signal(error):
-                    self.directory.reset()
-                raise
-            finally:
-                if self._was_reentered:
-                    self._was_reentered = False
-                    self.directory.reset()
-                while self._queued:
-                    self._guarded(None, self._queued.popleft())
-        elif action is None:
-            self._queued.append(arguments)
-        else:
-            if self._queued:
-                self._was_reentered = True
-                self.directory.reset()
-            while self._queued:
-                self._write(*self._queued.popleft())
-            action(*arguments)
-            if self._was_reentered or self.is_closed:  # The interrupted call must read the files again.
-                self._was_reentered = True
-                self.directory.reset()
+    def log_row(self, result: Result, logger: Any) -> None:
+        """Like `log`, for a logger whose own ``on_result`` was called: one that stands alone, or that a user wraps."""
+        member = self._members[id(logger)]
+        if self.is_closed:
+            self.directory.reopen()
+        self._lock.call_or_queue(self._write_row, result, [member])
+        if member.takes_rows and member.file and logger is not self.owner:  # A user's wrapper decides what it gets.
+            member.takes_rows = False
+            self.locked(self.record.add, PARTIAL, [member.file])
 
     # Loggers join
 
@@ -463,6 +455,7 @@ class Run:
 
     def _close(self) -> None:
         was_open, self._is_open, self.is_closed = self._is_open, False, True
+        self._lock.must_rescan = True  # This may be a signal handler, in the middle of a result.
         if was_open and self._status:
             if self.record.pending_origin:
                 self.record.pending_origin.wait_to_close()
@@ -473,8 +466,8 @@ class Run:
         self._params.retries.close()
 
 
-def _unopened(directory: Directory, config: Any, tags: list[str], mask_secrets: bool = True) -> Run:
+def _unopened(directory: Directory, config: Any, tags: list[str], mask_secrets: bool = True) -> LiveRun:
     """Pickled loggers name this function and its arguments."""
-    run = Run(directory, config, tags=tags, mask_secrets=mask_secrets)
+    run = LiveRun(directory, config, tags=tags, mask_secrets=mask_secrets)
     run.is_closed = True  # so that its first result opens it
     return run

@@ -7,8 +7,8 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tune_loggers.core.config import config_cells
 from tune_loggers.core.flatten import Row
-from tune_loggers.core.hparams import config_cells
 from tune_loggers.core.names import CONFIG, EVENTS
 from tune_loggers.core.problems import ignoring
 from tune_loggers.formats.events import hparams
@@ -19,12 +19,10 @@ from tune_loggers.formats.events.encode import (
     restart_records,
     summary_record,
 )
-from tune_loggers.formats.events.event_file import EventFile, FirstFiles, event_files, stamps
-from tune_loggers.formats.events.existing import ExistingEvents
+from tune_loggers.formats.events.event_file import EventFile, ExistingEvents, FirstFiles, event_files, stamps
 from tune_loggers.formats.events.summaries import Summaries
 from tune_loggers.formats.record import CONTINUED, FAILED, FINISHED, REPLAYED
-from tune_loggers.loggers.base import Logger
-from tune_loggers.loggers.run import Run
+from tune_loggers.loggers.base import Logger, Run
 from tune_loggers.storage.append import RetryBuffer
 
 if TYPE_CHECKING:
@@ -44,22 +42,23 @@ class TF2Logger(Logger):
     """
 
     def on_open(self, run: Run) -> None:
-        self.__run, self.__options, path = run, run.options_for(self), run.directory.path
-        run.write_params(self.config)
-        self.__existing = existing = run.existing.events
+        live = run._run
+        self.__run, self.__options, path = live, live.options_for(self), live.directory.path
+        live.write_params(self.config)
+        self.__existing = existing = live.existing.events
         taken = stamps(path)  # If deleted here, they live on in storage, so their names stay taken.
         self.__first_files = FirstFiles(path, before=min(taken.values(), default=int(time.time())))
         self.__file = self.__open_file(after=max(taken, default=""))
-        self.__retries: RetryBuffer[bytes] = RetryBuffer(f"the event file in {path}", self.__file.write, run.problems)
-        self.__summaries = Summaries(self.__options, run.problems, existing.plugins)
+        self.__retries: RetryBuffer[bytes] = RetryBuffer(f"the event file in {path}", self.__file.write, live.problems)
+        self.__summaries = Summaries(self.__options, live.problems, existing.plugins)
         self.__rows = existing.rows
         self.__files_counted = set(event_files(path))
         self.__first_step: int | None = None
         self.__last_step = existing.step
         self.__unmarked_restart: str | None = None
         self.__start_record = b""
-        run.locked(self.__begin)
-        run.track(self, EVENTS, self.__count, "prefix", "include", "exclude")
+        live.locked(self.__begin)
+        live.track(self, EVENTS, self.__count, "prefix", "include", "exclude")
 
     _on_unpickled = on_open
 

@@ -1,17 +1,41 @@
-"""Where each result stands in its run: its step, and whether and why the run has restarted.
+"""Where a run stands: the last result that its directory holds, each new result's step, and whether it has restarted.
 
 This is the only place that decides. The loggers read the decision from the row, and readers from the record.
 """
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from tune_loggers.core.config import Config
 from tune_loggers.core.flatten import Row
-from tune_loggers.core.names import DONE, ITERATION, SINCE_RESTORE
-from tune_loggers.core.steps import as_step, next_step
-from tune_loggers.formats.record import CONTINUED, REPLAYED, RESET
+from tune_loggers.core.names import (
+    DONE,
+    EVENTS,
+    ITERATION,
+    PROGRESS_FILE,
+    RAY_PREFIX,
+    RECORD_FILE,
+    RESULT_FILE,
+    SINCE_RESTORE,
+    STEP_KEYS,
+)
+from tune_loggers.core.origin import HOST
+from tune_loggers.core.problems import ignoring
+from tune_loggers.core.processes import process_mark
+from tune_loggers.core.secrets import Secrets
+from tune_loggers.formats.csv import writer as csv_table
+from tune_loggers.formats.csv.dialect import Dialect
+from tune_loggers.formats.json import writer as json_lines
+from tune_loggers.formats.params import read_params
+from tune_loggers.formats.record import AXIS, CONFIGURED, CONTINUED, ENDED, OPENED, REPLAYED, RESET, Record
+from tune_loggers.formats.steps import as_step, next_step, steps_after
+from tune_loggers.storage.directory import Directory
+from tune_loggers.storage.pieces import join_in_place
 
 
 class Restart:
@@ -87,3 +111,99 @@ def _cause(before: Position, row: Row, config: Config, announced: str | None, si
     if announced is None and before.config and before.config is not config and not config.is_like(before.config):
         return RESET if repeats or ahead > 1 else CONTINUED
     return REPLAYED if repeats else CONTINUED
+
+
+if TYPE_CHECKING:
+    from tune_loggers.formats.events.event_file import ExistingEvents
+
+
+class ExistingLogs:
+    """Read once, under the directory's lock, before any logger changes a file. What is unreadable counts as absent."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._path = directory.path
+        with ignoring(OSError):
+            join_in_place(self._path)
+        names = os.listdir(self._path) if os.path.isdir(self._path) else []
+        self.record = Record()
+        with ignoring(OSError, ValueError), open(directory.file(RECORD_FILE), "rb") as stream:
+            self.record = Record(stream.read())
+        self.dialect = Dialect(self.record)
+        self.params = read_params(directory)
+        #: How many results each file holds.
+        self.rows = {RESULT_FILE: 0, PROGRESS_FILE: 0, EVENTS: 0}
+        self._last_results: dict[str, Mapping[str, Any]] = {}
+        with ignoring(OSError):
+            self.rows[RESULT_FILE], self._last_results[RESULT_FILE] = json_lines.extent(directory.file(RESULT_FILE))
+        if PROGRESS_FILE in names:
+            with ignoring(OSError):
+                found = csv_table.extent(self._path, self.dialect.logged)
+                self.rows[PROGRESS_FILE], self._last_results[PROGRESS_FILE] = found
+        self.has_events = any("tfevents" in name for name in names)
+        if self.has_events:
+            self.rows[EVENTS] = self.events.rows
+
+    @cached_property
+    def events(self) -> ExistingEvents:
+        # It loads protobuf, which a CSV alone does not need.
+        from tune_loggers.formats.events.event_file import ExistingEvents
+
+        return ExistingEvents(self._path)
+
+    @property
+    def config(self) -> Any:
+        """The config of the last result, as plain data, or None."""
+        configs = [entry["config"] for entry in self.record.of_kind(OPENED, CONFIGURED) if "config" in entry]
+        return configs[-1] if configs else self.params
+
+    def has_live_writer(self) -> bool:
+        """Whether another process on this machine is logging here now."""
+        return any(map(_is_alive_elsewhere, self.record.open_writers()))
+
+    def last_position(self, step_key: str | None, prefix: str, secrets: Secrets) -> Position:
+        """Where a logger with these options goes on from."""
+        last = self._last_step(step_key, prefix)
+        if last is None:
+            return Position()
+        return Position(True, *last, config=None if self.config is None else Config(self.config, secrets))
+
+    def _last_step(self, step_key: str | None, prefix: str) -> tuple[str, int, int | None] | None:
+        """The step key, step and iteration of the last result, if there is one."""
+        ended = self.record.last(OPENED, ENDED)
+        if ended.get("step") is not None and all(self.rows.get(file) == row for file, row in ended["rows"].items()):
+            return ended.get("step_key") or "", ended["step"], ended.get("iteration")
+        for earlier in reversed([{}, *(entry["rows"] for entry in self.record.of_kind(OPENED))]):
+            grown = [file for file, rows in self.rows.items() if rows > earlier.get(file, 0)]
+            if (EVENTS in grown or not earlier) and self.has_events and self.events.step is not None:
+                return self._last_step_in_events(
+                    step_key, prefix, self._last_results.get(grown[0], {}) if grown else {}
+                )
+            if grown:
+                return self._last_step_in_text(grown[0], step_key)
+        return None
+
+    def _last_step_in_events(
+        self, step_key: str | None, prefix: str, last_result: Mapping[str, Any]
+    ) -> tuple[str, int, int | None]:
+        """Event files of other writers say neither their step key nor their iteration."""
+        events = self.events
+        plotted = {tag.removeprefix(f"{prefix}/").removeprefix(RAY_PREFIX) for tag in events.plugins}
+        known = [key for key in STEP_KEYS if key in plotted or key in last_result]
+        iteration = events.position.iteration
+        key = step_key or events.position.step_key or next(iter(known), "")
+        return key, events.step or 0, as_step(last_result.get(ITERATION)) if iteration is None else iteration
+
+    def _last_step_in_text(self, file: str, step_key: str | None) -> tuple[str, int, int | None]:
+        result, last_row = self._last_results[file], self.rows[file] - 1
+        iteration = as_step(result.get(ITERATION))
+        for row, entry in self.record.about(file, AXIS)[-1:]:
+            if entry.get("iteration") is not None:
+                iteration = entry["iteration"] + last_row - row
+            return entry["key"] or "", steps_after(entry, [last_row - row], [result.get(entry["key"])])[0], iteration
+        stated = ((key, as_step(result.get(key))) for key in ([step_key] if step_key else STEP_KEYS))
+        return next(((key, step, iteration) for key, step in stated if step is not None), ("", last_row + 1, None))
+
+
+def _is_alive_elsewhere(writer: Any) -> bool:
+    pid = writer.get("pid") if isinstance(writer, dict) and writer.get("host") == HOST else None
+    return type(pid) is int and pid != os.getpid() and process_mark(pid) == writer.get("started", "")

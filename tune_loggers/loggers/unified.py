@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tune_loggers.core.options import OptionKeywords, Options
-from tune_loggers.loggers.base import Logger
+from tune_loggers.loggers.base import Logger, Run
 from tune_loggers.loggers.csv import CSVLogger
-from tune_loggers.loggers.run import LoggerClass, Run
+from tune_loggers.loggers.run import LiveRun, LoggerClass
 from tune_loggers.loggers.tf2 import TF2Logger
-from tune_loggers.storage.paths import StrPath
+from tune_loggers.storage.location import StrPath
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -49,13 +49,14 @@ class UnifiedLogger(Logger):
         super().__init__(config, logdir, trial, **options)
 
     def on_open(self, run: Run) -> None:
-        self.__run = run
-        if self.config is not run.given_config:  # A subclass has replaced it.
-            run.configure(self.config)
-        self.loggers: list[Any] = run.start(self.__classes, run.options_for(self))
+        live = run._run
+        self.__run = live
+        if self.config is not live.given_config:  # A subclass has replaced it.
+            live.configure(self.config)
+        self.loggers: list[Any] = live.start(self.__classes, live.options_for(self))
 
     def _on_unpickled(self, run: Run) -> None:
-        self.__run = run
+        self.__run = run._run
 
     @property
     def writer(self) -> Any:
@@ -85,7 +86,7 @@ class UnifiedLogger(Logger):
             self.__run.call(self.loggers, "close")
 
 
-def start_logger(run: Run, loggers: Iterable[LoggerClass], options: Options) -> UnifiedLogger:
+def start_logger(run: LiveRun, loggers: Iterable[LoggerClass], options: Options) -> UnifiedLogger:
     """Open a prepared run, with a logger that owns it."""
     with run.admitting(options):
         logger = run.owner = UnifiedLogger(run.given_config, run.directory.path, run.trial, loggers)

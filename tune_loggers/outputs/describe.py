@@ -17,9 +17,8 @@ from tune_loggers.core.columns import STEP, everything, has_column, numeric_metr
 from tune_loggers.core.problems import log
 from tune_loggers.formats.record import ENDED, HOLDS_A_CREDENTIAL, RESTARTED
 from tune_loggers.reading.checkpoints import Candidates, existing, saved_checkpoints
-from tune_loggers.reading.description import ORIGIN_FIELDS, diff_of, goal_in, origins_in, search_space_in
 from tune_loggers.reading.experiment import last_failure
-from tune_loggers.reading.statuses import TrialInfo
+from tune_loggers.reading.statuses import ORIGIN_FIELDS, TrialInfo, diff_of, goal_in, origins_in, search_space_in
 from tune_loggers.reading.trial import Trial
 
 if TYPE_CHECKING:

@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 
 from tune_loggers.analysis.text import escape_controls
 from tune_loggers.core.columns import MIXED, values_of
-from tune_loggers.formats.csv.text import text_cell
+from tune_loggers.formats.csv.dialect import text_cell
 from tune_loggers.outputs.workbook import Front, filled_columns, write_workbook
-from tune_loggers.storage import files
-from tune_loggers.storage.paths import StrPath, is_uri
+from tune_loggers.storage.directory import replacing
+from tune_loggers.storage.location import StrPath, is_uri
 
 _ROW_GROUP_BYTES = 64 * 2**20
 
@@ -48,7 +48,7 @@ class OutputFile:
     def writing(self) -> Iterator[str]:
         """A temporary path that becomes the file if all goes well."""
         temporary = os.path.join(self.folder, f".{os.urandom(4).hex()}.tmp")
-        with files.replacing(self.path, temporary, durable=True):
+        with replacing(self.path, temporary, durable=True):
             yield temporary
             self._check_free()
 

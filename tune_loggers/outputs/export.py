@@ -18,9 +18,8 @@ from tune_loggers.core.columns import STEP, TRIAL, Union, concatenate, is_config
 from tune_loggers.core.problems import log
 from tune_loggers.outputs.destination import Output
 from tune_loggers.outputs.workbook import Chart, Front
-from tune_loggers.reading.reader import with_progress
-from tune_loggers.reading.selection import Selection
-from tune_loggers.reading.statuses import Config, TrialInfo, config_at
+from tune_loggers.reading.reader import Selection, with_progress
+from tune_loggers.reading.statuses import FlatConfig, TrialInfo, config_at
 
 _MAX_CHART_SERIES = 20
 _CELLS_PER_BATCH = 1_000_000
@@ -75,7 +74,7 @@ class Spool:
         self.file = file
         self.notes_config = notes_config
         #: With ``notes_config``: each table's first config, and the keys that change within a table.
-        self.configs: list[Config] = []
+        self.configs: list[FlatConfig] = []
         self.changing: set[str] = set()
         self._places: list[tuple[int, int]] = []
 

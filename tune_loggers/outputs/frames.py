@@ -16,8 +16,7 @@ import pyarrow as pa
 from tune_loggers.analysis.lineage import joined, lineage_of
 from tune_loggers.analysis.names import metric_suggestion, prominence
 from tune_loggers.analysis.ranking import Ranking
-from tune_loggers.analysis.search_space import param_space_source
-from tune_loggers.analysis.suggest import suggest
+from tune_loggers.analysis.suggest import param_space_source, suggest
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.core.columns import (
     MIXED,
@@ -36,9 +35,8 @@ from tune_loggers.formats.record import FAILED, RUNNING
 from tune_loggers.outputs.destination import Output
 from tune_loggers.outputs.export import write_leaderboard
 from tune_loggers.reading.checkpoints import existing
-from tune_loggers.reading.description import origins_in
-from tune_loggers.reading.selection import Selection
-from tune_loggers.reading.statuses import TrialInfo
+from tune_loggers.reading.reader import Selection
+from tune_loggers.reading.statuses import TrialInfo, origins_in
 from tune_loggers.reading.trial import Trial
 
 _KINDS = {pa.int64(): "number", pa.float64(): "number", pa.bool_(): "flag", MIXED: "mixed"}

@@ -19,7 +19,7 @@ from tune_loggers.analysis.text import counted, escape_controls, figure, listed
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL, is_config
 from tune_loggers.outputs.terminal import Column, cell, flag_columns, natural_width, paragraphs, table_lines
 from tune_loggers.reading.experiment import flat_config
-from tune_loggers.reading.statuses import Config, TrialInfo
+from tune_loggers.reading.statuses import FlatConfig, TrialInfo
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.storage.location import printable
 
@@ -30,7 +30,7 @@ _BAR_WIDTH = 20
 _PREVIEW_ROWS, _PREVIEW_WIDTH = 10, 110
 
 
-def _config_layouts(configs: Sequence[Config], keys: Sequence[str]) -> list[list[Column]]:
+def _config_layouts(configs: Sequence[FlatConfig], keys: Sequence[str]) -> list[list[Column]]:
     """Ways to show the configs, the widest first. The last is one column for all keys, which can fold."""
 
     def rounded(value: Any) -> Any:

@@ -16,7 +16,7 @@ from tune_loggers.core.columns import TRIAL, table_of
 from tune_loggers.outputs.destination import Output, OutputFile
 from tune_loggers.outputs.frames import frame_of
 from tune_loggers.outputs.workbook import Bold, write_rows
-from tune_loggers.storage.paths import StrPath
+from tune_loggers.storage.location import StrPath
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 
 from tune_loggers.core.columns import has_column, values_of
 from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, RESET
-from tune_loggers.reading.restarts import config_changes
+from tune_loggers.reading.axis import config_changes
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
-from tune_loggers.storage.location import locate, printable
-from tune_loggers.storage.paths import is_uri
+from tune_loggers.storage.location import is_uri, locate, printable
 
 #: A function's result names the checkpoint that came with it. A class's does not.
 CHECKPOINT_COLUMN = "checkpoint_dir_name"

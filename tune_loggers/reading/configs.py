@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tune_loggers.core.columns import MIXED, column_of, in_force, is_config, nothing, repeated, values_of
+from tune_loggers.core.config import MAX_CELL_CHARS
 from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, from_json, ignore, parse_blocks
 from tune_loggers.core.flatten import flatten
-from tune_loggers.core.hparams import MAX_CELL_CHARS
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG, PARAMS_JSON, RESULT_FILE, config_history_of, is_event_file
 from tune_loggers.core.secrets import Secrets, suggests_credential

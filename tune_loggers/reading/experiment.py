@@ -9,13 +9,21 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tune_loggers.core.columns import table_of, values_of
-from tune_loggers.core.errors import error_in_traceback, without_colours
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.names import CONFIG, ITERATION
 from tune_loggers.core.problems import log
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import ADDRESS
-from tune_loggers.formats.record import FAILED, FINISHED, PAUSED, REPLACED, RUNNING, UNKNOWN
+from tune_loggers.formats.record import (
+    FAILED,
+    FINISHED,
+    PAUSED,
+    REPLACED,
+    RUNNING,
+    UNKNOWN,
+    error_in_traceback,
+    without_colours,
+)
 from tune_loggers.reading.runs import ERROR_FILE, PBT_FILE, STATE_PREFIX
 from tune_loggers.reading.stored_path import StoredPath
 

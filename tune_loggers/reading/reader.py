@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
-from tune_loggers.core.columns import STEP, WALL_TIME, Wanted, everything
-from tune_loggers.core.decoding import BLOCK_BYTES, UnreadableError
+from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, Wanted, everything, is_metric
+from tune_loggers.core.decoding import UnreadableError
 from tune_loggers.core.names import PARAMS_JSON
+from tune_loggers.core.options import Globs, TagFilter, as_globs, suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.reading.axis import FOREIGN_STEP_KEYS
 from tune_loggers.reading.runs import StoredRun
 from tune_loggers.reading.search import REQUESTS_AT_ONCE, Paths, as_list, find_runs
-from tune_loggers.reading.selection import Request
+from tune_loggers.reading.sources import Request
 from tune_loggers.reading.stored_path import Stamp
 from tune_loggers.reading.trial import Trial, read_trial
 
@@ -161,9 +161,6 @@ class Reader:
         if not is_remote and all(map(_is_small, runs[:: len(runs) // _RUNS_SAMPLED + 1])):
             yield from map(self._read, runs)  # Threads would only take turns at the interpreter.
             return
-        # glibc keeps freed memory up to twice the largest block that it has freed. Without this one, which is never
-        # touched, it would hand each trial's buffers back to the system, and fresh pages take 40% of the time.
-        np.empty(4 * BLOCK_BYTES, np.uint8)
         threads = REQUESTS_AT_ONCE if is_remote else min(max(pa.cpu_count(), 2), _MAX_THREADS)
         with ThreadPoolExecutor(threads) as pool:
             futures = (pool.submit(self._read, run) for run in runs)
@@ -255,3 +252,27 @@ def with_progress(items: Sequence[_Item], description: str, show: bool) -> Itera
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         yield from bar.track(items, description=description)
+
+
+class Selection:
+    """The columns that ``include`` and ``exclude`` keep."""
+
+    def __init__(self, include: Globs, exclude: Globs, wall_time: bool = False) -> None:
+        self._include = patterns = as_globs("include", include)
+        if patterns is not None and not any(pattern.startswith("config") for pattern in patterns):
+            patterns += ("config/*",)
+        wants, added = TagFilter(patterns, exclude), [TRIAL, STEP] + [WALL_TIME] * wall_time
+        self.keeps: Wanted = cache(lambda name: name in added or wants(name))
+
+    def includes_by_name(self, name: str) -> bool:
+        return name in (self._include or ())
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        """A trial's table also has its whole config, and the counters that it was read by."""
+        return table.select([index for index, name in enumerate(table.schema.names) if self.keeps(name)])
+
+    def check(self, known: Collection[str]) -> None:
+        """Warn of each ``include`` pattern that matches none of these names."""
+        for pattern in self._include or ():
+            if not any(map(TagFilter(pattern, None), known)):
+                log.warning("No column matches %r.%s", pattern, suggestion(pattern, filter(is_metric, known)))

@@ -26,7 +26,7 @@ from tune_loggers.core.names import (
 )
 from tune_loggers.core.problems import log
 from tune_loggers.core.secrets import Secrets
-from tune_loggers.formats.csv.existing import set_aside_files
+from tune_loggers.formats.csv.writer import set_aside_files
 from tune_loggers.formats.record import Record
 from tune_loggers.reading.other_tools import (
     CONFIGS,

@@ -25,8 +25,7 @@ from tune_loggers.reading.other_tools import (
 )
 from tune_loggers.reading.runs import DANGLING, ERROR_FILE, PBT_FILE, STATE_PREFIX, StoredRun, is_rays_log
 from tune_loggers.reading.stored_path import StoredPath, is_clutter
-from tune_loggers.storage.location import printable
-from tune_loggers.storage.paths import StrPath
+from tune_loggers.storage.location import StrPath, printable
 
 Paths = StrPath | Iterable[StrPath]
 

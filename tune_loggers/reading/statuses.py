@@ -1,4 +1,4 @@
-"""What is known of each trial apart from its metrics: its sweep, status, error, progress and config."""
+"""What is known of each trial apart from its metrics: its sweep, status, error, progress, config, goal and origin."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import reduce
-from typing import Any
+from functools import lru_cache, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,7 @@ from tune_loggers.core.names import CONFIG, PARAMS_JSON
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.formats.record import (
+    DESCRIBED,
     ENDED,
     FAILED,
     FINISHED,
@@ -34,13 +35,14 @@ from tune_loggers.formats.record import (
     Record,
 )
 from tune_loggers.reading.configs import params_of
-from tune_loggers.reading.description import diff_of, origins_in
 from tune_loggers.reading.experiment import PENDING, Experiment, RayTrial, flat_config, last_error
 from tune_loggers.reading.runs import ERROR_FILE, StoredRun
+from tune_loggers.reading.search import find_runs
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial, recorded_results
 
-Config = dict[str, Any]
+#: A config by its columns' names, such as ``config/lr``.
+FlatConfig = dict[str, Any]
 
 STATUSES = (RUNNING, PAUSED, PENDING, FINISHED, FAILED, INTERRUPTED, REPLACED, UNKNOWN)
 #: The columns that `Statuses` looks at, where a trial has them.
@@ -71,8 +73,8 @@ class TrialInfo:
     step: float | None = None
     #: When the last result came, in seconds since 1970.
     updated: float | None = None
-    first_config: Config = field(default_factory=dict)
-    config: Config = field(default_factory=dict)
+    first_config: FlatConfig = field(default_factory=dict)
+    config: FlatConfig = field(default_factory=dict)
     #: See `Trial.part`.
     part: str = ""
     #: How many results the files should have, and lack.
@@ -111,7 +113,7 @@ class TrialInfo:
         return self.status not in (FAILED, REPLACED)
 
 
-def nested(config: Config) -> dict[str, Any]:
+def nested(config: FlatConfig) -> dict[str, Any]:
     whole: dict[str, Any] = {}
     for key, value in config.items():
         *above, name = key.split("/")[1:]
@@ -122,7 +124,7 @@ def nested(config: Config) -> dict[str, Any]:
     return whole
 
 
-def config_at(table: pa.Table, row: int) -> Config:
+def config_at(table: pa.Table, row: int) -> FlatConfig:
     return {name: value_at(table.column(at), row) for at, name in enumerate(table.schema.names) if is_config(name)}
 
 
@@ -319,3 +321,76 @@ def _add_progress(info: TrialInfo, trial: Trial) -> None:
     last = run.record.last(OPENED, RESTARTED, ENDED)
     if info.updated and last.get("entry") == ENDED:
         info.updated = min(info.updated, last.get("time", info.updated))
+
+
+ORIGIN_FIELDS = (
+    *("command", "directory", "commit", "no_commit", "branch", "diff", "no_diff", "left_out"),
+    *("python", "packages", "host"),
+)
+
+
+class Goal(NamedTuple):
+    """One metric, or several of a multi-objective search. There is a mode for each, or none."""
+
+    metrics: tuple[str, ...]
+    modes: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        """As the command takes it."""
+        return " ".join([*(f"--metric {name}" for name in self.metrics), *(f"--mode {mode}" for mode in self.modes)])
+
+
+def goal_in(record: Record) -> Goal | None:
+    """The latest that was recorded."""
+    entry = _last_with("metric", record)
+    metrics, modes = (value if isinstance(value, list) else [value] for value in map(entry.get, ("metric", "mode")))
+    if not (metrics and all(isinstance(name, str) for name in metrics)):
+        return None
+    is_whole = len(modes) == len(metrics) and all(mode in ("min", "max") for mode in modes)
+    return Goal(tuple(map(str, metrics)), tuple(modes) if is_whole else ())
+
+
+def search_space_in(record: Record) -> dict[str, dict[str, Any]] | None:
+    space = _last_with("search_space", record).get("search_space")
+    return space if isinstance(space, dict) else None
+
+
+def inexact_keys_in(record: Record) -> list[str]:
+    """The flat keys of the search space whose values JSON cannot hold, such as classes and tuples."""
+    return list(map(str, _last_with("search_space", record).get("inexact_keys", ())))
+
+
+def _last_with(field: str, record: Record) -> dict[str, Any]:
+    return next((entry for entry in reversed(list(record.of_kind(DESCRIBED))) if field in entry), {})
+
+
+def origins_in(record: Record) -> list[dict[str, Any]]:
+    """That of each process that has logged to the run, in order. A writer's later entry completes its first."""
+    entries = [entry for entry in record.of_kind(DESCRIBED) if isinstance(entry.get("origin"), dict)]
+    return list({str(entry.get("writer")): entry["origin"] for entry in entries}.values())
+
+
+def diff_of(origin: dict[str, Any], record: Record, folder: StoredPath) -> bytes | None:
+    """The diff of a run's origin, not yet masked. A sweep holds each diff once, in the record of one of its trials."""
+    if "diff_id" not in origin:
+        return b"" if origin.get("diff") == "" else None
+    holder = folder.parent / str(origin.get("diff_in")).rpartition("/")[2]
+    with suppress(OSError):
+        return _diff_in(record, origin["diff_id"]) or _diff_held_by(holder, origin["diff_id"])
+    return None
+
+
+@lru_cache(maxsize=4)  # An id is the diff's checksum, so the answer cannot become outdated.
+def _diff_held_by(holder: StoredPath, diff_id: str) -> bytes:
+    if diff := _diff_in(find_runs(holder.path, holder.filesystem)[0].record, diff_id):
+        return diff
+    raise FileNotFoundError(holder.path)
+
+
+def _diff_in(record: Record, diff_id: str) -> bytes | None:
+    """The diff of this id, if this record is the one that holds it."""
+    for entry in record.of_kind(DESCRIBED):
+        origin = entry.get("origin") or {}
+        if origin.get("diff_id") == diff_id and isinstance(origin.get("diff"), str):
+            return bytes(origin["diff"].encode("latin-1" if origin.get("diff_encoding") else "utf-8"))
+    return None

@@ -11,19 +11,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
-import pyarrow as pa
-
 from tune_loggers.core.names import is_ours
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import valid_text
-from tune_loggers.storage.location import Location, locate
-from tune_loggers.storage.paths import StrPath, local_path
+from tune_loggers.storage.location import Location, StrPath, local_path, locate
 from tune_loggers.storage.pieces import edition_of, piece_name, start_of, whole_files
 
 #: How often to list a directory again for one read. The writer may merge a file's pieces after any listing.
 MAX_LISTINGS = 5
-
-_TEXT_FILES = (".json", ".jsonl", ".csv")
 
 
 class Stamp(NamedTuple):
@@ -203,16 +198,13 @@ class StoredPath:
                 continue
             if start > position:
                 raise FileNotFoundError(f"{name} lacks its bytes from {position} to {start}")
-            for block in self._blocks_of_piece(name, piece, position - start, end - start, block_bytes):
+            for block in self._blocks_of_piece(piece, position - start, end - start, block_bytes):
                 if not first_line.endswith(b"\n"):
                     first_line += block[: block.find(b"\n") + 1 or None] if name.endswith(".csv") else b"\n"
                 position += len(block)
                 yield block
 
-    def _blocks_of_piece(self, name: str, piece: str, position: int, end: int, block_bytes: int) -> Iterator[bytes]:
-        if self.source is not None and not position and (text := self._whole_text(name, piece, min(end, block_bytes))):
-            yield text
-            return
+    def _blocks_of_piece(self, piece: str, position: int, end: int, block_bytes: int) -> Iterator[bytes]:
         with self.open(piece) as stream:
             size = min(stream.seek(0, os.SEEK_END), end)
             stream.seek(min(position, size))
@@ -220,33 +212,7 @@ class StoredPath:
                 position += len(block)
                 yield block
 
-    def _whole_text(self, name: str, piece: str, max_bytes: int) -> bytes | None:
-        """A small piece of a text file on S3, in one request. None if it has to be opened, which takes two."""
-        if getattr(self.filesystem, "type_name", "") != "s3" or not name.endswith(_TEXT_FILES):
-            return None
-        size = self.stamp(piece).size
-        lines = _lines_of(self.filesystem, posixpath.join(self.path, piece), size) if 0 < size <= max_bytes else []
-        # The lines have lost their ends. They are trusted only if line feeds give the listed size again, and if no
-        # end can have been part of a value: of a quoted cell, or of a character in UTF-16.
-        text = b"\n".join(lines) + (b"" if lines[-1:] == [b"}"] else b"\n")  # So params.json ends.
-        has_open_quote = name.endswith(".csv") and any(line.count(b'"') % 2 for line in lines)
-        return text if lines and len(text) == size and not has_open_quote and b"\0" not in text else None
-
 
 def is_clutter(name: str) -> bool:
     """What macOS adds to a zip file or to another system's disk, and Jupyter beside a file that it has opened."""
     return name in ("__MACOSX", ".ipynb_checkpoints") or name.startswith("._")
-
-
-def _lines_of(filesystem: Any, path: str, size: int) -> list[bytes]:
-    """pyarrow asks S3 for the size of each file that it opens. Only its datasets can be told the size instead."""
-    from pyarrow import csv, dataset
-
-    one_column = dataset.CsvFileFormat(
-        csv.ParseOptions(delimiter="\x01", quote_char=False, ignore_empty_lines=False),
-        read_options=csv.ReadOptions(column_names=["line"], block_size=size + 1),
-    )
-    with suppress(OSError, TypeError, pa.ArrowException):  # Before version 15, pyarrow has no `file_size`.
-        fragment = one_column.make_fragment(path, filesystem, file_size=size)
-        return list(fragment.to_table(schema=pa.schema({"line": pa.binary()}), use_threads=False)["line"].to_pylist())
-    return []

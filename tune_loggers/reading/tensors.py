@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import io
+import json
 import posixpath
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import Problems
-from tune_loggers.formats.events.records import DamagedRecordError, unframe
-from tune_loggers.formats.tensors import records as tensor_format
-from tune_loggers.formats.tensors.reader import IndexedFile, StoredTensor
-from tune_loggers.formats.tensors.records import DATA, FOLDER, INDEX, Entry, Mode, as_mode, key_of
+from tune_loggers.formats import tensors as tensor_format
+from tune_loggers.formats.events.records import DamagedRecordError, RecordScanner, unframe
+from tune_loggers.formats.tensors import DATA, FOLDER, FORMAT, INDEX, VERSION, Entry, Mode, as_mode, key_of
 from tune_loggers.reading.search import folders_under
 from tune_loggers.reading.stored_path import MAX_LISTINGS, StoredPath
 from tune_loggers.storage import append
-from tune_loggers.storage.paths import StrPath, local_path
+from tune_loggers.storage.location import StrPath, local_path
 
 
 class TensorReader:
-    """Reads what `TensorWriter` stored, and the arrays that loggers stored under ``arrays="files"``.
+    """Reads what `TensorWriter` stored, and the arrays that loggers stored.
 
     A step is that mode's own. Every tensor is also under ``Mode.GLOBAL`` at its global step. Of two
     with the same name, mode, step and worker, the later counts.
@@ -127,10 +130,10 @@ class TensorReader:
         return self._read(tensor)
 
     def load(self, reference: str) -> NDArray[Any]:
-        """The array that a result refers to under ``arrays="files"``, from this run or any below ``logdir``.
+        """The array that a result refers to, from this run or any below ``logdir``.
 
         Args:
-            reference: The text that ``progress.csv``, ``result.json`` or `read_results` has in the array's tensor.
+            reference: The text that ``progress.csv``, ``result.json`` or `read_results` has in the array's place.
         """
         key = key_of(reference)
         if key not in self._tensors_by_key:
@@ -177,7 +180,7 @@ class TensorReader:
 
 
 class _StoredFile:
-    """The `GrowingFile` of this name in a folder."""
+    """A file on a disk or in a bucket, which its writer may still be adding to."""
 
     def __init__(self, folder: StoredPath, name: str) -> None:
         self._folder, self._name = folder, name
@@ -199,6 +202,21 @@ class _StoredFile:
                 raise FileNotFoundError(f"{self.path} has been deleted.")
         return data
 
+    def stream(self) -> Any:
+        """Enough of an open file for a `RecordScanner`."""
+        position = 0
+
+        def seek(offset: int) -> None:
+            nonlocal position
+            position = offset
+
+        def read(count: int) -> bytes:
+            data = self.read(position, min(position + count, self.size()))
+            seek(position + len(data))
+            return data
+
+        return SimpleNamespace(seek=seek, read=read)
+
     def create_if_local(self, data: bytes) -> None:
         if self._folder.location is None:
             append.create(self.path, data)
@@ -207,3 +225,79 @@ class _StoredFile:
 def _precedence(entry: Entry, mode: str) -> tuple[bool, bool, float]:
     """A tensor written in this very mode comes first, then one with values, then the later."""
     return entry.mode == mode, entry.dtype is not None, entry.time
+
+
+class StoredTensor(NamedTuple):
+    """Where a tensor's record is."""
+
+    entry: Entry
+    file: _StoredFile
+    start: int
+    end: int
+
+
+class IndexedFile:
+    """One data file with its index, and how far each has been read."""
+
+    def __init__(self, data: _StoredFile, index: _StoredFile, problems: Problems) -> None:
+        self.worker: str | None = None
+        self._data, self._index = data, index
+        self._problems = problems
+        self._data_read = self._index_read = 0
+
+    def new_tensors(self) -> list[StoredTensor]:
+        """The tensors since the last call. A call that raises skips none."""
+        size = self._data.size()
+        if size <= self._data_read or (self.worker is None and not self._read_opening(size)):
+            return []
+        tensors, data_read, index_read = [], self._data_read, self._index_read
+        for tensor, index_end in self._indexed():
+            if tensor.end > size:
+                break
+            index_read = index_end
+            if tensor.start >= data_read:
+                tensors += [*self._scanned(data_read, tensor.start)[0], tensor]
+                data_read = tensor.end
+        rest, self._data_read = self._scanned(data_read, size)
+        self._index_read = index_read
+        if rest and not self._index.size():
+            records = b"".join(tensor_format.index_record(tensor.entry, tensor.start, tensor.end) for tensor in rest)
+            with suppress(OSError):  # The store may be read-only, or its writer may have been quicker.
+                self._index.create_if_local(records)
+        return tensors + rest
+
+    def _read_opening(self, size: int) -> bool:
+        scanner = RecordScanner(self._data.stream(), size)
+        payload = next(iter(scanner), None)
+        if payload is None or scanner.start:
+            if scanner.damaged:
+                self._problems.report(
+                    f"The start of {self._data.path} is damaged, so its worker is given as 'unknown'."
+                )
+                self.worker = "unknown"
+            return bool(scanner.damaged)
+        opening = json.loads(payload)
+        if opening.get("format") != FORMAT or opening["version"] > VERSION:
+            raise ValueError(f"{self._data.path} is not of tensor format {VERSION} or older; upgrade tune_loggers.")
+        self.worker, self._data_read = opening["worker"], scanner.end
+        return True
+
+    def _indexed(self) -> Iterator[tuple[StoredTensor, int]]:
+        """Each new record of the index, and where it ends there."""
+        new = b""
+        with suppress(FileNotFoundError):
+            new = self._index.read(self._index_read, self._index.size())
+        scanner = RecordScanner(io.BytesIO(new), len(new))
+        for payload in scanner:
+            entry, start, end = tensor_format.split_index(payload)
+            yield StoredTensor(entry, self._data, start, end), self._index_read + scanner.end
+
+    def _scanned(self, start: int, until: int) -> tuple[list[StoredTensor], int]:
+        """The records between two offsets, which the index lacks, and where the last of them ends."""
+        scanner = RecordScanner(self._data.stream(), until, start, trust_lengths=True)
+        tensors = [
+            StoredTensor(tensor_format.split_data(p)[0], self._data, scanner.start, scanner.end) for p in scanner
+        ]
+        if scanner.damaged:
+            self._problems.report(f"{self._data.path} is damaged; the tensors at the damage are left out.")
+        return tensors, scanner.end

@@ -28,12 +28,10 @@ from tune_loggers.formats.record import (
     Entry,
     Segment,
 )
-from tune_loggers.reading.axis import as_steps
+from tune_loggers.reading.axis import as_steps, config_changes, guess_current_rows
 from tune_loggers.reading.configs import part_of_trial
-from tune_loggers.reading.restarts import config_changes, guess_current_rows
 from tune_loggers.reading.runs import ERROR_FILE, StoredRun
-from tune_loggers.reading.selection import Request
-from tune_loggers.reading.sources import FileRows, Sources, with_first
+from tune_loggers.reading.sources import FileRows, Request, Sources, with_first
 
 _MAX_SLICES = 100
 

@@ -13,10 +13,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import IO, Any, Generic, TypeVar
 
-from tune_loggers.core import forks
+from tune_loggers.core import processes
 from tune_loggers.core.problems import Problems, ignoring, raise_if_from_signal
-from tune_loggers.storage import files
-from tune_loggers.storage.directory import Directory
+from tune_loggers.storage.directory import Directory, sync_file
 
 _Record = TypeVar("_Record")
 
@@ -183,7 +182,7 @@ class LineFile(AppendFile, Generic[_Record]):
 
     def sync(self) -> None:
         """Bring the file to the disk. This alone needs no lock."""
-        files.sync(self.path)
+        sync_file(self.path)
 
     def close(self) -> None:
         self._retries.close()
@@ -208,7 +207,7 @@ class RollingFile:
         self._on_deleted = on_deleted
         self._to_write_again = b""
         self._file: AppendFile | None = None
-        self._pid = forks.pid
+        self._pid = processes.pid
         self._unsynced: list[str] = []
         #: Every file that it has made.
         self.paths: list[str] = []
@@ -222,7 +221,7 @@ class RollingFile:
 
     def write(self, records: bytes) -> None:
         """Write all of the records, or raise ``OSError``."""
-        if (file := self._file) and self._pid == forks.pid:
+        if (file := self._file) and self._pid == processes.pid:
             try:
                 return file.append(records)
             except FileNotFoundError:
@@ -240,13 +239,13 @@ class RollingFile:
             except FileExistsError:  # Another process was quicker, unless that is no file at all.
                 if not os.path.isfile(path):
                     raise
-        self._file, self.path, self._pid, self._to_write_again = file, path, forks.pid, b""
+        self._file, self.path, self._pid, self._to_write_again = file, path, processes.pid, b""
         self._unsynced.append(path)
         self.paths.append(path)
 
     def sync(self) -> None:
         for path in self._unsynced:
-            files.sync(path)
+            sync_file(path)
         del self._unsynced[:-1]
 
     def close(self) -> None:
@@ -268,7 +267,7 @@ class RetryBuffer(Generic[_Record]):
         self.held: deque[tuple[_Record, int, int]] = deque()
         self._bytes = 0
         self._dropped = 0
-        self._pid = forks.pid
+        self._pid = processes.pid
         self._next_attempt = 0.0
 
     def __len__(self) -> int:
@@ -339,9 +338,9 @@ class RetryBuffer(Generic[_Record]):
             self._problems.report(f"Too much is waiting for {self._target}; the oldest is being dropped.")
 
     def _forget_inherited(self) -> None:
-        if self._pid != forks.pid:  # The parent process still has these, and will write them.
+        if self._pid != processes.pid:  # The parent process still has these, and will write them.
             self.held.clear()
-            self._pid, self._bytes, self._dropped = forks.pid, 0, 0
+            self._pid, self._bytes, self._dropped = processes.pid, 0, 0
 
     def _report_loss(self) -> None:
         dropped, self._dropped = self._dropped, 0

@@ -1,19 +1,20 @@
-"""The local directory that a run's loggers write into, and the lock by which its writers take turns."""
+"""The local directory that a run's loggers write into: its lock, and replacing and syncing its files."""
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from tune_loggers.core import forks
+from tune_loggers.core import processes
 from tune_loggers.core.names import LOCK_FILE
-from tune_loggers.core.problems import Problems, raise_if_from_signal
-from tune_loggers.storage import files
-from tune_loggers.storage.paths import StrPath, local_path
+from tune_loggers.core.problems import Problems, ignoring, raise_if_from_signal
+from tune_loggers.storage.location import StrPath, local_path
 
 if sys.platform != "win32":
     from fcntl import LOCK_EX, LOCK_UN, flock
@@ -27,7 +28,7 @@ class Directory:
     def __init__(self, path: StrPath, problems: Problems, is_private: bool = False) -> None:
         self.path = local_path(path)
         self.problems = problems
-        files.make_writable(self.path)
+        make_writable(self.path)
         # Not a file with data: on CIFS, a lock also stops its holder's own writes. A private directory has one process.
         self.lock = Lock(None) if is_private else lock_on(self.file(LOCK_FILE))
         #: Set by `recover`, until the run has written its record and params again.
@@ -77,7 +78,7 @@ class Directory:
     def replace(self, name: str, chunks: Iterable[bytes], *, durable: bool = False) -> None:
         """Give a file new contents, atomically. The caller holds the lock."""
         with (
-            files.replacing(self.file(name), self.temporary(name), durable=durable) as temporary,
+            replacing(self.file(name), self.temporary(name), durable=durable) as temporary,
             open(temporary, "wb") as stream,
         ):
             stream.writelines(chunks)
@@ -93,7 +94,7 @@ class Lock:
     def __init__(self, file: str | None) -> None:
         self._file = None if sys.platform == "win32" else file
         self.after_fork()
-        forks.watchers.add(self)
+        processes.watchers.add(self)
 
     def after_fork(self) -> None:
         self._threads = threading.RLock()
@@ -139,3 +140,52 @@ _locks: WeakValueDictionary[str, Lock] = WeakValueDictionary()
 def lock_on(file: str) -> Lock:
     """This process's one lock on a file. With two, a thread could wait for itself."""
     return _locks.setdefault(os.path.realpath(file), Lock(file))
+
+
+@contextmanager
+def replacing(path: str, temporary: str, *, durable: bool = False) -> Iterator[str]:
+    """Yield ``temporary`` to be written, then move it to ``path`` in one step."""
+    try:
+        with ignoring(OSError):  # A call that a signal handler interrupted may still have it open.
+            os.remove(temporary)
+        yield temporary
+        if durable:
+            sync_file(temporary)
+        with ignoring(OSError):
+            os.chmod(temporary, os.stat(path).st_mode & 0o777)
+        os.replace(temporary, path)
+    except BaseException:
+        with ignoring(OSError):
+            os.remove(temporary)
+        raise
+
+
+def sync_file(path: str) -> None:
+    """Bring a file, and its entry in its folder, to the disk. A missing file has nothing to bring."""
+    with ignoring(FileNotFoundError):
+        _sync(path, os.O_RDWR)
+    with ignoring(OSError):  # Windows cannot open a folder.
+        _sync(os.path.dirname(path), os.O_RDONLY)
+
+
+def _sync(path: str, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+        if sys.platform == "darwin":  # There, fsync stops at the drive's own cache.
+            import fcntl
+
+            with ignoring(OSError):  # Network file systems do not have it.
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    finally:
+        os.close(descriptor)
+
+
+def make_writable(path: str) -> None:
+    """Create a directory, and raise at once if it cannot be written to."""
+    try:
+        os.makedirs(path, exist_ok=True)
+        if not os.access(path, os.W_OK | os.X_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    except OSError as error:
+        raise type(error)(error.errno, f"Cannot write logs to this directory ({error.strerror})", path) from error

@@ -14,12 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from tune_loggers.core import forks
+from tune_loggers.core import processes
 from tune_loggers.core.names import LOCK_FILE, RECORD_FILE
+from tune_loggers.core.processes import process_mark
 from tune_loggers.storage.directory import lock_on
-from tune_loggers.storage.location import Location
-from tune_loggers.storage.paths import safe_name, unique_stamp
-from tune_loggers.storage.processes import process_mark
+from tune_loggers.storage.location import Location, safe_name, unique_stamp
 from tune_loggers.storage.store import Store
 from tune_loggers.storage.upload_state import UploadState, signature_of
 
@@ -69,7 +68,7 @@ class LocalCopy:
 
     def _claim(self) -> str:
         """A forked child has another process id, and a state that was made anew has another token."""
-        return f"{forks.pid}-{self.state.token} {self.state.folder}"
+        return f"{processes.pid}-{self.state.token} {self.state.folder}"
 
     def _last_claim(self) -> str:
         with suppress(FileNotFoundError), open(self._owner_file, "rb", buffering=0) as stream:
@@ -103,7 +102,7 @@ class LocalCopy:
 
     @property
     def _marker(self) -> Path:
-        return self.home / f"user-{forks.pid}-{process_mark(forks.pid)}-{self._user}"
+        return self.home / f"user-{processes.pid}-{process_mark(processes.pid)}-{self._user}"
 
     def enter(self, has_resumed: bool = False) -> None:
         """A user that ``has_resumed`` vouches that the local files continue the stored ones."""

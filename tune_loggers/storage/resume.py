@@ -25,7 +25,7 @@ from tune_loggers.core.names import (
 )
 from tune_loggers.core.problems import Problems
 from tune_loggers.storage.local_copy import LocalCopy
-from tune_loggers.storage.paths import unique_stamp
+from tune_loggers.storage.location import unique_stamp
 from tune_loggers.storage.pieces import joined, whole_files
 from tune_loggers.storage.store import TEMPORARY, Store
 from tune_loggers.storage.upload_state import StoredFile, UploadState, has_lines

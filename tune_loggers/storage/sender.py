@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from contextlib import ExitStack, suppress
 from time import monotonic
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from tune_loggers.core.names import PROGRESS_FILE, RECORD_FILE, is_ours
 from tune_loggers.core.problems import Problems
@@ -15,7 +15,10 @@ from tune_loggers.storage.directory import Lock
 from tune_loggers.storage.local_copy import LocalCopy
 from tune_loggers.storage.store import Store
 from tune_loggers.storage.upload_state import grows, signature_of
-from tune_loggers.storage.uploader import Job, uploader
+from tune_loggers.storage.uploader import uploader
+
+if TYPE_CHECKING:
+    from tune_loggers.storage.uploaded import UploadedDirectory as Job
 
 _DELETE_AGAIN_SECONDS = 120.0
 _LOCK_SECONDS = 1.0  # A signal handler that closes the logger holds the lock while it waits for us.
@@ -29,7 +32,7 @@ class Snapshot(NamedTuple):
     signature: list[int]
 
 
-class Sender:
+class RoundSender:
     """The requests of a directory's rounds. Its loggers write under ``lock``."""
 
     def __init__(self, store: Store, local: LocalCopy, lock: Lock, warnings: Problems) -> None:

@@ -10,11 +10,13 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-from tune_loggers.storage import files
+from tune_loggers.core.names import is_of_this_run
+from tune_loggers.core.problems import Problems
 from tune_loggers.storage.append import AppendFile
-from tune_loggers.storage.location import Location
+from tune_loggers.storage.directory import make_writable, replacing, sync_file
+from tune_loggers.storage.location import Location, is_uri, locate
 
 #: Gives a file's bytes in chunks, anew on each call.
 Content = Callable[[], Iterable[bytes]]
@@ -96,7 +98,7 @@ class Store:
     def _put_local(self, path: str, content: Content) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         try:
-            with files.replacing(path, os.path.join(os.path.dirname(path), TEMPORARY)) as temporary:
+            with replacing(path, os.path.join(os.path.dirname(path), TEMPORARY)) as temporary:
                 _write(temporary, content)
         except OSError as error:
             # On a disk, EACCES passes: Windows gives it while another program has the file open.
@@ -137,7 +139,7 @@ class Store:
         """Bring files to the disk. A bucket has them safe already."""
         for name in names if self.is_disk else ():
             with suppress(PermissionError):  # A mounted bucket does not let a file be opened again.
-                files.sync(self._path(name))
+                sync_file(self._path(name))
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError), self.location.reaching() as filesystem:
@@ -217,3 +219,41 @@ def check_writable(location: Location) -> None:
         with suppress(OSError):  # Logs are whole without leave to delete. A warning comes when it is first missed.
             store.delete(name)
         _checked.add(key)
+
+
+if TYPE_CHECKING:
+    from tune_loggers.storage.resume import NameFilter
+    from tune_loggers.storage.uploaded import UploadedDirectory
+
+
+def checked_destination(path: str, filesystem: Any) -> Location | None:
+    """Where to upload to, or None for a local directory that can be written in place. Raises if neither works."""
+    if filesystem is None and not is_uri(path):
+        make_writable(path)
+        if can_append(path):
+            return None
+        from pyarrow.fs import LocalFileSystem
+
+        filesystem = LocalFileSystem()
+    location = locate(path, filesystem)
+    assert location is not None
+    check_writable(location)
+    return location
+
+
+def open_uploaded(
+    location: Location, problems: Problems, upload_every: float, wanted: NameFilter | None
+) -> UploadedDirectory:
+    """A local copy of a stored directory, with the ``wanted`` files. None says that its name is new."""
+    from tune_loggers.storage.uploaded import UploadedDirectory
+
+    directory = UploadedDirectory(location, problems, upload_every, wanted or is_of_this_run)
+    try:
+        if wanted:
+            directory.resume()
+        else:
+            directory.start_empty()
+    except OSError as error:
+        directory.abandon()
+        raise OSError(f"Cannot fetch the run in {location} to continue it: {error}") from None
+    return directory

@@ -10,16 +10,15 @@ from time import monotonic, sleep
 from typing import Any
 from weakref import WeakValueDictionary
 
-from tune_loggers.core import forks
+from tune_loggers.core import processes
 from tune_loggers.core.names import RECORD_FILE, is_log
 from tune_loggers.core.problems import Problems, ignoring
 from tune_loggers.storage import resume
 from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.local_copy import LocalCopy, leftovers
-from tune_loggers.storage.location import Location
-from tune_loggers.storage.paths import unique_stamp
+from tune_loggers.storage.location import Location, unique_stamp
 from tune_loggers.storage.resume import ForeignTest, NameFilter
-from tune_loggers.storage.sender import Sender, Snapshot
+from tune_loggers.storage.sender import RoundSender, Snapshot
 from tune_loggers.storage.store import Store
 from tune_loggers.storage.upload_state import UploadState
 from tune_loggers.storage.uploader import uploader
@@ -77,12 +76,12 @@ class UploadedDirectory(Directory):
         self.unsynced: Path | None = None
         #: Whether to upload beside such a history, as opposed to waiting for `start_over`.
         self.may_divert = False
-        self._sender = Sender(self._store, self.local, self.lock, self._warnings)
+        self._sender = RoundSender(self._store, self.local, self.lock, self._warnings)
         self._must_sync = False
         self._checked_at = self._rivals_lease_ends = 0.0
         self.after_fork()
         self.is_open = True
-        forks.watchers.add(self)
+        processes.watchers.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _connected, (self.location, self.problems, self._upload_every, self._wanted)
@@ -90,12 +89,13 @@ class UploadedDirectory(Directory):
     def after_fork(self) -> None:
         """A child takes part once it logs, so that it stores its rows whether or not its parent lives."""
         self.is_open = self._is_closing = False
+        #: Since when each round has failed, if the last one has.
         self.failing_since: float | None = None
         self._error: Exception | None = None
         # When the oldest write was made that no round has begun to upload, and when the oldest unstored one is late.
         self._unsent_since = self._late_at = math.inf
-        # How often `flush` and `close` have asked for a round, and up to which of those calls all is stored.
-        self._asked = self._answered = 0
+        # `close` counts as a flush too.
+        self._flushes_requested = self._flushes_completed = 0
 
     # Opening
 
@@ -205,13 +205,13 @@ class UploadedDirectory(Directory):
     def flush(self) -> None:
         if self.is_open:
             self._must_sync = True
-            self._ask()
+            self._request_flush()
             uploader.wait([self])
 
     def close(self, wait: bool = True) -> None:
         if self.is_open:
             self._is_closing = True
-            self._ask()
+            self._request_flush()
         if wait:
             uploader.wait([self])
 
@@ -220,8 +220,8 @@ class UploadedDirectory(Directory):
         self.is_open = False
         self.local.leave()
 
-    def _ask(self) -> None:
-        self._asked += 1
+    def _request_flush(self) -> None:
+        self._flushes_requested += 1
         uploader.schedule_first(self)
 
     def stored_names(self) -> list[str]:
@@ -231,7 +231,8 @@ class UploadedDirectory(Directory):
     # What the uploader calls
 
     def upload_round(self) -> float | None:
-        started, asked, is_closing = monotonic(), self._asked, self._is_closing
+        """Never raises. Returns when the next round is due, by ``time.monotonic``, or None if there is none."""
+        started, requested, is_closing = monotonic(), self._flushes_requested, self._is_closing
         must_sync, self._must_sync = self._must_sync, False
         self._unsent_since = math.inf
         try:
@@ -251,7 +252,7 @@ class UploadedDirectory(Directory):
         has_recovered, self._late_at = self._error is not None, self._unsent_since + self._period + LATE_SECONDS
         self._error = self.failing_since = None
         if self.has_resumed or not self.is_open:
-            self._answered = asked
+            self._flushes_completed = requested
         # Users' own files change without telling us, so an open directory is looked at again in any case.
         return started + (self._period if has_recovered else 0.9 * self._upload_every) if self.is_open else None
 
@@ -343,14 +344,14 @@ class UploadedDirectory(Directory):
 
     @property
     def is_waited_for(self) -> bool:
-        return self._answered < self._asked
+        return self._flushes_completed < self._flushes_requested
 
     def finish_at_exit(self) -> None:
         self.problems.strict = False  # There is no caller left to raise to.
         self.close(wait=False)
 
     def report_missing(self) -> None:
-        self._answered = self._asked  # Nobody waits any longer, though the uploader keeps trying.
+        self._flushes_completed = self._flushes_requested  # Nobody waits any longer, though the uploader keeps trying.
         missing = ", ".join(sorted(self.local.changed())) or "the last merge"
         reason = self._error or "storage does not answer"
         self.problems.lost(

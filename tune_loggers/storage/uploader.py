@@ -13,10 +13,13 @@ from contextlib import contextmanager, suppress
 from multiprocessing.util import Finalize
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from tune_loggers.core import forks
+from tune_loggers.core import processes
 from tune_loggers.core.problems import Problems
+
+if TYPE_CHECKING:
+    from tune_loggers.storage.uploaded import UploadedDirectory as Job
 
 _Item = TypeVar("_Item")
 
@@ -33,25 +36,10 @@ _IDLE_SECONDS = 0.1  # A thread that has had no work for this long ends, unless 
 _HEAD_START_SECONDS = 1e6  # more than any job has waited
 
 
-class Job(Protocol):
-    """A directory to upload, in rounds that each send what is new. `UploadedDirectory` is the one kind."""
-
-    #: Since when each round has failed, if the last one has.
-    failing_since: float | None
-
-    def upload_round(self) -> float | None:
-        """Never raises. Returns when the next round is due, by ``time.monotonic``, or None if there is none."""
-
-    def finish_at_exit(self) -> None: ...
-
-    @property
-    def is_waited_for(self) -> bool: ...
-
-    def report_missing(self) -> None: ...
-
-
 class Uploader:
     """Runs the rounds that are due side by side, those that have waited longest first, and one at a time for a job.
+
+    A job is a directory to upload, and a round sends what is new in it.
 
     One idle thread waits for the next round. As it takes that up, another takes its place, which is started if need
     be. They are daemons, so that a request that hangs cannot stop an exit. Callers take no lock here, so a signal
@@ -60,7 +48,7 @@ class Uploader:
 
     def __init__(self) -> None:
         self.after_fork()
-        forks.watchers.add(self)
+        processes.watchers.add(self)
 
     def after_fork(self) -> None:
         self._jobs: set[Job] = set()

@@ -17,15 +17,12 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tune_loggers.core.names import PROJECTOR_CONFIG
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import valid_text
+from tune_loggers.formats.events.arrays import Numbers, edges_for, encode_png, histogram_fields, tile, to_pixels
 from tune_loggers.formats.events.encode import tensor_shape, tensor_summary
-from tune_loggers.formats.events.histograms import Numbers, edges_for, histogram_fields
-from tune_loggers.formats.events.pixels import encode_png, tile, to_pixels
 from tune_loggers.formats.events.records import MAX_RECORD_BYTES
-from tune_loggers.storage.paths import distinct_name
-from tune_loggers.writers.arguments import as_array, clean_tag
-from tune_loggers.writers.buffer import Buffer
-from tune_loggers.writers.run_writer import RunWriter
-from tune_loggers.writers.summary_files import APPEND, REPLACE, PendingWrite
+from tune_loggers.storage.location import distinct_name
+from tune_loggers.writers.buffer import APPEND, REPLACE, Buffer, PendingWrite
+from tune_loggers.writers.run_writer import RunWriter, as_array, clean_tag
 
 _MAX_SPRITE_SIDE = 8192  # TensorBoard's limit
 _SEPARATORS = re.compile(r"[\t\r\n]")

@@ -14,11 +14,10 @@ import tensorboardX
 from numpy.typing import NDArray
 from tensorboardX.proto.summary_pb2 import Summary
 
-from tune_loggers.core.pictures import is_picture, pixels_of
 from tune_loggers.core.problems import Problems
-from tune_loggers.formats.events.pixels import encode_video, to_pixels
-from tune_loggers.writers.arguments import also_in_torchs_order, as_array, clean_tag
-from tune_loggers.writers.run_writer import RunWriter
+from tune_loggers.core.values import is_picture, pixels_of
+from tune_loggers.formats.events.arrays import encode_video, to_pixels
+from tune_loggers.writers.run_writer import RunWriter, also_in_torchs_order, as_array, clean_tag
 
 
 class MediaMethods(tensorboardX.SummaryWriter):

@@ -13,8 +13,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from tune_loggers.core.problems import log
-from tune_loggers.writers.buffer import Buffer, start_thread
-from tune_loggers.writers.summary_files import PendingWrite, SummaryFiles
+from tune_loggers.writers.buffer import Buffer, PendingWrite, SummaryFiles, start_thread
 
 #: Calls a method of the `Receiver`, and returns when it has run. Raises ``RuntimeError`` if it is gone.
 Transport = Callable[..., Any]

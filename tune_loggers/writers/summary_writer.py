@@ -14,22 +14,19 @@ from typing import Any, cast
 
 from tensorboardX import summary as encoders
 
-from tune_loggers.core.config import Config
-from tune_loggers.core.hparams import HParamColumns, config_cells
+from tune_loggers.core.config import Config, HParamColumns, config_cells
 from tune_loggers.core.options import checked_period
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.formats.events import hparams
 from tune_loggers.formats.events.encode import restart_records, tensor_summary
-from tune_loggers.formats.events.scalar_batch import scalar_head
-from tune_loggers.storage.paths import StrPath, is_uri, local_path, safe_name
-from tune_loggers.writers.arguments import also_in_torchs_order, as_float, as_markdown, clean_tag
+from tune_loggers.formats.events.forms import scalar_head
+from tune_loggers.storage.location import StrPath, is_uri, local_path, safe_name
 from tune_loggers.writers.array_methods import ArrayMethods
-from tune_loggers.writers.buffer import Buffer, LocalBuffer
+from tune_loggers.writers.buffer import Buffer, LocalBuffer, SummaryFiles
 from tune_loggers.writers.graph_methods import GraphMethods, RawGraph
 from tune_loggers.writers.media_methods import MediaMethods
-from tune_loggers.writers.run_writer import RunWriter, TagKinds
-from tune_loggers.writers.summary_files import SummaryFiles
+from tune_loggers.writers.run_writer import RunWriter, TagKinds, also_in_torchs_order, as_float, as_markdown, clean_tag
 
 _MAX_CACHED_TAGS = 100_000
 

@@ -13,17 +13,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.core import forks
+from tune_loggers.core import processes
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import tensor_to_numpy, valid_text
+from tune_loggers.formats import tensors as tensor_format
+from tune_loggers.formats.events.arrays import Numbers, histogram_summary
 from tune_loggers.formats.events.encode import summary_record
-from tune_loggers.formats.events.histograms import Numbers, histogram_summary
-from tune_loggers.formats.tensors import records as tensor_format
-from tune_loggers.formats.tensors.records import FOLDER, MAX_TENSOR_BYTES, Entry, Mode, as_mode
-from tune_loggers.formats.tensors.writer import TensorFiles
-from tune_loggers.storage import files
-from tune_loggers.storage.paths import StrPath, distinct_name, local_path
-from tune_loggers.writers.summary_files import EVENTS, PendingWrite, SummaryFiles
+from tune_loggers.formats.tensors import FOLDER, MAX_TENSOR_BYTES, Entry, Mode, TensorFiles, as_mode
+from tune_loggers.storage.directory import make_writable
+from tune_loggers.storage.location import StrPath, distinct_name, local_path
+from tune_loggers.writers.buffer import ADD_EVENTS, PendingWrite, SummaryFiles
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -43,14 +42,14 @@ class TensorWriter:
     def __init__(self, logdir: StrPath, worker: str | int = "worker_0", *, histograms: bool = False) -> None:
         self.logdir = local_path(logdir)
         self.worker = str(worker)
-        files.make_writable(os.path.join(self.logdir, FOLDER))
+        make_writable(os.path.join(self.logdir, FOLDER))
         self._histograms = histograms
         self._events = SummaryFiles(self.logdir, "")
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         """A forked child does this too, since another thread may have been writing."""
-        self._pid = forks.pid
+        self._pid = processes.pid
         self._lock = threading.Lock()
         self._files = TensorFiles(self.logdir, self.worker, Problems(), version=1)
 
@@ -76,7 +75,7 @@ class TensorWriter:
         self._write(entry, values)
         if self._histograms and array.size and (array.dtype.kind in "biuf" or isinstance(entry.dtype, dict)):
             record = summary_record(entry.time, entry.mode_step, histogram_summary(valid_text(name), Numbers(array)))
-            self._events.write([PendingWrite(EVENTS, f"{distinct_name(self.worker)}/{entry.mode}", record)])
+            self._events.write([PendingWrite(ADD_EVENTS, f"{distinct_name(self.worker)}/{entry.mode}", record)])
 
     def write_shape(
         self, name: str, shape: Iterable[int | None], step: int, mode: Mode = Mode.GLOBAL, mode_step: int | None = None
@@ -97,7 +96,7 @@ class TensorWriter:
             self._files.write(entry, values)
 
     def _own_lock(self) -> threading.Lock:
-        if self._pid != forks.pid:
+        if self._pid != processes.pid:
             self._start_afresh()
         return self._lock
 

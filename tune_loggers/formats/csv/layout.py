@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, ignore
 from tune_loggers.core.names import STEP_KEYS
-from tune_loggers.formats.csv.dialect import Logged
-from tune_loggers.formats.csv.text import (
+from tune_loggers.formats.csv.dialect import (
+    Logged,
     ends_in_quotes,
     is_blank,
     split_cells,

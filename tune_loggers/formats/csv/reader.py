@@ -5,20 +5,32 @@ from __future__ import annotations
 import json
 import re
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from google_crc32c import extend
+from numpy.typing import NDArray
 from pyarrow import csv as arrow_csv
 
-from tune_loggers.core.columns import Rows, Wanted, concatenate, everything, row_numbers, table_with
+from tune_loggers.core.columns import (
+    Rows,
+    Wanted,
+    column_of,
+    concatenate,
+    everything,
+    in_force,
+    numbers_of,
+    row_numbers,
+    table_with,
+)
 from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, refuse
 from tune_loggers.core.names import ITERATION, LATE_COLUMN, RAY_TEXT_KEYS, SINCE_RESTORE
 from tune_loggers.core.values import unused_name, valid_text
-from tune_loggers.formats.csv.cells import has_decimal_commas, typed
-from tune_loggers.formats.csv.dialect import Dialect, Logged
+from tune_loggers.formats.csv.dialect import TEXT, TEXT_OR_VALUE, Dialect, Logged, texts_of, unescape, unquote
 from tune_loggers.formats.csv.layout import Layout, Section, find_layout, whole_records_size
-from tune_loggers.formats.csv.text import unescape, unquote
 
 _QUOTED_DECIMAL_COMMA = re.compile(rb'"[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?"')
 
@@ -106,32 +118,20 @@ class CsvParser:
         spaced = [name.startswith(" ") for name in given]
         padded = len(given) > 1 and (all(spaced[1:]) or 2 * sum(spaced) > len(given))
         padded = padded or all(name.endswith(" ") for name in given[:-1] or [""])
-        places: dict[str, str] = {}
+        places: dict[str, int] = {}
         for place, name in enumerate(given):
-            places[unused_name((name.strip(" ") if padded else name) or "(empty)", places)] = str(place)
+            places[unused_name((name.strip(" ") if padded else name) or "(empty)", places)] = place
         self._names.update(places.keys() - {LATE_COLUMN})
         chosen = {name: place for name, place in places.items() if name == LATE_COLUMN or wanted(name)}
         if not chosen:
             return {}
         # The blank line keeps a first cell from passing for a byte-order mark.
         data = b"\n".join([b"", *section.records, b""])
-        table = arrow_csv.read_csv(
-            pa.BufferReader(data),
-            arrow_csv.ReadOptions(
-                use_threads=False, column_names=list(places.values()), block_size=min(len(data) + 1, 2**30)
-            ),
-            arrow_csv.ParseOptions(delimiter=separator.decode(), newlines_in_values=True),
-            arrow_csv.ConvertOptions(
-                include_columns=list(chosen.values()),
-                column_types=dict.fromkeys(chosen.values(), pa.string()),
-                null_values=[""],
-                strings_can_be_null=True,
-            ),
-        )
+        table = _cells_as_text(data, separator, len(given), list(chosen.values()))
         return {
             name: _trimmed(column) if padded else column
             for (name, place), column in zip(chosen.items(), table.columns, strict=True)
-            if given[int(place)] or column.null_count < len(column)
+            if given[place] or column.null_count < len(column)
         }
 
     def _late_columns(self, column: Any, taken: list[str], wanted: Wanted) -> dict[str, Any]:
@@ -163,3 +163,155 @@ def _plain_layout(text: bytes, logged: Logged) -> Layout | None:
             has_short_header = text.count(b'"', 0, text.index(b"\n")) % 2 == 0
             return layout if len(layout.sections) == 1 and has_short_header and not layout.resaved else None
     return None
+
+
+class IntactCsvParser:
+    """Reads a ``progress.csv`` that is exactly as our logger closed it. See `core.decoding.Parser`.
+
+    Nothing needs to be guessed, since the run record names every column that has held text. Raises ``ValueError`` at
+    any sign that the file has been changed.
+    """
+
+    def __init__(self, wanted: Wanted, dialect: Dialect, checksum: int | None) -> None:
+        """``checksum`` is the file's CRC-32C when it was closed."""
+        self._wanted = wanted
+        self._dialect = dialect
+        self._expected_checksum = checksum
+        self._checksum = 0
+        self._names: tuple[str, ...] = ()
+        self._tables: list[pa.Table] = []
+        self._rows = 0
+
+    def add(self, data: bytes) -> int:
+        end = whole_records_size(data)
+        start = 0 if self._names else data.find(b"\n", 0, end) + 1
+        if start:
+            self._names = _names(data[:start], self._dialect.escapes[-1][1])
+        if start < end:
+            places = {name: place for place, name in enumerate(self._names) if self._wanted(name)}
+            cells = _cells_as_text(data[start:end], b",", len(self._names), list(places.values()) or [0])
+            texts = {name: column.combine_chunks() for name, column in zip(places, cells.columns, strict=False)}
+            numbers = numbers_of({name: column for name, column in texts.items() if name not in self._dialect.kinds})
+            rows = self._rows + np.arange(cells.num_rows)
+            others = {name: typed(name, texts[name], self._dialect, rows, refuse) for name in texts.keys() - numbers}
+            self._tables.append(table_with(texts | numbers | others, cells.num_rows))
+            self._rows += cells.num_rows
+        self._checksum = extend(self._checksum, data[:end])
+        return end
+
+    def finish(self, rest: bytes) -> Rows:
+        if rest or self._checksum != self._expected_checksum:
+            raise UnreadableError("it has been changed")
+        return Rows(concatenate(self._tables), (), self._names)
+
+
+def _cells_as_text(records: bytes, separator: bytes, width: int, places: list[int]) -> pa.Table:
+    """The columns at these places, of records that each have ``width`` cells. An empty cell is null."""
+    names = list(map(str, places))
+    return arrow_csv.read_csv(
+        pa.BufferReader(records),
+        arrow_csv.ReadOptions(
+            use_threads=False, column_names=list(map(str, range(width))), block_size=min(len(records) + 1, 2**30)
+        ),
+        arrow_csv.ParseOptions(delimiter=separator.decode(), newlines_in_values=True),
+        arrow_csv.ConvertOptions(
+            include_columns=names,
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+        ),
+    )
+
+
+@lru_cache(maxsize=16)
+def _names(header: bytes, is_escaped: bool) -> tuple[str, ...]:
+    names = tuple(map(unescape, texts_of(header))) if is_escaped else tuple(texts_of(header))
+    if header.count(b'"') % 2 or header.endswith(b"\r\n") or LATE_COLUMN in names or len(set(names)) < len(names):
+        raise UnreadableError("its header is not one that we leave")
+    return names
+
+
+# No leading zeros, and no exponent beyond a float's range: such cells are names, like "007" or "1234e567".
+_INTEGER = r"-?(?:0|[1-9][0-9]*)"
+_FRACTION = r"[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)"
+_EXPONENT = r"[eE](?:-[0-9]{1,3}|\+?(?:[0-2]?[0-9]{1,2}|30[0-8]))"
+_NON_FINITE = r"(?i:[-+]?(?:nan|inf|infinity))"
+_FLOAT = f"{_FRACTION}(?:{_EXPONENT})?|{_NON_FINITE}"
+_SAFE_FLOAT = f"-?(?:0|[1-9][0-9]{{0,14}})(?:\\.[0-9]+)?(?:{_EXPONENT})?|nan|-?inf"
+_WITH_COMMA = r"[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?"
+_WITH_POINT = r"[-+]?[0-9]+\.[0-9]+(?:[eE][-+]?[0-9]+)?"
+_MAYBE_THOUSANDS = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
+_FORMATTED = re.compile(
+    r"[-+]?[1-9]\d{0,2}([,.' \xa0\u202f\u2019]\d{3})+([.,]\d+)?|[-+]?[\d.,]+\s?[%$€£-]|[-+]?[$€£]\s?[-\d.,]+"
+    r"|\([\d.,]+\)|\u2212[\d.,]+|#[A-Z/0]+[!?]?"
+)
+_FLAGS = {"True": True, "False": False, "TRUE": True, "FALSE": False}
+
+
+def _matches(column: Any, pattern: str) -> Any:
+    return pc.match_substring_regex(column, f"^(?:{pattern})$")
+
+
+def has_decimal_commas(columns: dict[str, Any], separator: bytes, warn: Warn) -> bool:
+    """Decided for the whole file, by the cells that can be read only one way."""
+    cells = pa.chunked_array([c for column in columns.values() for c in column.chunks], pa.string())
+    commas = cells.filter(_matches(cells, _WITH_COMMA))
+    if separator != b";" and not len(commas):
+        return False
+    points = cells.filter(_matches(cells, _WITH_POINT))
+    sure_commas, sure_points = (c.filter(pc.invert(_matches(c, _MAYBE_THOUSANDS))) for c in (commas, points))
+    advice = "save it without thousands separators, and with one kind of decimal mark"
+    if len(sure_points) or (separator == b"," and len(points)):
+        if separator == b";" and len(sure_commas):
+            raise UnreadableError(f"it has both '{sure_commas[0]}' and '{sure_points[0]}'; {advice}")
+        return False
+    if len(points) or (len(commas) and not len(sure_commas)):
+        unclear = points[0] if len(points) else commas[0]
+        if separator == b",":
+            return False  # It stays text, with a warning.
+        raise UnreadableError(f"'{unclear}' may be a decimal or have a thousands separator; {advice}")
+    if separator == b",":
+        warn(f"has no decimal points, so cells such as '{commas[0]}' are read as numbers with a decimal comma")
+    return bool(len(commas))
+
+
+def typed(name: str, column: Any, dialect: Dialect, numbers: NDArray[np.int64], warn: Warn) -> Any:
+    """A column of text cells, with each one's type restored. The dialect knows its rows by these ``numbers``."""
+    if column.null_count == len(column):
+        return pa.nulls(len(column))
+    # In rows without a record, only a column's name can tell that "12e3" is an id.
+    is_id = name in RAY_TEXT_KEYS or name.endswith("_id")
+    recorded_from = [(row, TEXT_OR_VALUE) for row, _ in dialect.escapes[:1]]
+    is_text = (
+        in_force([*recorded_from, *dialect.kinds.get(name, ())], numbers, TEXT if is_id else TEXT_OR_VALUE) == TEXT
+    )
+    if not is_text.any() and column[0].as_py() in ("True", "False") and pc.all(_matches(column, "True|False")).as_py():
+        return pc.equal(column, "True")
+    with suppress(pa.ArrowInvalid):
+        may_count = not is_text.any() or not (name in RAY_TEXT_KEYS or name in dialect.kinds)
+        if may_count and pc.all(_matches(column, _INTEGER)).as_py():
+            return column.cast(pa.int64())
+        if not is_text.any() and pc.all(_matches(column, _SAFE_FLOAT)).as_py():
+            return column.cast(pa.float64())
+    if is_text.all() and not pc.any(pc.starts_with(column, "'")).as_py():
+        return column
+    if pc.all(pc.starts_with(column, "[")).as_py():  # lists
+        return column
+    is_escaped = in_force(dialect.escapes, numbers, True)
+    cells = list(zip(column.to_pylist(), is_text.tolist(), is_escaped.tolist(), strict=True))
+    values = {cell: _value(*cell) for cell in set(cells) if cell[0] is not None}
+    if not (is_id or name in dialect.kinds):
+        words = sorted(value for value in values.values() if isinstance(value, str) and not value.startswith("["))
+        has_numbers = any(type(value) in (int, float) for value in values.values())
+        if formatted := [word for word in words if has_numbers or _FORMATTED.fullmatch(word)]:
+            warn(f"has cells such as {formatted[0]!r} under {name!r}, which are kept as text, not as numbers")
+    return column_of([values.get(cell) for cell in cells])
+
+
+def _value(cell: str, is_text: bool, is_escaped: bool) -> Any:
+    bare = "" if is_text else cell.strip()
+    if re.fullmatch(_INTEGER, bare) and len(bare) < 4000:
+        return int(bare)
+    if re.fullmatch(_FLOAT, bare):
+        return float(bare)
+    return _FLAGS.get(bare, unescape(cell) if is_escaped else cell)

@@ -1,22 +1,36 @@
-"""Read many events at once, where they differ only in their numbers.
+"""Read and write many events at once, with numpy, so that little Python code runs for each.
 
-A writer logs the same tags again and again. Such events have the same length, and the same bytes but for their
-time, step and values. So one of them is parsed, and the others are read as the rows of an array.
+A writer logs the same tags again and again. Such events have the same *form*: the same length, and the same bytes but
+for their time, step and values. So one of them is parsed, and the others are read as the rows of an array.
 """
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from google.protobuf.message import DecodeError
+from google_crc32c import value as crc32c
 from numpy.typing import NDArray
 from tensorboard.compat.proto import event_pb2, types_pb2
 
-from tune_loggers.formats.events.encode import AXIS_FIELD, ITERATION_FIELD, ROW_FIELD
+from tune_loggers.formats.events.encode import (
+    AXIS_FIELD,
+    ITERATION_FIELD,
+    ROW_FIELD,
+    STEP_FIELD,
+    SUMMARY_FIELD,
+    WALL_TIME_FIELD,
+    around_scalar,
+    varint,
+)
+from tune_loggers.formats.events.records import HEADER_SIZE, OVERHEAD, header, masked
 
 # The numbers of protobuf's fields: in an Event, in a summary's Value, and in a TensorProto.
 WALL_TIME, STEP, _SUMMARY = 1, 2, 5
@@ -162,3 +176,45 @@ def _varint_at(data: bytes, position: int) -> tuple[int, int]:
     while (byte := data[position]) & 0x80:
         number, shift, position = number | (byte & 0x7F) << shift, shift + 7, position + 1
     return number | byte << shift, position + 1
+
+
+_OPENING = np.dtype([("wall_time_field", "S1"), ("wall_time", "<f8"), ("step_field", "S1")])
+_read_length = struct.Struct("<Q").unpack_from
+_step_bytes = lru_cache(maxsize=1024)(varint)  # Many tags share each step.
+
+
+def scalar_head(tag: str) -> bytes:
+    """The bytes between the step and the float in an event of one ``simple_value``."""
+    before, _ = around_scalar(tag, True)
+    return SUMMARY_FIELD + varint(len(before) + 4) + before
+
+
+def scalar_records(scalars: Sequence[tuple[bytes, float, int, float]]) -> bytes:
+    """A record for each ``(scalar_head(tag), value, step, wall_time)``."""
+    if not scalars:
+        return b""
+    # zip(*scalars) would make an iterator for each, and so keep the garbage collector busy.
+    heads, values, steps, wall_times = (map(itemgetter(place), scalars) for place in range(4))
+    openings = np.empty(len(scalars), _OPENING)
+    openings["wall_time_field"], openings["step_field"] = WALL_TIME_FIELD, STEP_FIELD
+    openings["wall_time"] = np.fromiter(wall_times, "<f8", len(scalars))
+    with np.errstate(over="ignore"):
+        floats = np.fromiter(values, "<f8", len(scalars)).astype("<f4")
+    fields = zip(openings.view("V10").tolist(), map(_step_bytes, steps), heads, floats.view("V4").tolist(), strict=True)
+    return _framed(list(map(b"".join, fields)))
+
+
+def sound_records(data: bytes) -> tuple[list[bytes], int]:
+    """The payloads of a file's whole records and where they end, or nothing if any of them is damaged."""
+    payloads, end, size = [], 0, len(data)
+    while end + OVERHEAD <= size and (next_end := end + OVERHEAD + _read_length(data, end)[0]) <= size:
+        payloads.append(data[end + HEADER_SIZE : next_end - 4])
+        end = next_end
+    return (payloads, end) if data.startswith(_framed(payloads)) else ([], 0)
+
+
+def _framed(payloads: list[bytes]) -> bytes:
+    checksums = masked(np.fromiter(map(crc32c, payloads), "<u4", len(payloads))).view("V4").tolist()
+    parts = [b""] * (3 * len(payloads))
+    parts[0::3], parts[1::3], parts[2::3] = map(header, map(len, payloads)), payloads, checksums
+    return b"".join(parts)

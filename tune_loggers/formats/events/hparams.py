@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorboard.plugins.hparams import api_pb2, plugin_data_pb2
 
-from tune_loggers.core.hparams import AS_TEXT, HParam
+from tune_loggers.core.config import AS_TEXT, HParam
 from tune_loggers.formats.events.encode import summary_record, tensor_shape, tensor_summary
 
 START_TAG = "_hparams_/session_start_info"

@@ -96,13 +96,13 @@ class Summaries:
             changed = self._texts.get(key) != value
             self._texts[key] = value
             return self.text(key, value) if changed else b""
-        from tune_loggers.formats.events import histograms, pixels  # They need numpy, which plain numbers do not.
+        from tune_loggers.formats.events import arrays  # It needs numpy, which plain numbers do not.
 
         try:
-            if (images := pixels.as_images(value)) is not None:
-                return pixels.image_summary(self._tag(key, "images"), images)
-            numbers = histograms.Numbers(value)
-            return histograms.histogram_summary(self._tag(key, "histograms"), numbers) if numbers.size else b""
+            if (images := arrays.as_images(value)) is not None:
+                return arrays.image_summary(self._tag(key, "images"), images)
+            numbers = arrays.Numbers(value)
+            return arrays.histogram_summary(self._tag(key, "histograms"), numbers) if numbers.size else b""
         except Exception as error:
             self._problems.report(f"{key!r} is left out of TensorBoard", error)
             return b""

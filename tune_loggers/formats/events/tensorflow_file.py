@@ -14,7 +14,7 @@ from tensorflow.python.eager.context import eager_mode
 
 from tune_loggers.formats.events.event_file import event_files, stamps
 from tune_loggers.formats.events.records import RecordScanner
-from tune_loggers.storage import files
+from tune_loggers.storage.directory import sync_file
 
 
 @contextmanager
@@ -70,7 +70,7 @@ class TensorFlowFile:
         if self._writer is not None:
             with _eagerly_on_cpu(), suppress(tf.errors.OpError):  # The next write meets that error, and reports it.
                 self._writer.flush()
-            files.sync(self._path)
+            sync_file(self._path)
 
     def close(self) -> None:
         writer, self._writer = self._writer, None

@@ -90,7 +90,7 @@ class JsonParser:
 
     def add(self, data: bytes) -> int:
         is_first = not self._damage.lines
-        if is_first and (0 in data[:2] or data.startswith((BOM_UTF16_LE, BOM_UTF16_BE))):
+        if is_first and data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
             return 0  # UTF-16 cannot be cut at a line feed's byte, so `finish` gets all of it.
         end = data.rfind(b"\n") + 1
         if end:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tune_loggers.analysis.names import domain_text
 from tune_loggers.analysis.ranking import Ranking
-from tune_loggers.analysis.search_space import param_space_source
+from tune_loggers.analysis.suggest import param_space_source
 from tune_loggers.analysis.text import counted, listed
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.core.options import Globs
@@ -28,7 +28,7 @@ from tune_loggers.outputs.report.content import MAX_AXES, Content
 from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves, read_curves
 from tune_loggers.outputs.terminal import cell
 from tune_loggers.reading.statuses import TrialInfo
-from tune_loggers.storage.paths import StrPath
+from tune_loggers.storage.location import StrPath
 
 _HERE = Path(__file__).parent
 _MAX_NOTES = 30

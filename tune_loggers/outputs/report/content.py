@@ -24,7 +24,7 @@ from tune_loggers.outputs.destination import write_csv
 from tune_loggers.outputs.export import with_metric_named
 from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves
 from tune_loggers.outputs.report.pictures import Pictures
-from tune_loggers.reading.statuses import Config
+from tune_loggers.reading.statuses import FlatConfig
 
 MAX_AXES = 12
 _MAX_EXACT_INTEGER = 2**53 - 1  # in JavaScript
@@ -221,11 +221,11 @@ def _axis(name: str, values: Sequence[Any]) -> dict[str, Any]:
     return {"name": name, "values": list(values), "isLog": bool(numbers) and is_log_scaled(numbers)}
 
 
-def _shared_and_own(configs: Sequence[Config]) -> dict[str, Any]:
+def _shared_and_own(configs: Sequence[FlatConfig]) -> dict[str, Any]:
     """The keys and values that all have, once, and the others of each."""
     varying = set(varying_keys(configs))
 
-    def pairs(config: Config, is_own: bool) -> list[tuple[str, Any]]:
+    def pairs(config: FlatConfig, is_own: bool) -> list[tuple[str, Any]]:
         return [(_name(key), value) for key, value in config.items() if (key in varying) == is_own]
 
     return {"shared": pairs(configs[0], False), "own": [pairs(config, True) for config in configs]}

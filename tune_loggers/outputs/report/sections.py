@@ -13,7 +13,7 @@ from tune_loggers.analysis.seeds import is_seed
 from tune_loggers.analysis.suggest import KEEP, Suggestion, suggest
 from tune_loggers.analysis.table import Table
 from tune_loggers.core.columns import TRIAL
-from tune_loggers.reading.description import goal_in, origins_in, search_space_in
+from tune_loggers.reading.statuses import goal_in, origins_in, search_space_in
 
 _ENVIRONMENT_KEY = re.compile(r"/(env|environment|dataset|task|game|benchmark)(_?(id|name))?$", re.IGNORECASE)
 _MAX_TABLE_COLUMNS = 24

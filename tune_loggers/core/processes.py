@@ -1,18 +1,40 @@
-"""Tell whether the process that wrote a run, or used a local copy, is still running."""
+"""Tell processes apart: notice a fork without a system call per write, and see whether another process still runs."""
 
 from __future__ import annotations
 
 import os
 import sys
 from functools import lru_cache
+from typing import Protocol
+from weakref import WeakSet
 
-from tune_loggers.core import forks
 from tune_loggers.core.problems import ignoring
 
 
-def process_mark(pid: int) -> str | None:
+class _Watcher(Protocol):
+    def after_fork(self) -> None: ...
+
+
+#: Changes in a forked child, so that inherited objects can tell that they have moved.
+pid = os.getpid()
+#: Each of these has its ``after_fork`` called in a forked child, to drop its parent's locks and work.
+watchers: WeakSet[_Watcher] = WeakSet()
+
+
+def _after_fork() -> None:
+    global pid  # noqa: PLW0603
+    pid = os.getpid()
+    for watcher in list(watchers):
+        watcher.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def process_mark(process_id: int) -> str | None:
     """What tells a running process from any other that has had its id, or None if none has that id now."""
-    return _own_mark(pid) if pid == forks.pid else _read_mark(pid)
+    return _own_mark(process_id) if process_id == pid else _read_mark(process_id)
 
 
 @lru_cache(maxsize=1)
@@ -23,24 +45,24 @@ def pid_namespace() -> str | None:
     return None
 
 
-def is_running(pid: object, mark: object, namespace: object) -> bool | None:
+def is_running(process_id: object, mark: object, namespace: object) -> bool | None:
     """Whether the process that had this id, mark and namespace still runs. None where that cannot be seen from here."""
     own = pid_namespace()
-    if not (own and type(pid) is int and isinstance(mark, str) and mark.startswith(own.partition(".")[0])):
+    if not (own and type(process_id) is int and isinstance(mark, str) and mark.startswith(own.partition(".")[0])):
         return None
     # Earlier records name no namespace. Where /proc hides other users' processes, a mark is empty.
-    now = process_mark(pid) if namespace in (own, None) else ""
+    now = process_mark(process_id) if namespace in (own, None) else ""
     return None if now == "" else now == mark
 
 
-def _read_mark(pid: int) -> str | None:
+def _read_mark(process_id: int) -> str | None:
     if sys.platform == "win32":  # There, os.kill would end the process.
-        return "" if pid == forks.pid else None
-    with ignoring(OSError), open(f"/proc/{pid}/stat") as stat, open("/proc/sys/kernel/random/boot_id") as boot:
+        return "" if process_id == pid else None
+    with ignoring(OSError), open(f"/proc/{process_id}/stat") as stat, open("/proc/sys/kernel/random/boot_id") as boot:
         state, *fields = stat.read().rpartition(")")[2].split()
         return None if state == "Z" else f"{boot.read(8)}.{fields[18]}"  # the boot, and the process's start time
     try:
-        os.kill(pid, 0)
+        os.kill(process_id, 0)
     except (OSError, OverflowError) as error:
         return "" if isinstance(error, PermissionError) else None
     return ""

@@ -5,8 +5,6 @@ import sys
 import pytest
 from support import files
 
-pytestmark = [pytest.mark.slow, pytest.mark.full]
-
 
 @pytest.mark.timeout(1200)
 def test_they_run():
