@@ -48,7 +48,7 @@ def test_files_with_other_line_ends_read_as_on_a_disk(s3, tmp_path, warned):
         "mac/progress.csv": b"step,x\r1,2\r2,3\r",
         "marked/progress.csv": b"\xef\xbb\xbfstep,x\n1,2\n\n2,3\n",
         "control/progress.csv": b"step,note\n1,a\x01b\n",
-        "wide/progress.csv": "step,note\n1,č\n".encode("utf-16-be"),
+        "wide/progress.csv": "step,note\n1,č\n".encode("utf-16"),
         "torn/result.json": b'{"step": 1}\n{"step": 2',
     }
     for name, text in texts.items():

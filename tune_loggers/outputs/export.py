@@ -85,7 +85,10 @@ class Spool:
             self.changing.update(name for name in self.configs[-1] if len(table[name].unique()) > 1)
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table)
+            # Arrow would begin a batch wherever any column has a new chunk, which a sparse column does at each value.
+            rows = _CELLS_PER_BATCH // max(table.num_columns, 1) + 1
+            for start in range(0, table.num_rows, rows):
+                writer.write_table(table.slice(start, rows).combine_chunks())
         start = self.file.seek(0, 2)
         self._places.append((start, self.file.write(sink.getvalue())))
 

@@ -11,10 +11,11 @@ from functools import cache, partial
 from itertools import islice
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, Wanted, everything, is_metric
-from tune_loggers.core.decoding import UnreadableError
+from tune_loggers.core.decoding import BLOCK_BYTES, UnreadableError
 from tune_loggers.core.names import PARAMS_JSON
 from tune_loggers.core.options import Globs, TagFilter, as_globs, suggestion
 from tune_loggers.core.problems import log
@@ -161,6 +162,9 @@ class Reader:
         if not is_remote and all(map(_is_small, runs[:: len(runs) // _RUNS_SAMPLED + 1])):
             yield from map(self._read, runs)  # Threads would only take turns at the interpreter.
             return
+        # glibc keeps freed memory up to twice the largest block that it has freed. Without this one, which is never
+        # touched, it would hand each trial's buffers back to the system, and reading would take a third longer.
+        np.empty(4 * BLOCK_BYTES, np.uint8)
         threads = REQUESTS_AT_ONCE if is_remote else min(max(pa.cpu_count(), 2), _MAX_THREADS)
         with ThreadPoolExecutor(threads) as pool:
             futures = (pool.submit(self._read, run) for run in runs)
