@@ -1,4 +1,4 @@
-"""A small sweep on a local Ray: fit a line by gradient descent, at four learning rates and two seeds.
+"""A small sweep on a local Ray: fit a line by gradient descent, at four learning rates and three seeds.
 
 Usage: python examples/sweep.py [DIRECTORY]
 """
@@ -15,7 +15,7 @@ import numpy as np
 import ray
 from ray import tune
 
-from tune_loggers import logger_callbacks, report_results, summarize_results
+from tune_loggers import Sweep, logger_callbacks
 
 
 def train(config):
@@ -36,19 +36,20 @@ if __name__ == "__main__":
     ray.init(address="local", include_dashboard=False)
     results = tune.Tuner(
         train,
-        param_space={"lr": tune.grid_search([0.01, 0.03, 0.1, 0.3]), "seed": tune.grid_search([0, 1])},
+        param_space={"lr": tune.grid_search([0.01, 0.03, 0.1, 0.3]), "seed": tune.grid_search([0, 1, 2])},
         tune_config=tune.TuneConfig(metric="loss", mode="min", reuse_actors=True),
         run_config=tune.RunConfig(storage_path=str(directory), callbacks=logger_callbacks(), verbose=0),
     ).fit()
 
     command, logs = Path(sys.executable).with_name("tune-loggers"), results.experiment_path
     # Not results.get_best_result(), which picks one lucky seed by its last value.
-    print(f"\n{summarize_results(logs, over='seed').attrs['verdict']}")
+    sweep = Sweep(logs)
+    print(f"\n{sweep.verdict}")
     print(f"The logs are in {logs}")
     print(f"View them:   {shlex.join([str(command), 'board', logs])}")
-    print(f"Rank them:   {shlex.join([str(command), 'summary', logs])} --over seed")
+    print(f"Rank them:   {shlex.join([str(command), 'summary', logs])}")
     try:
-        report = report_results(logs, output=Path(logs, "report.html"), over="seed")
+        report = sweep.report(Path(logs, "report.html"))
         print(f"Open the report: {report.path}")
     except ImportError as error:  # It says what to install.
         print(error)

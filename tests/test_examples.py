@@ -24,14 +24,14 @@ def example(tmp_path):
 
 def test_sweep(example):
     logs, output = example("sweep.py")
-    assert len(read_results(logs)) == 8 * 40
+    assert len(read_results(logs)) == 12 * 40
     ranking = files.run(shlex.split(output.partition("Rank them:")[2].splitlines()[0])).stdout
     assert ranking.splitlines()[-1].startswith("lr=0.01")
     page = Path(output.splitlines()[-1].removeprefix("Open the report: ")).read_text()
     assert all("lr=0.1 leads, but it cannot be told from" in text for text in (output, page))
     with Board(logs, "true") as board:
         table = board.table(sort_by="lr")
-        assert [row["hparams"]["lr"] for row in table.values()] == sorted([0.01, 0.03, 0.1, 0.3] * 2)
+        assert [row["hparams"]["lr"] for row in table.values()] == sorted([0.01, 0.03, 0.1, 0.3] * 3)
         for run in table:
             assert [step for step, _ in board.curve(run, "eval/distance")] == list(range(160, 1281, 160))
 

@@ -37,10 +37,14 @@ class Sweep:
         metric: The metric to rank by. Further ones are shown beside it. By default, the goal that the sweep recorded.
         mode: ``min`` or ``max``, whichever is better. With one for each metric, the column ``pareto`` marks the rows
             that no other row beats in all of them.
-        over: Combine the trials that differ only in this config key, or these keys. ``trial`` combines equal configs.
+        over: Combine the trials that differ only in this config key, or these keys. By default, seeds are known by
+            their names, and exact repeats are combined too. ``none`` gives a row for each trial.
+        across: The config keys that name a task, within which configs are ranked. By default, a key such as ``env`` or
+            ``dataset``. ``none`` treats those as hyperparameters.
         by: ``sweep`` never combines trials of different sweeps.
-        rank_by: A trial's value: ``best``; ``last``; ``last:N``, the mean of the last N values; ``auc``, the mean of
-            the curve over the steps that all trials share; or ``reach:VALUE``, the first step with that value.
+        rank_by: A trial's value: ``peak``, the mean of its curve's best stretch; ``best``; ``last``; ``last:N``, the
+            mean of the last N values; ``auc``, the mean of the curve over the steps that all trials share; or
+            ``reach:VALUE``, the first step with that value.
         at: Count only the rows up to this step, which compares trials of different lengths fairly.
         where: Keep the trials that meet this condition, or all of these, such as ``lr<0.01`` or ``status=finished``.
         step_key: The column to use as the step, or x axis, instead of the automatic one.
@@ -57,9 +61,10 @@ class Sweep:
         metric: Metrics | None = None,
         mode: Modes | None = None,
         *,
-        over: Keys = None,
+        over: Keys = "auto",
+        across: Keys = "auto",
         by: str | None = None,
-        rank_by: str = "best",
+        rank_by: str = "peak",
         at: float | None = None,
         where: Where = None,
         step_key: str | None = None,
@@ -70,18 +75,18 @@ class Sweep:
         mask_secrets: bool = True,
     ) -> None:
         from tune_loggers.analysis.ranking import Ranking
-        from tune_loggers.analysis.seeds import Combining, as_keys
+        from tune_loggers.analysis.seeds import Combining, chosen_keys
         from tune_loggers.analysis.trials import TrialReader
 
         files = {"step_key": step_key, "all_rows": all_rows, "filesystem": filesystem, "mask_secrets": mask_secrets}
         self._reader = TrialReader(path, metric, mode, rank_by, at, where, strict, progress, files)
-        self._ranking = Ranking(self._reader, Combining(as_keys(over), by))
+        self._ranking = Ranking(self._reader, Combining(chosen_keys(over), chosen_keys(across), by))
 
     # The answer
 
     @property
     def verdict(self) -> str:
-        """What won, and whether that is real, in a sentence or two."""
+        """What won, and whether that is real, in a few sentences."""
         return self._ranking.with_goal().verdict.text
 
     @property
@@ -106,7 +111,7 @@ class Sweep:
 
     @property
     def checkpoint(self) -> str | None:
-        """The path of the winner's best checkpoint that still exists, or None."""
+        """The path of the winner's best checkpoint that still exists, or None. With tasks, choose one by `where`."""
         return found.folder.unmasked if (found := self._ranking.with_goal().checkpoint) else None
 
     def __repr__(self) -> str:
@@ -392,8 +397,8 @@ class Sweep:
     ) -> None:
         """Write the table of `results` to a file, holding only a few trials in memory at a time.
 
-        With ``over``, a row has the mean, standard deviation and count of the trials that logged at exactly its step.
-        A workbook also gets the leaderboard, a chart of the metric, and the verdict.
+        If ``over`` names keys, a row has the mean, standard deviation and count of the trials that logged at exactly
+        its step. A workbook also gets the leaderboard, a chart of the metric, and the verdict.
 
         Args:
             output: A ``.csv``, ``.tsv``, ``.xlsx`` or ``.parquet`` file. Without it, CSV goes to standard output.

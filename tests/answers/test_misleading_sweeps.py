@@ -67,7 +67,7 @@ def test_the_second_line_of_a_piped_summary_is_the_winner(tmp_path):
     trial(tmp_path / "b", [1], saves=[1])
     shown = command("summary", tmp_path, "--metric", "loss", "--mode", "min")
     assert shown.stdout.splitlines()[1].split() == ["b", "1", "1", "1", "finished", "checkpoint_000001", "loss"]
-    assert shown.stderr.startswith("Ranked by the lowest loss.")
+    assert shown.stderr.startswith("Trial b did best")
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ def test_a_mean_curve_names_the_seed_that_diverged(tmp_path, warned):
     assert "NaN or infinite values of b." in report_results(tmp_path, "loss", "min", over="seed").html
 
 
-def test_keras_training_and_validation_do_not_silently_pass_for_seeds(tmp_path, warned):
+def test_keras_training_and_validation_do_not_silently_pass_for_seeds(tmp_path):
     for seed in (0, 1):
         for name, loss in [("train", 1), ("validation", 5)]:
             with SummaryWriter(tmp_path / f"seed_{seed}" / name) as writer:
@@ -166,6 +166,6 @@ def test_keras_training_and_validation_do_not_silently_pass_for_seeds(tmp_path, 
     assert list(summarize_results(tmp_path, "loss", "min", over="sweep", where="trial=validation")["best/mean"]) == [
         5.5
     ]
-    assert not any("as if they were seeds" in message for message in warned())
-    summarize_results(tmp_path, "loss", "min", over="trial")
-    assert "train and validation as if they were seeds" in warned()[-1]
+    frame = summarize_results(tmp_path, "loss", "min", over=["trial", "sweep"])
+    assert list(frame["best/mean"]) == [5.5]
+    assert "train runs are left out" in frame.attrs["caveats"][0]

@@ -33,7 +33,15 @@ def sweep(tmp_path_factory):
 
 @pytest.mark.slow
 def test_panels_axes_scales_size_and_title(sweep, tmp_path, warned):
-    options = {"step_key": "seconds", "log_x": True, "log_y": True, "size": (7, 6), "title": "$5 a^b$", "mode": "min"}
+    options = {
+        "step_key": "seconds",
+        "log_x": True,
+        "log_y": True,
+        "size": (7, 6),
+        "title": "$5 a^b$",
+        "mode": "min",
+        "over": None,
+    }
     figure = plot_results(sweep, ["loss", "acc"], tmp_path / "out.pdf", **options)
     upper, lower = figure.axes
     assert (tmp_path / "out.pdf").read_bytes().startswith(b"%PDF")
@@ -48,7 +56,7 @@ def test_panels_axes_scales_size_and_title(sweep, tmp_path, warned):
 
 @pytest.mark.slow
 def test_smoothing_and_interval_bands(sweep):
-    smoothed = plot_results(sweep, "loss", mode="min", smooth=0.5).axes[0].lines[0].get_ydata()
+    smoothed = plot_results(sweep, "loss", mode="min", smooth=0.5, over=None).axes[0].lines[0].get_ydata()
     np.testing.assert_allclose(smoothed, pd.Series([4, 2, 1]).ewm(alpha=0.5).mean())
     figure = plot_results(sweep, "loss", over="seed", band="ci")
     corners = figure.axes[0].collections[0].get_paths()[0].vertices
@@ -75,7 +83,7 @@ def test_legends_name_the_sweeps(tmp_path):
     for sweep, loss in [("old", 2), ("new", 1)]:
         for seed in (0, 1):
             trial(tmp_path / sweep / str(seed), [loss], {"seed": seed})
-    assert legend(plot_results(tmp_path, "loss", mode="min"))[1:3] == ["new: seed=1", "old: seed=0"]
+    assert legend(plot_results(tmp_path, "loss", mode="min", over=None))[1:3] == ["new: seed=1", "old: seed=0"]
     assert legend(plot_results(tmp_path, "loss", over="seed")) == ["old: all trials (n=2)", "new: all trials (n=2)"]
 
 
@@ -96,7 +104,7 @@ def test_control_characters_are_spelt_out(tmp_path):
 
 
 def test_the_workbook_opens_on_a_leaderboard(sweep, tmp_path):
-    export_results(sweep, path := tmp_path / "out.xlsx", metric="acc", mode="max")
+    export_results(sweep, path := tmp_path / "out.xlsx", metric="acc", mode="max", over=None)
     sheets = pd.read_excel(path, None)
     assert list(sheets) == ["summary", "no results", "results", "chart", "verdict"]
     assert sheets["summary"][["trial", "status", "error"]].to_numpy().tolist()[3:] == [

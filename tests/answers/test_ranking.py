@@ -30,7 +30,9 @@ def test_a_crashed_trial_is_marked_and_does_not_win_or_count(tmp_path):
     trial(tmp_path / "crashed", [0.01], {"seed": 0}, error=RuntimeError("boom"))
     trial(tmp_path / "never", [], {"seed": 1}, error=KeyError("x"))
     trial(tmp_path / "sound", [0.5], {"seed": 2})
-    assert summarize_results(tmp_path, "loss", "min")[["trial", "status", "error"]].fillna("").to_numpy().tolist() == [
+    assert summarize_results(tmp_path, "loss", "min", over=None)[["trial", "status", "error"]].fillna(
+        ""
+    ).to_numpy().tolist() == [
         ["sound", "finished", ""],
         ["crashed", "failed", "RuntimeError: boom"],
         ["never", "failed", "KeyError: 'x'"],
@@ -86,11 +88,11 @@ def test_intervals_and_the_verdict(tmp_path):
     for name in ("best", "last"):
         np.testing.assert_allclose(frame[[f"{name}/ci_low", f"{name}/ci_high"]], [*expected, (math.nan, math.nan)])
     tests = [stats.ttest_ind(losses[1], losses[2], equal_var=False), stats.ttest_rel(losses[1], losses[2])]
-    expected = f"cannot be told from lr=2 (by pairs, p = {2 * min(test.pvalue for test in tests):.2g})"
+    expected = f"cannot be told from lr=2 (paired t-test, p = {2 * min(test.pvalue for test in tests):.2g})"
     for where, verdict in [
         ("lr<4", expected),
         ("lr=1,3", "clearly ahead of lr=3"),
-        ("lr>2", "takes two finite values"),
+        ("lr>2", "needs at least three seeds each"),
     ]:
         assert verdict in summarize_results(tmp_path, "loss", "min", over="seed", where=where).attrs["verdict"]
 
@@ -100,7 +102,7 @@ def test_sweeps_with_the_same_config_and_seed_stay_apart(tmp_path, said):
     frame = summarize_results(paths, "loss", "min", over="seed")
     assert frame[["sweep", "best/mean", "count"]].to_numpy().tolist() == [["new", 2, 2], ["old", 5, 2]]
     assert "Kept the sweeps apart" in said()
-    assert summarize_results(paths, "loss", "min")["sweep"].tolist() == ["new", "new", "old", "old"]
+    assert summarize_results(paths, "loss", "min", over=None)["sweep"].tolist() == ["new", "new", "old", "old"]
     assert summarize_results(paths, "loss", "min", over=["seed", "sweep"])["count"].tolist() == [4]
     export_results(paths, tmp_path / "out.csv", over="seed")
     assert pd.read_csv(tmp_path / "out.csv")["trial"].tolist() == ["old: all trials", "new: all trials"]
@@ -114,13 +116,13 @@ def test_sweeps_of_further_seeds_are_combined_and_that_is_said(tmp_path, warned)
     assert summarize_results(tmp_path, "loss", "min", over="seed", by="sweep")["best/mean"].tolist() == [2, 5]
 
 
-def test_repeats_and_seeds_without_a_number_are_not_silent(tmp_path, warned):
+def test_repeats_and_seeds_without_a_number_are_not_silent(tmp_path):
     for name, loss, seed in [("a", 1, 0), ("again", 2, 0), ("nan", math.nan, 1)]:
         trial(tmp_path / name, [loss], {"seed": seed})
     frame = summarize_results(tmp_path, "loss", "min", over="seed")
     assert frame["count"].tolist() == [2]
-    assert "1 trial repeated the config and seed" in warned()[0]
-    assert frame.attrs["caveats"][0].endswith("no value of loss to rank by: nan. The means leave that out.")
+    assert "1 trial repeated the config and seed" in frame.attrs["caveats"][1]
+    assert frame.attrs["caveats"][0].endswith("nan. The means leave out those without a value.")
 
 
 def test_runs_without_a_config_are_combined_over_trial(tmp_path):
@@ -133,7 +135,7 @@ def test_runs_without_a_config_are_combined_over_trial(tmp_path):
         summarize_results(tmp_path, "loss", "min", over="seed")
 
 
-@pytest.mark.parametrize("flags", [[], ["--over", "seed"]])
+@pytest.mark.parametrize("flags", [["--over", "none"], []])
 def test_the_command_fits_100_columns_and_names_both_metrics(flags, tmp_path):
     for n in range(4):
         config = {"seed": n % 2, **{f"a_long_hyperparameter_{k}": n // 2 + k / 7 for k in range(7)}}
@@ -142,6 +144,6 @@ def test_the_command_fits_100_columns_and_names_both_metrics(flags, tmp_path):
         "summary", tmp_path, "--metric", "loss", "--metric", "accuracy", "--mode", "min", *flags, columns=100
     )
     assert max(map(len, shown.stdout.splitlines())) <= 100
-    assert shown.stderr.startswith("Ranked by the lowest loss.")
+    assert "Ranked by the lowest loss." in shown.stderr
     assert "accuracy" in shown.stdout
     assert "a_long_hyperparameter_6=" in shown.stderr + shown.stdout

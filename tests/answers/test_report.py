@@ -49,7 +49,7 @@ def test_200_trials_of_500_results_take_under_8_mb(over, tmp_path):
 
 def test_long_curves_keep_their_extremes_and_the_page_says_what_it_lacks(tmp_path):
     frame = write_noise(tmp_path, 1, 20_000, 10)
-    report = report_results(tmp_path, "m0", "min", include="m9")
+    report = report_results(tmp_path, "m0", "min", include="m9", rank_by="best")
     data = page_data(report)
     planes = np.frombuffer(zlib.decompress(base64.b64decode(data["metrics"][0]["trials"][0])), np.uint8)
     numbers = np.bitwise_xor.accumulate(planes.reshape(8, -1).T.copy().view("<u8").ravel()).view("<f8")

@@ -65,7 +65,7 @@ def sweep(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def report(sweep):
-    return report_results(sweep, "loss", "min")
+    return report_results(sweep, "loss", "min", over=None)
 
 
 @pytest.fixture(scope="module")
@@ -177,7 +177,7 @@ def test_the_table_by_keyboard(report, sweep, opened, tmp_path):
         assert header.bounding_box()["x"] == box["x"]
         names(page).press("Enter")
         expect(page.locator(".details")).to_contain_text("net/samewide")
-        summarize_results(sweep, "loss", "min", tmp_path / "summary.csv")
+        summarize_results(sweep, "loss", "min", tmp_path / "summary.csv", over=None)
         assert download(page, "leaderboard.csv") == (tmp_path / "summary.csv").read_bytes()
         page.click("#leaderboard .reset")
         assert (
@@ -203,7 +203,7 @@ def mixed(tmp_path_factory):
         losses = [9, 8 - place % 4] + [math.nan] * (name == "b")
         error, tags = ValueError("lr=0.15 is too high") if name == "e" else None, ["base"] * (name == "a")
         trial(root / name, losses, dict(zip(keys, values, strict=True), env="Pong"), error=error, tags=tags)
-    return root, report_results(root, "loss", "min")
+    return root, report_results(root, "loss", "min", over=None)
 
 
 CONDITIONS = """
@@ -220,7 +220,7 @@ def test_the_search_agrees_with_where(mixed, opened):
     root, report = mixed
     with opened(report) as page:
         for condition in (text.strip() for line in CONDITIONS.strip().splitlines() for text in line.split("|")):
-            expected = summarize_results(root, "loss", "min", where=condition)["trial"].tolist()
+            expected = summarize_results(root, "loss", "min", where=condition, over=None)["trial"].tolist()
             assert search(page, condition) == expected, condition
 
 
@@ -265,7 +265,7 @@ def test_every_seed_can_be_reached(seeds_report, sweep, opened, tmp_path):
         assert tooltip(page, 2, 4)[0] == "t02"
         failures = [" ".join(text.split()[:3]) for text in page.locator("#failures li").all_text_contents()]
         assert failures == ["crashed1 lr=1, seed=3", "crashed2 lr=1, seed=4", "never lr=1, seed=5"]
-        summarize_results(sweep, "loss", "min", tmp_path / "summary.csv")
+        summarize_results(sweep, "loss", "min", tmp_path / "summary.csv", over=None)
         assert download(page, "trials.csv") == (tmp_path / "summary.csv").read_bytes()
 
 
@@ -310,7 +310,7 @@ def test_smoothing_is_of_the_logged_values(tmp_path, opened):
     rays_trial(tmp_path / "long", [{"loss": v, "timesteps_total": 64 * n} for n, v in enumerate(spikes, 1)], {})
     short = {400_000: 3, 800_000: 1, 1_280_000: 2}
     rays_trial(tmp_path / "short", [{"loss": v, "timesteps_total": step} for step, v in short.items()], {})
-    with opened(report_results(tmp_path, "loss", "min")) as page:
+    with opened(report_results(tmp_path, "loss", "min", over=None)) as page:
         assert tooltip(page, 1_280_000, 2) == ["short", "timesteps_total: 1,280,000", "loss: 2"]
         page.press("#smooth", "End")
         for name, values in {"long": spikes, "short": list(short.values())}.items():
@@ -334,7 +334,7 @@ def test_outliers_are_left_out_and_marked(tmp_path, opened):
         assert ranges(page)["y"][1] > 1e12
     for name, returns in {"a": [0, 1], "b": [1, 1], "winner": [0, 500]}.items():
         trial(tmp_path / "rl" / name, returns)
-    with opened(report_results(tmp_path / "rl", "loss", "max")) as page:
+    with opened(report_results(tmp_path / "rl", "loss", "max", over=None)) as page:
         assert ranges(page)["y"][1] > 500
 
 
@@ -352,7 +352,7 @@ def test_a_stretch_of_nan_stays_a_gap(length, over, tmp_path, opened):
 def test_a_tick_among_many_is_on_top(tmp_path, opened):
     for n in range(300):
         rays_trial(tmp_path / f"t{n}", [{"loss": n}, {"loss": 150}, {"loss": 300 - n / 2}], {})
-    with opened(report_results(tmp_path, "loss", "min")) as page:
+    with opened(report_results(tmp_path, "loss", "min", over=None)) as page:
         search(page, "trial=t149")
         page.get_by_label("Highlight t149").click()
         search(page, "")
@@ -395,7 +395,7 @@ def test_pictures_side_by_side(tmp_path, opened):
                 picture = np.full((3, 8, 8), 10 * step + n, np.uint8)
                 logger.on_result({"training_iteration": step, "loss": n, "sample": picture})
     trial(tmp_path / "without", [5], {"n": 3})
-    with opened(report_results(tmp_path, "loss", "min")) as page:
+    with opened(report_results(tmp_path, "loss", "min", over=None)) as page:
         assert page.eval_on_selector_all("#gallery img", RED_OF_PICTURES) == [30, 31, 22]
         for name in ("t2", "t0", "without"):
             page.get_by_label(f"Highlight {name}").click()
@@ -476,7 +476,7 @@ def test_pbt(new_lr, schedule, tmp_path, opened):
     run.exploit("donor", 2, {"lr": new_lr})
     run.log({"training_iteration": 3, "loss": 1})
     run.close()
-    with opened(report_results(tmp_path / "exp", "loss", "min")) as page:
+    with opened(report_results(tmp_path / "exp", "loss", "min", over=None)) as page:
         assert [" ".join(row.split()) for row in page.locator("#schedule tbody tr").all_inner_texts()] == schedule
         assert "taker went on from the weights of donor at its step 2" in page.text_content("#pbt")
         assert page.locator(".exploit").count() == 1

@@ -161,7 +161,7 @@ def test_a_misspelt_metric_suggests_the_return_before_any_timer(wrong, tmp_path)
 
 def test_the_commands(sweep):
     lines = command("status", sweep, "--metric", "loss", "--mode", "min", columns=100).stdout.splitlines()
-    assert lines[0] == "4 trials: 1 running, 2 finished, 1 failed. Metric: loss, not finite in 1"
+    assert lines[0] == "4 trials: 1 running, 2 finished (of which 1 diverged), 1 failed. Metric: loss"
     assert [re.sub(r"\d+[sm] ago", "", line).split() for line in lines[2:4]] == [
         ["a", "finished", "3", "3", "2", "1", "█▁▅"],
         ["b", "finished", "2", "2", "NaN!", "2", "▅!"],

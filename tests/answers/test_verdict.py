@@ -50,7 +50,7 @@ def test_a_healthy_sweep_is_clear_and_has_no_caveats(tmp_path, warned):
     assert (attrs["contenders"], attrs["caveats"], warned()) == (["lr=1"], [], [])
     assert attrs["winner_interval"] == pytest.approx(stats.t.interval(0.95, 4, 0.3, stats.sem(NEAR)))
     assert "0.30000, as the mean of 5 seeds (95% interval 0.29018 to 0.30982)" in attrs["verdict"]
-    single = summary(tmp_path).attrs
+    single = summary(tmp_path, over=None).attrs
     assert (single["clear"], single["caveats"], single["winner_interval"]) == (False, [], None)
     assert single["verdict"].endswith("the lead is untested: --over seed tests it.")
 
@@ -63,7 +63,7 @@ def test_a_leader_whose_seeds_diverged_is_not_clear(tmp_path):
     assert frame.attrs["verdict"].endswith("the best config that lost no seed is lr=0.1.")
     assert frame.attrs["contenders"] == ["lr=1", "lr=0.1"]
     shown = command("summary", tmp_path, "--metric", "loss", "--mode", "min").stderr
-    assert "10 trials: 10 finished; of those, 4 diverged." in shown.splitlines()[0]
+    assert "10 trials: 10 finished (of which 4 diverged)." in shown
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_seeds_that_end_in_nan_when_the_last_value_counts(tmp_path):
     assert frame[["last/mean", "count", "diverged"]].to_numpy().tolist() == [[1.1, 2, 1], [3.1, 2, 1]]
     assert "1 of its 3 seeds diverged" in first_sentence(frame.attrs)
     (caveat,) = frame.attrs["caveats"]
-    assert re.search("ended in NaN.*1_2, 2_2.*by the mean of their remaining seeds", caveat)
+    assert re.search("diverged.*1_2, 2_2.*by the mean of its remaining seeds", caveat)
     frame = summary(grid(tmp_path, {3: [[9, 5], [9, 5.1], [9, 5.2]]}), over="seed", rank_by="last")
     assert (frame["trial"].tolist(), frame.attrs["clear"]) == (["lr=3", "lr=1", "lr=2"], False)
 
@@ -127,7 +127,7 @@ def test_a_wide_third_place_is_a_contender(tmp_path):
 def test_equal_values_are_a_tie(tmp_path):
     grid(tmp_path, {1: [1, 2, 3], 2: [3, 2, 1]})
     assert first_sentence(over_seeds(tmp_path)) == "lr=1 ties with lr=2."
-    assert "ties with lr=2, seed=2" in summary(tmp_path).attrs["verdict"]
+    assert "ties with lr=2, seed=2" in summary(tmp_path, over=None).attrs["verdict"]
 
 
 @pytest.mark.parametrize(
@@ -147,8 +147,8 @@ def test_a_lead_in_every_environment_is_found_by_pairs(shares_seeds, tmp_path):
             for seed in range(3):
                 config = {"algo": algo, "env": env, "seed": seed if shares_seeds else seed + gain}
                 trial(tmp_path / f"{algo}{env}{seed}", [level + 100 * seed + gain], config)
-    attrs = summarize_results(tmp_path, "loss", "max", over=["seed", "env"]).attrs
-    assert first_sentence(attrs).startswith("algo=A is clearly ahead of algo=B (by pairs, p ")
+    attrs = summarize_results(tmp_path, "loss", "max", over=["seed", "env"], across=None).attrs
+    assert first_sentence(attrs).startswith("algo=A is clearly ahead of algo=B (paired t-test, p ")
 
 
 def test_skipping_a_hard_environment_is_no_lead(tmp_path):
@@ -184,7 +184,7 @@ def test_a_config_that_did_better_before_it_failed_is_named(tmp_path):
     expected = "lr=1 leads, but lr=3 did better before failing, though 1 other config had no value to compare."
     assert first_sentence(over_seeds(tmp_path)) == expected
     assert (
-        summary(tmp_path)
+        summary(tmp_path, over=None)
         .attrs["caveats"][1]
         .startswith("These did better than the leader before they failed: 3_0 (0.05)")
     )
@@ -257,6 +257,7 @@ def test_a_further_metric_of_another_step_is_marked(tmp_path):
     assert frame.loc[0, "best":"acc"].to_dict() == {
         "best": 0.9,
         "best_step": 4,
+        "peak": 0.9,
         "last": 0.8,
         "test": 0.4,
         "test_step": 1,
@@ -429,7 +430,7 @@ def test_every_way_of_asking_gives_one_answer(tmp_path):
     expected = [frame.attrs["verdict"], *frame.attrs["caveats"]]
     assert (expected[0].startswith("lr=1 leads, but"), len(expected)) == (True, 5)
     shown = command("summary", root, "--metric", "loss", "--mode", "min", "--over", "seed")
-    assert [line.removeprefix("- ") for line in shown.stderr.splitlines()[1:6]] == expected
+    assert [line.removeprefix("- ") for line in shown.stderr.splitlines()[:5]] == expected
     assert all(shown.stderr.count(text) == 1 for text in expected)
     export_results(root, tmp_path / "out.xlsx", metric="loss", mode="min", over="seed")
     sheets = pd.read_excel(tmp_path / "out.xlsx", None)

@@ -164,7 +164,7 @@ def test_export_memory_does_not_grow_with_the_trials(tmp_path):
 
 
 def test_the_leaderboard(sweep):
-    frame = summarize_results(sweep, "loss", "min")
+    frame = summarize_results(sweep, "loss", "min", over=None, rank_by="best")
     assert list(frame.columns) == [
         "trial",
         "best",
@@ -185,7 +185,7 @@ def test_the_leaderboard(sweep):
         ["t3", 2.5, 30, 2.5, 0.25, 1],
         ["t1", 4, 20, 4, 0.5, 1],
     ]
-    assert list(summarize_results(sweep, "loss", "max")["best"]) == [6, 5, 4, 3]
+    assert list(summarize_results(sweep, "loss", "max", over=None)["best"]) == [6, 5, 4, 3]
 
 
 def test_sub_runs_are_not_combined_as_if_they_were_seeds(tmp_path):
@@ -238,7 +238,7 @@ def legend(figure):
 
 
 def test_a_line_per_trial(sweep, tmp_path):
-    figure = plot_results(sweep, "loss", tmp_path / "out.png", mode="min")
+    figure = plot_results(sweep, "loss", tmp_path / "out.png", mode="min", over=None)
     assert legend(figure) == ["lr=0.25, seed=0 (diverged)", "lr=0.5, seed=0", "lr=0.25, seed=1", "lr=0.5, seed=1"]
     assert figure.axes[0].lines[1].get_xydata().tolist() == [[10, 4], [20, 2], [30, 3]]
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")

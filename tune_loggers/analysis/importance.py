@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from tune_loggers.analysis.evidence import Feature, Matrix, Splits, find_evident, find_predictor
 from tune_loggers.analysis.scores import Criterion, TrialScore
 from tune_loggers.analysis.seeds import SWEEP, Grouping, identity, is_seed
+from tune_loggers.analysis.statistics import ranks_of
 from tune_loggers.analysis.text import counted, figure, in_words, listed
 from tune_loggers.analysis.where import with_elements
 from tune_loggers.core.columns import CONFIG_PREFIX, column_of, floats_of
@@ -61,14 +62,25 @@ def is_lost(score: TrialScore) -> bool:
     return score.trial.status == FAILED or score.diverged
 
 
+def has_outcome(score: TrialScore) -> bool:
+    return is_lost(score) or (score.trial.is_sound and (score.value is not None or score.left_out == "short"))
+
+
+def cut_short_note(scores: Sequence[TrialScore]) -> list[str]:
+    count = sum(score.is_cut_short for score in scores)
+    reason = "were stopped early or have not finished, since a fast start need not mean a good end"
+    return [f"Left out {counted(count, 'trial')} that {reason}."] * bool(count)
+
+
 def importance(scores: Sequence[TrialScore], criterion: Criterion, grouping: Grouping) -> Importance:
-    tried = [score for score in scores if is_lost(score) or (score.trial.is_sound and score.value is not None)]
+    tried = list(filter(has_outcome, scores))
     causes = find_causes(parameter_columns(tried, grouping), tried)
     # Where a parameter is to blame, a lost trial is the worst result. Otherwise it is bad luck, and says nothing.
     used = tried if causes else [score for score in tried if score.is_ranked or not is_lost(score)]
-    notes = []
-    if len(used) < len(scores):
-        notes.append(f"Left out {counted(len(scores) - len(used), 'trial')} that failed or had no value.")
+    notes = cut_short_note(used)
+    if unused := sum(score.left_out != "repeat" for score in scores) - len(used):
+        notes.append(f"Left out {counted(unused, 'trial')} that failed or had no value.")
+    used = [score for score in used if not score.is_cut_short and (is_lost(score) or score.value is not None)]
     columns = parameter_columns(used, grouping)
     samples = samples_of(columns, len(used))
     features = features_of({name: [values[sample[0]] for sample in samples] for name, values in columns.items()})
@@ -77,7 +89,7 @@ def importance(scores: Sequence[TrialScore], criterion: Criterion, grouping: Gro
         notes.append(f"Left out {listed(unique)}: no two {unit} share a value, and the values are not numbers.")
     shares, evident, untested = np.full(len(features), np.nan), np.zeros(len(features), bool), None
     if len(samples) < _MIN_TRIALS:
-        untested = f"that takes at least {_MIN_TRIALS} {unit} with a value"
+        untested = f"that needs at least {_MIN_TRIALS} {unit} of full length with a value"
     elif features:
         costs = [math.inf if causes and is_lost(score) else criterion.sign * score.value for score in used]
         ranks = ranks_by_task(floats_of(column_of(costs)), used, grouping)
@@ -147,6 +159,16 @@ def samples_of(columns: Columns, count: int) -> list[list[int]]:
 
 
 def find_causes(columns: Columns, scores: Sequence[TrialScore]) -> list[Cause]:
+    """Of divergence, and then of failure. Each is sought among the trials that the other has spared."""
+    causes: list[Cause] = []
+    for has_failed in (False, True):
+        kept = [at for at, s in enumerate(scores) if not is_lost(s) or (s.trial.status == FAILED) == has_failed]
+        own = {name: [values[at] for at in kept] for name, values in columns.items()}
+        causes += _causes_of_one_kind(own, [scores[at] for at in kept])
+    return causes
+
+
+def _causes_of_one_kind(columns: Columns, scores: Sequence[TrialScore]) -> list[Cause]:
     """The trials that one cause explains are set aside before the next is sought."""
     causes: list[Cause] = []
     lost, samples = np.array(list(map(is_lost, scores)), bool), samples_of(columns, len(scores))
@@ -161,7 +183,8 @@ def find_causes(columns: Columns, scores: Sequence[TrialScore]) -> list[Cause]:
         # A parameter that is unset only because of another ties with that one, which is the better answer.
         cause = min(tied, key=lambda cause: cause.value is None)
         left = [index for sample in samples for index in sample]
-        causes.append(_described(cause, [(columns[cause.parameter][index], scores[index]) for index in left]))
+        trials = [(columns[cause.parameter][index], scores[index]) for index in left]
+        causes.append(cause := _described(_widened(cause, trials), trials))
         samples = [sample for sample in samples if not cause.covers(columns[cause.parameter][sample[0]])]
     return causes
 
@@ -186,14 +209,26 @@ def _splits(name: str, values: Sequence[Any]) -> tuple[Splits, list[Cause]]:
     return Splits(order, *bounds.T), [Cause(name, relation, value, "") for relation, value, _, _ in ways]
 
 
+def _widened(cause: Cause, trials: Sequence[tuple[Any, TrialScore]]) -> Cause:
+    """Move a threshold past the lost trials just short of it. The best split leaves those out if a few survived."""
+    if cause.relation == "=":
+        return cause
+    outside = [(value, score) for value, score in trials if type(value) in (int, float) and not cause.covers(value)]
+    outside.sort(key=lambda pair: pair[0], reverse=cause.relation == ">=")
+    near = [value for value, score in outside[: len(outside) // 10] if is_lost(score)]
+    # On a grid, one lost trial must not condemn a value at which many others were healthy.
+    near = [value for value in near if sum(value == other for other, _ in outside) == 1]
+    return cause._replace(value=near[-1]) if near else cause
+
+
 def _described(cause: Cause, trials: Sequence[tuple[Any, TrialScore]]) -> Cause:
     inside = [score for value, score in trials if cause.covers(value)]
     outside = [score for value, score in trials if not cause.covers(value)]
-    fates = {"failed" if score.trial.status == FAILED else "diverged" for score in inside if is_lost(score)}
-    what = " or ".join({"diverged": "divergence", "failed": "failure"}[fate] for fate in sorted(fates))
+    has_failed = any(score.trial.status == FAILED for score in inside)
+    noun, verb = ("failure", "failed") if has_failed else ("divergence", "diverged")
     text = (
-        f"{cause.parameter} predicts {what}: {sum(map(is_lost, inside))} of {counted(len(inside), 'trial')} with "
-        f"{cause.parameter} {cause.relation} {figure(cause.value)} {' or '.join(sorted(fates))}, "
+        f"{cause.parameter} predicts {noun}: {sum(map(is_lost, inside))} of {counted(len(inside), 'trial')} with "
+        f"{cause.parameter} {cause.relation} {figure(cause.value)} {verb}, "
         f"against {sum(map(is_lost, outside))} of {counted(len(outside), 'other')}."
     )
     return cause._replace(text=text)
@@ -216,19 +251,15 @@ def is_log_scaled(values: Sequence[Any]) -> bool:
     return unevenness(np.log(distinct)) < unevenness(distinct)
 
 
-def ranks_of(values: Matrix) -> Matrix:
-    """From -1 to 1, and equal for ties. They are the same on a log scale, and one diverged trial cannot swamp them."""
-    _, at, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return np.asarray((2 * np.cumsum(counts) - counts)[at] / len(values) - 1)
-
-
 def ranks_by_task(costs: Matrix, scores: Sequence[TrialScore], grouping: Grouping) -> Matrix:
     """Within each environment, or whatever else is combined over and is no seed: their scales may differ widely."""
-    keys = [key for key in grouping.keys if not is_seed(key)]
+    keys = grouping.task_keys or [key for key in grouping.keys if not is_seed(key)]
     tasks: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for index, score in enumerate(scores):
         tasks[tuple(identity(score.trial.first_config.get(key)) for key in keys)].append(index)
-    if len(tasks) > len(scores) / 3:  # Such as a directory's name, which each trial has to itself.
+    if (
+        len(tasks) > len(scores) / 3 and not grouping.task_keys
+    ):  # Such as a directory's name, which each trial has to itself.
         return ranks_of(costs)
     ranks = np.zeros(len(costs))
     for own in tasks.values():

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,14 +11,17 @@ import numpy as np
 import pyarrow as pa
 
 from tune_loggers.analysis.names import status_counts
-from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite
-from tune_loggers.analysis.seeds import SWEEP, Group, Grouping, ShownKeys
-from tune_loggers.analysis.statistics import Sample
+from tune_loggers.analysis.scores import SAME_LENGTH, Criterion, TrialScore, is_finite, sample_of
+from tune_loggers.analysis.seeds import SWEEP, Group, Grouping, ShownKeys, identity, varying_keys
+from tune_loggers.analysis.statistics import ranks_of
 from tune_loggers.core.columns import TRIAL, column_of, floats_of, table_of
 from tune_loggers.core.values import unused_name
-from tune_loggers.formats.record import FAILED, REPLACED
+from tune_loggers.formats.record import FAILED, FINISHED, OPENED, REPLACED, UNKNOWN
 from tune_loggers.reading.checkpoints import Checkpoint, existing
 from tune_loggers.reading.statuses import FlatConfig
+
+#: The column of a config's mean rank within the tasks, from 0 for the worst run to 1 for the best.
+MEAN_RANK = "rank/mean"
 
 _OWN_COLUMNS = {TRIAL, SWEEP, "best", "best_step", "last", "status", "error", "checkpoint", "metric", "pareto"}
 _OWN_COLUMNS |= {"diverged", "stopped_early", "checkpoint_step", "checkpoint_value"}
@@ -74,6 +76,9 @@ class Leaderboard:
         #: By further metric, its column; and those that have a column of steps too.
         self.further = {name: unused_name(name, {*_OWN_COLUMNS, criterion.column}) for name in criterion.metrics[1:]}
         self._stale = {name for score in scores for name, (_, step) in score.further.items() if step != score.step}
+        self._grouping = grouping
+        self._tasks = list(by_task(scores, grouping))
+        self._ranks = self._ranks_within_tasks() if grouping.has_tasks else {}
         if grouping:
             places = {score.trial: place for place, score in enumerate(ranking)}
             groups = grouping.groups
@@ -102,7 +107,16 @@ class Leaderboard:
             return (True,)
         valued = sum(member.trial.is_sound and member.value is not None for member in row.members)
         mean = sample_of([member.value for member in row.ranked]).mean
-        return False, 1 - len(row.ranked) / valued, self._criterion.sign * mean
+        return False, 1 - len(row.ranked) / valued, -row.value if self._ranks else self._criterion.sign * mean
+
+    def _ranks_within_tasks(self) -> dict[TrialScore, float]:
+        ranks: dict[TrialScore, float] = {}
+        for runs in by_task([score for score in self._scores if score.is_ranked], self._grouping).values():
+            costs = self._criterion.sign * np.array(sample_of([score.value for score in runs]).values)
+            ranks.update(
+                zip(runs, (0.5 - ranks_of(costs) / 2 * len(runs) / max(len(runs) - 1, 1)).tolist(), strict=True)
+            )
+        return ranks
 
     def _trial_row(self, score: TrialScore) -> Candidate:
         trial = score.trial
@@ -116,27 +130,39 @@ class Leaderboard:
         return Candidate(trial.name, [score], score.config, sweep, figures, value, flags=flags)
 
     def _group_row(self, group: Group, members: list[TrialScore]) -> Candidate:
-        sound, column = [member for member in members if member.trial.is_sound], self._criterion.column
-        figures = _spread("best", [member.best for member in sound])
-        figures["best_step/mean"] = sample_of([member.best_step for member in sound]).mean
-        figures |= _spread("last", [member.last for member in sound])
-        counted = counted_members(members, self._criterion)
-        figures |= _spread(column, [member.value for member in counted])
+        sound = [member for member in members if member.trial.is_sound and not member.left_out]
+        counted, column = counted_members(members, self._criterion), self._criterion.column
+        if self._grouping.has_tasks:  # A mean over tasks of different scales would be that of the largest.
+            tasks = by_task([member for member in members if member.is_ranked], self._grouping)
+            ranks = [sample_of([self._ranks[run] for run in runs]).mean for runs in tasks.values()]
+            figures = {MEAN_RANK: sample_of(ranks).mean}
+            for task in self._tasks:
+                figures[f"{column}/{task}"] = sample_of([run.value for run in tasks.get(task, ())]).mean
+            value, count = figures[MEAN_RANK], max(map(len, tasks.values()), default=0)
+        else:
+            figures = self._spread("best", [member.best for member in sound])
+            figures["best_step/mean"] = sample_of([member.best_step for member in sound]).mean
+            figures |= self._spread("last", [member.last for member in sound])
+            figures |= self._spread(column, [member.value for member in counted])
+            value, count = figures[f"{column}/mean"], len(counted)
         for name, title in self.further.items():
             found = [member.further[name] for member in sound if name in member.further]
             figures[f"{title}/mean"] = sample_of([value for value, _ in found]).mean
             if name in self._stale:
                 figures[f"{title}_step/mean"] = sample_of([step for _, step in found]).mean
-        figures |= {"count": len(counted), "failed": len(members) - len(sound)}
+        figures |= {"count": count, "failed": sum(not member.trial.is_sound for member in members)}
         if self._criterion.kind == "reach":
             figures["reached"] = sum(member.is_ranked for member in sound)
         flags = {
             "diverged": sum(member.diverged for member in sound),
             "stopped_early": sum(member.trial.stopped_early for member in sound),
         }
-        return Candidate(
-            group.name, members, group.config, group.sweep, figures, figures[f"{column}/mean"], flags=flags
-        )
+        return Candidate(group.name, members, group.config, group.sweep, figures, value, flags=flags)
+
+    def _spread(self, name: str, values: Sequence[Any]) -> dict[str, Any]:
+        sample = sample_of(values)
+        low, high = self._criterion.interval(sample.mean - sample.margin, sample.mean + sample.margin, name == "reach")
+        return {f"{name}/mean": sample.mean, f"{name}/std": sample.std, f"{name}/ci_low": low, f"{name}/ci_high": high}
 
     def _count_absent_seeds(self, grouping: Grouping) -> None:
         """Only where the configs share their seeds, as in a grid, can one be known to be absent."""
@@ -148,7 +174,10 @@ class Leaderboard:
 
     def _mark_pareto_front(self) -> None:
         """The rows that no other is at least as good as in every metric, and better in one."""
-        signs = [self._criterion.sign, *(1 if self._criterion.modes[name] == "min" else -1 for name in self.further)]
+        signs = [
+            -1 if self._ranks else self._criterion.sign,
+            *(1 if self._criterion.modes[name] == "min" else -1 for name in self.further),
+        ]
         titles = [title + "/mean" * self.is_grouped for title in self.further.values()]
         values = [[row.value if row.is_ranked else None, *map(row.figures.get, titles)] for row in self.rows]
         costs = np.array([floats_of(column_of(column)) for column in zip(*values, strict=True)]).T * signs
@@ -159,6 +188,8 @@ class Leaderboard:
 
     def checkpoints(self, rows: Sequence[Candidate]) -> list[Checkpoint | None]:
         """For each row, the best-scoring one that still exists. Looking costs a request for each trial."""
+        if self._ranks:  # Each task has its own.
+            return [None] * len(rows)
         due = [member for row in rows for member in row.ranked or row.members[:1] if member not in self._found]
         self._found.update(zip(due, existing(member.checkpoints for member in due), strict=True))
         sign, chosen = 1 if self._criterion.mode == "min" else -1, []
@@ -192,24 +223,75 @@ def counted_members(members: Sequence[TrialScore], criterion: Criterion) -> list
     return [one for one in members if one.is_ranked or (is_reach and one.trial.is_sound and one.value is not None)]
 
 
-def sample_of(values: Sequence[Any], seeds: Sequence[tuple[Any, ...]] = ()) -> Sample:
-    """None is left out. NaN is not, since a mean of the others would hide it."""
-    return Sample([_as_float(value) for value in values if value is not None], seeds)
+def mark_those_cut_short(scores: Sequence[TrialScore], grouping: Grouping) -> None:
+    """Ray's own logs do not say which trials a scheduler stopped. There, it shows in many ending at a few lengths."""
+    alike: dict[tuple[str, str], list[TrialScore]] = defaultdict(list)
+    for score in scores:
+        if score.trial.is_sound and score.length and not score.diverged:
+            alike[score.trial.sweep, grouping.task_of(score.trial)].append(score)
+    for own in alike.values():
+        step, results = max(score.length for score in own), max(score.trial.results or 0 for score in own)
+        short = [s for s in own if s.length < SAME_LENGTH * step and (s.trial.results or 0) < SAME_LENGTH * results]
+        unrecorded = [score for score in short if not score.trial.record]
+        has_rungs = len(unrecorded) >= 2 * len({score.trial.results for score in unrecorded})
+        is_guessed = bool(unrecorded) and not _has_length_of_its_config(own)
+        for score in short:
+            is_known = score.trial.was_stopped or score.trial.status not in (FINISHED, UNKNOWN)
+            score.is_cut_short = is_known or (
+                is_guessed and not score.trial.record and (has_rungs or _was_improving(score))
+            )
 
 
-def _as_float(value: Any) -> float:
-    try:
-        return float(value)
-    except OverflowError:
-        return math.inf if value > 0 else -math.inf
+def _has_length_of_its_config(scores: Sequence[TrialScore]) -> bool:
+    """Whether a key such as ``epochs`` settles how many results each trial has."""
+    for key in varying_keys([score.config for score in scores]):
+        pairs = {(identity(score.config.get(key)), score.trial.results) for score in scores}
+        if len(pairs) == len({value for value, _ in pairs}) == len({results for _, results in pairs}) < len(scores):
+            return True
+    return False
 
 
-def _spread(name: str, values: Sequence[Any]) -> dict[str, Any]:
-    sample = sample_of(values)
-    mean, margin = sample.mean, sample.margin
-    return {
-        f"{name}/mean": mean,
-        f"{name}/std": sample.std,
-        f"{name}/ci_low": mean - margin,
-        f"{name}/ci_high": mean + margin,
-    }
+def _was_improving(score: TrialScore) -> bool:
+    return score.best is not None and score.best == score.last
+
+
+def _make_comparable(seeds: list[TrialScore], criterion: Criterion, grouping: Grouping) -> None:
+    """Change the scores of one config's runs on one task, so that their mean and spread mean what they seem to."""
+    firsts: dict[Any, TrialScore] = {}
+    for score in sorted(seeds, key=lambda score: -score.length):
+        values = score.curves[criterion.metric].values
+        # A whole curve that recurs is the same run, even under another seed. A flat one may recur by chance.
+        seed = None if len(np.unique(values[np.isfinite(values)][:100])) > 2 else grouping.seed_of(score.trial)
+        # A run that two machines continued is stored twice, with one first opening.
+        opening = next(score.trial.record.of_kind(OPENED), {}).get("writer", {}).get("id") or id(score)
+        if any(firsts.setdefault(same, score) is not score for same in [(seed, values.tobytes()), opening]):
+            score.left_out, score.value = "repeat", None
+    if criterion.kind in ("auc", "reach") or not (seeds := [score for score in seeds if score.is_ranked]):
+        return
+    longest = max(score.length for score in seeds)
+    full = sample_of([score.value for score in seeds if score.length >= SAME_LENGTH * longest]).mean
+    # A seed that ended early because it had converged, or had done as well as the others, keeps its own value.
+    short = [s for s in seeds if s.length < SAME_LENGTH * longest and (s.is_cut_short or _was_improving(s))]
+    short = [score for score in short if criterion.sign * score.value > criterion.sign * full]
+    shared = min((score.length for score in short if score.length >= longest / 2), default=longest)
+    for score in seeds:
+        if score in short and score.length < shared:
+            score.left_out, score.value = "short", None
+        elif shared < longest and score.length > shared:
+            score.value, score.length = criterion.value_of(score.curves[criterion.metric].until(shared)), shared
+
+
+def prepare_seeds(scores: Sequence[TrialScore], criterion: Criterion, grouping: Grouping) -> None:
+    """Count identical reruns once, and read a config's seeds at a step that they share."""
+    by_trial = {score.trial: score for score in scores}
+    for group in grouping.groups:
+        for seeds in by_task([by_trial[trial] for trial in group.members], grouping).values():
+            _make_comparable([score for score in seeds if score.is_ranked], criterion, grouping)
+
+
+def by_task(scores: Iterable[TrialScore], grouping: Grouping) -> dict[str, list[TrialScore]]:
+    """In the order of their tasks, and then of their seeds."""
+    found = defaultdict(list)
+    for score in sorted(scores, key=lambda s: (grouping.task_of(s.trial), repr(grouping.seed_of(s.trial)))):
+        found[grouping.task_of(score.trial)].append(score)
+    return found

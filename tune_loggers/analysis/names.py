@@ -6,10 +6,10 @@ import difflib
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tune_loggers.analysis.text import counted, escape_controls, figure
+from tune_loggers.analysis.text import counted, escape_controls, figure, in_words
 from tune_loggers.core.columns import CONFIG_PREFIX, is_metric
 from tune_loggers.core.names import NOT_PLOTTED, STEP_KEYS
 from tune_loggers.core.options import suggestion
@@ -47,9 +47,15 @@ def status_counts(trials: Iterable[TrialInfo]) -> str:
     return ", ".join(f"{counts[status]:,} {status}" for status in dict.fromkeys([*STATUSES, *counts]) if counts[status])
 
 
-def totals(trials: Sequence[TrialInfo]) -> str:
-    """Such as "5 trials: 4 finished, 1 failed"."""
-    return f"{counted(len(trials), 'trial')}: {status_counts(trials) or 'none yet'}"
+def totals(trials: Sequence[TrialInfo], marks: Mapping[TrialInfo, str] | None = None) -> str:
+    """Such as "8 trials: 5 finished (of which 4 stopped early), 3 failed". A trial has at most one of the ``marks``."""
+    parts = []
+    for status in dict.fromkeys([*STATUSES, *(trial.status for trial in trials)]):
+        if own := [trial for trial in trials if trial.status == status]:
+            counts = Counter(mark for trial in own if (mark := (marks or {}).get(trial)))
+            marked = in_words([f"{count:,} {mark}" for mark, count in sorted(counts.items())])
+            parts.append(f"{len(own):,} {status}" + (f" (of which {marked})" if marked else ""))
+    return f"{counted(len(trials), 'trial')}: {', '.join(parts) or 'none yet'}"
 
 
 def short_names(trials: Sequence[TrialInfo]) -> dict[str, str]:

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from tune_loggers.analysis.importance import Importance, importance
-from tune_loggers.analysis.leaderboard import Candidate, Leaderboard
+from tune_loggers.analysis.leaderboard import Candidate, Leaderboard, mark_those_cut_short, prepare_seeds
 from tune_loggers.analysis.names import short_names, totals
-from tune_loggers.analysis.scores import Criterion, TrialScore
+from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite
 from tune_loggers.analysis.seeds import SWEEP, Combining, Grouping, Keys, as_keys
-from tune_loggers.analysis.text import counted, figure, in_words, listed
+from tune_loggers.analysis.statistics import LEVEL
+from tune_loggers.analysis.text import counted, figure, listed
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.analysis.verdict import Verdict
 from tune_loggers.analysis.where import Where
-from tune_loggers.core.columns import CONFIG_PREFIX, STEP
+from tune_loggers.core.columns import CONFIG_PREFIX, STEP, TRIAL
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
-from tune_loggers.formats.record import FAILED, PAUSED, RUNNING
-from tune_loggers.reading.checkpoints import Checkpoint
-from tune_loggers.reading.experiment import PENDING
-from tune_loggers.reading.statuses import FlatConfig, TrialInfo
+from tune_loggers.formats.record import FAILED
+from tune_loggers.reading.checkpoints import Checkpoint, existing
+from tune_loggers.reading.statuses import LIVE, FlatConfig, TrialInfo
 
 _MAX_LABEL = 120
 
@@ -41,6 +41,7 @@ class Ranking:
 
     def __init__(self, reader: TrialReader, combining: Combining) -> None:
         self.reader, self.combining = reader, combining
+        self._training_runs: set[TrialInfo] = set()
 
     def with_goal(self) -> Ranking:
         """Itself, if it has a metric and a mode. Without a mode the rows are only in the order of their last values."""
@@ -48,20 +49,24 @@ class Ranking:
         return self
 
     @cached_property
-    def _scored(self) -> tuple[Criterion, list[TrialScore]]:
-        """Both are copies, since an auc depends on which trials are ranked together."""
+    def _scored(self) -> tuple[Criterion, list[TrialScore], Grouping]:
+        """The criterion and the scores are copies, since they depend on which trials are ranked together."""
         criterion = copy(self.reader.require_goal(needs_mode=False))
         self.reader.read()
         self.reader.require_metrics(is_ranking=True)
+        self._training_runs = _training_runs(self.reader.scores) if criterion.mode else set()
         scores = [
             copy(score)
-            for score in self.reader.scores.values()
+            for trial, score in self.reader.scores.items()
             # A sub-run that logged only other metrics takes no part.
-            if not score.trial.part or any(curve.steps.size for curve in score.curves.values())
+            if trial not in self._training_runs and (not trial.part or any(c.steps.size for c in score.curves.values()))
         ]
-        if criterion.kind == "auc":
-            criterion.set_aucs(scores)
-        return criterion, scores
+        criterion.fit_to(scores)
+        grouping = Grouping([score.trial for score in scores], self.combining, any(s.has_exploits for s in scores))
+        mark_those_cut_short(scores, grouping)
+        if grouping:
+            prepare_seeds(scores, criterion, grouping)
+        return criterion, scores, grouping
 
     @property
     def criterion(self) -> Criterion:
@@ -79,9 +84,9 @@ class Ranking:
     def short_names(self) -> dict[str, str]:
         return short_names(self.trials)
 
-    @cached_property
+    @property
     def grouping(self) -> Grouping:
-        return Grouping(self.trials, self.combining)
+        return self._scored[2]
 
     @cached_property
     def board(self) -> Leaderboard:
@@ -91,6 +96,14 @@ class Ranking:
         """The same trials, combined in another way."""
         return Ranking(self.reader, self.combining._replace(**changes))
 
+    def by_task(self) -> Ranking:
+        """With a row for each config on each task, whose values can be averaged and drawn."""
+        if not self.grouping.has_tasks:
+            return self
+        return self.regrouped(
+            over=[key for key in self.grouping.keys if key not in self.grouping.task_keys] or [TRIAL], across=()
+        )
+
     def where(self, where: Where) -> Ranking:
         return Ranking(self.reader.where(where), self.combining)
 
@@ -99,17 +112,53 @@ class Ranking:
         verdict, caveats, fewer = self.verdict, self.caveats, copy(self)
         fewer.verdict, fewer.caveats, fewer.board = verdict, caveats, copy(self.board)
         fewer.board.rows = self.board.rows[:count]
-        fewer._scored = self.criterion, [member for row in fewer.board.rows for member in row.members]
+        fewer._scored = self.criterion, [member for row in fewer.board.rows for member in row.members], self.grouping
         fewer.reader = self.reader.only(set(fewer.trials))
         vars(fewer).pop("importance", None)
         return fewer
 
     @cached_property
     def verdict(self) -> Verdict:
-        return self.verdict_among(self.board.rows)
+        verdict = self.verdict_among(self.board.rows)
+        if self.criterion.mode and self.board.winner:
+            verdict.text = " ".join([verdict.text, *self._collapse(self.board.winner), *self._tunes_choice()])
+        return verdict
 
-    def verdict_among(self, rows: Sequence[Candidate]) -> Verdict:
-        return Verdict(rows, self.criterion, self.grouping, self.name_of)
+    def verdict_among(self, rows: Sequence[Candidate], level: float = LEVEL) -> Verdict:
+        return Verdict(rows, self.criterion, self.grouping, self.name_of, level)
+
+    def _collapse(self, winner: Candidate) -> Iterator[str]:
+        """A sentence, if the leader's peak is out of reach: its curve fell back, and no good checkpoint is left."""
+        fallen = [member for member in winner.ranked if self.criterion.has_collapsed(member)]
+        lost = []
+        for member, found in zip(fallen, existing(member.checkpoints for member in fallen), strict=True):
+            is_in_peak = (
+                found
+                and found.step is not None
+                and member.stretch
+                and member.stretch[0] <= found.step <= member.stretch[1]
+            )
+            if not (
+                is_in_peak
+                or (found and found.value is not None and not self.criterion.has_collapsed(member, found.value))
+            ):
+                lost.append(member)
+        if lost:
+            whose = (
+                f"The curves of {len(lost)} of its {len(winner.ranked)} runs have" if self.grouping else "Its curve has"
+            )
+            yield f"{whose} since collapsed, and no checkpoint of the good part exists."
+
+    def _tunes_choice(self) -> Iterator[str]:
+        """A sentence, if Tune's ``get_best_result`` names a trial of another row. That goes by the last value."""
+        rows = {member: row for row in self.board.rows for member in row.members}
+        tunes = [score for score in rows if score.trial.trial_id and is_finite(score.last)]
+        if tunes and not self.grouping.has_tasks:
+            sign = 1 if self.criterion.mode == "min" else -1
+            chosen = min(tunes, key=lambda score: sign * score.last)  # On a tie, the leader comes first.
+            if (row := rows[chosen]) is not self.board.winner:
+                name = self.name_of(row) + f" (trial {self.short_names[chosen.trial.name]})" * bool(self.grouping)
+                yield f"Tune's get_best_result goes by a single last value, and picks {name} instead."
 
     def values_of(self, row: Candidate) -> FlatConfig:
         """A row's config, and its sweep where there are several that are kept apart."""
@@ -140,9 +189,9 @@ class Ranking:
     @property
     def totals(self) -> str:
         """How many trials have each status, and how many diverged or were stopped early."""
-        flags = {"diverged": [s.diverged for s in self.scores], "stopped early": [t.stopped_early for t in self.trials]}
-        marked = in_words([f"{sum(own):,} {name}" for name, own in flags.items() if any(own)])
-        return totals(self.trials) + (f"; of those, {marked}." if marked else ".")
+        marks = {trial: "stopped early" for trial in self.trials if trial.stopped_early}
+        marks |= {score.trial: "diverged" for score in self.scores if score.diverged and score.trial.is_sound}
+        return f"{totals(self.trials, marks)}."
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
@@ -210,6 +259,7 @@ class Ranking:
             *self._lost_trials(),
             *(Caveat(text, list(names)) for text, names in files.problems()),
             *map(Caveat, filter(None, [self.reader.shared_directories(), *self.grouping.caveats])),
+            *self._repeats(),
             *self._incomparable_steps(),
         ]
 
@@ -223,21 +273,19 @@ class Ranking:
         sound, metric = [score for score in self.scores if score.trial.is_sound], self.criterion.metric
         left_out = " The means leave that out." if self.grouping else ""
         yield from self._about([score for score in self.scores if score.trial.status == FAILED], "failed", left_out)
-        diverged = [score for score in sound if score.diverged]
-        what = f"diverged, with NaN or infinity for {metric}"
+        diverged, consequences = [score for score in sound if score.diverged], []
+        if any(score.is_ranked for score in diverged):
+            consequences.append(" Finite values still count.")
+        if self.grouping and self.criterion.kind != "reach" and not all(score.is_ranked for score in diverged):
+            is_skipped = self.criterion.kind in ("peak", "best")  # It had no finite value at all, like a failed trial.
+            after = " A config with such a seed ranks after the others, by the mean of its remaining seeds."
+            consequences.append(" The means leave out those without a value." if is_skipped else after)
         yield from self._about(
-            [s for s in diverged if s.is_ranked], what, " The finite values before that still count."
+            diverged, f"diverged ({metric} exploded, or became NaN or infinite)", "".join(consequences)
         )
-        consequence = " Their configs rank after the others, by the mean of their remaining seeds."
-        if not self.grouping or self.criterion.kind == "reach":
-            consequence = ""
-        what = f"diverged and ended in NaN or infinity, with no value of {metric} to rank by"
-        if self.criterion.kind == "best":  # It had no finite value at all, so it counts like a failed trial.
-            consequence = left_out
-        yield from self._about([s for s in diverged if not s.is_ranked], what, consequence)
-        live = [score for score in sound if score.trial.status in (RUNNING, PAUSED, PENDING)]
+        live = [score for score in sound if score.trial.status in LIVE]
         yield from self._about(live, "had not ended", " The ranking may still change.")
-        rest = [s for s in sound if not (s.is_ranked or s.diverged or s.trial.status in (RUNNING, PAUSED, PENDING))]
+        rest = [s for s in sound if not (s.is_ranked or s.diverged or s.left_out or s.trial.status in LIVE)]
         rest = [score for score in rest if score.trial.results is not None]  # The reader names the unreadable ones.
         unreached = [score for score in rest if self.criterion.kind == "reach" and score.value is not None]
         yield from self._about(unreached, "never reached the target", " That ranks last.")
@@ -246,6 +294,29 @@ class Ranking:
         if short := [row for row in self.board.rows if row.absent]:
             names = listed([f"{row.name} ({row.absent})" for row in short])
             yield Caveat(f"Seeds that the other configs ran are missing from {names}.")
+
+    def _repeats(self) -> Iterator[Caveat]:
+        """Caveats for trials that are not what a seed should be."""
+        for reason, what in (
+            ("repeat", "only repeated another"),
+            ("short", "ran less than half as long as other seeds"),
+        ):
+            yield from self._about([s for s in self.scores if s.left_out == reason], what, " The means leave that out.")
+        if self.grouping and TRIAL not in self.grouping.keys:
+            runs = [(row, m.trial.sweep, self.grouping.seed_of(m.trial)) for row in self.board.rows for m in row.ranked]
+            if repeats := len(runs) - len(set(runs)):
+                yield Caveat(
+                    f"{counted(repeats, 'trial')} repeated the config and seed of another; each counts as a seed."
+                )
+        if self._training_runs:
+            yield Caveat(
+                "Keras's train runs are left out, since each is the same trial as the validation run beside it."
+            )
+        if self.grouping.task_keys and not self.grouping:
+            noun = self.grouping.task_noun
+            yield Caveat(
+                f"Each {noun} has its own scale, so this order mostly shows that; --where {noun}=... chooses one."
+            )
 
     def _incomparable_steps(self) -> Iterator[Caveat]:
         """Caveats for trials whose steps are not comparable."""
@@ -261,7 +332,9 @@ class Ranking:
 
     def _better_checkpoint(self) -> Iterator[Caveat]:
         """A caveat if the winner saved no checkpoint while it was good, so that another trial's is better."""
-        if self.grouping or self.criterion.kind != "best" or not self.checkpoint or self.checkpoint.value is None:
+        if self.grouping or self.criterion.kind not in ("peak", "best") or self.criterion.is_averaged:
+            return
+        if not self.checkpoint or self.checkpoint.value is None:
             return
         sign, own = self.criterion.sign, self.checkpoint.value
         rows = [row for row in self.board.rows if row.is_ranked and sign * row.value < sign * own]
@@ -290,6 +363,14 @@ class Ranking:
                 step, own = figure(stale[0].further[name][1]), figure(stale[0].step)
                 text = f"The leader's {name} is of step {step}, since none was logged at step {own}, where it won."
                 yield Caveat(text, [member.trial.name for member in stale])
+
+
+def _training_runs(scores: Mapping[TrialInfo, TrialScore]) -> set[TrialInfo]:
+    """Keras logs one model into two directories, ``train`` and ``validation``. It is judged by the second."""
+    validated = {
+        t.folder.parent for t, score in scores.items() if t.folder.name == "validation" and score.best is not None
+    }
+    return {trial for trial in scores if trial.folder.name == "train" and trial.folder.parent in validated}
 
 
 def _different_axes(keys: Sequence[str]) -> str:

@@ -13,21 +13,34 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.statistics import on_grid
+from tune_loggers.analysis.statistics import Sample, best_stretch, noise_of, on_grid
 from tune_loggers.analysis.text import figure
-from tune_loggers.core.columns import MIXED, STEP, floats_of, has_column, may_hold_numbers, value_at, values_of
+from tune_loggers.core.columns import (
+    MIXED,
+    STEP,
+    as_float,
+    floats_of,
+    has_column,
+    may_hold_numbers,
+    value_at,
+    values_of,
+)
 from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.checkpoints import Candidates, candidates, exploit_rows, saved_checkpoints
-from tune_loggers.reading.statuses import FlatConfig, TrialInfo, config_at, nested
+from tune_loggers.reading.statuses import LIVE, FlatConfig, TrialInfo, config_at, nested
 from tune_loggers.reading.trial import Trial
 
 Direction = Literal["min", "max"]
 Metrics = str | Iterable[str]
 Modes = Direction | Iterable[Direction]
 
-_RANK_BY = re.compile(r"best|auc|last(:[1-9]\d*)?|reach:[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_RANK_BY = re.compile(r"peak|best|auc|last(:[1-9]\d*)?|reach:[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 # People log one of these at step 0 beside their HParams, only so that TensorBoard shows a column for the metric.
 _PLACEHOLDERS = (0, -1)
+# A loss has exploded if it ends this many times as high as it began, and as 1.
+_EXPLOSION = 1000
+#: A trial is shorter than another below this share of its length. RL runs of one budget seldom end at the same step.
+SAME_LENGTH = 0.98
 
 
 @dataclass
@@ -50,7 +63,8 @@ class Curve:
 class TrialScore:
     """How one trial did by a `Criterion`. Values are exact, and None where the trial has none.
 
-    The *deciding row* is the one that the ranking goes by: the best, the last, or the first to reach a value.
+    The *deciding row* is the one that the ranking goes by: the best, the last, or the first to reach a value. Of
+    a peak, it is the best row of the stretch.
     """
 
     trial: TrialInfo
@@ -72,6 +86,14 @@ class TrialScore:
     length: float = 0
     step_key: str | None = None
     has_exploits: bool = False
+    #: The first and last step of the stretch that its peak is the mean of.
+    stretch: tuple[float, float] | None = None
+    #: The share of its values that are in that stretch, or 0 if that is a single value.
+    stretch_share: float = 0
+    #: Whether it did not get to run as long as the others: a scheduler stopped it, or it has not finished.
+    is_cut_short: bool = False
+    #: Why it does not count as a seed of its config, if it does not. It then has no value.
+    left_out: Literal["repeat", "short"] | None = None
 
     @property
     def nested_config(self) -> dict[str, Any]:
@@ -90,7 +112,7 @@ def is_finite(value: Any) -> bool:
 class Criterion:
     """What makes one trial better than another. The first metric decides, and the others are shown beside it."""
 
-    def __init__(self, metric: Metrics, mode: Modes | None, rank_by: str = "best") -> None:
+    def __init__(self, metric: Metrics, mode: Modes | None, rank_by: str = "peak") -> None:
         metrics = [metric] if isinstance(metric, str) else list(metric)
         if not metrics or not all(isinstance(name, str) for name in metrics):
             raise ValueError(f"'metric' must be a name or a list of names, not {metric!r}.")
@@ -100,7 +122,7 @@ class Criterion:
         if len(modes) > 1 and len(modes) != len(metrics):
             raise ValueError(f"Give one mode, or one for each metric: there are {len(modes)} for {len(metrics)}.")
         if not _RANK_BY.fullmatch(str(rank_by)):
-            choices = "'best', 'last', the mean of the last N as in 'last:5', 'auc', or 'reach:VALUE'"
+            choices = "'peak', 'best', 'last', the mean of the last N as in 'last:5', 'auc', or 'reach:VALUE'"
             raise ValueError(f"Rank by {choices}, not {rank_by!r}.")
         self.metrics, self.metric = list(dict.fromkeys(metrics)), metrics[0]
         #: By metric. Either the first metric alone has one, or each has.
@@ -112,6 +134,10 @@ class Criterion:
         self.column = f"last_{self._window}" if self._window > 1 else self.kind
         #: The first and last of the steps that an ``auc`` averages over.
         self.shared_steps: tuple[float, float] | None = None
+        #: Whether any trial's peak is a mean of several values. Those of clean curves are simply their best.
+        self.is_averaged = False
+        #: The range that no value, and so no interval, can leave.
+        self.limits = -math.inf, math.inf
 
     def __str__(self) -> str:
         if self.kind == "reach":
@@ -125,7 +151,8 @@ class Criterion:
                 if self._window > 1
                 else f"last {self.metric}"
             )
-        return f"{'lowest' if self.mode == 'min' else 'highest'} {self.metric}"
+        averaged = " (averaged over the curve's best stretch)" * self.is_averaged
+        return f"{'lowest' if self.mode == 'min' else 'highest'} {self.metric}{averaged}"
 
     @property
     def sign(self) -> int:
@@ -133,7 +160,7 @@ class Criterion:
         return 1 if self.mode == "min" or self.kind == "reach" else -1
 
     def score(self, info: TrialInfo, trial: Trial | None) -> TrialScore:
-        """An ``auc`` depends on the other trials, so `set_aucs` fills it in later."""
+        """An ``auc`` depends on the other trials, so `fit_to` fills it in later."""
         score = TrialScore(info, {name: Curve() for name in self.metrics}, info.first_config)
         if trial is None:
             return score
@@ -147,7 +174,7 @@ class Criterion:
         if row is None:
             return score
         score.step, score.config = steps[row].item(), config_at(table, row)
-        score.checkpoints = self._checkpoints(trial, row, rows[self.metric])
+        score.checkpoints = self._checkpoints(trial, row, rows[self.metric], score.stretch)
         if len(self.metrics) == 1:
             return score
         # A further metric must have been measured on the same weights. So look only between the exploits around the
@@ -164,6 +191,11 @@ class Criterion:
         """Set the score's values, and return the deciding row."""
         curve, best_row = score.curves[self.metric], None
         score.last, score.diverged = _exact(column, rows[-1]), has_diverged(curve.values, self.mode)
+        if np.isnan(
+            curve.values
+        ).all():  # NaN may only mean that there is no value yet, as before an episode has ended.
+            score.diverged = score.trial.status not in LIVE and not is_about_episodes(self.metric)
+            score.last = score.last if score.diverged else None
         if self.mode and (best := self._best(curve)) is not None:
             # Large integers that differ can be the same float, so the exact values settle a tie.
             tied = np.flatnonzero(curve.values == best)
@@ -172,6 +204,12 @@ class Criterion:
             point = tied[exact.index(score.best)]
             best_row, score.best_step = int(rows[point]), curve.steps[point].item()
         exact_values = {"best": score.best, "last": score.last}
+        if self.kind == "peak" and best_row is not None:
+            points = self.peak_points(curve)
+            score.stretch = curve.steps[points[0]].item(), curve.steps[points[-1]].item()
+            score.stretch_share = len(points) / len(curve.values) if len(points) > 1 else 0
+            exact_values["peak"] = score.best if len(points) == 1 else float(curve.values[points].mean())
+            best_row = best_row if len(points) == 1 else int(rows[points[(self.sign * curve.values[points]).argmin()]])
         score.value = exact_values[self.column] if self.column in exact_values else self.value_of(curve)
         if self.kind == "reach" and is_finite(score.value):
             return int(rows[self._reaches(curve).argmax()])
@@ -183,6 +221,8 @@ class Criterion:
             return None
         if self.kind == "best":
             return self._best(curve)
+        if self.kind == "peak":
+            return float(curve.values[self.peak_points(curve)].mean()) if np.isfinite(curve.values).any() else None
         if self.kind == "reach":
             return next(iter(curve.steps[self._reaches(curve)].tolist()), math.inf)
         if self.kind == "auc":
@@ -190,6 +230,22 @@ class Criterion:
         # Values before the last exploit are those of other weights.
         with np.errstate(all="ignore"):
             return float(curve.values[curve.exploits == curve.exploits[-1]][-self._window :].mean())
+
+    def peak_points(self, curve: Curve) -> NDArray[np.intp]:
+        """The indices of the best stretch of a curve that has a finite value. Under PBT, it spans no exploit."""
+        finite = np.flatnonzero(np.isfinite(curve.values))
+        return finite[best_stretch(self.sign * curve.values[finite], curve.exploits[finite])]
+
+    def has_collapsed(self, score: TrialScore, since: float | None = None) -> bool:
+        """Whether a curve has lost most of what it had gained at its peak: by its end, or at the value ``since``."""
+        values = score.curves[self.metric].values
+        costs = self.sign * values[np.isfinite(values)]
+        if not score.stretch or len(costs) < 3:
+            return False
+        peak, tenth = self.sign * sample_of([score.value]).mean, len(costs) // 10 + 1
+        start, end = np.median(costs[:tenth]), np.median(costs[-tenth:]) if since is None else self.sign * since
+        with np.errstate(all="ignore"):
+            return bool(start > peak and end - peak > max((start - peak) / 2, 3 * noise_of(costs)))
 
     def _best(self, curve: Curve) -> float | None:
         finite = curve.values[np.isfinite(curve.values)]
@@ -199,7 +255,28 @@ class Criterion:
         reaches = curve.values <= self._target if self.mode == "min" else curve.values >= self._target
         return np.asarray(reaches & np.isfinite(curve.values))
 
-    def set_aucs(self, scores: Sequence[TrialScore]) -> None:
+    def fit_to(self, scores: Sequence[TrialScore]) -> None:
+        """Fill in what depends on all the trials that are ranked together."""
+        if self.kind == "auc":
+            self._set_aucs(scores)
+        self.is_averaged = any(score.stretch_share for score in scores)
+        curves = [score.curves[self.metric] for score in scores]
+        finite = [own for curve in curves if (own := curve.only(np.isfinite(curve.values))).steps.size]
+        if not finite:
+            return
+        low, high = min(own.values.min() for own in finite), max(own.values.max() for own in finite)
+        self.limits = 0 if low >= 0 else -math.inf, 0 if high <= 0 else 1 if low >= 0 and high <= 1 else math.inf
+        # A running trial that has only NaN where all the others had a value diverged before its first result.
+        valued_by = math.inf if is_about_episodes(self.metric) else max(own.steps[0] for own in finite)
+        for score, curve in zip(scores, curves, strict=True):
+            score.diverged |= bool(score.best is None and self.mode and (curve.steps >= valued_by).any())
+
+    def interval(self, low: float, high: float, is_of_steps: bool = False) -> tuple[float, float]:
+        """An interval without what the metric cannot be, such as an accuracy above 1."""
+        limits = (0, math.inf) if is_of_steps else self.limits
+        return float(np.clip(low, *limits)), float(np.clip(high, *limits))
+
+    def _set_aucs(self, scores: Sequence[TrialScore]) -> None:
         """Average each curve over the steps that all share. A trial that failed or diverged does not shorten those."""
         valued = [score for score in scores if score.best is not None]
         healthy = [score for score in valued if score.trial.is_sound and not score.diverged] or valued
@@ -214,7 +291,9 @@ class Criterion:
         for score in valued:
             score.value = self.value_of(score.curves[self.metric])
 
-    def _checkpoints(self, trial: Trial, row: int, measured: NDArray[np.intp]) -> Candidates:
+    def _checkpoints(
+        self, trial: Trial, row: int, measured: NDArray[np.intp], stretch: tuple[float, float] | None
+    ) -> Candidates:
         """The trial's checkpoints, the best-scoring first. Those without a score follow, if saved by ``row``."""
         column, steps = trial.table[self.metric], trial.steps
         scored, diverged = {}, set()
@@ -229,7 +308,9 @@ class Criterion:
         saved = [scored.get(one.folder, one) for one in nearest.saved if one.folder not in diverged]
         if self.kind != "last":  # Whoever ranks by the last value has not asked for a lucky earlier one.
             sign = 1 if self.mode == "min" else -1
-            saved = sorted(scored.values(), key=lambda one: sign * one.value) + [s for s in saved if s.value is None]
+            first, last = stretch or (-math.inf, math.inf)  # A good value outside the best stretch is more likely luck.
+            by_score = sorted(scored.values(), key=lambda one: (not first <= (one.step or 0) <= last, sign * one.value))
+            saved = by_score + [one for one in saved if one.value is None]
         return nearest._replace(saved=saved)
 
 
@@ -245,9 +326,23 @@ def curves_of(trial: Trial, rows: Mapping[str, NDArray[np.intp]]) -> dict[str, C
 
 
 def has_diverged(values: NDArray[np.float64], mode: Direction | None) -> bool:
-    """Whether a curve ends in NaN or infinity, or ever had the infinity that would beat every real value."""
+    """Whether a curve has exploded, has gone NaN or infinite by its end, or ever had the infinity that would win."""
+    real = values[~np.isnan(values)]
+    if not real.size:
+        return False
+    has_exploded = mode == "min" and real[-1] / _EXPLOSION > max(abs(real[0]), 1)
     unbeatable = {"min": -math.inf, "max": math.inf, None: math.nan}[mode]
-    return bool(values.size and (not math.isfinite(values[-1]) or (values == unbeatable).any()))
+    return bool(has_exploded or not math.isfinite(values[-1]) or (real == unbeatable).any())
+
+
+def is_about_episodes(metric: str) -> bool:
+    """Whether it is an RL metric, which is NaN until the first episode has ended."""
+    return bool(re.search("episode|reward|return|ep_", metric))
+
+
+def sample_of(values: Sequence[Any], seeds: Sequence[tuple[Any, ...]] = ()) -> Sample:
+    """None is left out. NaN is not, since a mean of the others would hide it."""
+    return Sample([as_float(value) for value in values if value is not None], seeds)
 
 
 def measured_rows(trial: Trial, name: str) -> NDArray[np.intp]:

@@ -1,22 +1,22 @@
-"""Which trials are repeats of one another, and which config keys tell the others apart."""
+"""Which trials are seeds of one config, which keys name a task, and which config keys tell the others apart."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from tune_loggers.analysis.names import label
-from tune_loggers.analysis.text import counted, listed
+from tune_loggers.analysis.text import figure, listed
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.record import REPLACED
-from tune_loggers.reading.statuses import FlatConfig, TrialInfo
+from tune_loggers.reading.statuses import FlatConfig, TrialInfo, origins_in
 
 #: One config key, or several.
 Keys = str | Iterable[str] | None
@@ -24,16 +24,30 @@ Keys = str | Iterable[str] | None
 SWEEP = "sweep"
 # What Ray's Repeater numbers a config's repeats with.
 _REPEAT_KEY = f"{CONFIG_PREFIX}__trial_index__"
-_SEED_KEY = re.compile(r"[/_.-](seed|seeds|random_state)$|/seed_|/__trial_index__$", re.IGNORECASE)
-# Keras logs one model's curves into these two directories. With no log above them, they look like two trials.
-_KERAS_RUNS = {"train", "validation"}
+AUTO = "auto"
+# These are matched against the last part of a key, in snake_case.
+_SEED_NAME = re.compile(
+    r"(?!(num|n|use|set|fix|no|is|has|max|min)_)(\w+_)?(seed|random_state)(_everything|_value|_id)?|__trial_index__"
+)
+_TASK_NAME = re.compile(r"(env|environment|dataset|data_set|task|game|benchmark)(_?(id|name))?")
+_OUTPUT_NAME = re.compile(
+    r"(\w+_)?(out|output|log|logging|save|run|work|results?)_?(dir|path)|(run|exp|experiment)_(name|id)"
+)
 
 
 class Combining(NamedTuple):
     """The options of `Sweep` that say which trials to combine."""
 
-    over: Sequence[str] = ()
+    #: None is for "auto".
+    over: Sequence[str] | None = None
+    across: Sequence[str] | None = None
     by: str | None = None
+
+
+def chosen_keys(option: Keys) -> list[str] | None:
+    """The keys that ``over`` or ``across`` names, or None for "auto"."""
+    keys = as_keys(option)
+    return None if keys == [AUTO] else [] if keys == ["none"] else keys
 
 
 def as_keys(keys: Keys) -> list[str]:
@@ -61,8 +75,17 @@ def _sort_key(value: Any) -> tuple[bool, Any]:
 
 
 def is_seed(key: str) -> bool:
-    """Whether the name of a config column says that it is a seed."""
-    return bool(_SEED_KEY.search(key))
+    """Whether the name of a config column says that it is a seed.
+
+    >>> [is_seed(f"config/{name}") for name in ("randomSeed", "data/seed", "seed_size", "num_seeds", "use_seed")]
+    [True, True, False, False, False]
+    """
+    return _is_named(_SEED_NAME, key)
+
+
+def _is_named(pattern: re.Pattern[str], key: str) -> bool:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", re.split(r"[/.]", key)[-1])
+    return bool(pattern.fullmatch(name.lower()))
 
 
 class ShownKeys:
@@ -108,25 +131,75 @@ class Group:
 
 
 class Grouping:
-    """Puts the trials that are seeds of one config into a group. It is false if nothing is to be combined."""
+    """Puts the seeds of one config, on all tasks, into a group. It is false if nothing is to be combined."""
 
-    def __init__(self, trials: Sequence[TrialInfo], combining: Combining) -> None:
-        over, by = combining
+    def __init__(self, trials: Sequence[TrialInfo], combining: Combining, has_exploits: bool = False) -> None:
+        over, across, by = combining
         if by not in (None, SWEEP):
             raise ValueError(f"'by' must be 'sweep', not {by!r}.")
         self._trials = [trial for trial in trials if trial.status != REPLACED]
         self._started = [trial for trial in self._trials if trial.results]
-        self._by = by
+        self._varying = varying_keys([trial.first_config for trial in self._started])
+        self._by, self.is_automatic = by, over is None
+        #: The config columns that name a task, such as an environment.
+        self.task_keys = _keys(across or (), trials, "across") if across is not None else self._guess_tasks()
         #: The config columns that are combined over, and ``trial`` or ``sweep`` where no config has such a key.
-        self.keys = _keys(over, trials)
+        self.keys = _keys(over, trials, "over") if over is not None else [] if has_exploits else self._guess_seeds()
+        self.keys = list(dict.fromkeys(self.keys + self.task_keys)) if self.keys else []
         self._seed_keys = [key for key in self.keys if key.startswith(CONFIG_PREFIX)]
-        #: Those keys, and the ones that only copy one of them.
-        self.ignored = {*self.keys, *self._copies(self._seed_keys)}
+        #: Those keys, and the ones that only copy one of them or follow from the task.
+        self.ignored = {*self.keys, *self._copies(self._seed_keys), *self._settings_of_tasks()}
         #: What is doubtful about the `groups`.
         self.caveats: list[str] = []
+        if self.is_automatic and self.keys and not (self.task_keys or self._has_repeats()):
+            self.keys, self._seed_keys, self.ignored, self.caveats = [], [], set(), []
 
     def __bool__(self) -> bool:
         return bool(self.keys)
+
+    @property
+    def has_tasks(self) -> bool:
+        """Whether a group has runs on several tasks, so that their values cannot be averaged."""
+        return bool(self.keys and self.task_keys)
+
+    def task_of(self, trial: TrialInfo) -> str:
+        """Its name, such as ``CartPole``. Empty if the sweep has no tasks."""
+        return ", ".join(figure(trial.first_config.get(key)) for key in self.task_keys)
+
+    @property
+    def task_noun(self) -> str:
+        return " and ".join(key.removeprefix(CONFIG_PREFIX) for key in self.task_keys)
+
+    def _values(self, *keys: str) -> list[tuple[Any, ...]]:
+        return [tuple(identity(trial.first_config.get(key)) for key in keys) for trial in self._started]
+
+    def _guess_tasks(self) -> list[str]:
+        """The keys with a task's name and several values. One that each trial has its own value of is a label."""
+        named = [key for key in self._varying if _is_named(_TASK_NAME, key)]
+        return [key for key in named if len(set(self._values(key))) < len(self._started) or len(self._varying) == 1]
+
+    def _guess_seeds(self) -> list[str]:
+        """The seeds by their names, and where each trial writes. Configs that have neither may repeat exactly."""
+        seeds = [key for key in self._varying if is_seed(key) and ("True",) not in self._values(key)]
+        outputs = [key for key in self._varying if _is_named(_OUTPUT_NAME, key)]
+        outputs = [key for key in outputs if len(set(self._values(key))) == len(self._started)]
+        if seeds:
+            return seeds + outputs
+        # Equal configs are no repeats if the logs have none, or if they ran under another Tuner or with other code.
+        are_repeats = all(trial.first_config for trial in self._started) and len(set(map(_launch, self._started))) == 1
+        return [TRIAL, *outputs] if are_repeats or self.task_keys else []
+
+    def _has_repeats(self) -> bool:
+        return any(sum(bool(trial.results) for trial in group.members) > 1 for group in self.groups)
+
+    def _settings_of_tasks(self) -> list[str]:
+        """The task keys, and those that the task settles, such as its horizon, unless nothing else is searched."""
+        tasks = len(set(self._values(*self.task_keys))) if self.task_keys else 0
+        others = [
+            key for key in self._varying if tasks and key not in (*self.task_keys, *self.keys) and not is_seed(key)
+        ]
+        settled = [key for key in others if len(set(self._values(*self.task_keys, key))) == tasks]
+        return self.task_keys + (settled if len(settled) < len(others) else [])
 
     def seed_of(self, trial: TrialInfo) -> tuple[Any, ...]:
         """Equal for the trials of two configs that can be compared as a pair."""
@@ -141,10 +214,8 @@ class Grouping:
 
     def _copies(self, seeds: Sequence[str]) -> list[str]:
         """The keys that equal a seed in every trial, as RLlib's ``evaluation_config/seed`` does."""
-        configs = [trial.first_config for trial in self._started]
-        keys = varying_keys(configs) if seeds else []
-        columns = {key: [identity(config.get(key)) for config in configs] for key in keys}
-        return [key for key in keys if any(columns[key] == columns.get(seed) for seed in seeds)]
+        columns = [self._values(seed) for seed in seeds if seed in self._varying]
+        return [key for key in self._varying if columns and self._values(key) in columns]
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -177,17 +248,14 @@ class Grouping:
     def _are_sweeps_apart(self) -> bool:
         """Two sweeps that ran the very same config and seed differ in something else, such as their code."""
         trials = self._started
-        keys = varying_keys([trial.first_config for trial in trials])
-        runs = [(trial.part, *(identity(trial.first_config.get(key)) for key in keys)) for trial in trials]
+        runs = [(trial.part, *values) for trial, values in zip(trials, self._values(*self._varying), strict=True)]
         in_sweeps = [(trial.sweep, run) for trial, run in zip(trials, runs, strict=True)]
-        uses = Counter(pair for pair, trial in zip(in_sweeps, trials, strict=True) if trial.is_sound)
-        if TRIAL not in self.keys and (repeats := sum(uses.values()) - len(uses)):
-            self._doubt(f"{counted(repeats, 'trial')} repeated the config and seed of another; each counts as a seed.")
         if self._by:
             return len({trial.sweep for trial in trials}) > 1
         if SWEEP in self.keys or len(set(in_sweeps)) == len(set(runs)):
             return False
-        log.info("Kept the sweeps apart, since they ran the same config and seed; --over sweep combines them.")
+        if not self.is_automatic:
+            log.info("Kept the sweeps apart, since they ran the same config and seed; --over sweep combines them.")
         return True
 
     def _check(self, groups: Sequence[Group], keys: Sequence[str]) -> None:
@@ -200,11 +268,11 @@ class Grouping:
         if mixed and SWEEP not in self.keys:
             names = listed(sorted(set.union(*mixed)))
             self._doubt(f"Combined trials of the sweeps {names}; --by sweep keeps them apart.")
-        if any({trial.folder.name for trial in group.members} >= _KERAS_RUNS for group in groups):
-            self._doubt(
-                "Combined runs named train and validation as if they were seeds; --where trial=... chooses one."
-            )
-        if len({self.seed_of(trial) for trial in started}) > 1 and all(len(group.members) == 1 for group in groups):
+        if (
+            not self.task_keys
+            and len(set(map(self.seed_of, started))) > 1
+            and all(len(group.members) == 1 for group in groups)
+        ):
             followers = [key.removeprefix(CONFIG_PREFIX) for key in keys if self._follows_the_seed(key)]
             hint = " ".join(f"--over {key}" for key in followers)
             advice = f"; if {listed(followers)} only follows the seed, add {hint}" if followers else ""
@@ -219,18 +287,26 @@ class Grouping:
 
     def _doubt(self, text: str) -> None:
         self.caveats.append(text)
-        log.warning("%s", text)
+        if not self.is_automatic:  # A guess may yet be given up, and the caveats are shown in any case.
+            log.warning("%s", text)
 
 
-def _keys(over: Sequence[str], trials: Sequence[TrialInfo]) -> list[str]:
+def _launch(trial: TrialInfo) -> tuple[Any, ...]:
+    origin: dict[str, Any] = next(reversed(origins_in(trial.record)), {})
+    return trial.tuner, origin.get("commit"), origin.get("diff_id")
+
+
+def _keys(over: Sequence[str], trials: Sequence[TrialInfo], option: str) -> list[str]:
     known = {key.removeprefix(CONFIG_PREFIX) for trial in trials for key in trial.first_config}
-    keys = [_REPEAT_KEY] if over and _REPEAT_KEY.removeprefix(CONFIG_PREFIX) in known else []
+    keys = [_REPEAT_KEY] if over and option == "over" and _REPEAT_KEY.removeprefix(CONFIG_PREFIX) in known else []
     for given in over:
         key = given if given in known else given.removeprefix(CONFIG_PREFIX)
-        if key in known or given in (TRIAL, SWEEP):
+        if key in known or (given in (TRIAL, SWEEP) and option == "over"):
             keys.append(CONFIG_PREFIX + key if key in known else key)
         elif not (key == "seed" and _REPEAT_KEY in keys):
-            advice = suggestion(key, known) or " --over trial combines trials that have the same config, or none."
+            advice = suggestion(key, known) or " --over trial combines trials that have the same config, or none." * (
+                option == "over"
+            )
             raise ValueError(f"No trial has the config key {given!r}.{advice}")
     return list(dict.fromkeys(keys))
 

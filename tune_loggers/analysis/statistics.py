@@ -12,6 +12,12 @@ from numpy.typing import NDArray
 
 #: A p-value below this is a clear difference, and an interval covers the rest.
 LEVEL = 0.05
+#: Two seeds that either solve a task or fail agree by chance too often, so a clear difference takes this many.
+MIN_SEEDS = 3
+
+# What a stretch of a curve is handicapped by, in units of the curve's noise over the square root of its length.
+_NOISE_PENALTY = 8
+_MEDIANS, _VALUES_PER_MEDIAN = 33, 101
 
 
 class Moments:
@@ -42,10 +48,10 @@ class Moments:
     def margin(self) -> NDArray[np.float64]:
         """Half the width of the mean's 95% interval, by Student's t."""
         counts, at = np.unique(np.maximum(self.count, 2), return_inverse=True)
-        return np.asarray((_t_quantile(counts - 1) / np.sqrt(counts))[at] * self.std)
+        return np.asarray((t_quantile(counts - 1) / np.sqrt(counts))[at] * self.std)
 
 
-def _t_quantile(freedom: Any, intervals: int = 1) -> Any:
+def t_quantile(freedom: Any, intervals: int = 1) -> Any:
     """How many standard errors wide each of so many intervals must be, for all to hold at once."""
     from scipy.special import stdtrit
 
@@ -69,7 +75,7 @@ class Sample:
     @property
     def margin(self) -> float:
         """Half the width of the mean's 95% interval, by Student's t."""
-        return float(_t_quantile(self.count - 1)) * self.error if self.count > 1 else math.nan
+        return float(t_quantile(self.count - 1)) * self.error if self.count > 1 else math.nan
 
     def by_seed(self, keys: slice) -> dict[tuple[Any, ...], list[float]]:
         found = defaultdict(list)
@@ -88,7 +94,10 @@ class Comparison(NamedTuple):
     @property
     def is_ahead(self) -> bool:
         """Whether the first is clearly the lower."""
-        return self.difference < 0 and self.p_value < LEVEL
+        return self.is_ahead_at(LEVEL)
+
+    def is_ahead_at(self, level: float) -> bool:
+        return self.difference < 0 and self.p_value < level
 
 
 def compare(first: Sample, second: Sample) -> Comparison:
@@ -115,6 +124,30 @@ def compare(first: Sample, second: Sample) -> Comparison:
             unpaired = _welch(first, second) if (first.mean - second.mean) * gaps.mean > 0 else 1
             return Comparison(gaps.mean, float(np.minimum(2 * np.minimum(paired, unpaired), 1)), True)
     return Comparison(0 if is_tie(first.mean, second.mean) else first.mean - second.mean, _welch(first, second))
+
+
+def compare_across_tasks(tasks: Sequence[tuple[Sequence[float], Sequence[float]]]) -> Comparison:
+    """Like `compare`, for two configs' values in each task, whose scales may differ widely.
+
+    The two configs' runs are ranked together within each task. The ranks are averaged for each seed, and those tested.
+    """
+    shared = [(one, other) for one, other in tasks if one and other]
+    if not shared:
+        return Comparison(math.nan, math.nan)
+    ranks = [np.split(ranks_of(np.array([*one, *other])), [len(one)]) for one, other in shared]
+    sides = []
+    for own in zip(*ranks, strict=True):
+        seeds = min(map(len, own))  # Where a task has more, they are averaged into as many.
+        sides.append(
+            Sample(np.mean([list(map(np.mean, np.array_split(task, seeds))) for task in own], axis=0).tolist())
+        )
+    return compare(*sides)
+
+
+def ranks_of(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """From -1 to 1, and equal for ties. They are the same on a log scale, and one diverged trial cannot swamp them."""
+    _, at, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray((2 * np.cumsum(counts) - counts)[at] / len(values) - 1)
 
 
 def is_tie(one: float, other: float) -> bool:
@@ -152,17 +185,63 @@ def winner_interval(contenders: Sequence[Sample]) -> tuple[float, float] | None:
     """A 95% interval for the true mean of the first, allowing for its having been picked as the best of them.
 
     Any contender could have won, so the interval is as wide as it takes to cover all of them at once (Bonferroni).
-    Their variances are pooled, since a few seeds estimate one badly. Configs need not vary alike, so the result is
-    kept between the winner's own plain interval and its own corrected one.
+    Their variances are pooled: a few seeds estimate one badly, and if a rival's seed has failed to learn, so may the
+    winner's next. It is never narrower than the winner's own plain interval.
     """
     winner, spreads = contenders[0], [sample for sample in contenders if math.isfinite(sample.std)]
     if not math.isfinite(winner.std):
         return None
     freedom = sum(sample.count - 1 for sample in spreads)
     pooled = math.hypot(*(sample.std * math.sqrt((sample.count - 1) / freedom) for sample in spreads))
-    margin = _t_quantile(freedom, len(contenders)) * pooled / math.sqrt(winner.count)
-    margin = float(np.clip(margin, winner.margin, _t_quantile(winner.count - 1, len(contenders)) * winner.error))
+    margin = t_quantile(freedom, len(contenders)) * pooled / math.sqrt(winner.count)
+    margin = max(float(margin), winner.margin)
     return winner.mean - margin, winner.mean + margin
+
+
+def best_stretch(costs: NDArray[np.float64], parts: NDArray[Any] | None = None) -> slice:
+    """The stretch of a finite curve whose mean is lowest, allowing for the luck of short stretches of a noisy one.
+
+    It has a third of the values, a sixth, and so on, or one. It lies within one of the ``parts``, if those are given.
+
+    >>> best_stretch(np.array([5.0, 3, 2, 1, 2])), best_stretch(np.array([1.0, -1] * 9))
+    (slice(3, 4, None), slice(0, 6, None))
+    """
+    best = slice(first := int(costs.argmin()), first + 1)
+    with np.errstate(all="ignore"):
+        penalty = _NOISE_PENALTY * noise_of(costs)
+        lowest, length = costs[first] + penalty, len(costs) // 3
+        while penalty and length > 1:
+            means = running_means(costs, length)
+            if parts is not None:
+                means[parts[length - 1 :] != parts[: len(means)]] = np.inf
+            first = int(means.argmin())
+            if (handicapped := means[first] + penalty / math.sqrt(length)) < lowest:
+                lowest, best = handicapped, slice(first, first + length)
+            length //= 2
+    return best
+
+
+def running_means(values: NDArray[np.float64], length: int) -> NDArray[np.float64]:
+    """Summed within blocks, since one running sum would lose every value after a huge one."""
+    blocks = np.zeros((len(values) // length + 1, length))
+    blocks.ravel()[: len(values)] = values
+    to_the_end = blocks[:, ::-1].cumsum(axis=1)[:, ::-1].ravel()
+    before = np.column_stack([np.zeros(len(blocks)), blocks[:, :-1].cumsum(axis=1)]).ravel()
+    count = len(values) - length + 1
+    return np.asarray((to_the_end[:count] + before[length : length + count]) / length)
+
+
+def noise_of(values: NDArray[np.float64]) -> float:
+    """The 75th percentile of the distance from a running median. A curve that seldom changes direction has none."""
+    count, directions = len(values), np.sign(np.diff(values))
+    if np.count_nonzero(np.diff(directions[directions != 0])) < max(3, count / 4):
+        return 0
+    # The median of a quarter of the curve, taken at a few places and of a sample, so that long curves cost little.
+    half = max(count // 8, 1)
+    centres = np.unique(np.linspace(0, count - 1, _MEDIANS).astype(int))
+    offsets = np.unique(np.linspace(-half, half, _VALUES_PER_MEDIAN).round().astype(int))
+    medians = np.median(values[centres.clip(half, count - 1 - half)[:, None] + offsets], axis=1)
+    return float(np.quantile(np.abs(values - np.interp(np.arange(count), centres, medians)), 0.75))
 
 
 def on_grid(steps: NDArray[np.int64], values: NDArray[np.float64], grid: NDArray[np.int64]) -> NDArray[np.float64]:

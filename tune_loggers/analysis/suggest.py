@@ -16,19 +16,20 @@ from tune_loggers.analysis.evidence import Matrix, find_evident
 from tune_loggers.analysis.importance import (
     Cause,
     Columns,
+    cut_short_note,
     features_of,
     find_causes,
+    has_outcome,
     is_log_scaled,
     is_lost,
     is_numeric,
     ranks_by_task,
-    ranks_of,
     samples_of,
 )
-from tune_loggers.analysis.leaderboard import sample_of
 from tune_loggers.analysis.ranking import Ranking
+from tune_loggers.analysis.scores import sample_of
 from tune_loggers.analysis.seeds import identity, in_order, is_seed
-from tune_loggers.analysis.statistics import LEVEL, Sample, compare
+from tune_loggers.analysis.statistics import LEVEL, Sample, compare, ranks_of
 from tune_loggers.analysis.text import counted, figure, in_words, listed
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.reading.statuses import TrialInfo, inexact_keys_in, search_space_in
@@ -40,7 +41,7 @@ _RESAMPLES = 200
 # All as shares of a range: what counts as its edge; the margin kept around good trials; how far it is widened at an
 # edge; and how much must go for narrowing to be worth it.
 _EDGE, _MARGIN, _WIDENING, _WORTH_NARROWING = 0.05, 0.05, 0.6, 0.15
-_BEST_SHARE = 0.12
+_BEST_SHARE, _NEAR_AN_END = 0.12, 0.25
 _AT_MOST_ONE = re.compile(r"gamma|lambda|momentum|beta|dropout|prob|tau|discount|decay|ratio|frac", re.IGNORECASE)
 
 
@@ -63,7 +64,7 @@ class Suggestion:
 
 
 def suggest(ranking: Ranking) -> Suggestion:
-    tried = [s for s in ranking.scores if is_lost(s) or (s.trial.is_sound and s.value is not None)]
+    tried = list(filter(has_outcome, ranking.scores))
     members = [member for row in ranking.board.rows for member in row.members]
     if len({score.trial.sweep for score in members}) > 1 and ranking.board.keys.are_sweeps_unrelated:
         raise ValueError("These sweeps have little in common; give the path of one.")
@@ -72,6 +73,9 @@ def suggest(ranking: Ranking) -> Suggestion:
     searched = {key: domain for key, domain in space.items() if key not in seeds}
     configs = [score.trial.nested_config for score in tried]
     columns = {key: [comparable(value_at(own, key)) for own in configs] for key in searched}
+    causes, caveats = find_causes(columns, tried), caveats + cut_short_note(tried)
+    whole = [at for at, s in enumerate(tried) if not s.is_cut_short and (is_lost(s) or s.value is not None)]
+    tried, columns = [tried[at] for at in whole], {key: [own[at] for at in whole] for key, own in columns.items()}
     costs = [math.inf if is_lost(s) else ranking.criterion.sign * sample_of([s.value]).mean for s in tried]
     needed, count = max(_MIN_TRIALS, _TRIALS_PER_PARAMETER * len(searched)), len(samples_of(columns, len(tried)))
     if not searched:
@@ -82,15 +86,14 @@ def suggest(ranking: Ranking) -> Suggestion:
     elif count < needed:
         advice = [Advice(key, KEEP, domain, "There are too few trials to say.") for key, domain in searched.items()]
         unit = "trial" if count == len(tried) else "config"
-        verdict = f"Keep the space: {counted(count, unit)} with a value are too few; advice needs at least {needed}."
+        which = "of full length" if any(score.is_cut_short for score in ranking.scores) else "with a value"
+        verdict = f"Keep the space: {counted(count, unit)} {which} are too few; advice needs at least {needed}."
     else:
         ranks = ranks_by_task(np.array(costs), tried, ranking.grouping)
-        advice = advise(searched, columns, ranks, find_causes(columns, tried), [is_lost(s) for s in tried])
+        advice = advise(searched, columns, ranks, causes, [is_lost(s) for s in tried])
         changes = {action: [one.parameter for one in advice if one.action == action] for action in (WIDEN, NARROW)}
         verdict = "; ".join(f"{action} {in_words(keys)}" for action, keys in changes.items() if keys)
         verdict = f"{verdict[0].upper()}{verdict[1:]}." if verdict else "Keep the space: nothing shows a better one."
-    if any(score.trial.stopped_early for score in tried):
-        caveats.append("Trials that were stopped early count with what they had reached, which favours quick starters.")
     return Suggestion(advice, space | {one.parameter: one.domain for one in advice}, config, verdict, caveats)
 
 
@@ -180,7 +183,8 @@ def _for_a_range(
     positions = (scale(values.clip(*old)) - start) / span
     ends, peak = _good_region(positions, effect)
     limits = _limits(key, old[0], old[1], is_log, is_whole, causes)
-    is_at_edge = [peak <= positions.min() + _EDGE, peak >= positions.max() - _EDGE]
+    # A scheduler may have left no trial of full length near an end, so that nothing is known of it.
+    is_at_edge = [peak - _EDGE <= positions.min() < _NEAR_AN_END, peak + _EDGE >= positions.max() > 1 - _NEAR_AN_END]
     widens = [is_at_edge[side] and limits[side] != old[side] for side in (0, 1)]
     ends = [-_WIDENING if widens[0] else max(ends[0], 0), 1 + _WIDENING if widens[1] else min(ends[1], 1)]
     end_name = "low" if is_at_edge[0] else "high"

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.leaderboard import Candidate, counted_members, sample_of
+from tune_loggers.analysis.leaderboard import Candidate, by_task, counted_members
 from tune_loggers.analysis.ranking import Ranking
-from tune_loggers.analysis.scores import Criterion
-from tune_loggers.analysis.seeds import Keys, identity, in_order, varying_keys
+from tune_loggers.analysis.seeds import Keys, as_keys, identity, in_order, varying_keys
+from tune_loggers.analysis.statistics import LEVEL, MIN_SEEDS, compare_across_tasks, t_quantile
 from tune_loggers.analysis.text import counted, figure, listed, with_precision
-from tune_loggers.analysis.verdict import seed_fates
-from tune_loggers.core.columns import CONFIG_PREFIX
+from tune_loggers.analysis.verdict import seed_fates, seeds_run
+from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL, as_float
 
 AGGREGATE = "IQM"
-_RESAMPLES = 5000
+_RESAMPLES = 2000
 _FIGURES = ("mean", "std", "ci_low", "ci_high")
 
 
@@ -37,10 +37,15 @@ class Cell:
 
 
 class Table:
-    """The ranking must combine seeds. ``cells`` is row by row, with the aggregate last."""
+    """``cells`` is row by row, with the aggregate last."""
 
     def __init__(self, ranking: Ranking, rows: Keys, columns: Keys = None, aggregate: bool = False) -> None:
-        self._ranking = ranking
+        # A cell is a mean of seeds on one task. A key that would be guessed to be a seed may be laid out instead.
+        laid_out = {CONFIG_PREFIX + key.removeprefix(CONFIG_PREFIX) for key in as_keys(rows) + as_keys(columns)}
+        over = ranking.combining.over
+        if over is None:
+            over = [key for key in ranking.grouping.keys if key not in (*laid_out, *ranking.grouping.task_keys)]
+        self._ranking = ranking = ranking.regrouped(over=over or [TRIAL], across=())
         self.row_keys, self.column_keys = ranking.config_keys(rows, "rows"), ranking.config_keys(columns, "columns")
         if not self.row_keys or set(self.row_keys) & set(self.column_keys):
             raise ValueError("'rows' must name a config key, and one that 'columns' does not.")
@@ -50,7 +55,7 @@ class Table:
         # Without columns, the rows are what is compared.
         compared = grid if self.column_keys else [[row[0] for row in grid]]
         ranked = ([row for row in ranking.board.rows if row in some and row.is_ranked] for some in compared)
-        verdicts = [ranking.verdict_among(rivals) for rivals in ranked if rivals]
+        verdicts = [ranking.verdict_among(rivals, _level_for(len(rivals))) for rivals in ranked if rivals]
         bold = {contender for verdict in verdicts for contender in verdict.contenders}
         self.cells = [
             [self._cell((*row, *column), one, one in bold) for column, one in zip(column_values, own, strict=True)]
@@ -112,18 +117,23 @@ class Table:
         where = " of each row" if self.column_keys else ""
         return (
             f"The {self._ranking.criterion}{until}: mean ± standard deviation of {seeds}. "
-            f"Bold marks the best{where}, and all that cannot be told from it at the 5% level."
+            f"Bold marks the best{where}, and all that cannot be told from it "
+            "(5% level, allowing for the number of comparisons)."
         )
 
     def _add_aggregate(self, grid: Sequence[Sequence[Candidate | None]], column_values: Sequence[Any]) -> None:
         whole = [[one for one in row if one] for row in grid if all(one and not np.isnan(one.value) for one in row)]
         if not whole:
             raise ValueError("No row has a value in every column, so there is nothing to aggregate.")
-        scores = [_normalised(row, self._ranking.criterion) for row in whole]
         cells, names = [], [(AGGREGATE, None)] * len(self.row_keys)
+        costs = [[_costs(one, self._ranking) for one in row] for row in whole]
+        means, margins = interquartile_means(costs)
         for at, column in enumerate(column_values):
-            strata, members = [row[at] for row in scores], [row[at] for row in whole]
-            mean, (low, high) = float(interquartile_mean(np.concatenate(strata))), bootstrap_interval(strata)
+            strata, members = [row[at] for row in costs], [row[at] for row in whole]
+            mean, (low, high) = (
+                float(means[at]),
+                np.clip([means[at] - margins[at], means[at] + margins[at]], 0, 1).tolist(),
+            )
             figures = {"mean": mean, "std": np.nan, "ci_low": low, "ci_high": high, "count": sum(map(len, strata))}
             figures |= {"failed": sum(one.figures["failed"] for one in members)}
             figures |= {"diverged": sum(one.flags["diverged"] for one in members)}
@@ -131,40 +141,47 @@ class Table:
             shown, *ends = (with_precision(value, (high - low) / 2) for value in (mean, low, high))
             text = f"{shown} [{ends[0]}, {ends[1]}]" if np.isfinite(low) else shown
             cells.append(Cell(self._keys([*names, *column]), figures, text, f"{lost} lost" if lost else ""))
-        best = max(cells, key=lambda cell: cell.figures["mean"])
-        for cell in cells:
-            cell.is_bold = not cell.figures["ci_high"] < best.figures["ci_low"]
+        seeds = [min(seeds_run(row[at], self._ranking.grouping) for row in whole) for at in range(len(cells))]
+        tested = [at for at, count in enumerate(seeds) if count >= MIN_SEEDS]
+        for at, cell in enumerate(cells):  # Each pair of columns is compared by itself, whatever else is in the table.
+            others = tested if at in tested else []
+            tests = (compare_across_tasks([(row[other], row[at]) for row in costs]) for other in others)
+            cell.is_bold = not any(test.is_ahead_at(_level_for(len(cells))) for test in tests)
         self.cells.append(cells)
         self.row_labels.append(AGGREGATE)
         rows = f"the {len(whole)} of {len(grid)} rows that are complete" if len(whole) < len(grid) else "all rows"
         self.caption += (
-            f" {AGGREGATE} is the interquartile mean over {rows}, with a 95% stratified bootstrap interval, and is "
-            "bold where that overlaps the best one's. For it, each row's scores are normalised from 0 at its worst "
-            "seed to 1 at its best."
+            f" {AGGREGATE} is the interquartile mean over {rows} of each seed's rank within its row, from 0 for the "
+            "worst to 1 for the best, with a 95% bootstrap interval. It is bold unless another column is clearly ahead."
         )
 
 
-def _normalised(row: Sequence[Candidate], criterion: Criterion) -> list[NDArray[np.float64]]:
-    """A seed that never reached the target gets 0, like the worst that did."""
-    values = ([member.value for member in counted_members(one.members, criterion)] for one in row)
-    gains = [-criterion.sign * np.array(sample_of(own).values) for own in values]
-    finite = np.concatenate([own[np.isfinite(own)] for own in gains])
-    low, spread = (finite.min(), np.ptp(finite)) if finite.size else (0, 0)
-    return [np.where(np.isfinite(own), (own - low) / spread if spread else 0.5, 0) for own in gains]
+def _level_for(compared: int) -> float:
+    """Bonferroni's correction for all pairs."""
+    return LEVEL / max(compared * (compared - 1) // 2, 1)
 
 
-def interquartile_mean(values: NDArray[np.float64]) -> Any:
-    """Along the last axis."""
-    from scipy.stats import trim_mean
+def _costs(cell: Candidate, ranking: Ranking) -> list[float]:
+    """Of each seed, the lower the better. One that never reached the target has an infinite cost."""
+    (seeds,) = by_task(counted_members(cell.members, ranking.criterion), ranking.grouping).values()  # in their order
+    return [ranking.criterion.sign * as_float(seed.value) for seed in seeds]
 
-    return trim_mean(values, 0.25, axis=-1)
 
+def interquartile_means(costs: Sequence[Sequence[Sequence[float]]]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """From rows of cells of seeds: each column's interquartile mean of ranks, and half the width of its interval.
 
-def bootstrap_interval(strata: Sequence[NDArray[np.float64]]) -> tuple[float, float]:
-    """The 95% percentile interval of the interquartile mean, with the seeds of each stratum drawn apart."""
-    if all(len(own) < 2 for own in strata):  # Every resample would be the same.
-        return np.nan, np.nan
-    random = np.random.default_rng(0)
-    resamples = np.hstack([random.choice(own, (_RESAMPLES, len(own))) for own in strata])
-    low, high = np.quantile(interquartile_mean(resamples), [0.025, 0.975])
-    return float(low), float(high)
+    The seeds of each cell are resampled, and ranked again. Percentiles of so few would be too narrow, so the interval
+    is Student's, with the bootstrap's standard deviation.
+    """
+    from scipy.stats import rankdata, trim_mean
+
+    random, ranks = np.random.default_rng(0), []
+    for row in costs:  # The first sample is the real one.
+        samples = np.hstack([np.vstack([cell, random.choice(cell, (_RESAMPLES, len(cell)))]) for cell in row])
+        shares = 0.5 + ((samples.shape[1] + 1) / 2 - rankdata(samples, axis=1)) / max(samples.shape[1] - 1, 1)
+        ranks.append(np.split(shares, np.cumsum(list(map(len, row)))[:-1], axis=1))
+    means = np.array([trim_mean(np.hstack(column), 0.25, axis=1) for column in zip(*ranks, strict=True)])
+    seeds = np.mean([list(map(len, row)) for row in costs], axis=0)
+    with np.errstate(all="ignore"):  # With one seed in each cell, there is no interval.
+        width = t_quantile(len(costs) * (seeds - 1)) * np.sqrt(seeds / (seeds - 1))
+    return means[:, 0], np.where(seeds > 1, width * means[:, 1:].std(axis=1), np.nan)

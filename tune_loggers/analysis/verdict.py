@@ -6,18 +6,32 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tune_loggers.analysis.leaderboard import Candidate, sample_of
-from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite
+import numpy as np
+from numpy.typing import NDArray
+
+from tune_loggers.analysis.leaderboard import Candidate, by_task
+from tune_loggers.analysis.scores import SAME_LENGTH, Criterion, Curve, TrialScore, is_finite, sample_of
 from tune_loggers.analysis.seeds import Grouping, identity, is_seed, varying_keys
-from tune_loggers.analysis.statistics import LEVEL, Comparison, Sample, compare, is_tie, winner_interval
+from tune_loggers.analysis.statistics import (
+    LEVEL,
+    MIN_SEEDS,
+    Comparison,
+    Sample,
+    compare,
+    compare_across_tasks,
+    is_tie,
+    running_means,
+    winner_interval,
+)
 from tune_loggers.analysis.text import counted, figure, in_words, listed, with_precision
-from tune_loggers.core.columns import CONFIG_PREFIX
+from tune_loggers.core.columns import CONFIG_PREFIX, as_float
 from tune_loggers.formats.record import FAILED
+from tune_loggers.reading.statuses import LIVE
 
-# A run is shorter than another below this share of its steps. RL runs of one budget seldom end at the very same step.
-_SAME_LENGTH = 0.98
+_MAX_SEEDS_AVERAGED = 20
+_PEAKS_LEVEL = 0.3
 
 
 class Match(NamedTuple):
@@ -25,51 +39,125 @@ class Match(NamedTuple):
 
     rival: Candidate
     comparison: Comparison
+    #: Whether the leader is ahead at the required level.
+    is_ahead: bool
     #: The rival's last step, if it ran for less and the leader was not ahead there.
     fair_step: float | None
+    #: Whether the lead vanishes once no seed is read where it happened to do best.
+    may_be_noise: bool = False
 
     @property
     def is_won(self) -> bool:
-        return self.comparison.is_ahead and self.fair_step is None
+        return self.is_ahead and self.fair_step is None
+
+
+#: A trial's value under some condition, or None.
+_Reading = Callable[[TrialScore], Any]
 
 
 class Judge:
-    """Compares rows of a leaderboard."""
+    """Compares rows of a leaderboard, at the significance ``level``."""
 
-    def __init__(self, criterion: Criterion, grouping: Grouping) -> None:
-        self._criterion, self._grouping = criterion, grouping
+    def __init__(self, criterion: Criterion, grouping: Grouping, level: float = LEVEL) -> None:
+        self._criterion, self._grouping, self._level = criterion, grouping, level
+        self._held_out = cache(self._held_out_values)
 
-    def sample(self, row: Candidate, step: float | None = None, sign: int = 1) -> Sample:
-        """The values of a row's seeds, or what they were at ``step``."""
-        values = {member: self._value(member, step) for member in row.members if member.trial.is_sound}
-        known = {member: value for member, value in values.items() if is_finite(value)}
+    def sample(self, row: Candidate, reading: _Reading | None = None, sign: int = 1) -> Sample:
+        """The values of a row's seeds."""
+        known = self._values(_started(row), reading or self._value_at(None), sign)
         seeds = [self._grouping.seed_of(member.trial) for member in known]
-        return sample_of([sign * value for value in known.values()], seeds if any(seeds) else ())
+        return Sample(list(known.values()), seeds if any(seeds) else ())
 
-    def _value(self, member: TrialScore, step: float | None) -> float:
+    def _values(self, members: Sequence[TrialScore], reading: _Reading, sign: int) -> dict[TrialScore, float]:
+        return {member: sign * as_float(value) for member in members if is_finite(value := reading(member))}
+
+    def _value_at(self, step: float | None) -> _Reading:
+        """What a trial is ranked by, or would have been at ``step``."""
         criterion = self._criterion
-        value = member.value if step is None else criterion.value_of(member.curves[criterion.metric].until(step))
-        if criterion.kind == "reach" and value == math.inf:  # It would have taken at least as long as it ran.
-            return member.length if step is None else min(member.length, step)
-        return math.nan if value is None else value
+
+        def value_of(member: TrialScore) -> Any:
+            value = member.value if step is None else criterion.value_of(member.curves[criterion.metric].until(step))
+            if criterion.kind == "reach" and value == math.inf:  # It would have taken at least as long as it ran.
+                return member.length if step is None else min(member.length, step)
+            return value
+
+        return cache(value_of)
+
+    def _compare(self, leader: Candidate, rival: Candidate, reading: _Reading) -> Comparison:
+        sign = self._criterion.sign
+        if not self._grouping.has_tasks:
+            return compare(self.sample(leader, reading, sign), self.sample(rival, reading, sign))
+        own, others = (
+            {
+                task: list(self._values(runs, reading, sign).values())
+                for task, runs in by_task(_started(row), self._grouping).items()
+            }
+            for row in (leader, rival)
+        )
+        return compare_across_tasks([(values, others.get(task, [])) for task, values in own.items()])
 
     def matches(self, leader: Candidate, rivals: Sequence[Candidate]) -> list[Match]:
         """A rival may be behind only for having run less, so it must also be behind where each of its seeds ended."""
-        sign = self._criterion.sign
-        leaders_at = cache(lambda step: self.sample(leader, step, sign))
+        value_at = cache(self._value_at)
+        has_few_seeds = seeds_run(leader, self._grouping) < MIN_SEEDS and not lost_seeds(leader, self._criterion)
 
         def is_ahead_at(step: float, rival: Candidate) -> bool:
-            then = compare(leaders_at(step), self.sample(rival, step, sign))
+            then = self._compare(leader, rival, value_at(step))
             # Single trials cannot be tested, so for them it is enough to be ahead at all.
-            return then.is_ahead if self._grouping else then.difference < 0
+            return then.is_ahead_at(self._level) if self._grouping else then.difference < 0
 
         matches = []
         for rival in rivals:
-            is_shorter = self._criterion.kind != "auc" and _length(rival) < _SAME_LENGTH * _length(leader)
+            is_shorter = self._criterion.kind != "auc" and _length(rival) < SAME_LENGTH * _length(leader)
             last_steps = sorted({member.length for member in _started(rival)}, reverse=True) if is_shorter else []
             step = next((step for step in last_steps if not is_ahead_at(step, rival)), None)
-            matches.append(Match(rival, compare(leaders_at(None), self.sample(rival, None, sign)), step))
+            comparison = self._compare(leader, rival, value_at(None))
+            if has_few_seeds or seeds_run(rival, self._grouping) < MIN_SEEDS:
+                comparison = comparison._replace(p_value=math.nan)
+            seems_ahead = comparison.is_ahead_at(self._level)
+            # The peaks themselves favour a noisier curve, and the second test a steadier one. So the peaks must agree.
+            if comparison.is_ahead_at(_PEAKS_LEVEL) and self._criterion.kind in ("peak", "best"):
+                comparison = self._without_luck(leader, rival)
+            is_ahead = comparison.is_ahead_at(self._level)
+            matches.append(Match(rival, comparison, is_ahead, step, seems_ahead and not is_ahead))
         return matches
+
+    def _without_luck(self, leader: Candidate, rival: Candidate) -> Comparison:
+        """The best part of a noisier curve is better by luck. So each seed is read where its config's others peak."""
+        # Stretches of one length for both, since a longer one also costs more of a curve that bends.
+        share = max(float(np.median([seed.stretch_share for seed in row.ranked] or [0])) for row in (leader, rival))
+        values = self._held_out(leader, share) | self._held_out(rival, share)
+        return self._compare(leader, rival, values.get)
+
+    def _held_out_values(self, row: Candidate, share: float) -> dict[TrialScore, float]:
+        tasks = by_task(row.ranked, self._grouping).values()
+        return {seed: self._where_others_peak(seed, seeds, share) for seeds in tasks for seed in seeds}
+
+    def _where_others_peak(self, seed: TrialScore, seeds: Sequence[TrialScore], share: float) -> float:
+        """A seed's mean over this share of its curve: the stretch in which its config's other seeds do best."""
+
+        def finite(score: TrialScore) -> Curve:
+            curve = score.curves[self._criterion.metric].until(score.length)
+            return curve.only(np.isfinite(curve.values))
+
+        own, others = finite(seed), [finite(other) for other in seeds[:_MAX_SEEDS_AVERAGED] if other is not seed]
+        # A curve that never turns has no luck to pick, and one that goes back in steps cannot be interpolated.
+        if not others or (_is_monotonic(own.values) and not share) or not all(_is_monotonic(c.steps) for c in others):
+            return as_float(seed.value)
+        mean = np.mean([np.interp(own.steps, curve.steps, curve.values) for curve in others], axis=0)
+        length = max(round(share * len(mean)), 1)
+        start = int(running_means(self._criterion.sign * mean, length).argmin())
+        return float(own.values[start : start + length].mean())
+
+
+def seeds_run(row: Candidate, grouping: Grouping) -> int:
+    """On each of its tasks. Those that were lost count too: losing seeds must not spare a config the comparison."""
+    run = [m for m in row.members if m.left_out != "repeat" and (m.value is not None or m.trial.status not in LIVE)]
+    return min(map(len, by_task(run, grouping).values()), default=0)
+
+
+def _is_monotonic(values: NDArray[Any]) -> bool:
+    return bool((values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all())
 
 
 def _started(row: Candidate) -> list[TrialScore]:
@@ -86,6 +174,8 @@ def seed_fates(row: Candidate, criterion: Criterion) -> dict[str, int]:
     def fate(member: TrialScore) -> str | None:
         if member.trial.status == FAILED:
             return "failed"
+        if member.left_out:
+            return "stopped too early to count" if member.left_out == "short" else None
         if member.diverged:
             return "diverged"
         if member.value is None or member.trial.missing_results:
@@ -108,13 +198,18 @@ def lost_seeds(row: Candidate, criterion: Criterion) -> str:
 
 
 class Verdict:
-    """One or two sentences. Whoever reads only the first must not be misled."""
+    """A few sentences. Whoever reads only the first must not be misled."""
 
     def __init__(
-        self, rows: Sequence[Candidate], criterion: Criterion, grouping: Grouping, name_of: Callable[[Candidate], str]
+        self,
+        rows: Sequence[Candidate],
+        criterion: Criterion,
+        grouping: Grouping,
+        name_of: Callable[[Candidate], str],
+        level: float = LEVEL,
     ) -> None:
         """``rows`` are of a leaderboard, in its order."""
-        self._rows, self._criterion, self._name_of = rows, criterion, name_of
+        self._rows, self._criterion, self._grouping, self._name_of = rows, criterion, grouping, name_of
         self.is_clear = False
         #: The leader, and the rows that cannot be told from it.
         self.contenders: list[Candidate] = []
@@ -126,10 +221,10 @@ class Verdict:
         if not (leader := rows[0]).is_ranked:
             self.text = f"There is no winner: {self._why_none()}."
             return
-        judge = Judge(criterion, grouping)
+        judge = Judge(criterion, grouping, level)
         matches = judge.matches(leader, [row for row in rows[1:] if self._is_rival(row)])
         # Where the final values cannot be told apart either, the budgets are not what is in the way.
-        self.unfair = [m for m in matches if m.fair_step is not None and (m.comparison.is_ahead or not grouping)]
+        self.unfair = [m for m in matches if m.fair_step is not None and (m.is_ahead or not grouping)]
         undecided = [match for match in matches if not match.is_won]
         self.contenders = [leader, *(match.rival for match in undecided)]
         self.better_but_failed = [row for row in rows if not row.is_ranked and self._was_ahead(row, leader)]
@@ -141,11 +236,38 @@ class Verdict:
         if lost and intact:  # The lead is only that of the seeds that survived.
             self.contenders = [row for row in rows if row is intact or row in self.contenders]
         self.is_clear = bool(matches) and not (undecided or lost or self.better_but_failed)
-        if is_finite(leader.value):
-            self.interval = winner_interval([judge.sample(row) for row in self.contenders])
-        finding = self._finding(leader, matches, lost)
+        if is_finite(leader.value) and not grouping.has_tasks:
+            interval = winner_interval([judge.sample(row) for row in self.contenders])
+            self.interval = interval and criterion.interval(*interval, criterion.kind == "reach")
         alternative = f"; the best config that lost no seed is {name_of(intact)}" if lost and intact else ""
+        finding = self._finding(leader, matches, lost) + self._in_which_tasks(leader) + self._what_was_combined()
         self.text = f"{name_of(leader)} {finding}. {self._value(leader)}{alternative}."
+        if grouping.has_tasks and matches and all(len(by_task(row.members, grouping)) == 1 for row in rows):
+            self.contenders = [row for row in rows if row.is_ranked]
+            self.text = (
+                f"There is no winner: no config ran on more than one {grouping.task_noun}, so they cannot be compared "
+                f"across those. Choose one with --where {grouping.task_noun}=..."
+            )
+
+    def _in_which_tasks(self, leader: Candidate) -> str:
+        """Such as "; it is ahead in 4 of 5 values of env (not in Humanoid)"."""
+        if not self._grouping.has_tasks or len(self._rows) < 2:
+            return ""
+        sign, tasks = self._criterion.sign, by_task([m for row in self._rows for m in row.ranked], self._grouping)
+        behind = []
+        for task in tasks:
+            own, *others = (sign * row.figures[f"{self._criterion.column}/{task}"] for row in self._rows)
+            behind += [task] * (math.isnan(own) or any(other <= own for other in others))
+        where = f" (not in {listed(behind)})" if behind else ""
+        return f"; by {self._grouping.task_noun}, it is ahead in {len(tasks) - len(behind)} of {len(tasks)}{where}"
+
+    def _what_was_combined(self) -> str:
+        """Said only if nobody asked for it."""
+        counts = sorted({row.figures["count"] for row in self._rows if row.is_ranked})
+        if not self._grouping.is_automatic or counts[-1] < 2:
+            return ""
+        noun = "seeds" if any(map(is_seed, self._grouping.keys)) else "repeats"
+        return f", with {'up to ' * (len(counts) > 1)}{counts[-1]} {noun} of each config combined"
 
     @staticmethod
     def _is_rival(row: Candidate) -> bool:
@@ -157,7 +279,9 @@ class Verdict:
 
     def _was_ahead(self, row: Candidate, leader: Candidate) -> bool:
         mean = sample_of([member.value for member in row.members if is_finite(member.value)]).mean
-        return bool(self._criterion.sign * mean < self._criterion.sign * sample_of([leader.value]).mean)
+        return not self._grouping.has_tasks and bool(
+            self._criterion.sign * mean < self._criterion.sign * sample_of([leader.value]).mean
+        )
 
     def _why_none(self) -> str:
         sound = [member for row in self._rows for member in row.members if member.trial.is_sound]
@@ -212,6 +336,8 @@ class Verdict:
 
     def _value(self, leader: Candidate) -> str:
         seeds = counted(leader.figures["count"], "seed")
+        if self._grouping.has_tasks:
+            return f"Configs are ranked within each {self._grouping.task_noun}, by the {self._criterion} of {seeds}"
         if not is_finite(leader.value) and self._criterion.kind == "reach":
             return f"No config has a {self._criterion} in all of its seeds"
         if self.interval is None:
@@ -231,7 +357,9 @@ class Verdict:
             if ranked
             else "is the only trial that can be ranked"
         )
-        at = f" at step {figure(score.step)}" if self._criterion.kind in ("best", "last") else ""
+        at = f" at step {figure(score.step)}" if self._criterion.kind in ("peak", "best", "last") else ""
+        if score.stretch and score.stretch[0] != score.stretch[1]:
+            at = f" at steps {figure(score.stretch[0])} to {figure(score.stretch[1])}"
         doubts = ["it diverged"] * score.diverged
         doubts += [f"it was stopped early, at step {figure(score.trial.step)}"] * score.trial.stopped_early
         doubts += [f"its files lack {counted(score.trial.missing_results, 'result')}"] * bool(
@@ -246,21 +374,24 @@ class Verdict:
         seeds = [key.removeprefix(CONFIG_PREFIX) for key in keys if is_seed(key)]
         configs = {tuple(identity(row.config.get(key)) for key in keys if not is_seed(key)) for row in self._rows}
         has_repeats = seeds and len(configs) < len(self._rows)
-        advice = f"--over {seeds[0]} tests it" if has_repeats else "that takes several seeds of each config"
+        advice = (
+            f"--over {seeds[0]} tests it" if has_repeats else "testing it needs at least three seeds of each config"
+        )
         return f"{first} The next reached {figure(ranked[0].rival.value)}, and the lead is untested: {advice}."
 
 
 def _reason(matches: Sequence[Match]) -> str:
     tested = [match.comparison for match in matches if not math.isnan(match.comparison.p_value)]
     if len(tested) < len(matches):
-        return "a test takes two finite values of each"
-    if any(comparison.difference > 0 for comparison in tested):
+        return "comparing them needs at least three seeds each"
+    if any(match.may_be_noise for match in matches):
+        return "the lead may only be luck in where each curve peaked"
+    if any(one.difference > 0 for one in tested):
         return "it is not ahead on the seeds that can be compared"
-    weakest = max(tested, key=lambda comparison: comparison.p_value)
-    return _test_text(weakest, "up to " if len(tested) > 1 else "= ")
+    return _test_text(max(tested, key=lambda one: one.p_value)) + " against the closest" * (len(tested) > 1)
 
 
-def _test_text(comparison: Comparison, relation: str = "= ") -> str:
+def _test_text(comparison: Comparison) -> str:
     """With enough digits that the number agrees with the words.
 
     >>> _test_text(Comparison(-1, 0.04997))
@@ -269,4 +400,4 @@ def _test_text(comparison: Comparison, relation: str = "= ") -> str:
     p_value = comparison.p_value
     texts = (f"{p_value:.{digits}g}" for digits in range(2, 18))
     text = next(text for text in texts if float(text) != LEVEL or p_value == LEVEL)
-    return ("by pairs, " if comparison.is_paired else "") + ("p < 0.001" if p_value < 0.001 else f"p {relation}{text}")
+    return ("paired t-test, " if comparison.is_paired else "") + ("p < 0.001" if p_value < 0.001 else f"p = {text}")

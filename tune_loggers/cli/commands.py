@@ -28,7 +28,7 @@ _PATH, _PATHS = click.Argument(["path"]), click.Argument(["path"], nargs=-1, req
 _TRIAL = click.Argument(["trial"], required=False)
 _JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print strict JSON, for scripts.")
 _CHOOSING = "where step_key strict"
-_RANKING = f"mode rank_by at over {_CHOOSING}"
+_RANKING = f"mode rank_by at over across {_CHOOSING}"
 
 
 class Messages(logging.Handler):
@@ -166,7 +166,7 @@ def metrics(sweep: Sweep, as_json: bool, glob: Sequence[str] | None = None) -> N
         *flags(Sweep.leaderboard, "top output separator decimal_comma force"),
         _JSON,
     ],
-    "summary runs/exp --over seed",
+    "summary runs/exp",
     "summary runs/exp --metric loss --mode min --rank-by last:3 --at 2 -o ranking.csv",
 )
 def summary(sweep: Sweep, as_json: bool, top: int | None = None, **writing: Any) -> None:
@@ -262,7 +262,7 @@ def show(sweep: Sweep, only_diff: bool, as_json: bool, trial: str | None = None)
 
 
 @_command(
-    [click.Argument(["a"]), click.Argument(["b"]), *sweep_flags("one_metric mode rank_by over"), _JSON],
+    [click.Argument(["a"]), click.Argument(["b"]), *sweep_flags("one_metric mode rank_by over across"), _JSON],
     "diff runs/exp runs/baseline",
     "diff runs/exp/trial_00000 runs/exp/trial_00001",
 )
@@ -275,8 +275,8 @@ def diff(a: str, b: str, as_json: bool, **options: Any) -> None:
 
 @_command(
     [_PATHS, *flags(Sweep.table, "rows columns aggregate output force"), *sweep_flags(f"one_metric {_RANKING}"), _JSON],
-    "table runs/exp --rows lr --over seed --over env",
-    "table runs/exp --rows env --columns lr --over seed --aggregate -o table.tex",
+    "table runs/exp --rows lr --where env=a",
+    "table runs/exp --rows env --columns lr --aggregate -o table.tex",
 )
 def table(sweep: Sweep, as_json: bool, **layout: Any) -> None:
     """Make a paper's table, such as environments by algorithms."""
@@ -313,7 +313,7 @@ def export(sweep: Sweep, **writing: Any) -> None:
         *flags(Sweep.plot, "title x_label y_label labels force"),
         *sweep_flags(f"metric {_RANKING} by all_rows"),
     ],
-    "plot runs/exp --over seed --facet env --size 6.75x2.2 -o curves.pdf",
+    "plot runs/exp --facet env --size 6.75x2.2 -o curves.pdf",
     "plot runs/exp --metric loss --metric acc --overlay --smooth 0.6 -o both.png",
 )
 def plot(sweep: Sweep, **appearance: Any) -> None:
@@ -331,7 +331,7 @@ def plot(sweep: Sweep, **appearance: Any) -> None:
         *flags(Sweep.report, "output include title force", output="report.html"),
         *sweep_flags(f"metric {_RANKING} by"),
     ],
-    "report runs/exp --over seed",
+    "report runs/exp",
     "report runs/exp --include acc --title 'First sweep' -o first.html",
 )
 def report(sweep: Sweep, **page: Any) -> None:

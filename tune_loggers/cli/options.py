@@ -39,7 +39,7 @@ _SYNTAX: dict[str, dict[str, Any]] = {
     "metric": {"multiple": True, "is_eager": True, "metavar": "NAME"},
     "mode": {"multiple": True, "type": click.Choice(["min", "max"]), "callback": _modes},
     "where": {"multiple": True, "metavar": "CONDITION"},
-    **{name: {"multiple": True, "metavar": "KEY"} for name in ("over", "rows", "columns")},
+    **{name: {"multiple": True, "metavar": "KEY"} for name in ("over", "across", "rows", "columns")},
     **{name: {"multiple": True, "metavar": "GLOB"} for name in ("include", "exclude")},
     "by": {"type": click.Choice(["sweep"])},
     "at": {"type": float, "metavar": "STEP"},

@@ -188,7 +188,7 @@ def floats_of(column: Any) -> NDArray[np.float64]:
     """The numbers in a column, with NaN for everything else."""
     if column.type not in (pa.float64(), pa.int64()):
         if column.type in (MIXED, pa.string()):
-            return np.fromiter(map(_as_float, values_of(column)), float, len(column))
+            return np.fromiter(map(as_float, values_of(column)), float, len(column))
         column = column.cast(pa.float64(), safe=False)
     return np.asarray(as_numpy(column), float)
 
@@ -206,7 +206,7 @@ def floats_under(table: pa.Table, name: str) -> NDArray[np.float64]:
     return floats_of(table[name]) if has_column(table, name) else np.full(table.num_rows, np.nan)
 
 
-def _as_float(value: Any) -> float:
+def as_float(value: Any) -> float:
     try:
         return float(value) if isinstance(value, (int, float)) else np.nan
     except OverflowError:

@@ -52,8 +52,9 @@ def export(ranking: Ranking, target: Output, selection: Selection, wall_time: bo
         has_values = reader.is_metric_given or any(score.last is not None for score in reader.scores.values())
         has_chart = is_workbook and has_values
         is_ranked = has_chart and bool(ranking.criterion.mode)
-        if ranking.combining.over:
-            spool = _means(spool, places, Grouping(reader.trials, ranking.combining), selection, reader.progress)
+        if ranking.combining.over:  # The results themselves are averaged only on request.
+            grouping = Grouping(reader.trials, ranking.combining._replace(across=()))
+            spool = _means(spool, places, grouping, selection, reader.progress)
             if unsound := [trial for trial in reader.trials if not trial.is_sound]:
                 log.info("Left %s out of the means.", counted(len(unsound), "failed or replaced trial"))
         front = None
@@ -171,7 +172,7 @@ def _varying(trials: Sequence[TrialInfo]) -> list[str]:
 
 
 def _chart(ranking: Ranking) -> Chart:
-    metric, all_series = ranking.criterion.metric, series_of(ranking)
+    metric, all_series = ranking.criterion.metric, series_of(ranking.by_task())
     lines: list[tuple[str, Line]] = []
     for series in all_series:
         if len(lines) < _MAX_CHART_SERIES and (line := line_of(series, metric)).steps.size:

@@ -142,9 +142,10 @@ def sweeps_frame(reader: TrialReader) -> pd.DataFrame:
         goals = {(goal.metrics[0], next(iter(goal.modes), None)) for t in own if (goal := reader.goals.get(t.name))}
         metric, mode = goals.pop() if len(goals) == 1 else (None, None)
         values = [scores[t].best for t in own if mode and t.is_sound and t in scores and scores[t].best is not None]
-        times = [time for info in trials for time in (info.started, info.updated) if time]
+        starts = [time for info in trials if (time := info.started or info.updated)]
+        updates = [time for info in trials if (time := info.updated or info.started)]
         commits = [origin.get("commit") for info in trials for origin in origins_in(info.record)]
-        row = {"sweep": name, "started": min(times, default=None), "updated": max(times, default=None)}
+        row = {"sweep": name, "started": min(starts, default=None), "updated": max(updates, default=None)}
         row |= {"trials": len(trials)} | {one: sum(t.status == one for t in trials) for one in (RUNNING, FAILED)}
         row |= {"metric": metric, "mode": mode, "best": (min if mode == "min" else max)(values, default=None)}
         rows.append(row | {"commit": commits[-1] if commits else None})

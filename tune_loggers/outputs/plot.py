@@ -49,6 +49,8 @@ def plot(ranking: Ranking, facet: str | None, appearance: Appearance, target: Ou
     band, overlay, smooth, log_x, log_y, size, title, x_label, y_label, labels = appearance
     _check_style(band, smooth, size)
     ranking = ranking.regrouped(by=SWEEP) if facet == SWEEP else ranking
+    if ranking.grouping.has_tasks:  # Each task has its own scale, and so gets its own panel.
+        facet, ranking = facet or ranking.grouping.task_keys[0], ranking.by_task()
     metrics, renamed = ranking.criterion.metrics, _Labels(labels)
     if overlay and len(metrics) > len(_DASHES):
         raise ValueError(f"At most {len(_DASHES)} metrics can be told apart in one panel.")

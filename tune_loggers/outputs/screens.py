@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tune_loggers.analysis.leaderboard import Candidate
+from tune_loggers.analysis.leaderboard import MEAN_RANK, Candidate
 from tune_loggers.analysis.lineage import lineage_of, schedule
 from tune_loggers.analysis.names import domain_text, label, short_names
 from tune_loggers.analysis.ranking import Ranking
@@ -53,11 +53,17 @@ def leaderboard_lines(ranking: Ranking, top: int | None, width: int, names_metri
     board, rows = ranking.board, ranking.board.rows[:top]
     shown = f" Showing {len(rows):,} of {len(board.rows):,} rows." if len(rows) < len(board.rows) else ""
     until = "" if ranking.reader.at is None else f", up to step {figure(ranking.reader.at)}"
-    heading = f"Ranked by the {ranking.criterion}{until}. {ranking.totals}{shown}"
+    within = f" within each {ranking.grouping.task_noun}" if ranking.grouping.has_tasks else ""
+    heading = f"Ranked by the {ranking.criterion}{until}{within}. {ranking.totals}{shown}"
     columns = [Column(TRIAL, [ranking.short_names.get(row.name, row.name) for row in rows])]
     if any(row.sweep and not row.name.startswith(row.sweep) for row in rows):
         columns.append(Column("sweep", [row.sweep for row in rows]))
-    columns += [Column(name, [row.figures[name] for row in rows]) for name in rows[0].figures]
+    titles, own = list(rows[0].figures), _ranked_by(ranking)
+    if own == "peak" or ranking.grouping.has_tasks:
+        titles.sort(key=lambda title: (title != MEAN_RANK, not title.startswith("peak")))
+    else:  # Any peak only repeats the best value.
+        titles = [title for title in titles if title.partition("/")[0] != "peak"]
+    columns += [Column(title, [row.figures[title] for row in rows]) for title in titles]
     columns.append(Column("status", [row.status for row in rows]))
     columns += flag_columns({name: [row.flags[name] for row in rows] for name in rows[0].flags})
     columns += _checkpoint_columns(ranking, rows)
@@ -66,8 +72,13 @@ def leaderboard_lines(ranking: Ranking, top: int | None, width: int, names_metri
         chosen = _first_that_fits([[*chosen, Column("metric", [ranking.criterion.metric] * len(rows))], chosen], width)
     lacks = [column.title for column in columns if column.title not in {kept.title for kept in chosen}]
     room = f"No room for {listed(lacks)}; -o writes every column." if lacks else None
-    above = [*paragraphs([heading], width), *verdict_lines(ranking, width), *paragraphs([room], width)]
+    above = [*verdict_lines(ranking, width), *paragraphs([heading, room], width)]
     return above, table_lines(chosen, width, errors=[row.error for row in rows])
+
+
+def _ranked_by(ranking: Ranking) -> str:
+    criterion = ranking.criterion
+    return "best" if criterion.kind == "peak" and not criterion.is_averaged else criterion.column
 
 
 def verdict_lines(ranking: Ranking, width: int) -> list[str]:
@@ -103,11 +114,11 @@ def _leaderboard_layouts(ranking: Ranking, rows: Sequence[Candidate], columns: l
     """Ever narrower versions of the table. Each leaves out more of the columns that matter least."""
     whole, short, folding = _config_layouts([row.config for row in rows], ranking.board.keys.all)
     yield columns + whole
-    others = [name for name in ("last", "best") if name != ranking.criterion.column]
+    others = [name for name in ("last", "best") if name != _ranked_by(ranking)]
     checkpoint = ["checkpoint", "checkpoint_step", "checkpoint_value"]
     if ranking.grouping:  # A group's name already has its config.
         spreads = [f"{name}/{part}" for name in others for part in ("std", "ci_low", "ci_high")]
-        spare = [[*checkpoint, "best_step/mean", *spreads], [f"{ranking.criterion.column}/std"]]
+        spare = [[*checkpoint, "best_step/mean", *spreads], [f"{_ranked_by(ranking)}/std"]]
         spare, short, folding = [*spare, [f"{name}/mean" for name in others]], [], []
     else:
         spare = [["best_step"], checkpoint, others]
@@ -129,6 +140,7 @@ def _preview(ranking: Ranking) -> tuple[list[str], list[Column]]:
         columns.append(Column(TRIAL, [ranking.short_names.get(row.name, row.name) for row in rows]))
     own = ranking.criterion.column
     figures = [f"{own}/mean", f"{own}/std", "count"] if ranking.grouping else [own]
+    figures = [MEAN_RANK, "count"] if ranking.grouping.has_tasks else figures
     columns += [Column(name, [row.figures[name] for row in rows]) for name in figures]
     texts = [ranking.verdict.text, *(f"- {caveat.text}" for caveat in ranking.caveats)]
     texts += [f"The first {len(rows)} of {len(board.rows):,} rows:"] * (more > 0)

@@ -7,14 +7,13 @@ import math
 import sys
 import time
 from contextlib import suppress
-from typing import Any
 
 import click
 import numpy as np
 from numpy.typing import NDArray
 
 from tune_loggers.analysis.names import short_names, totals
-from tune_loggers.analysis.text import counted, escape_controls, listed
+from tune_loggers.analysis.text import counted, escape_controls, figure, listed
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.core.problems import log
 from tune_loggers.outputs.terminal import Alarm, Column, as_json, flag_columns, paragraphs, table_lines, terminal_width
@@ -56,7 +55,7 @@ class StatusView:
         """Where the trials' goals differ, each is judged by its own."""
         reader = self._reader
         if reader.criterion:
-            return [trial for trial, score in reader.scores.items() if score.diverged]
+            return [trial for trial, score in reader.scores.items() if score.diverged and trial.is_sound]
         if not reader.goals:
             log.warning("No goal is recorded, so divergence was not checked; give --metric.")
             return []
@@ -139,15 +138,11 @@ class StatusView:
             time.sleep(every)
 
     def _totals(self) -> str:
-        line = totals(self._reader.trials)
-        if stalled := sum(trial.is_stalled(self._stalled) for trial in self._reader.trials):
-            line += f"; of those, {stalled:,} stalled"
-        if self._reader.criterion:
-            lost = sum(score.diverged for score in self._reader.scores.values())
-            line += f". Metric: {escape_controls(self._reader.criterion.metric)}" + (
-                f", not finite in {lost:,}" if lost else ""
-            )
-        return line
+        reader = self._reader
+        marks = {trial: "stalled" for trial in reader.trials if trial.is_stalled(self._stalled)}
+        marks |= {trial: "diverged" for trial, score in reader.scores.items() if score.diverged and trial.is_sound}
+        metric = f". Metric: {escape_controls(reader.criterion.metric)}" if reader.criterion else ""
+        return totals(reader.trials, marks) + metric
 
     def _urgency(self, trial: TrialInfo) -> tuple[bool, int]:
         is_fine = trial.status != "failed" and not (self._reader.criterion and self._reader.scores[trial].diverged)
@@ -158,7 +153,7 @@ class StatusView:
             return []
         scores = [self._reader.scores[trial] for trial in trials]
         curves = [score.curves[self._reader.criterion.metric].values for score in scores]
-        latest = [Alarm(f"{s.last}!".replace("nan", "NaN")) if _is_lost(s.last) else s.last for s in scores]
+        latest = [Alarm(f"{figure(s.last)}!".replace("nan", "NaN")) if s.diverged else s.last for s in scores]
         if self._reader.criterion.mode:
             best = [Column("best", [score.best for score in scores])]
         else:
@@ -168,10 +163,6 @@ class StatusView:
             if trial not in self._sparklines:
                 self._sparklines[trial] = sparkline(values)
         return [Column("latest", latest), *best, Column("trend", [self._sparklines[trial] for trial in trials])]
-
-
-def _is_lost(value: Any) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
 
 
 def sparkline(values: NDArray[np.float64]) -> str:

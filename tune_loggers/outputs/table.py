@@ -12,7 +12,7 @@ from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import SWEEP, Keys, as_keys
 from tune_loggers.analysis.table import Cell, Table
 from tune_loggers.analysis.text import escape_controls
-from tune_loggers.core.columns import TRIAL, table_of
+from tune_loggers.core.columns import table_of
 from tune_loggers.outputs.destination import Output, OutputFile
 from tune_loggers.outputs.frames import frame_of
 from tune_loggers.outputs.workbook import Bold, write_rows
@@ -45,9 +45,10 @@ def paper_table(
     ranking: Ranking, rows: Keys, columns: Keys, aggregate: bool, output: StrPath | None, force: bool
 ) -> pd.DataFrame:
     target = None if output is None else OutputFile(output, _ENDINGS, force)
-    over, by = ranking.with_goal().combining
-    by = SWEEP if SWEEP in as_keys(rows) + as_keys(columns) else by
-    table = Table(ranking.regrouped(over=over or [TRIAL], by=by), rows, columns, aggregate)
+    ranking = (
+        ranking.with_goal().regrouped(by=SWEEP) if SWEEP in as_keys(rows) + as_keys(columns) else ranking.with_goal()
+    )
+    table = Table(ranking, rows, columns, aggregate)
     cells = table_of(_record(cell).items() for row in table.cells for cell in row)
     if target and target.ending == ".csv":
         Output(output, None, False, force).write(cells.schema, [cells], "cells")

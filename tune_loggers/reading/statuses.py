@@ -45,6 +45,8 @@ from tune_loggers.reading.trial import Trial, recorded_results
 FlatConfig = dict[str, Any]
 
 STATUSES = (RUNNING, PAUSED, PENDING, FINISHED, FAILED, INTERRUPTED, REPLACED, UNKNOWN)
+#: Those of a trial that may yet get more results.
+LIVE = (RUNNING, PAUSED, PENDING)
 #: The columns that `Statuses` looks at, where a trial has them.
 STATUS_COLUMNS = frozenset({"done", "timestamp", "trial_id"})
 

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from tune_loggers.analysis.importance import is_log_scaled, parameter_columns
-from tune_loggers.analysis.leaderboard import Candidate
+from tune_loggers.analysis.leaderboard import MEAN_RANK, Candidate
 from tune_loggers.analysis.lineage import Stage, read_family, schedule
 from tune_loggers.analysis.names import names_of
 from tune_loggers.analysis.ranking import Ranking
@@ -141,7 +141,7 @@ class Content:
             spare = ("/std", "/ci_low", "/ci_high", "best_step/mean")
             interval = (f"{ranked_by}/ci_low", f"{ranked_by}/ci_high")
             figures = [name for name in figures if name in interval or not name.endswith(spare)]
-        figures.sort(key=lambda name: name.partition("/")[0] != ranked_by)
+        figures.sort(key=lambda name: (name != MEAN_RANK, name.partition("/")[0] != ranked_by))
         columns = [(_plain_title(name), [row.figures[name] for row in rows]) for name in figures]
         columns.append(("status", [row.status for row in rows]))
         flags = {name: [row.flags[name] for row in rows] for name in rows[0].flags if name != "pareto"}

@@ -95,6 +95,8 @@ class Curves:
     ) -> None:
         self._ranking, self.by_trial, self._total, self._is_thinned = ranking, by_trial, total, False
         self._groups = ranking.board.rows if ranking.grouping else []
+        #: A mean over tasks would be that of the largest, so the means are of this one. Empty if there are no tasks.
+        self.task_of_means = min(ranking.grouping.task_of(trial) for trial in ranking.trials if trial.results)
         lines = len(ranking.scores) + len(self._groups)
         self._limit = int(np.clip(_POINTS_PER_METRIC // lines, _MIN_POINTS, _MAX_POINTS))
         is_small = sum(trial.results or 0 for trial in ranking.trials) <= _SMALL_SWEEP_RESULTS
@@ -136,7 +138,9 @@ class Curves:
         return {"name": name, "mode": self._ranking.criterion.modes.get(name), "trials": trials, "means": means}
 
     def _means(self, curves: dict[TrialScore, Curve], limit: int, bits: int) -> Iterator[LinePoints]:
-        means = [_mean([curves[member] for member in row.members if member.trial.is_sound]) for row in self._groups]
+        task_of, shown = self._ranking.grouping.task_of, self.task_of_means
+        seeds = ([m for m in row.members if m.trial.is_sound and task_of(m.trial) == shown] for row in self._groups)
+        means = [_mean([curves[member] for member in members]) for members in seeds]
         for batch in _batches([mean for mean, _, _ in means]):
             lines, *further = zip(*means[batch], strict=True)
             joined = JoinedCurves(lines)

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 from tune_loggers.analysis.names import domain_text
 from tune_loggers.analysis.ranking import Ranking
-from tune_loggers.analysis.seeds import is_seed
 from tune_loggers.analysis.suggest import KEEP, Suggestion, suggest
 from tune_loggers.analysis.table import Table
-from tune_loggers.core.columns import TRIAL
 from tune_loggers.reading.statuses import goal_in, origins_in, search_space_in
 
-_ENVIRONMENT_KEY = re.compile(r"/(env|environment|dataset|task|game|benchmark)(_?(id|name))?$", re.IGNORECASE)
 _MAX_TABLE_COLUMNS = 24
 
 
@@ -81,11 +77,9 @@ def next_sweep(ranking: Ranking) -> Suggestion | None:
 
 def table_by_environment(ranking: Ranking) -> Table | None:
     """A row for each value of a key such as ``env`` or ``dataset``, and a column for each config that ran there."""
-    if not any(map(_ENVIRONMENT_KEY.search, ranking.board.keys.all)):
+    if not (rows := ranking.grouping.task_keys):
         return None
-    if not ranking.grouping:
-        ranking = ranking.regrouped(over=list(filter(is_seed, ranking.board.keys.all)) or [TRIAL])
-    rows = list(filter(_ENVIRONMENT_KEY.search, ranking.board.keys.all))
+    ranking = ranking.by_task() if ranking.grouping else ranking.regrouped(over=None).by_task()
     columns = [key for key in ranking.board.keys.all if key not in rows and not _follows(ranking, key, rows)]
     configs = {repr([row.config.get(key) for key in columns]) for row in ranking.board.rows}
     if not 1 < len(configs) <= _MAX_TABLE_COLUMNS:
