@@ -12,19 +12,20 @@ import tune_loggers
 SECTIONS = {
     "Logging": "logger_callbacks tf2_logger_creator_factory Trainable attach TrainLoggerCallback "
     "CSVLoggerCallback JsonLoggerCallback TF2LoggerCallback",
-    "Questions and outputs": "read_results read_trials list_metrics summarize_results parameter_importance "
+    "Questions and outputs": "Sweep read_results read_trials list_metrics summarize_results parameter_importance "
     "read_lineage list_sweeps describe_trial compare_trials suggest_space tabulate_results "
     "report_results export_results plot_results TensorBoardServer",
     "Loggers": "Logger Row Run UnifiedLogger CSVLogger JsonLogger TF2Logger LOGGERS to_tf_values",
     "Writers": "SummaryWriter DistributedWriter TensorWriter TensorReader Mode",
 }
-# These are handed to a logger, and are never constructed by users. Their other members are not public.
+# These are handed to a logger, and are never constructed by users. Only these methods are public.
 GIVEN = {"Row": ["get", "items"], "Run": ["options_for", "warn"]}
 
 INTRODUCTION = """# API reference
 
 Import every name from `tune_loggers`; its submodules are not public. `help()` describes every argument and method.
-`**options` are the [logging options](logging.md#options).
+For loggers and callbacks, `**options` are the [logging options](logging.md#options). For the functions that ask a
+question, they are the arguments of `Sweep` and of its method.
 """
 
 _FIELDS = re.compile(r"^(Args|Attributes):\n((?: {4}.*\n?)+)", re.MULTILINE)
@@ -65,11 +66,23 @@ def prose(docstring):
     return re.sub(r"^(Returns|Raises):\n {4}", r"\1: ", text, flags=re.MULTILINE).strip()
 
 
+def described(value):
+    """Its prose, and a list of its arguments."""
+    arguments = fields(inspect.cleandoc(value.__doc__) + "\n").items()
+    listed = "\n".join(f"- `{name}`: {text.replace('``', '`')}" for name, text in arguments)
+    return "\n\n".join(filter(None, [prose(value.__doc__), listed]))
+
+
 def entry(name):
     value = getattr(tune_loggers, name)
     if name == "LOGGERS":
         return "### LOGGERS\n\nA creator's default formats: `(CSVLogger, TF2Logger)`."
     signature = "" if name in (*GIVEN, "Mode") else f"`{call(name, value)}`"
+    if name == "Sweep":  # Its options and its answers are described nowhere else.
+        parts = [f"### Sweep\n\n{signature}", described(value)]
+        for key, method in methods(name).items():
+            parts += [f"#### `{call(key, method) if callable(method) else key}`", described(method)]
+        return "\n\n".join(parts)
     # Only this page describes the tables that questions return. The other pages explain the rest.
     text = prose(value.__doc__)
     text = text if name in SECTIONS["Questions and outputs"].split() else text.partition("\n\n")[0]

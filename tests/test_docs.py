@@ -58,7 +58,8 @@ def test_the_reference_is_current_and_every_argument_is_described():
     for name in set(tune_loggers.__all__) - {"LOGGERS", "Mode", *api.GIVEN}:
         value = getattr(tune_loggers, name)
         described = [field.lstrip("*") for field in api.fields(inspect.cleandoc(value.__doc__))]
-        assert {parameter.name for parameter in api.parameters(value)} <= set(described), name
+        if value.__module__ != "tune_loggers.functions":  # Those only pass their arguments on to `Sweep`.
+            assert {parameter.name for parameter in api.parameters(value)} <= set(described), name
         for key, method in api.methods(name).items():
             for parameter in api.parameters(method) if callable(method) else ():
                 assert parameter.name in method.__doc__, (name, key)

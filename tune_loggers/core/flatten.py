@@ -209,7 +209,7 @@ def _respell(texts: list[bytes], numbers: list[Any], joined: bytes) -> dict[int,
 
 
 class _IrregularError(Exception):
-    """The result needs the careful path, which can name the key at fault."""
+    """The result is beyond a limit or has an odd value, and must go through `Simplifier`, which names the key."""
 
 
 def flatten(result: Mapping[Any, Any]) -> Row:

@@ -33,7 +33,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def process_mark(process_id: int) -> str | None:
-    """What tells a running process from any other that has had its id, or None if none has that id now."""
+    """The boot and start time of the process with this id, since ids are reused. None if there is none."""
     return _own_mark(process_id) if process_id == pid else _read_mark(process_id)
 
 

@@ -52,7 +52,7 @@ def next_step(get: Callable[[str], Any], step_key: str | None, key: str, step: i
 
 
 def _counts_nothing(zero_key: str, iteration: int | None, key: str, step: int) -> bool:
-    """Whether a counter at 0 is one that never moves, as in offline RL, so that the iteration is the better axis."""
+    """Whether timesteps stay at 0, as in offline RL. Then ``training_iteration`` is the x axis."""
     if not iteration or (zero_key == key and step):
         return False
     return zero_key != TIMESTEPS or (bool(key) and iteration > 1)  # Timesteps may simply begin at 0.

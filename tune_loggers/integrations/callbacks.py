@@ -47,7 +47,7 @@ _LIVE_STATE |= {"_pending", "_columns", "_seen", "_checked_options", "_told_to_t
 
 
 class _Callback(stock.LoggerCallback):
-    """Of several of these in a row, the first writes each result for all, and watches the trials for all."""
+    """If several of these follow each other, the first writes each result for all, so that it is flattened once."""
 
     #: The built-in logger whose files this callback writes.
     _format: ClassVar[LoggerClass | None] = None

@@ -1,4 +1,4 @@
-"""What concerns a sweep as a whole: trials that end without a word, and files that are not stored yet."""
+"""What concerns a sweep as a whole: trials that end without a callback, and files that are not stored yet."""
 
 from __future__ import annotations
 

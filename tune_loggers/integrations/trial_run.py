@@ -224,7 +224,7 @@ class TrialRun:
         return self._writer is not self.run
 
     def _resume_if_there_may_be_history(self) -> None:
-        """Only then is it worth having the driver wait for storage once more."""
+        """Try once more to fetch the trial's earlier logs, if it may have some. The driver waits for this."""
         if not (self.uploaded and isinstance(self._writer, Backlog)):
             return
         if self._checkpoint is not None or self._writer.first_iteration != 1:

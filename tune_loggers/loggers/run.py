@@ -162,7 +162,7 @@ class LiveRun:
         self.owner: Any = None
         #: Where the latest result stands.
         self.position = Position()
-        #: Neither is true before the first opening.
+        #: Both are false until the run is first opened.
         self._is_open = self.is_closed = False
         self._status: tuple[str, dict[str, str] | None, dict[str, Any]] | None = None
         self._restart = Restart(CONTINUED if self.existing.has_live_writer() else None)
@@ -449,7 +449,7 @@ class LiveRun:
         )
 
     def _settle_status(self) -> None:
-        """Being closed says nothing by itself, since failed runs are closed too. A last ``done=True`` does."""
+        """Failed runs are closed too, so a run counts as finished only if its last result had ``done=True``."""
         if self._status is None:
             self.set_status(FINISHED if self.position.is_done else UNKNOWN)
 

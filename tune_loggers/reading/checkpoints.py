@@ -84,7 +84,7 @@ def candidates(trial: Trial, row: int) -> Candidates:
     for mark in trial.marks:
         if mark.row == start and mark.entry.get("cause") == EXPLOITED and mark.entry.get("checkpoint"):
             saved.append(Checkpoint(resolved(trial, str(mark.entry["checkpoint"])), None))
-    # Checkpoints that no file ties to a row are known only to be no later than the furthest row that was ever logged.
+    # If no file says which row a checkpoint belongs to, it can stand only for the last row of a run without replays.
     has_gone_back = trial.superseded or trial.is_cut or steps[row] < steps.max()
     is_any_earlier = not known and start == 0 and row == len(steps) - 1 and not has_gone_back
     return Candidates(saved, trial.run.folder if is_any_earlier else None)

@@ -57,7 +57,7 @@ class Experiment:
         self.trials: dict[str, RayTrial] = {}
         #: The metric that Tune was told. The state does not have the mode.
         self.metric: str | None = None
-        #: From when to when a trial that has no place among the `trials` must have begun to have been forgotten.
+        #: Periods between a killed driver's last state and a restore. Tune has forgotten the trials that began then.
         self._restored: list[tuple[float, float]] = []
         self._stamps: dict[str, tuple[int, float]] = {}
         #: By file: its trials, and whether its driver restored the sweep.

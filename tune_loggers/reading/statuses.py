@@ -227,7 +227,7 @@ class Statuses:
 
 
 def _owner(run: StoredRun, trial: Trial) -> StoredRun:
-    """The trial whose fate a sub-run shares. A stray log above runs with their own hparams is not one."""
+    """The trial whose status a sub-run shares. A run with its own hparams does not share that of a log above it."""
     owner = run
     while not (owner.record or PARAMS_JSON in owner.files):
         if owner.parent is None:

@@ -214,7 +214,7 @@ def _marks(run: StoredRun, found: Sequence[FileRows], kinds: Sequence[str] = (RE
 
 
 def _current_rows(run: StoredRun, table: pa.Table, found: Sequence[FileRows]) -> NDArray[np.bool_]:
-    """A replay from iteration n supersedes the rows from n on, back to where the run last gave up its weights."""
+    """Which rows to keep. A replay from iteration n supersedes those from n on, since the last exploit or reset."""
     steps, iterations = as_numpy(table[STEP]), np.concatenate([rows.iterations for rows in found])
     unrecorded = np.concatenate([np.full(len(rows.numbers), not rows.is_recorded) for rows in found])
     restarts = _marks(run, found, [RESTARTED])

@@ -87,7 +87,7 @@ class AppendFile:
         return start
 
     def _found(self, descriptor: int, data: bytes) -> int:
-        """The file has another size than we left it with. Unless an earlier try explains that, it has been changed."""
+        """How much of the data an earlier, failed try wrote. Raises if that does not explain the file's size."""
         if self._unfinished == (self.size, data):
             os.lseek(descriptor, self.size, os.SEEK_SET)
             if (found := os.read(descriptor, len(data))) and data.startswith(found):

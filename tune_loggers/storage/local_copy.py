@@ -105,7 +105,7 @@ class LocalCopy:
         return self.home / f"user-{processes.pid}-{process_mark(processes.pid)}-{self._user}"
 
     def enter(self, has_resumed: bool = False) -> None:
-        """A user that ``has_resumed`` vouches that the local files continue the stored ones."""
+        """A user that ``has_resumed`` tells the others that the local files continue the stored ones."""
         self.home.mkdir(parents=True, exist_ok=True)
         with self._marker.open("ab") as marker:
             marker.write(b"resumed" if has_resumed and not marker.tell() else b"")
@@ -150,7 +150,7 @@ class LocalCopy:
         return signatures
 
     def empty(self) -> None:
-        """All files go in one step, since some that a kill left could be taken for the stored run's."""
+        """Remove all files in one step. If a kill left only some, they could be mistaken for the stored run."""
         discarded = self.home / f"discarded_{unique_stamp()}"
         with suppress(FileNotFoundError):
             self.files.rename(discarded)

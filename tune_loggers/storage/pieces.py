@@ -105,8 +105,8 @@ def extended(pieces: Sequence[Piece], end: int, uploads: int, may_rewrite: bool)
 def merged(pieces: Sequence[Piece], uploads: int, spared: int) -> list[Piece]:
     """The pieces after any merge that is due after this many ``uploads``. The last ``spared`` stay as they are.
 
-    A merge takes the newest pieces: as many as cost the fewest bytes for the square of their number. So many small
-    ones go first, and a large one is written again only when many as large have gathered behind it.
+    It merges the last k pieces, for the k that minimises bytes / k². So small pieces are merged first, and a large one
+    is written again only when many of its size have gathered behind it.
     """
     count = len(pieces) - spared
     if count < (_MERGED_WHILE_YOUNG if uploads < _YOUNG_UPLOADS else _MERGED_LATER):

@@ -101,7 +101,7 @@ class Store:
             with replacing(path, os.path.join(os.path.dirname(path), TEMPORARY)) as temporary:
                 _write(temporary, content)
         except OSError as error:
-            # On a disk, EACCES passes: Windows gives it while another program has the file open.
+            # On a disk, EACCES is temporary: Windows gives it while another program has the file open.
             if error.errno not in _REFUSALS or (self.is_disk and error.errno == errno.EACCES):
                 raise
             try:  # This is a mounted bucket, which cannot rename, but shows a file only once it is closed.
@@ -216,7 +216,7 @@ def check_writable(location: Location) -> None:
         except OSError as error:
             advice = "Check that it exists, and that you may write there"
             raise OSError(f"Cannot write logs to {location}. {advice}. ({error})") from None
-        with suppress(OSError):  # Logs are whole without leave to delete. A warning comes when it is first missed.
+        with suppress(OSError):  # Logging works without permission to delete, and warns when it needs that.
             store.delete(name)
         _checked.add(key)
 

@@ -45,8 +45,9 @@ _warnings_by_place: WeakValueDictionary[str, _Warnings] = WeakValueDictionary()
 class UploadedDirectory(Directory):
     """Logging only writes the local files. The uploader's threads call `upload_round`, which sends what is new.
 
-    Nothing is uploaded before `resume` has learnt what is stored, lest it replace a history. That downloads the
-    ``wanted`` files, and moves away logs that ``is_foreign`` finds. With ``is_private``, no other process writes here.
+    Nothing is uploaded before `resume` has learnt what is stored, since an upload could replace earlier results.
+    `resume` downloads the ``wanted`` files, and moves away logs that ``is_foreign`` finds. With ``is_private``, no
+    other process writes here.
     """
 
     def __init__(
@@ -126,7 +127,7 @@ class UploadedDirectory(Directory):
         self.local.enter(self.has_resumed)
 
     def _store_killed_logs_apart(self) -> None:
-        """They began during an outage, and their process was killed before it could join them to the history."""
+        """Store local logs that began during an outage, and whose process was killed before that ended."""
         self._divert()
         with ExitStack() as stack:
             names = list(self.local.signatures())

@@ -117,7 +117,7 @@ _COULD_BE_A_VALUE = re.compile(r"\s*([-+]?([\d.,]+(e[-+]?\d+)?|nan|inf|infinity)
 
 
 class Logged(NamedTuple):
-    """What the run record says of a file's rows. By default, nothing."""
+    """What the run record says of a file's rows. The defaults are for a file without a record."""
 
     #: How many our logger wrote. It is infinite while the run is open, and if its writer was killed.
     rows: float = 0

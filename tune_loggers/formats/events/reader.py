@@ -290,7 +290,7 @@ def _without_hparams_metrics(tags: dict[str, TagValues], events: NDArray[Any]) -
     """``add_hparams`` logs its metrics at step 0. Where a tag also has a curve, they are no part of it."""
     steps, is_end = events["step"], events["kind"] == HPARAMS_END
     is_break = (events["kind"] != OTHER) | (steps != 0) | (events["number"] >= 0)
-    # For each event at step 0, the `HPARAMS_END` that only such events part it from, or -1.
+    # For each event at step 0, the `HPARAMS_END` before it if only events at step 0 lie between, and else -1.
     breaks = _latest(np.where(is_break, np.arange(len(events)), -1))
     ends = np.where((breaks >= 0) & is_end[breaks] & ~is_end, breaks, -1)
     if (ends < 0).all():
