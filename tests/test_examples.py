@@ -6,7 +6,7 @@ import pytest
 from support import files
 from support.board import Board
 
-from tune_loggers import read_results
+from tune_loggers import Sweep, read_results
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +34,16 @@ def test_sweep(example):
         assert [row["hparams"]["lr"] for row in table.values()] == sorted([0.01, 0.03, 0.1, 0.3] * 3)
         for run in table:
             assert [step for step, _ in board.curve(run, "eval/distance")] == list(range(160, 1281, 160))
+
+
+@pytest.mark.full
+def test_confirm(example):
+    logs, output = example("confirm.py")
+    assert "fresh seeds" in output
+    table = Sweep(logs / "confirm", "test_accuracy", "max").table(rows=["alpha", "rate"])
+    assert len(table) == 2
+    assert (table["mean"] > 0.9).all()
+    assert table.attrs["caption"] in (logs / "test_scores.md").read_text().replace("\\", "")
 
 
 def test_trainable(example):

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         TF2LoggerCallback,
         logger_callbacks,
     )
+    from tune_loggers.integrations.confirm_search import ConfirmSearch
     from tune_loggers.integrations.distributed import DistributedWriter
     from tune_loggers.integrations.train import TrainLoggerCallback
     from tune_loggers.integrations.trainable import Trainable, attach
@@ -47,10 +48,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+import_module(f"{__name__}.core")  # It notes the working directory, before the script can change that.
+
 __all__ = [
     "LOGGERS",
     "CSVLogger",
     "CSVLoggerCallback",
+    "ConfirmSearch",
     "DistributedWriter",
     "JsonLogger",
     "JsonLoggerCallback",
@@ -92,6 +96,7 @@ __all__ = [
 # that is not listed here is in `functions`.
 _MODULES = {
     "board": ["TensorBoardServer"],
+    "integrations.confirm_search": ["ConfirmSearch"],
     "creator": ["tf2_logger_creator_factory"],
     "integrations.callbacks": ["CSVLoggerCallback", "JsonLoggerCallback", "TF2LoggerCallback", "logger_callbacks"],
     "integrations.distributed": ["DistributedWriter"],

@@ -109,5 +109,7 @@ def compare_trials(a: Paths, b: Paths, **options: Any) -> DataFrame:
     A key is such as ``config/lr``, ``search_space/lr``, ``origin/commit``, ``origin/packages/torch`` or
     ``result/best``. A sweep's config and result are its winner's. Without a goal there is no winner, so a config key
     has the values of all trials, and ``attrs["caveats"]`` says that the result was not compared.
+
+    ``attrs["verdict"]`` says whether the second is better, and ``attrs["clear"]`` whether either is clearly so.
     """
     return Sweep(a, **options)._compare_with(Sweep(b, **options))

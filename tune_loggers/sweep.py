@@ -140,7 +140,7 @@ class Sweep:
         Args:
             count: How many rows to keep. A row of combined seeds keeps all its trials.
         """
-        return self._of(self._ranking.with_goal().top(_checked_count(count)))
+        return self._of(self._ranking.with_goal().top(checked_count(count)))
 
     def _of(self, ranking: Ranking) -> Sweep:
         fewer = copy(self)
@@ -174,7 +174,7 @@ class Sweep:
         from tune_loggers.outputs.frames import leaderboard_frame
 
         target = None if output is None else Output(output, separator, decimal_comma, force)
-        top = None if top is None else _checked_count(top)
+        top = None if top is None else checked_count(top)
         return leaderboard_frame(self._ranking.with_goal(), top, target)
 
     def trials(self) -> pd.DataFrame:
@@ -239,6 +239,21 @@ class Sweep:
 
         return advice_frame(self._ranking.with_goal())
 
+    def reruns(self, top: int = 3, seeds: int = 3, seed_key: str | None = None) -> list[dict[str, Any]]:
+        """The configs to run to confirm the winner: each of the best, with each of some seeds that no trial has used.
+
+        They are nested, and hold what the logs hold: a class is its name, and a credential is masked. Under Tune,
+        `ConfirmSearch` takes those from your ``param_space``, and adds seeds until the winner is known.
+
+        Args:
+            top: How many of the best configs to rerun.
+            seeds: How many fresh seeds each gets.
+            seed_key: The config key that training takes its seed from. By default, it is known by its name.
+        """
+        from tune_loggers.analysis.reruns import Reruns
+
+        return Reruns(self._ranking.with_goal(), checked_count(top), seed_key).configs(checked_count(seeds, "seeds"))
+
     def lineage(
         self, trial: str | None = None, *, include: Globs = None, output: StrPath | None = None, force: bool = False
     ) -> pd.DataFrame:
@@ -296,6 +311,7 @@ class Sweep:
         *,
         rows: Keys,
         columns: Keys = None,
+        best_of: Keys = None,
         aggregate: bool = False,
         force: bool = False,
     ) -> pd.DataFrame:
@@ -306,16 +322,20 @@ class Sweep:
         ``diverged``. ``attrs`` has the ``caption``, the ``caveats``, and the table's text as ``grid``. It is an error
         if a config key varies within a cell, and is not combined over.
 
+        With two metrics, the first selects each run's step, and the cells have the second at that step. If the sweep
+        recorded a goal and ``metric`` is another one, the goal selects. So a test score is never picked by itself.
+
         Args:
             output: Write the table to this ``.tex``, ``.md`` or ``.xlsx`` file, or its cells to a ``.csv``.
             rows: Give each value of this config key, or of ``sweep``, a row. There may be several keys.
             columns: Give each value of this config key a column. Without it, the rows are compared with each other.
-            aggregate: Add a row ``IQM``: the interquartile mean of the normalised scores, with its interval.
+            best_of: In each cell, use the value of this config key, or of these, that is best by the selecting metric.
+            aggregate: Add a row ``IQM``: the interquartile mean of the seeds' ranks, with its interval.
             force: Replace the output file if it exists.
         """
         from tune_loggers.outputs.table import paper_table
 
-        return paper_table(self._ranking, rows, columns, aggregate, output, force)
+        return paper_table(self._ranking, rows, columns, best_of, aggregate, output, force)
 
     def plot(
         self,
@@ -418,9 +438,9 @@ class Sweep:
         export(self._ranking, target, selection, wall_time, varying_config)
 
 
-def _checked_count(count: int) -> int:
-    if type(count) is not int or count < 1:
-        raise ValueError(f"'top' must be a whole number above 0, not {count!r}.")
+def checked_count(count: int, name: str = "top", least: int = 1) -> int:
+    if type(count) is not int or count < least:
+        raise ValueError(f"{name!r} must be a whole number above {least - 1}, not {count!r}.")
     return count
 
 

@@ -1,6 +1,7 @@
 """How often the answers with no option are wrong. ``SWEEPS=1000 pytest -s`` prints the rates of docs/methods.md."""
 
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from scipy.stats import binomtest
 from support import simulations
 from support.simulations import after_asha, sweep_of
 
+from tune_loggers.analysis.statistics import Sample, most_behind
 from tune_loggers.analysis.suggest import suggest
 from tune_loggers.analysis.table import Table, interquartile_means
 
@@ -64,6 +66,40 @@ def test_after_asha_the_optimum_stays_inside_the_advice(trials, rungs):
     print(f"\nchanged: {np.mean([not one.verdict.startswith('Keep') for one in advice]):.0%}", end="")
     inside = [one.space["lr"]["low"] <= 0.0008 <= one.space["lr"]["high"] for one in advice]
     assert_rate(f"{trials} trials, rungs {rungs}: inside", inside, at_least=0.95)
+
+
+DRAWS = {
+    "normal": lambda random, level, _: level + random.normal(),
+    "bimodal": lambda random, level, _: level + (random.normal(0, 0.3) - 2.4 * (random.uniform() < 0.2)),
+    "plateau": simulations.plateau,
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_confirming(name):
+    random = np.random.default_rng(0)
+
+    def outcomes(levels, sweeps):
+        for _ in range(sweeps):
+            ranking, runs = simulations.confirmed(partial(DRAWS[name], random), levels)
+            yield ranking.board.winner.config["config/finalist"], ranking.verdict_among(ranking.board.rows), runs
+
+    for finalists in (2, 3):
+        wrong = [verdict.is_clear for _, verdict, _ in outcomes([0] * finalists, SWEEPS // 2)]
+        assert_rate(f"{name}: {finalists} equal finalists clear", wrong, at_most=0.05)
+    gap = list(outcomes([0, 0, 2], SWEEPS // 2))
+    print(f"\nruns: {np.mean([runs for *_, runs in gap]):.1f}", end="")
+    assert_rate("a gap of two found", [winner == 2 and verdict.is_clear for winner, verdict, _ in gap], at_least=0.8)
+
+
+def test_the_bound_on_how_far_behind_the_leader_is_covers():
+    random, truth, covered = np.random.default_rng(0), np.array([0, 0.3, 0.6]), []
+    for _ in range(10 * SWEEPS):
+        values = truth[:, None] + random.normal(size=(3, 10))
+        order = np.argsort(values.mean(axis=1))
+        leader, *rivals = (Sample(values[at].tolist(), [(seed,) for seed in range(10)]) for at in order)
+        covered.append(truth[order[0]] <= max(most_behind(leader, rivals), 0))
+    assert_rate("the bound covers", covered, at_least=0.95)
 
 
 def test_one_of_eight_equal_columns_seldom_loses_its_bold():

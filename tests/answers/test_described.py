@@ -146,6 +146,7 @@ class Repository:
 
     def apply(self, logs):
         self.git("checkout", ".")
+        self.git("clean", "-f", "train.py")
         self.git("apply", data=subprocess.check_output([sys.executable, "-m", "tune_loggers", "show", logs, "--diff"]))
 
 
@@ -195,9 +196,76 @@ def test_the_origin(repository, tmp_path):
     assert "pandas" not in origin["packages"]
     repository.apply(logs)
     assert {name: (repository.path / name).read_bytes() for name in changes} == changes
-    shown = command("show", logs).stdout.partition("To run it again")[2]
-    assert f"git -C {repository.path} checkout {origin['commit']}\n" in shown
-    assert "--diff | git" in shown
+
+
+REPORTS_ITSELF = """
+import json, os, sys, time
+import model, package, tune_loggers
+start = os.getcwd()
+os.chdir("/")
+creator = tune_loggers.tf2_logger_creator_factory("run", os.environ["LOGS"], metric="loss", mode="min")
+with creator({"rank": os.environ.get("RANK")}) as logger:
+    time.sleep(0.5)
+    logger.on_result({"loss": 1, "width": model.width, "depth": package.depth, "start": start, "given": sys.argv[1]})
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "../scripts/main.py",
+        "{code}/scripts/main.py",
+        pytest.param(
+            "-m torch.distributed.run --nproc-per-node=2 ../scripts/main.py",
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_the_commands_to_run_it_again_work_and_leave_the_users_tree_alone(launch, repository, tmp_path):
+    code, argument = repository.path, "two\nlines, 'quoted' $HOME"
+    for folder in ("scripts", "empty", "src/package"):
+        (code / folder).mkdir(parents=True)
+    repository.commit({"scripts/model.py": b"width = 1\n", "src/package/__init__.py": b"depth = 1\n"})
+    (code / "scripts/model.py").write_text("width = 2\n")
+    (code / "scripts/main.py").write_text(REPORTS_ITSELF)
+    line = [sys.executable, *launch.format(code=code).split(), argument]
+    environment = {**os.environ, "PYTHONPATH": f"{code}/src:{os.environ['PYTHONPATH']}", "TMPDIR": str(tmp_path)}
+    # torchrun's processes meet through a file, since its usual server would listen on every interface.
+    environment |= {"PET_RDZV_BACKEND": "c10d", "PET_RDZV_CONF": "store_type=file", "PET_LOCAL_ADDR": "127.0.0.1"}
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+
+    def logging_to(name):
+        return environment | {"LOGS": str(tmp_path / name), "PET_RDZV_ENDPOINT": str(tmp_path / f"{name}.meeting")}
+
+    files.run(line, cwd=code / "empty", env=logging_to("first"))
+    later = {"scripts/model.py": "width = 3\n", "src/package/__init__.py": "depth = 3\n", "scripts/main.py": "exit(1)"}
+    for name, text in later.items():
+        (code / name).write_text(text)
+    shown = command("show", next((tmp_path / "first").iterdir())).stdout.partition("To run it again\n")[2]
+    program = f'tune-loggers() {{ {sys.executable} -m tune_loggers "$@"; }}\n{shown}'
+    files.run(["bash", "-c", program], cwd="/", env=logging_to("again"))
+    rows = read_results(tmp_path / "again").to_dict("records")
+    assert [(row["width"], row["depth"], row["given"]) for row in rows] == [(2, 1, argument)] * (
+        1 + ("torch" in launch)
+    )
+    assert rows[0]["start"].endswith("/empty")
+    assert not rows[0]["start"].startswith(str(code))
+    assert {name: (code / name).read_text() for name in later} == later
+
+
+@pytest.mark.slow
+def test_what_running_it_again_cannot_restore_is_named(repository, tmp_path):
+    inner = Repository(tmp_path / "inner")
+    repository.git("-c", "protocol.file.allow=always", "submodule", "add", str(inner.path), "vendor")
+    repository.git("commit", "-m", "Add")
+    (repository.path / "vendor" / "model.py").write_text("width = 9\n")
+    (repository.path / "settings.yaml").write_text("a: 1\n")
+    logs = repository.train(tmp_path / "logs", "--config=settings.yaml", "--api-key", "hidden")
+    lacks = command("show", logs).stdout.partition("cannot restore")[2]
+    expected = ["vendor, because it is a submodule", "settings.yaml, because git does not", "submodule update", "***"]
+    assert [text for text in expected if text not in lacks] == []
+    assert "Subproject" not in describe_trial(logs)["origin"]["diff"]
 
 
 @pytest.mark.slow
@@ -237,7 +305,7 @@ def test_the_repository_is_never_written_to(clean_filter, repository, tmp_path):
     origin = describe_trial(repository.train(tmp_path / "logs", wait=0.2))["origin"]
     assert contents() == before
     assert origin["commit"] == repository.git("rev-parse", "HEAD", "--").split()[0]
-    assert origin["diff"] == "" if clean_filter == "cat" else "had not answered" in origin["no_diff"]
+    assert "model.py" not in origin["diff"] if clean_filter == "cat" else "had not answered" in origin["no_diff"]
 
 
 @pytest.mark.slow
@@ -300,6 +368,7 @@ def test_other_code_is_recorded_listed_and_compared(repository, tmp_path):
         "config/lr",
         "origin/command",
         "origin/commit",
+        "origin/diff",
         "result/trials",
         "result/last/loss",
     ]

@@ -92,7 +92,7 @@ def test_intervals_and_the_verdict(tmp_path):
     for where, verdict in [
         ("lr<4", expected),
         ("lr=1,3", "clearly ahead of lr=3"),
-        ("lr>2", "needs at least three seeds each"),
+        ("lr>2", "lr=4 is untested, with one seed"),
     ]:
         assert verdict in summarize_results(tmp_path, "loss", "min", over="seed", where=where).attrs["verdict"]
 

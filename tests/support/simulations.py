@@ -7,6 +7,7 @@ import pyarrow as pa
 from scipy.signal import lfilter
 
 from tune_loggers.analysis.ranking import Ranking
+from tune_loggers.analysis.reruns import Rounds
 from tune_loggers.analysis.scores import Criterion, Curve, TrialScore
 from tune_loggers.analysis.seeds import Combining
 from tune_loggers.core.secrets import Secrets
@@ -28,10 +29,21 @@ def ranking_of(trials, mode="max"):
         info.results, info.step, info.first_config, info.config = len(values), steps, flat, flat
         curve = Curve(np.linspace(0, steps, len(values) + 1)[1:], np.asarray(values), np.zeros(len(values), np.int32))
         scores[info] = TrialScore(info, {"score": curve}, flat, length=steps)
-        criterion._fill_in(scores[info], pa.array(curve.values), np.arange(len(values)))
+        criterion.fill_in(scores[info], pa.array(curve.values), np.arange(len(values)))
     reader = SimpleNamespace(scores=scores, require_goal=lambda **_: criterion, read=dict, require_metrics=dict)
     reader.at, reader.files, reader.shared_directories = None, SimpleNamespace(problems=list), str
     return Ranking(reader, Combining())
+
+
+def confirmed(draw, levels):
+    """Run `ConfirmSearch`'s rounds on curves from ``draw(level, is_odd)``. Gives the ranking and the runs made."""
+    rounds = Rounds(Criterion("score", "max"), [[""]] * len(levels), 10)
+    while due := rounds.due():
+        for rerun in due:
+            values = np.atleast_1d(draw(levels[rerun.finalist], rerun.finalist == 0))
+            steps = np.linspace(0, LENGTH, len(values) + 1)[1:]
+            rounds.results[rerun] = Curve(steps, values, np.zeros(len(values), np.int32))
+    return rounds.ranking(), len(rounds.results)
 
 
 def _noise(random, count, correlation=0.0):

@@ -226,6 +226,7 @@ def test_a_new_trial_that_runs_wholly_within_an_outage(tmp_path):
     run(callbacks, trial, [1, 2])
     for callback in callbacks:
         callback.on_trial_complete(0, [trial], trial)
+    outage.down = False
     del outage.get_file_info_selector
     end_experiment(callbacks)
     assert logged_ids(trial.path) == [[1, 2]] * 3
@@ -451,8 +452,11 @@ def test_a_new_status_comes_before_stored_files_that_staging_lost(seconds_later,
 
 @pytest.mark.parametrize("ending", ["on_trial_error", "on_trial_complete"])
 def test_a_trial_that_ends_before_any_starts_does_not_split_a_mixed_column(ending, tmp_path):
-    trials = [make_trial(tmp_path, {"batch": batch}) for batch in (True, 32)]
-    for callback in (callbacks := logger_callbacks()):
+    trials, callbacks = [], logger_callbacks()
+    for callback in callbacks:
+        callback.on_step_begin(0, trials)
+    trials += [make_trial(tmp_path, {"batch": batch}) for batch in (True, 32)]  # as Tune does, during the step
+    for callback in callbacks:
         getattr(callback, ending)(0, trials, trials[0])
         callback.on_trial_start(0, trials, trials[1])
     end_experiment(callbacks)

@@ -1,4 +1,7 @@
-"""Fails when Ray changes something that ``integrations/ray_private.py`` relies on."""
+"""Fails when Ray changes something that ``integrations/ray_private.py`` relies on.
+
+What concerns searchers and search spaces shows only in whole sweeps, which ``test_confirm_search.py`` runs.
+"""
 
 import inspect
 from pathlib import Path

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tune_loggers.analysis.confirmation import Confirmation
 from tune_loggers.analysis.names import status_counts
 from tune_loggers.analysis.scores import SAME_LENGTH, Criterion, TrialScore, is_finite, sample_of
-from tune_loggers.analysis.seeds import SWEEP, Group, Grouping, ShownKeys, identity, varying_keys
+from tune_loggers.analysis.seeds import SWEEP, Group, Grouping, ShownKeys, identity, is_seed, varying_keys
 from tune_loggers.analysis.statistics import ranks_of
 from tune_loggers.core.columns import TRIAL, column_of, floats_of, table_of
 from tune_loggers.core.values import unused_name
@@ -44,6 +45,8 @@ class Candidate:
     absent: int = 0
     #: The columns that count its trials, or for one trial its flags.
     flags: dict[str, Any] = field(default_factory=dict)
+    #: Whether it comes after the configs that were tested: it has one seed, or was not rerun in a confirmation.
+    is_untested: bool = False
 
     @property
     def ranked(self) -> list[TrialScore]:
@@ -69,7 +72,10 @@ class Candidate:
 
 
 class Leaderboard:
-    def __init__(self, scores: Sequence[TrialScore], criterion: Criterion, grouping: Grouping) -> None:
+    def __init__(
+        self, scores: Sequence[TrialScore], criterion: Criterion, grouping: Grouping, confirmation: Confirmation | None
+    ) -> None:
+        self._confirmation = confirmation
         self._criterion, self._scores, self.is_grouped = criterion, scores, bool(grouping)
         self._has_sweeps = len({score.trial.sweep for score in scores}) > 1
         ranking = sorted(scores, key=self._trial_order)
@@ -83,8 +89,11 @@ class Leaderboard:
             places = {score.trial: place for place, score in enumerate(ranking)}
             groups = grouping.groups
             members = [[ranking[at] for at in sorted(map(places.__getitem__, group.members))] for group in groups]
-            self.rows = sorted(map(self._group_row, groups, members), key=self._group_order)
-            self._count_absent_seeds(grouping)
+            self.rows = list(map(self._group_row, groups, members))
+            self._mark_untested()
+            self.rows.sort(key=self._group_order)
+            if not confirmation:  # There, a config that is behind gets no more seeds.
+                self._count_absent_seeds(grouping)
         else:
             self.rows = list(map(self._trial_row, ranking))
         if not self.rows:
@@ -107,7 +116,22 @@ class Leaderboard:
             return (True,)
         valued = sum(member.trial.is_sound and member.value is not None for member in row.members)
         mean = sample_of([member.value for member in row.ranked]).mean
-        return False, 1 - len(row.ranked) / valued, -row.value if self._ranks else self._criterion.sign * mean
+        is_dropped = bool(self._confirmation and row.name in self._confirmation.dropped)
+        place = -row.value if self._ranks else self._criterion.sign * mean
+        return False, row.is_untested, is_dropped, 1 - len(row.ranked) / valued, place
+
+    def _mark_untested(self) -> None:
+        """One seed may be luck, so it does not displace a mean of several."""
+        grouping, not_rerun = self._grouping, self._confirmation.not_rerun if self._confirmation else ()
+        seeds = [seed for row in self.rows for seed in {grouping.seed_of(member.trial) for member in row.members}]
+        # A random search draws some configs twice by chance. That is no reason to prefer them.
+        are_seeds_shared = any(map(is_seed, grouping.keys)) and len(set(seeds)) < len(seeds)
+        is_planned = are_seeds_shared or self._has_sweeps or not grouping.is_automatic
+        has_replicated = is_planned and any(row.figures["count"] > 1 for row in self.rows)
+        for row in self.rows:
+            tasks = by_task([member for member in row.members if member.left_out != "repeat"], grouping)
+            has_one_seed = all(len(runs) == 1 for runs in tasks.values())
+            row.is_untested = row.is_ranked and (row.name in not_rerun or (has_replicated and has_one_seed))
 
     def _ranks_within_tasks(self) -> dict[TrialScore, float]:
         ranks: dict[TrialScore, float] = {}
@@ -147,7 +171,7 @@ class Leaderboard:
             value, count = figures[f"{column}/mean"], len(counted)
         for name, title in self.further.items():
             found = [member.further[name] for member in sound if name in member.further]
-            figures[f"{title}/mean"] = sample_of([value for value, _ in found]).mean
+            figures |= self._spread(title, [value for value, _ in found], name)
             if name in self._stale:
                 figures[f"{title}_step/mean"] = sample_of([step for _, step in found]).mean
         figures |= {"count": count, "failed": sum(not member.trial.is_sound for member in members)}
@@ -159,9 +183,10 @@ class Leaderboard:
         }
         return Candidate(group.name, members, group.config, group.sweep, figures, value, flags=flags)
 
-    def _spread(self, name: str, values: Sequence[Any]) -> dict[str, Any]:
+    def _spread(self, name: str, values: Sequence[Any], metric: str | None = None) -> dict[str, Any]:
         sample = sample_of(values)
-        low, high = self._criterion.interval(sample.mean - sample.margin, sample.mean + sample.margin, name == "reach")
+        ends = sample.mean - sample.margin, sample.mean + sample.margin
+        low, high = self._criterion.interval(*ends, metric, is_of_steps=name == "reach")
         return {f"{name}/mean": sample.mean, f"{name}/std": sample.std, f"{name}/ci_low": low, f"{name}/ci_high": high}
 
     def _count_absent_seeds(self, grouping: Grouping) -> None:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy, deepcopy
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from tune_loggers.analysis.confirmation import Confirmation, separate_fresh_seeds
 from tune_loggers.analysis.importance import Importance, importance
 from tune_loggers.analysis.leaderboard import Candidate, Leaderboard, mark_those_cut_short, prepare_seeds
 from tune_loggers.analysis.names import short_names, totals
 from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite
-from tune_loggers.analysis.seeds import SWEEP, Combining, Grouping, Keys, as_keys
+from tune_loggers.analysis.seeds import SWEEP, Combining, Grouping, Keys, as_keys, is_seed, varying_keys
 from tune_loggers.analysis.statistics import LEVEL
 from tune_loggers.analysis.text import counted, figure, listed
 from tune_loggers.analysis.trials import TrialReader
@@ -33,6 +35,26 @@ class Caveat(NamedTuple):
     trials: Sequence[str] = ()
 
 
+class _Scored(NamedTuple):
+    criterion: Criterion
+    scores: list[TrialScore]
+    grouping: Grouping
+    confirmation: Confirmation | None
+
+
+def _prepared(
+    criterion: Criterion, scores: list[TrialScore], combining: Combining, confirmation: Confirmation | None = None
+) -> _Scored:
+    """Group the trials, and fill in what depends on all of them. That changes the criterion and the scores."""
+    criterion.fit_to(scores)
+    grouping = Grouping([score.trial for score in scores], combining, any(score.has_exploits for score in scores))
+    mark_those_cut_short(scores, grouping)
+    if grouping:
+        confirmation = confirmation or separate_fresh_seeds(scores, criterion, grouping)
+        prepare_seeds(scores, criterion, grouping)
+    return _Scored(criterion, scores, grouping, confirmation)
+
+
 class Ranking:
     """The leaderboard, verdict and caveats. `Sweep`, the commands, the workbook and the report only present them.
 
@@ -43,13 +65,26 @@ class Ranking:
         self.reader, self.combining = reader, combining
         self._training_runs: set[TrialInfo] = set()
 
+    @classmethod
+    def of_scores(
+        cls,
+        criterion: Criterion,
+        scores: list[TrialScore],
+        combining: Combining,
+        confirmation: Confirmation | None = None,
+    ) -> Ranking:
+        """Of scores that are not those of one reader. It has a leaderboard and verdicts, but no files or caveats."""
+        ranking = cls(cast(TrialReader, None), combining)
+        ranking._scored = _prepared(criterion, scores, combining, confirmation)
+        return ranking
+
     def with_goal(self) -> Ranking:
         """Itself, if it has a metric and a mode. Without a mode the rows are only in the order of their last values."""
         self.reader.require_goal()
         return self
 
     @cached_property
-    def _scored(self) -> tuple[Criterion, list[TrialScore], Grouping]:
+    def _scored(self) -> _Scored:
         """The criterion and the scores are copies, since they depend on which trials are ranked together."""
         criterion = copy(self.reader.require_goal(needs_mode=False))
         self.reader.read()
@@ -61,20 +96,15 @@ class Ranking:
             # A sub-run that logged only other metrics takes no part.
             if trial not in self._training_runs and (not trial.part or any(c.steps.size for c in score.curves.values()))
         ]
-        criterion.fit_to(scores)
-        grouping = Grouping([score.trial for score in scores], self.combining, any(s.has_exploits for s in scores))
-        mark_those_cut_short(scores, grouping)
-        if grouping:
-            prepare_seeds(scores, criterion, grouping)
-        return criterion, scores, grouping
+        return _prepared(criterion, scores, self.combining)
 
     @property
     def criterion(self) -> Criterion:
-        return self._scored[0]
+        return self._scored.criterion
 
     @property
     def scores(self) -> list[TrialScore]:
-        return self._scored[1]
+        return self._scored.scores
 
     @property
     def trials(self) -> list[TrialInfo]:
@@ -86,15 +116,23 @@ class Ranking:
 
     @property
     def grouping(self) -> Grouping:
-        return self._scored[2]
+        return self._scored.grouping
+
+    @property
+    def confirmation(self) -> Confirmation | None:
+        return self._scored.confirmation
 
     @cached_property
     def board(self) -> Leaderboard:
-        return Leaderboard(self.scores, self.criterion, self.grouping)
+        return Leaderboard(self.scores, self.criterion, self.grouping, self.confirmation)
 
     def regrouped(self, **changes: Any) -> Ranking:
         """The same trials, combined in another way."""
         return Ranking(self.reader, self.combining._replace(**changes))
+
+    def with_seeds_combined(self) -> Ranking:
+        """With a row for each config, even if the user asked for a row for each trial."""
+        return self.regrouped(over=None) if self.combining.over == [] else self
 
     def by_task(self) -> Ranking:
         """With a row for each config on each task, whose values can be averaged and drawn."""
@@ -112,7 +150,7 @@ class Ranking:
         verdict, caveats, fewer = self.verdict, self.caveats, copy(self)
         fewer.verdict, fewer.caveats, fewer.board = verdict, caveats, copy(self.board)
         fewer.board.rows = self.board.rows[:count]
-        fewer._scored = self.criterion, [member for row in fewer.board.rows for member in row.members], self.grouping
+        fewer._scored = self._scored._replace(scores=[member for row in fewer.board.rows for member in row.members])
         fewer.reader = self.reader.only(set(fewer.trials))
         vars(fewer).pop("importance", None)
         return fewer
@@ -124,8 +162,10 @@ class Ranking:
             verdict.text = " ".join([verdict.text, *self._collapse(self.board.winner), *self._tunes_choice()])
         return verdict
 
-    def verdict_among(self, rows: Sequence[Candidate], level: float = LEVEL) -> Verdict:
-        return Verdict(rows, self.criterion, self.grouping, self.name_of, level)
+    def verdict_among(self, rows: Sequence[Candidate], comparisons: int = 1) -> Verdict:
+        """The significance level is divided by the number of ``comparisons`` (Bonferroni's correction)."""
+        level = (self.confirmation.level if self.confirmation else LEVEL) / comparisons
+        return Verdict(rows, self.criterion, self.grouping, self.name_of, level, self.confirmation)
 
     def _collapse(self, winner: Candidate) -> Iterator[str]:
         """A sentence, if the leader's peak is out of reach: its curve fell back, and no good checkpoint is left."""
@@ -153,7 +193,7 @@ class Ranking:
         """A sentence, if Tune's ``get_best_result`` names a trial of another row. That goes by the last value."""
         rows = {member: row for row in self.board.rows for member in row.members}
         tunes = [score for score in rows if score.trial.trial_id and is_finite(score.last)]
-        if tunes and not self.grouping.has_tasks:
+        if tunes and not (self.grouping.has_tasks or self.confirmation):
             sign = 1 if self.criterion.mode == "min" else -1
             chosen = min(tunes, key=lambda score: sign * score.last)  # On a tie, the leader comes first.
             if (row := rows[chosen]) is not self.board.winner:
@@ -363,6 +403,37 @@ class Ranking:
                 step, own = figure(stale[0].further[name][1]), figure(stale[0].step)
                 text = f"The leader's {name} is of step {step}, since none was logged at step {own}, where it won."
                 yield Caveat(text, [member.trial.name for member in stale])
+
+
+def second_against_first(first: Ranking, second: Ranking) -> tuple[str, bool]:
+    """Whether the second sweep's winner is better than the first's: in a few sentences, and whether that is clear."""
+    if first.criterion.name != second.criterion.name:
+        return "The results are not compared, since the goals differ; give --metric and --mode.", False
+    sides = {"the first": first, "the second": second}
+    scores = [
+        replace(member, trial=replace(member.trial, sweep=side))
+        for side, ranking in sides.items()
+        for member in ranking.board.rows[0].members
+    ]
+    groupings = [ranking.grouping for ranking in sides.values()]
+    seeds = [key for key in varying_keys([score.config for score in scores]) if is_seed(key)]
+    over = list(dict.fromkeys([*seeds, *(key for own in groupings for key in own.keys)])) if any(groupings) else []
+    both = Ranking.of_scores(
+        copy(first.criterion), scores, Combining(over, [k for own in groupings for k in own.task_keys], SWEEP)
+    )
+    side_of = {row: row.members[0].trial.sweep for row in both.board.rows}
+
+    def name_of(row: Candidate) -> str:
+        own = sides[side_of[row]]
+        return side_of[row] + f" ({own.name_of(own.board.rows[0])})" * (len(own.board.rows) > 1)
+
+    # The best of several configs has had as many chances to be ahead by luck, unless fresh seeds have confirmed it.
+    ahead = sides[side_of[both.board.rows[0]]]
+    level = ahead.confirmation.level if ahead.confirmation else LEVEL / sum(row.is_ranked for row in ahead.board.rows)
+    verdict = Verdict(both.board.rows, both.criterion, both.grouping, name_of, level, None)
+    how = "better" if ahead is second else "worse"
+    answer = f"The second is clearly {how}." if verdict.is_clear else "Neither is clearly better."
+    return f"{answer} {verdict.text[0].upper()}{verdict.text[1:]}", verdict.is_clear
 
 
 def _training_runs(scores: Mapping[TrialInfo, TrialScore]) -> set[TrialInfo]:

@@ -128,6 +128,7 @@ class Criterion:
         #: By metric. Either the first metric alone has one, or each has.
         self.modes: dict[str, Direction] = dict(zip(metrics, modes, strict=False))
         self.mode = self.modes.get(self.metric)
+        self.rank_by = rank_by
         self.kind, _, argument = (rank_by if self.mode else "last").partition(":")
         self._window = int(argument or 1) if self.kind == "last" else 1
         self._target = float(argument) if self.kind == "reach" else math.nan
@@ -136,8 +137,8 @@ class Criterion:
         self.shared_steps: tuple[float, float] | None = None
         #: Whether any trial's peak is a mean of several values. Those of clean curves are simply their best.
         self.is_averaged = False
-        #: The range that no value, and so no interval, can leave.
-        self.limits = -math.inf, math.inf
+        #: By metric, the range that no value, and so no interval, can leave.
+        self._limits: dict[str, tuple[float, float]] = {}
 
     def __str__(self) -> str:
         if self.kind == "reach":
@@ -155,6 +156,11 @@ class Criterion:
         return f"{'lowest' if self.mode == 'min' else 'highest'} {self.metric}{averaged}"
 
     @property
+    def name(self) -> str:
+        """Equal for criteria whose values can be compared."""
+        return f"{self.mode} {self.rank_by} {self.metric}"
+
+    @property
     def sign(self) -> int:
         """Multiplying a trial's value by this gives a cost: the lower, the better."""
         return 1 if self.mode == "min" or self.kind == "reach" else -1
@@ -170,7 +176,7 @@ class Criterion:
         score.length, score.step_key, score.has_exploits = steps.max().item(), trial.step_key, bool(exploits.size)
         if not rows[self.metric].size or info.status == REPLACED:
             return score
-        row = self._fill_in(score, table[self.metric], rows[self.metric])
+        row = self.fill_in(score, table[self.metric], rows[self.metric])
         if row is None:
             return score
         score.step, score.config = steps[row].item(), config_at(table, row)
@@ -187,7 +193,7 @@ class Criterion:
                 score.further[name] = _exact(table[name], beside), steps[beside].item()
         return score
 
-    def _fill_in(self, score: TrialScore, column: Any, rows: NDArray[np.intp]) -> int | None:
+    def fill_in(self, score: TrialScore, column: Any, rows: NDArray[np.intp]) -> int | None:
         """Set the score's values, and return the deciding row."""
         curve, best_row = score.curves[self.metric], None
         score.last, score.diverged = _exact(column, rows[-1]), has_diverged(curve.values, self.mode)
@@ -260,20 +266,21 @@ class Criterion:
         if self.kind == "auc":
             self._set_aucs(scores)
         self.is_averaged = any(score.stretch_share for score in scores)
+        self._limits = {name: _limits([score.curves[name] for score in scores]) for name in self.metrics}
         curves = [score.curves[self.metric] for score in scores]
         finite = [own for curve in curves if (own := curve.only(np.isfinite(curve.values))).steps.size]
         if not finite:
             return
-        low, high = min(own.values.min() for own in finite), max(own.values.max() for own in finite)
-        self.limits = 0 if low >= 0 else -math.inf, 0 if high <= 0 else 1 if low >= 0 and high <= 1 else math.inf
         # A running trial that has only NaN where all the others had a value diverged before its first result.
         valued_by = math.inf if is_about_episodes(self.metric) else max(own.steps[0] for own in finite)
         for score, curve in zip(scores, curves, strict=True):
             score.diverged |= bool(score.best is None and self.mode and (curve.steps >= valued_by).any())
 
-    def interval(self, low: float, high: float, is_of_steps: bool = False) -> tuple[float, float]:
+    def interval(
+        self, low: float, high: float, metric: str | None = None, is_of_steps: bool = False
+    ) -> tuple[float, float]:
         """An interval without what the metric cannot be, such as an accuracy above 1."""
-        limits = (0, math.inf) if is_of_steps else self.limits
+        limits = (0, math.inf) if is_of_steps else self._limits[metric or self.metric]
         return float(np.clip(low, *limits)), float(np.clip(high, *limits))
 
     def _set_aucs(self, scores: Sequence[TrialScore]) -> None:
@@ -312,6 +319,13 @@ class Criterion:
             by_score = sorted(scored.values(), key=lambda one: (not first <= (one.step or 0) <= last, sign * one.value))
             saved = by_score + [one for one in saved if one.value is None]
         return nearest._replace(saved=saved)
+
+
+def _limits(curves: Sequence[Curve]) -> tuple[float, float]:
+    """A metric that never went below 0, or above 0 or 1, is taken to be unable to."""
+    finite = [values for curve in curves if (values := curve.values[np.isfinite(curve.values)]).size]
+    low, high = min(map(np.min, finite), default=-math.inf), max(map(np.max, finite), default=math.inf)
+    return 0 if low >= 0 else -math.inf, 0 if high <= 0 else 1 if low >= 0 and high <= 1 else math.inf
 
 
 def curves_of(trial: Trial, rows: Mapping[str, NDArray[np.intp]]) -> dict[str, Curve]:
@@ -363,11 +377,11 @@ def measured_rows(trial: Trial, name: str) -> NDArray[np.intp]:
     ):
         rows = rows[1:]
     if name.startswith("evaluation/") and rows.size:
-        rows = rows[_is_fresh(floats_of(column)[rows], config_at(trial.table, 0).get("config/evaluation_interval"))]
+        rows = rows[is_fresh(floats_of(column)[rows], config_at(trial.table, 0).get("config/evaluation_interval"))]
     return rows
 
 
-def _is_fresh(values: NDArray[np.float64], interval: Any) -> NDArray[np.bool_]:
+def is_fresh(values: NDArray[np.float64], interval: Any) -> NDArray[np.bool_]:
     """Which values are new. RLlib repeats an evaluation's results until the next one, ``interval`` rows later."""
     starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
     if type(interval) is not int or interval < 1:

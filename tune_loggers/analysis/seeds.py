@@ -83,6 +83,11 @@ def is_seed(key: str) -> bool:
     return _is_named(_SEED_NAME, key)
 
 
+def is_output(key: str) -> bool:
+    """Whether the name of a config column says that it is where a run writes, such as ``output_dir``."""
+    return _is_named(_OUTPUT_NAME, key)
+
+
 def _is_named(pattern: re.Pattern[str], key: str) -> bool:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", re.split(r"[/.]", key)[-1])
     return bool(pattern.fullmatch(name.lower()))
@@ -181,8 +186,7 @@ class Grouping:
     def _guess_seeds(self) -> list[str]:
         """The seeds by their names, and where each trial writes. Configs that have neither may repeat exactly."""
         seeds = [key for key in self._varying if is_seed(key) and ("True",) not in self._values(key)]
-        outputs = [key for key in self._varying if _is_named(_OUTPUT_NAME, key)]
-        outputs = [key for key in outputs if len(set(self._values(key))) == len(self._started)]
+        outputs = [key for key in filter(is_output, self._varying) if len(set(self._values(key))) == len(self._started)]
         if seeds:
             return seeds + outputs
         # Equal configs are no repeats if the logs have none, or if they ran under another Tuner or with other code.

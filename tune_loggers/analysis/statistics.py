@@ -51,7 +51,7 @@ class Moments:
         return np.asarray((t_quantile(counts - 1) / np.sqrt(counts))[at] * self.std)
 
 
-def t_quantile(freedom: Any, intervals: int = 1) -> Any:
+def t_quantile(freedom: Any, intervals: float = 1) -> Any:
     """How many standard errors wide each of so many intervals must be, for all to hold at once."""
     from scipy.special import stdtrit
 
@@ -198,6 +198,22 @@ def winner_interval(contenders: Sequence[Sample]) -> tuple[float, float] | None:
     return winner.mean - margin, winner.mean + margin
 
 
+def most_behind(leader: Sample, rivals: Sequence[Sample]) -> float | None:
+    """How far the leader's true mean can be above that of the lowest rival, with 95% confidence.
+
+    It is the highest of one-sided bounds on the seeds that each shares with the leader, with Bonferroni's correction.
+    """
+    own, bounds = dict(zip(leader.seeds, leader.values, strict=False)), []
+    for rival in rivals:
+        gaps = Sample(
+            [own[seed] - value for seed, value in zip(rival.seeds, rival.values, strict=False) if seed in own]
+        )
+        if gaps.count < 2:
+            return None
+        bounds.append(gaps.mean + float(t_quantile(gaps.count - 1, len(rivals) / 2)) * gaps.error)
+    return max(bounds, default=None)
+
+
 def best_stretch(costs: NDArray[np.float64], parts: NDArray[Any] | None = None) -> slice:
     """The stretch of a finite curve whose mean is lowest, allowing for the luck of short stretches of a noisy one.
 
@@ -240,6 +256,7 @@ def noise_of(values: NDArray[np.float64]) -> float:
     half = max(count // 8, 1)
     centres = np.unique(np.linspace(0, count - 1, _MEDIANS).astype(int))
     offsets = np.unique(np.linspace(-half, half, _VALUES_PER_MEDIAN).round().astype(int))
+    offsets = offsets[offsets != 0]  # In a curve that zigzags, each value would be its own median.
     medians = np.median(values[centres.clip(half, count - 1 - half)[:, None] + offsets], axis=1)
     return float(np.quantile(np.abs(values - np.interp(np.arange(count), centres, medians)), 0.75))
 

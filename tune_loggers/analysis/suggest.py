@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
@@ -28,11 +27,11 @@ from tune_loggers.analysis.importance import (
 )
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import sample_of
-from tune_loggers.analysis.seeds import identity, in_order, is_seed
+from tune_loggers.analysis.seeds import identity, is_seed
+from tune_loggers.analysis.space import Domain, comparable, excludes_high, search_space_of, value_at
 from tune_loggers.analysis.statistics import LEVEL, Sample, compare, ranks_of
 from tune_loggers.analysis.text import counted, figure, in_words, listed
 from tune_loggers.core.columns import CONFIG_PREFIX
-from tune_loggers.reading.statuses import TrialInfo, inexact_keys_in, search_space_in
 
 WIDEN, NARROW, KEEP = "widen", "narrow", "keep"
 
@@ -154,7 +153,7 @@ def _without_lost_region(domain: Domain, causes: Sequence[Cause], healthy: Seque
         if "values" in domain:
             domain = domain | {"values": [value for value in domain["values"] if not cause.covers(comparable(value))]}
         elif numbers and cause.relation == ">=":
-            domain = domain | {"high": max(numbers) + (domain["kind"] == "randint")}
+            domain = domain | {"high": max(numbers) + excludes_high(domain)}
         elif numbers and cause.relation == "<=":
             domain = domain | {"low": min(numbers)}
     return domain
@@ -175,7 +174,7 @@ def _for_a_range(
     key: str, domain: Domain, values: Matrix, effect: Matrix, causes: Sequence[Cause]
 ) -> tuple[str, Domain, str]:
     is_whole, is_log = domain["kind"] == "randint", domain["kind"] == "loguniform" or bool(domain.get("log"))
-    old = [domain["low"], domain["high"] - is_whole]
+    old = [domain["low"], domain["high"] - excludes_high(domain)]
     if old[0] >= old[1]:
         return KEEP, domain, ""
     scale, unscale = (np.log, np.exp) if is_log else (np.asarray, np.asarray)
@@ -202,7 +201,7 @@ def _for_a_range(
         return KEEP, domain, "It matters, but the results do not support a narrower range."
     reason = f"{bounded}; trials far from it" if bounded else f"Trials outside {figure(low)} to {figure(high)}"
     reason = f"The best trials lie at the {end_name} end of the range." if any(widens) else f"{reason} did worse."
-    return WIDEN if any(widens) else NARROW, domain | {"low": low, "high": high + is_whole}, reason
+    return WIDEN if any(widens) else NARROW, domain | {"low": low, "high": high + excludes_high(domain)}, reason
 
 
 def _good_region(positions: Matrix, effect: Matrix) -> tuple[list[float], float]:
@@ -272,134 +271,3 @@ def _next_value(key: str, choices: Sequence[Any], best: Any, causes: Sequence[Ca
         beyond = (best + (high if best > neighbour else low)) / 2
     beyond = round(beyond) if is_whole else float(f"{beyond:.4g}")
     return None if beyond in choices or sorted(choices) == [0, 1] else beyond
-
-
-#: As the run record has it: a ``kind``, and ``low`` and ``high`` or ``values``.
-Domain = dict[str, Any]
-
-_MAX_CHOICES = 8
-_ABSENT = object()
-
-
-class SearchSpace(NamedTuple):
-    #: By flat key.
-    domains: dict[str, Domain]
-    #: A nested config that has those keys, and the fixed ones with the first trial's values.
-    config: dict[str, Any]
-    #: Where it may differ from the original.
-    caveats: list[str]
-
-
-def search_space_of(trials: Sequence[TrialInfo], repeats: set[str]) -> SearchSpace:
-    """The recorded space, if all trials have the same one. ``repeats`` are config columns that are combined over."""
-    spaces = {json.dumps(search_space_in(trial.record)) for trial in trials} - {"null"}
-    recorded: dict[str, Domain] = json.loads(spaces.pop()) if len(spaces) == 1 else {}
-    configs = [config for trial in trials if (config := trial.nested_config)]
-    domains, inferred, own_texts = {}, [], []
-    for key in recorded or dict.fromkeys(key for config in configs for key in _leaves(config)):
-        values = [value for config in configs if (value := value_at(config, key)) is not _ABSENT]
-        if recorded.get(key, {"kind": "other"})["kind"] != "other":
-            domains[key] = recorded[key]
-        elif (
-            len(values) > _MAX_CHOICES
-            and all(isinstance(one, str) for one in values)
-            and len(set(values)) == len(values)
-        ):
-            own_texts.append(key)  # Such as an output directory, which the next sweep must not write into.
-        elif domain := _domain_of(values, is_listed=is_seed(CONFIG_PREFIX + key) or CONFIG_PREFIX + key in repeats):
-            domains[key] = domain
-            inferred.append(key)
-    choices = [key for key in inferred if "values" in domains[key]]
-    combinations = {tuple(identity(comparable(value_at(config, key))) for key in choices) for config in configs}
-    if len(inferred) == len(choices) and len(combinations) == math.prod(len(domains[key]["values"]) for key in choices):
-        domains |= {key: domains[key] | {"kind": "grid"} for key in choices}
-    doubts = {
-        "No file says how these were sampled, so that is inferred from the trials' values": inferred,
-        "These are left out, since every trial had a different text": own_texts,
-        "Put these back by hand, since the logs have only their names or plain forms": inexact_keys_in(
-            trials[0].record
-        ),
-    }
-    caveats = [f"{doubt}: {listed(keys)}." for doubt, keys in doubts.items() if keys]
-    if not recorded and any(isinstance(value_at(configs[0], key), str) for key in _leaves(_merged(configs[:1]))):
-        caveats.append("A class or a function in the config is only its name here.")
-    return SearchSpace(domains, _merged(configs, {*own_texts, "__trial_index__"}), caveats)
-
-
-def _domain_of(values: Sequence[Any], is_listed: bool) -> Domain | None:
-    distinct = {identity(comparable(value)): value for value in values}
-    if len(distinct) < 2:
-        return None
-    is_range = is_numeric(values) and all(value is not None and math.isfinite(value) for value in values)
-    if is_listed or not is_range or len(distinct) <= min(_MAX_CHOICES, len(values) / 2):
-        ordered = in_order([((comparable(value), kind),) for kind, value in distinct.items()])
-        return {"kind": "grid" if is_listed else "choice", "values": [distinct[kind] for ((_, kind),) in ordered]}
-    if all(type(value) is int for value in values):
-        return {"kind": "randint", "low": min(values), "high": max(values) + 1, "log": is_log_scaled(values)}
-    return {"kind": "loguniform" if is_log_scaled(values) else "uniform", "low": min(values), "high": max(values)}
-
-
-def _leaves(config: dict[str, Any], above: str = "") -> Iterator[str]:
-    for name, value in config.items():
-        yield from _leaves(value, f"{above}{name}/") if isinstance(value, dict) and value else [above + name]
-
-
-def value_at(value: Any, key: str) -> Any:
-    """By a flat key, which may have a slash of its own."""
-    items = {str(at): item for at, item in enumerate(value)} if isinstance(value, list) else value
-    if not isinstance(items, dict):
-        return _ABSENT
-    if key in items:
-        return items[key]
-    for slash in (at for at, character in enumerate(key) if character == "/" and key[:at] in items):
-        if (found := value_at(items[key[:slash]], key[slash + 1 :])) is not _ABSENT:
-            return found
-    return _ABSENT
-
-
-def comparable(value: Any) -> Any:
-    return None if value is _ABSENT else json.dumps(value, sort_keys=True) if isinstance(value, (dict, list)) else value
-
-
-def _merged(configs: Sequence[dict[str, Any]], left_out: Container[str] = (), above: str = "") -> dict[str, Any]:
-    """One config with the keys of all. Each has its value from the first config that has the key."""
-    merged = {}
-    for name in dict.fromkeys(name for config in configs for name in config if above + name not in left_out):
-        values = [config[name] for config in configs if name in config]
-        inner = [value for value in values if isinstance(value, dict)]
-        merged[name] = _merged(inner, left_out, f"{above}{name}/") if isinstance(values[0], dict) else values[0]
-    return merged
-
-
-def param_space_source(space: dict[str, Domain], config: dict[str, Any]) -> str:
-    """A Python expression for Tune's ``param_space``. Users' keys and values go into it only as literals."""
-
-    def source(value: Any, key: str | None, indent: str) -> str:
-        if key in space:
-            return _domain_source(space[key])
-        if not (value and isinstance(value, (dict, list))):
-            return _literal(value)
-        above = "" if key is None else f"{key}/"
-        if isinstance(value, list):
-            return f"[{', '.join(source(item, f'{above}{at}', indent) for at, item in enumerate(value))}]"
-        inner = indent + "    "
-        items = (f"{inner}{name!r}: {source(item, above + name, inner)},\n" for name, item in value.items())
-        return f"{{\n{''.join(items)}{indent}}}"
-
-    return source(config, None, "")
-
-
-def _domain_source(domain: Domain) -> str:
-    if "values" in domain:
-        return f"tune.{'grid_search' if domain['kind'] == 'grid' else 'choice'}({_literal(domain['values'])})"
-    kind = "uniform" if domain["kind"] == "uniform" else "loguniform" if domain["kind"] == "loguniform" else "randint"
-    name = ("q" if domain.get("q") else "") + ("log" if domain.get("log") else "") + kind
-    return f"tune.{name}({', '.join(_literal(domain[field]) for field in ('low', 'high', 'q') if field in domain)})"
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{name!r}: {_literal(item)}' for name, item in value.items())}}}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
-    return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)

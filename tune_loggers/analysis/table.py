@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from tune_loggers.analysis.leaderboard import Candidate, by_task, counted_members
 from tune_loggers.analysis.ranking import Ranking
+from tune_loggers.analysis.scores import Criterion, Curve, TrialScore
 from tune_loggers.analysis.seeds import Keys, as_keys, identity, in_order, varying_keys
 from tune_loggers.analysis.statistics import LEVEL, MIN_SEEDS, compare_across_tasks, t_quantile
 from tune_loggers.analysis.text import counted, figure, listed, with_precision
-from tune_loggers.analysis.verdict import seed_fates, seeds_run
+from tune_loggers.analysis.verdict import Verdict, seed_fates, seeds_run
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL, as_float
+from tune_loggers.reading.statuses import FlatConfig
 
 AGGREGATE = "IQM"
 _RESAMPLES = 2000
@@ -34,28 +36,42 @@ class Cell:
     #: Which seeds it has lost, such as "1 failed".
     lost: str = ""
     is_bold: bool = False
+    #: The values of the ``best_of`` keys that were chosen for it.
+    setting: FlatConfig = field(default_factory=dict)
 
 
 class Table:
-    """``cells`` is row by row, with the aggregate last."""
+    """``cells`` is row by row, with the aggregate last.
 
-    def __init__(self, ranking: Ranking, rows: Keys, columns: Keys = None, aggregate: bool = False) -> None:
+    One metric *selects* each run's step and each cell's setting. The cells may *report* another, such as a test score.
+    """
+
+    def __init__(
+        self, ranking: Ranking, rows: Keys, columns: Keys = None, best_of: Keys = None, aggregate: bool = False
+    ) -> None:
+        ranking, reported = _selecting_and_reported(ranking)
         # A cell is a mean of seeds on one task. A key that would be guessed to be a seed may be laid out instead.
         laid_out = {CONFIG_PREFIX + key.removeprefix(CONFIG_PREFIX) for key in as_keys(rows) + as_keys(columns)}
         over = ranking.combining.over
         if over is None:
             over = [key for key in ranking.grouping.keys if key not in (*laid_out, *ranking.grouping.task_keys)]
-        self._ranking = ranking = ranking.regrouped(over=over or [TRIAL], across=())
-        self.row_keys, self.column_keys = ranking.config_keys(rows, "rows"), ranking.config_keys(columns, "columns")
+        self._selecting = selecting = ranking.regrouped(over=over or [TRIAL], across=())
+        self._ranking = ranking = (
+            selecting if reported == selecting.criterion.metric else _reporting(selecting, reported)
+        )
+        self.goal = ranking.goal
+        self.row_keys, self.column_keys = selecting.config_keys(rows, "rows"), selecting.config_keys(columns, "columns")
+        self._best_of = selecting.config_keys(best_of, "best_of")
         if not self.row_keys or set(self.row_keys) & set(self.column_keys):
             raise ValueError("'rows' must name a config key, and one that 'columns' does not.")
-        placed = self._placed()
+        settings = self._settings_by_place()
+        by_trial = {member.trial: row for row in ranking.board.rows for member in row.members}
+        placed = {place: by_trial[own[0].members[0].trial] for place, own in settings.items()}
+        # The best of several settings has had as many chances to be ahead by luck.
+        self._chances = max(map(len, settings.values()))
         row_values, column_values = (in_order({place[side] for place in placed}) for side in (0, 1))
         grid = [[placed.get((row, column)) for column in column_values] for row in row_values]
-        # Without columns, the rows are what is compared.
-        compared = grid if self.column_keys else [[row[0] for row in grid]]
-        ranked = ([row for row in ranking.board.rows if row in some and row.is_ranked] for some in compared)
-        verdicts = [ranking.verdict_among(rivals, _level_for(len(rivals))) for rivals in ranked if rivals]
+        verdicts = self._verdicts(ranking, grid) if ranking.criterion.mode else []
         bold = {contender for verdict in verdicts for contender in verdict.contenders}
         self.cells = [
             [self._cell((*row, *column), one, one in bold) for column, one in zip(column_values, own, strict=True)]
@@ -68,31 +84,48 @@ class Table:
         self.corner = ", ".join(key.removeprefix(CONFIG_PREFIX) for key in self.row_keys)
         self.caption = self._caption([one for one in placed.values() if one.is_ranked])
         #: What to doubt, besides what the cells say themselves.
-        self.caveats = [caveat.text for caveat in ranking.caveats_of_the_trials]
+        self.caveats = [caveat.text for caveat in selecting.caveats_of_the_trials]
+        if ranking is not selecting:  # Whether the budgets differ shows only in the curves that select.
+            self.caveats += _caveats_of_reporting(selecting, ranking)
+            chosen = [
+                [next(iter(settings.get((row, column), ())), None) for column in column_values] for row in row_values
+            ]
+            verdicts = self._verdicts(selecting, chosen)
         self.caveats += [f"Against {one.contenders[0].name}, {one.budget_text()}." for one in verdicts if one.unfair]
         self.has_aggregate = aggregate
         if aggregate:
             self._add_aggregate(grid, column_values)
 
-    def _placed(self) -> dict[tuple[Any, Any], Candidate]:
-        """Each row of the leaderboard by its place in the table: the values of its keys, each with its `identity`."""
-        found = defaultdict(list)
-        for row in self._ranking.board.rows:
-            values = self._ranking.values_of(row)
+    def _verdicts(self, ranking: Ranking, grid: Sequence[Sequence[Candidate | None]]) -> list[Verdict]:
+        """One for each row. Without columns, the rows are what is compared."""
+        compared = grid if self.column_keys else [[row[0] for row in grid]]
+        ranked = ([row for row in ranking.board.rows if row in some and row.is_ranked] for some in compared)
+        return [ranking.verdict_among(rivals, self._comparisons(len(rivals))) for rivals in ranked if rivals]
+
+    def _comparisons(self, cells: int) -> int:
+        return max(cells * (cells - 1) // 2, 1) * self._chances
+
+    def _settings_by_place(self) -> dict[tuple[Any, Any], list[Candidate]]:
+        """The leaderboard's rows, the best first. A place has the values of their keys, each with its `identity`."""
+        found: dict[Any, list[Candidate]] = defaultdict(list)
+        for row in self._selecting.board.rows:
+            values = self._selecting.values_of(row)
             place = (
                 tuple((values.get(key), identity(values.get(key))) for key in keys)
                 for keys in (self.row_keys, self.column_keys)
             )
             found[tuple(place)].append(row)
-        crowded = [rows for rows in found.values() if len(rows) > 1]
-        varying = [key for rows in crowded for key in varying_keys(list(map(self._ranking.values_of, rows)))]
-        if crowded:
-            names = [key.removeprefix(CONFIG_PREFIX) for key in dict.fromkeys(varying)] or ["trial"]
+        varying = [varying_keys(list(map(self._selecting.values_of, rows))) for rows in found.values()]
+        if crowded := [own for keys in varying if (own := [key for key in keys if key not in self._best_of])]:
+            names = list(dict.fromkeys(key.removeprefix(CONFIG_PREFIX) for keys in crowded for key in keys))
             raise ValueError(
                 f"{listed(names)} {'varies' if len(names) == 1 else 'vary'} within {counted(len(crowded), 'cell')}. "
-                f"Choose with --where {names[0]}=..., add it to --rows or --columns, or average with --over {names[0]}."
+                f"Choose with --where {names[0]}=..., add it to --rows or --columns, take each cell's best with "
+                f"--best-of {names[0]}, or average with --over {names[0]}."
             )
-        return {(row, column): rows[0] for (row, column), rows in found.items()}
+        if any(len(rows) > 1 and not keys for rows, keys in zip(found.values(), varying, strict=True)):
+            raise ValueError("A cell has several sub-runs of one trial. Choose one with --where trial=...")
+        return found
 
     def _keys(self, values: Sequence[tuple[Any, Any]]) -> dict[str, Any]:
         return {key: value for key, (value, _) in zip([*self.row_keys, *self.column_keys], values, strict=True)}
@@ -105,23 +138,34 @@ class Table:
         figures |= {"count": row.figures["count"], "failed": row.figures["failed"], "diverged": row.flags["diverged"]}
         mean, std = figures["mean"], figures["std"]
         text = with_precision(mean, std) + (f" ± {with_precision(std, std)}" if np.isfinite(std) else "")
+        setting = {key: self._ranking.values_of(row).get(key) for key in self._best_of}
         fates = seed_fates(row, self._ranking.criterion)
         lost = ", ".join(f"{count} {fate}" for fate, count in fates.items())
         text = "∞" if mean == np.inf else text  # Some seed never reached the target.
-        return Cell(self._keys(values), figures, None if np.isnan(mean) else text, lost, is_bold)
+        return Cell(self._keys(values), figures, None if np.isnan(mean) else text, lost, is_bold, setting)
 
     def _caption(self, filled: Sequence[Candidate]) -> str:
         counts = sorted({row.figures["count"] for row in filled}) or [0]
         seeds = counted(counts[0], "seed") if len(counts) == 1 else f"{counts[0]} to {counts[-1]} seeds"
-        until = "" if self._ranking.reader.at is None else f" up to step {figure(self._ranking.reader.at)}"
-        where = " of each row" if self.column_keys else ""
-        return (
-            f"The {self._ranking.criterion}{until}: mean ± standard deviation of {seeds}. "
-            f"Bold marks the best{where}, and all that cannot be told from it "
-            "(5% level, allowing for the number of comparisons)."
-        )
+        until = "" if self._selecting.reader.at is None else f" up to step {figure(self._selecting.reader.at)}"
+        selecting, reported = self._selecting.criterion, self._ranking.criterion
+        what = str(selecting) + until
+        if reported is not selecting:
+            what = f"{reported.metric} of each run, selected by its {what}"
+        sentences = [f"The {what}: mean ± standard deviation of {seeds}."]
+        if self._best_of:
+            names = listed([key.removeprefix(CONFIG_PREFIX) for key in self._best_of])
+            sentences.append(
+                f"Each cell has the {names} that is best by {selecting.metric}, of up to {self._chances} settings."
+            )
+        if not reported.mode:
+            return " ".join([*sentences, f"No cell is marked as the best, since {reported.metric} was given no mode."])
+        bold = f"Bold marks the best{' of each row' if self.column_keys else ''}, and all that cannot be told from it"
+        return " ".join([*sentences, f"{bold} (5% level, allowing for the number of comparisons)."])
 
     def _add_aggregate(self, grid: Sequence[Sequence[Candidate | None]], column_values: Sequence[Any]) -> None:
+        if not self._ranking.criterion.mode:
+            raise ValueError(f"To aggregate {self._ranking.criterion.metric!r}, give a mode for it too.")
         whole = [[one for one in row if one] for row in grid if all(one and not np.isnan(one.value) for one in row)]
         if not whole:
             raise ValueError("No row has a value in every column, so there is nothing to aggregate.")
@@ -146,7 +190,7 @@ class Table:
         for at, cell in enumerate(cells):  # Each pair of columns is compared by itself, whatever else is in the table.
             others = tested if at in tested else []
             tests = (compare_across_tasks([(row[other], row[at]) for row in costs]) for other in others)
-            cell.is_bold = not any(test.is_ahead_at(_level_for(len(cells))) for test in tests)
+            cell.is_bold = not any(test.is_ahead_at(LEVEL / self._comparisons(len(cells))) for test in tests)
         self.cells.append(cells)
         self.row_labels.append(AGGREGATE)
         rows = f"the {len(whole)} of {len(grid)} rows that are complete" if len(whole) < len(grid) else "all rows"
@@ -156,9 +200,47 @@ class Table:
         )
 
 
-def _level_for(compared: int) -> float:
-    """Bonferroni's correction for all pairs."""
-    return LEVEL / max(compared * (compared - 1) // 2, 1)
+def _selecting_and_reported(ranking: Ranking) -> tuple[Ranking, str]:
+    """A ranking by the metric that selects, and the name of the metric to report."""
+    reader = ranking.reader
+    asked = reader.require_goal(needs_mode=False)
+    if len(reader.given_metrics) > 2:
+        raise ValueError("A table takes one metric, or one to select by and one to report.")
+    if len(reader.given_metrics) == 1 and asked.rank_by in ("peak", "best"):  # The others pick no step.
+        reader.read()
+        goals = {reader.goals.get(trial.name) for trial in reader.trials} - {None}
+        goal = goals.pop() if len(goals) == 1 else None
+        if goal and goal.modes and asked.metric not in goal.metrics and goal.metrics[0] in reader.files.column_names:
+            both = Criterion([goal.metrics[0], asked.metric], [goal.modes[0], *asked.modes.values()], asked.rank_by)
+            ranking = Ranking(reader.with_criterion(both), ranking.combining)
+    return ranking.with_goal(), reader.given_metrics[-1] if reader.given_metrics else asked.metric
+
+
+def _reporting(selecting: Ranking, metric: str) -> Ranking:
+    """The same rows, in which each run has a single result: ``metric`` at the step that was selected."""
+    scores = []
+    for score in (member for row in selecting.board.rows for member in row.members):
+        values = score.curves[metric].values
+        # A metric that was measured only once, such as a test after training, leaves nothing to select.
+        value = values[0] if len(values) == 1 else as_float(score.further.get(metric, [np.nan])[0])
+        scores.append(own := TrialScore(score.trial, {metric: Curve()}, score.config, diverged=score.diverged))
+        if score.is_ranked and np.isfinite(value):
+            own.curves[metric] = Curve(np.ones(1), np.array([value]), np.zeros(1, np.int32))
+            own.value = own.best = own.last = float(value)
+        own.left_out = score.left_out
+    criterion = Criterion(metric, selecting.criterion.modes.get(metric), "last")
+    return Ranking.of_scores(criterion, scores, selecting.combining, selecting.confirmation)
+
+
+def _caveats_of_reporting(selecting: Ranking, reporting: Ranking) -> list[str]:
+    metric, lacking = reporting.criterion.metric, {score.trial for score in reporting.scores if score.value is None}
+    runs = [member for row in selecting.board.rows for member in row.ranked]
+    earlier = [r for r in runs if len(r.curves[metric].steps) > 1 and r.further.get(metric, (0, r.step))[1] != r.step]
+    counts = {
+        f"had no {metric} by the selected step, and so no value here": sum(run.trial in lacking for run in runs),
+        f"did not log {metric} at the selected step, so the last value before counts": len(earlier),
+    }
+    return [f"{counted(count, 'run')} {what}." for what, count in counts.items() if count]
 
 
 def _costs(cell: Candidate, ranking: Ranking) -> list[float]:

@@ -14,12 +14,13 @@ from typing import Any
 
 from tune_loggers.analysis.names import goes_by, metric_suggestion, names_of, prominence, short_names
 from tune_loggers.analysis.scores import Criterion, Metrics, Modes, TrialScore
+from tune_loggers.analysis.seeds import as_keys
 from tune_loggers.analysis.text import counted, listed
 from tune_loggers.analysis.where import Filter, Where
 from tune_loggers.core.columns import STEP, Wanted, everything, is_metric, nothing, numeric_metrics
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
-from tune_loggers.reading.checkpoints import CHECKPOINT_COLUMN, Candidates, candidates
+from tune_loggers.reading.checkpoints import CHECKPOINT_COLUMNS, Candidates, candidates
 from tune_loggers.reading.experiment import flat_config
 from tune_loggers.reading.reader import Reader
 from tune_loggers.reading.search import REQUESTS_AT_ONCE, Paths, as_list
@@ -56,8 +57,8 @@ class TrialReader:
             raise ValueError(f"'at' must be a step, such as 1000, not {at!r}.")
         self.paths, self.at, self.strict, self.progress = as_list(path), at, strict, progress
         self.file_options, self.filter = file_options, Filter(where, file_options["mask_secrets"])
-        #: Whether the user named the metric, so that it does not come from the recorded goal.
-        self.is_metric_given = bool(metric)
+        #: The metrics that the user named, as opposed to those of the recorded goal.
+        self.given_metrics = as_keys(metric)
         self._metric, self._mode, self._rank_by = metric, mode, rank_by
         self._statuses = Statuses(file_options["mask_secrets"])
         self._further_columns: Wanted | None = None
@@ -79,7 +80,9 @@ class TrialReader:
         return self.open(self._is_wanted)
 
     def _is_wanted(self, name: str) -> bool:
-        is_needed = name in STATUS_COLUMNS or name == CHECKPOINT_COLUMN or self.filter.needs(name, bool(self.criterion))
+        is_needed = (
+            name in STATUS_COLUMNS or name in CHECKPOINT_COLUMNS or self.filter.needs(name, bool(self.criterion))
+        )
         return is_needed or name in self.metrics or (self._further_columns or nothing)(name)
 
     # What the trials are judged by
@@ -272,6 +275,16 @@ class TrialReader:
         fewer.scores = {info: score for info, score in self.scores.items() if info in chosen}
         return fewer
 
+    def with_criterion(self, criterion: Criterion) -> TrialReader:
+        """A reader of the same trials that scores them in another way. It reads the files again."""
+        self.read()
+        modes = list(criterion.modes.values())
+        options = criterion.rank_by, self.at, None, self.strict, self.progress, self.file_options
+        other = TrialReader(self.paths, criterion.metrics, modes, *options)
+        other.read()
+        names = {trial.name for trial in self.trials}
+        return other.only({trial for trial in other.trials if trial.name in names})
+
     def where(self, where: Where) -> TrialReader:
         self.read()
         conditions, names = Filter(where, self.file_options["mask_secrets"]), self.files.column_names
@@ -334,7 +347,7 @@ class TrialReader:
             log.info("Going by the recorded goal: %s.", Goal(tuple(criterion.metrics), tuple(criterion.modes.values())))
         if STEP in self.metrics and f"{STEP} (2)" in names:
             log.warning("'step' is the x axis; the metric that was logged under that name is 'step (2)'.")
-        for name in self.metrics if self.is_metric_given or is_ranking else ():
+        for name in self.metrics if self.given_metrics or is_ranking else ():
             if any(score.curves[name].steps.size for score in self.scores.values()):
                 continue
             if name not in names:

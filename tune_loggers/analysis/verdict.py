@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tune_loggers.analysis.confirmation import Confirmation
 from tune_loggers.analysis.leaderboard import Candidate, by_task
 from tune_loggers.analysis.scores import SAME_LENGTH, Criterion, Curve, TrialScore, is_finite, sample_of
 from tune_loggers.analysis.seeds import Grouping, identity, is_seed, varying_keys
@@ -22,6 +24,7 @@ from tune_loggers.analysis.statistics import (
     compare,
     compare_across_tasks,
     is_tie,
+    most_behind,
     running_means,
     winner_interval,
 )
@@ -32,6 +35,7 @@ from tune_loggers.reading.statuses import LIVE
 
 _MAX_SEEDS_AVERAGED = 20
 _PEAKS_LEVEL = 0.3
+_FLATTERED = "its value is flattered by being the best of several; 'tune-loggers confirm' gives reruns that test it"
 
 
 class Match(NamedTuple):
@@ -206,10 +210,15 @@ class Verdict:
         criterion: Criterion,
         grouping: Grouping,
         name_of: Callable[[Candidate], str],
-        level: float = LEVEL,
+        level: float,
+        confirmation: Confirmation | None,
     ) -> None:
         """``rows`` are of a leaderboard, in its order."""
-        self._rows, self._criterion, self._grouping, self._name_of = rows, criterion, grouping, name_of
+        self._criterion, self._grouping, self._name_of = criterion, grouping, name_of
+        self._level, self._confirmation = level, confirmation
+        #: The rest of a search, which is no rival to the configs that were rerun.
+        self._not_rerun = [row for row in rows[1:] if confirmation and row.name in confirmation.not_rerun]
+        self._rows = rows = list(filterfalse(set(self._not_rerun).__contains__, rows))
         self.is_clear = False
         #: The leader, and the rows that cannot be told from it.
         self.contenders: list[Candidate] = []
@@ -238,16 +247,31 @@ class Verdict:
         self.is_clear = bool(matches) and not (undecided or lost or self.better_but_failed)
         if is_finite(leader.value) and not grouping.has_tasks:
             interval = winner_interval([judge.sample(row) for row in self.contenders])
-            self.interval = interval and criterion.interval(*interval, criterion.kind == "reach")
+            self.interval = interval and criterion.interval(*interval, is_of_steps=criterion.kind == "reach")
         alternative = f"; the best config that lost no seed is {name_of(intact)}" if lost and intact else ""
         finding = self._finding(leader, matches, lost) + self._in_which_tasks(leader) + self._what_was_combined()
         self.text = f"{name_of(leader)} {finding}. {self._value(leader)}{alternative}."
+        if confirmation and leader.name in confirmation.finalists:
+            self.text = " ".join([self.text, *self._of_a_confirmation(leader, judge, confirmation)])
+        elif matches and not lost and seeds_run(leader, grouping) < MIN_SEEDS:
+            self.text += f" The lead is untested, and {_FLATTERED}."
         if grouping.has_tasks and matches and all(len(by_task(row.members, grouping)) == 1 for row in rows):
             self.contenders = [row for row in rows if row.is_ranked]
             self.text = (
                 f"There is no winner: no config ran on more than one {grouping.task_noun}, so they cannot be compared "
                 f"across those. Choose one with --where {grouping.task_noun}=..."
             )
+
+    def _of_a_confirmation(self, leader: Candidate, judge: Judge, confirmation: Confirmation) -> Iterator[str]:
+        """Further sentences."""
+        if self._grouping.has_tasks or not is_finite(leader.value):
+            return
+        if is_finite(searched := confirmation.finalists[leader.name]):
+            yield f"The search had given it {figure(searched)}; only the fresh seeds count, since the search chose it."
+        own, *others = (judge.sample(row, sign=self._criterion.sign) for row in self.contenders)
+        bound = most_behind(own, others) if self.contenders[0] is leader else None
+        if bound is not None and bound > 0:
+            yield f"With 95% confidence, it is at most {bound:.2g} behind the best of the finalists."
 
     def _in_which_tasks(self, leader: Candidate) -> str:
         """Such as "; it is ahead in 4 of 5 values of env (not in Humanoid)"."""
@@ -264,7 +288,7 @@ class Verdict:
     def _what_was_combined(self) -> str:
         """Said only if nobody asked for it."""
         counts = sorted({row.figures["count"] for row in self._rows if row.is_ranked})
-        if not self._grouping.is_automatic or counts[-1] < 2:
+        if not self._grouping.is_automatic or counts[-1] < 2 or self._confirmation:
             return ""
         noun = "seeds" if any(map(is_seed, self._grouping.keys)) else "repeats"
         return f", with {'up to ' * (len(counts) > 1)}{counts[-1]} {noun} of each config combined"
@@ -298,6 +322,8 @@ class Verdict:
         unranked = len(self._rows) - 1 - len(matches) - len(self.better_but_failed)
         asides = [f"{early} of its seeds stopped early"] * bool(early)
         asides += [f"{counted(unranked, 'other config')} had no value to compare"] * bool(unranked)
+        if not_rerun := [row for row in self._not_rerun if row.is_ranked]:
+            asides.append(f"{self._untested(not_rerun)}, not having been rerun")
         aside = f", though {in_words(asides)}" if asides else ""
         if self.is_clear:
             closest = max(matches, key=lambda match: match.comparison.p_value)
@@ -311,13 +337,21 @@ class Verdict:
         if self.unfair:
             doubts.append(self.budget_text())
         close = [match for match in matches if not match.is_won and match not in self.unfair]
+        untested = [match.rival for match in close if match.rival.is_untested and not leader.is_untested]
+        close = [match for match in close if match.rival not in untested]
         ties = [m for m in close if m.rival.is_ranked and is_tie(m.rival.value, leader.value)]
         if others := [match for match in close if match not in ties]:
-            doubts.append(f"it cannot be told from {self._names(others)} ({_reason(others)})")
+            doubts.append(f"it cannot be told from {self._names(others)} ({_reason(others, self._level)})")
+        beaten = [] if doubts or ties else [match for match in matches if match.is_won]
+        if untested:
+            doubts.append(f"{self._untested(untested)}, with one seed")
         if ties:
             return f"ties with {self._names(ties)}" + "".join(f", and {doubt}" for doubt in doubts)
         if not matches:
-            return "is the only config that can be ranked" + "".join(f", and {doubt}" for doubt in doubts)
+            return "is the only config that can be ranked" + "".join(f", and {doubt}" for doubt in doubts) + aside
+        if beaten:
+            test = _test_text(max((match.comparison for match in beaten), key=lambda one: one.p_value))
+            return f"beats {self._names(beaten, 'and')} ({test}), but {doubts[0]}{aside}"
         return f"leads, but {', and '.join(doubts)}{aside}"
 
     def budget_text(self) -> str:
@@ -329,13 +363,21 @@ class Verdict:
             f"not shown to be ahead by then (--at {step} compares them fairly)"
         )
 
-    def _names(self, matches: Sequence[Match]) -> str:
+    def _names(self, matches: Sequence[Match], word: str = "or") -> str:
         """Labels hold commas themselves, so more than two would be hard to read."""
         names = [self._name_of(match.rival) for match in matches[:2]]
-        return " or ".join(names) if len(matches) <= 2 else f"{names[0]} or {len(matches) - 1:,} others"
+        return f" {word} ".join(names) if len(matches) <= 2 else f"{names[0]} {word} {len(matches) - 1:,} others"
+
+    def _untested(self, rows: Sequence[Candidate]) -> str:
+        """It names the best of them, and its value if that looks better than the leader's."""
+        best, sign = rows[0], self._criterion.sign
+        looks_better = not self._grouping.has_tasks and sign * best.value < sign * self._rows[0].value
+        name = self._name_of(best) + f" (which reached {figure(best.value)})" * looks_better
+        return f"{name} and {counted(len(rows) - 1, 'other')} are untested" if rows[1:] else f"{name} is untested"
 
     def _value(self, leader: Candidate) -> str:
-        seeds = counted(leader.figures["count"], "seed")
+        is_confirmed = self._confirmation and leader.name in self._confirmation.finalists
+        seeds = counted(leader.figures["count"], "fresh seed" if is_confirmed else "seed")
         if self._grouping.has_tasks:
             return f"Configs are ranked within each {self._grouping.task_noun}, by the {self._criterion} of {seeds}"
         if not is_finite(leader.value) and self._criterion.kind == "reach":
@@ -374,13 +416,13 @@ class Verdict:
         seeds = [key.removeprefix(CONFIG_PREFIX) for key in keys if is_seed(key)]
         configs = {tuple(identity(row.config.get(key)) for key in keys if not is_seed(key)) for row in self._rows}
         has_repeats = seeds and len(configs) < len(self._rows)
-        advice = (
-            f"--over {seeds[0]} tests it" if has_repeats else "testing it needs at least three seeds of each config"
-        )
-        return f"{first} The next reached {figure(ranked[0].rival.value)}, and the lead is untested: {advice}."
+        untested = f"{first} The next reached {figure(ranked[0].rival.value)}, and the lead is untested"
+        if has_repeats:
+            return f"{untested}: --over {seeds[0]} tests it."
+        return f"{untested}." if score.has_exploits else f"{untested}: {_FLATTERED}."
 
 
-def _reason(matches: Sequence[Match]) -> str:
+def _reason(matches: Sequence[Match], level: float) -> str:
     tested = [match.comparison for match in matches if not math.isnan(match.comparison.p_value)]
     if len(tested) < len(matches):
         return "comparing them needs at least three seeds each"
@@ -388,7 +430,9 @@ def _reason(matches: Sequence[Match]) -> str:
         return "the lead may only be luck in where each curve peaked"
     if any(one.difference > 0 for one in tested):
         return "it is not ahead on the seeds that can be compared"
-    return _test_text(max(tested, key=lambda one: one.p_value)) + " against the closest" * (len(tested) > 1)
+    closest = max(tested, key=lambda one: one.p_value)
+    needed = f", where so many comparisons call for p < {level:.2g}" * (closest.p_value < LEVEL)
+    return _test_text(closest) + " against the closest" * (len(tested) > 1) + needed
 
 
 def _test_text(comparison: Comparison) -> str:

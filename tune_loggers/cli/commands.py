@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import json
 import logging
 import os
 import re
@@ -210,6 +211,25 @@ def suggest(sweep: Sweep, as_json: bool) -> None:
 
 
 @_command(
+    [_PATHS, *flags(Sweep.reruns, "top seeds seed_key"), *sweep_flags(f"one_metric {_RANKING}"), _JSON],
+    "confirm runs/exp",
+    "confirm runs/exp --top 2 --seeds 5 --json",
+)
+def confirm(sweep: Sweep, as_json: bool, **choice: Any) -> None:
+    """Print the configs to run to confirm the winner, one on each line, as JSON.
+
+    Under Tune, give the searcher ConfirmSearch(PATH) to your Tuner instead.
+    """
+    configs = sweep.reruns(**choice)
+    _print(configs, as_json, lambda *_: [json.dumps(config) for config in configs])
+    if not as_json:
+        advice = (
+            "Run these, and give both directories to 'tune-loggers summary'. Under Tune, ConfirmSearch does it all."
+        )
+        click.echo(advice, err=True)
+
+
+@_command(
     [_PATH, _TRIAL, *sweep_flags(f"one_metric {_RANKING}"), *flags(Sweep.lineage, "output force"), _JSON],
     "lineage runs/exp",
     "lineage runs/exp 00001 -o lineage.csv",
@@ -248,12 +268,16 @@ def show(sweep: Sweep, only_diff: bool, as_json: bool, trial: str | None = None)
 
     TRIAL is a name, an id, or a part of a name. The default is the winner.
     """
-    from tune_loggers.outputs.describe import commands_to_repeat, latest_diff, trial_to_show
+    from tune_loggers.outputs.describe import how_to_repeat, latest_diff, trial_to_show
     from tune_loggers.outputs.screens import description_lines
 
     info = trial_to_show(sweep._ranking, trial, any_will_do=only_diff)
     if not only_diff:
-        _print(sweep.describe(info.name), as_json, partial(description_lines, commands_to_repeat(info)))
+        _print(
+            sweep.describe(info.name),
+            as_json,
+            partial(description_lines, *how_to_repeat(info), sweep._reader.unfiltered),
+        )
     elif sys.stdout.isatty():  # A terminal would obey the control characters in the diff.
         lines = latest_diff(info).decode(errors="replace").splitlines()
         click.echo("\n".join(escape_controls(line.expandtabs()) for line in lines))
@@ -267,14 +291,19 @@ def show(sweep: Sweep, only_diff: bool, as_json: bool, trial: str | None = None)
     "diff runs/exp/trial_00000 runs/exp/trial_00001",
 )
 def diff(a: str, b: str, as_json: bool, **options: Any) -> None:
-    """Show what differs between two trials or sweeps, A and B."""
+    """Say whether B is better than A, and show what differs between the two trials or sweeps."""
     from tune_loggers.outputs.screens import differences_lines
 
     _print(Sweep(a, **options)._compare_with(Sweep(b, **options)), as_json, differences_lines)
 
 
 @_command(
-    [_PATHS, *flags(Sweep.table, "rows columns aggregate output force"), *sweep_flags(f"one_metric {_RANKING}"), _JSON],
+    [
+        _PATHS,
+        *flags(Sweep.table, "rows columns best_of aggregate output force"),
+        *sweep_flags(f"metric {_RANKING}"),
+        _JSON,
+    ],
     "table runs/exp --rows lr --where env=a",
     "table runs/exp --rows env --columns lr --aggregate -o table.tex",
 )
@@ -301,7 +330,7 @@ def export(sweep: Sweep, **writing: Any) -> None:
     With --over, a row has the mean, standard deviation and count of the trials that logged at
     exactly its step. --metric and --mode are for the leaderboard and the chart of a workbook.
     """
-    if sweep._reader.is_metric_given and not writing.get("output", "").lower().endswith(".xlsx"):
+    if sweep._reader.given_metrics and not writing.get("output", "").lower().endswith(".xlsx"):
         raise ValueError("--metric is for .xlsx files; to choose columns, use --include.")
     sweep.export(**writing)
 

@@ -1,9 +1,10 @@
-"""Which code this process runs, and how it was started. No environment variable or untracked file is recorded."""
+"""Which code this process runs, and how it was started. Of untracked files, only the main script is recorded."""
 
 from __future__ import annotations
 
 import atexit
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from tune_loggers.core import processes
+from tune_loggers.core import DIRECTORY_AT_IMPORT, processes
 from tune_loggers.core.secrets import Secrets, files_of_diff
 from tune_loggers.core.values import valid_text
 
@@ -27,24 +28,54 @@ _READ_ONLY = "--no-optional-locks -c diff.autoRefreshIndex=false -c core.fsmonit
 # The closing dashes keep git from taking HEAD for a file of that name.
 _HEAD = "rev-parse --show-toplevel HEAD --abbrev-ref HEAD --"
 # Whatever the user's settings, `git apply` must take it.
-_DIFF = (
-    "diff HEAD --binary --no-color --no-ext-diff --no-textconv --submodule=short -U3 --src-prefix=a/ --dst-prefix=b/ --"
-)
+_DIFF_OPTIONS = "--binary --no-color --no-ext-diff --no-textconv --submodule=short -U3 --src-prefix=a/ --dst-prefix=b/"
+_SUBMODULE_CHANGE = re.compile(rb"^[-+]Subproject commit [0-9a-f]+(-dirty)?$", re.MULTILINE)
+_TOO_LARGE = "the diff is limited to 1 MB"
 _NO_ANSWER = "git had not answered by the time this was recorded"
 
 
 def this_launch(mask_secrets: bool = True) -> dict[str, Any]:
-    """The ``command`` and ``directory`` of this process, and the directory of its ``code``."""
+    """How this process was started: its ``command`` and ``directory``, the directory of its ``code``, and more."""
     launch: dict[str, Any] = {"command": None, "directory": None, "code": None}
     with suppress(OSError):  # The directory may have been deleted.
         launch["directory"] = launch["code"] = os.getcwd()
-    if not _is_ray_worker():
-        launch["command"] = list(map(valid_text, Secrets(mask_secrets).masked_command(sys.orig_argv)))
-        script = getattr(sys.modules.get("__main__"), "__file__", None)
-        # A launcher, such as torchrun or a notebook's kernel, is not the user's code.
-        if script and os.path.isfile(script) and not os.path.abspath(script).startswith(sys.prefix + os.sep):
-            launch["code"] = os.path.dirname(os.path.abspath(script))
+    if _is_ray_worker():
+        return launch
+    launch["command"] = list(map(valid_text, Secrets(mask_secrets).masked_command(sys.orig_argv)))
+    launch["modules"] = _users_modules()
+    # A launcher, such as a notebook's kernel, is not the user's code.
+    if script := launch["modules"].get("__main__"):
+        launch["code"] = os.path.dirname(script)
+        launch |= _how_the_script_was_named(script)
+    with suppress(KeyError, ValueError, ZeroDivisionError):
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            local, world = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
+            launch["torchrun"] = {"processes": local, "nodes": world // local}
     return launch
+
+
+def _users_modules() -> dict[str, str]:
+    """By name, the files of the loaded modules that are not installed with Python."""
+    installed = tuple(prefix + os.sep for prefix in (sys.prefix, sys.base_prefix))
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    own = {name: file for name, file in files.items() if isinstance(file, str) and not file.startswith(installed)}
+    return {
+        name: os.path.realpath(file) for name, file in own.items() if "-packages" not in file and os.path.isfile(file)
+    }
+
+
+def _how_the_script_was_named(script: str) -> dict[str, Any]:
+    """The script may have changed directory since. Python has joined its name to the directory that it began in."""
+    main = sys.modules["__main__"]
+    if main.__spec__:  # With `python -m`, that directory is the first on the path.
+        name = main.__spec__.name.replace(".", os.sep) + ".py"
+        return {"directory": sys.path[0]} if main.__file__ == os.path.join(sys.path[0], name) else {}
+    whole = str(main.__file__)
+    argument = next((word for word in sys.orig_argv[1:] if word == whole or whole.endswith(os.sep + word)), None)
+    if argument is None:
+        return {}
+    directory = DIRECTORY_AT_IMPORT if argument == whole else whole.removesuffix(os.sep + argument) or os.sep
+    return {"directory": directory, "script": {"argument": valid_text(argument), "path": valid_text(script)}}
 
 
 def _is_ray_worker() -> bool:
@@ -69,7 +100,7 @@ class Origin:
     def __init__(self) -> None:
         #: They are complete once `is_complete`.
         self.fields: dict[str, Any] = {}
-        #: Of the tracked files, against the commit. None while it is not known.
+        #: Of the tracked files and the main script, against the commit. None while it is not known.
         self.diff: bytes | None = None
         #: Why the diff lacks a changed file, by the file's name.
         self.left_out: dict[str, str] = {}
@@ -86,6 +117,7 @@ class Origin:
             "directory": launch["directory"] and valid_text(launch["directory"]),
         }
         self.fields |= {"commit": None, "branch": None, "python": sys.version.split()[0], "host": HOST}
+        self.fields |= {name: launch[name] for name in ("script", "torchrun") if name in launch}
         self.fields["no_commit"] = _NO_ANSWER
         try:
             threading.Thread(target=self._ask_git, args=[launch], name="tune_loggers git", daemon=True).start()
@@ -114,27 +146,72 @@ class Origin:
             except OSError as error:
                 reasons.append(valid_text(str(error)))
                 continue
-            self._take_diff(*head.removesuffix("\n--\n").rsplit("\n", 2))
+            self._take_diff(launch, *head.removesuffix("\n--\n").rsplit("\n", 2))
             break
         else:
             self.fields["no_commit"] = next(iter(reasons), "the working directory has been deleted")
         self._done.set()
 
-    def _take_diff(self, top: str, commit: str, branch: str) -> None:
+    def _take_diff(self, launch: dict[str, Any], top: str, commit: str, branch: str) -> None:
         known = {name: value for name, value in self.fields.items() if name != "no_commit"}
         known |= {"repository": valid_text(top), "commit": commit}
         known["branch"] = None if branch == "HEAD" else valid_text(branch)
         self.fields = known | {"no_diff": _NO_ANSWER}
         try:
-            self.diff, self.left_out = _within_limit(_git(top, _DIFF))
-            self.fields = known
+            modules = {name: file for name, file in launch.get("modules", {}).items() if file.startswith(top + os.sep)}
+            diff, self.left_out = _changes(top, modules, launch)
+            self.diff = diff
+            known["import_paths"] = _import_paths(modules)
+            self.fields = known | {"has_submodules": os.path.exists(os.path.join(top, ".gitmodules"))}
         except OSError as error:
             self.fields = known | {"no_diff": valid_text(str(error))}
 
 
-def _git(directory: str, arguments: str) -> bytes:
+def _changes(top: str, modules: dict[str, str], launch: dict[str, Any]) -> tuple[bytes, dict[str, str]]:
+    """The diff against the commit, with the main script even if that is untracked. And why it lacks other files."""
+    diff = _git(top, f"diff HEAD {_DIFF_OPTIONS} --ignore-submodules=untracked --")
+    files, left_out = files_of_diff(diff), {}
+    if len(diff) == _MAX_BYTES_READ:  # Only the start of the last file was read.
+        left_out[f"{files.pop()[0]} and all later files"] = _TOO_LARGE
+    arguments = (word.rpartition("=")[2] for word in (launch["command"] or ())[1:])
+    named = (os.path.realpath(os.path.join(launch["directory"] or top, word)) for word in arguments)
+    used = {os.path.relpath(file, top) for file in (*modules.values(), *named) if os.path.isfile(file)}
+    used = {name for name in used if not name.startswith(os.pardir + os.sep)}
+    script = os.path.relpath(modules["__main__"], top) if "__main__" in modules else None
+    for name in sorted(used - _tracked(top, used)):
+        if name == script:
+            files[:0] = files_of_diff(_git(top, f"diff --no-index {_DIFF_OPTIONS} --", os.devnull, name))
+        else:
+            left_out[valid_text(name)] = "git does not track it"
+    kept, room = [], _MAX_DIFF_BYTES
+    for name, changes in files:  # Whole files are left out, so that the rest still applies.
+        if _SUBMODULE_CHANGE.search(changes):  # Its diff has only the ids of commits, and would restore nothing.
+            left_out[name] = "it is a submodule that has been changed"
+        elif len(changes) > room:
+            left_out[name] = _TOO_LARGE
+        else:
+            kept.append(changes)
+            room -= len(changes)
+    return b"".join(kept), left_out
+
+
+def _tracked(top: str, names: set[str]) -> set[str]:
+    listed = _git(top, "--literal-pathspecs ls-files -z --recurse-submodules --", *names) if names else b""
+    return set(map(os.path.normpath, os.fsdecode(listed).split("\0")))
+
+
+def _import_paths(modules: dict[str, str]) -> list[str]:
+    """The directories that these modules were imported from, but for the script's own, which Python adds itself."""
+    paths = set()
+    for name, file in modules.items():
+        if "." not in name and not name.startswith("__"):
+            paths.add(os.path.dirname(os.path.dirname(file) if os.path.basename(file) == "__init__.py" else file))
+    return sorted(map(valid_text, paths - {os.path.dirname(modules.get("__main__", ""))}))
+
+
+def _git(directory: str, arguments: str, *paths: str) -> bytes:
     """What git prints. Raises ``OSError`` with git's own message if it fails."""
-    command = ["git", *_READ_ONLY.split(), *arguments.split()]
+    command = ["git", *_READ_ONLY.split(), *arguments.split(), *paths]
     with (
         tempfile.TemporaryFile() as errors,
         subprocess.Popen(
@@ -149,7 +226,8 @@ def _git(directory: str, arguments: str) -> bytes:
         atexit.register(_stop, git)
         output = git.stdout.read(_MAX_BYTES_READ)
         timer.cancel()
-        if len(output) == _MAX_BYTES_READ or git.wait() == 0:
+        # With --no-index, git exits with 1 to say that there is a difference.
+        if len(output) == _MAX_BYTES_READ or git.wait() == 0 or ("--no-index" in command and output):
             return output
         errors.seek(0)
         message = errors.read(500).decode(errors="replace").strip().partition("\n")[0]
@@ -162,23 +240,6 @@ def _stop(git: subprocess.Popen[bytes]) -> None:
     with suppress(subprocess.TimeoutExpired):
         git.wait(_CLOSE_SECONDS)
     git.kill()
-
-
-def _within_limit(diff: bytes) -> tuple[bytes, dict[str, str]]:
-    """The diff, and the files that had to be left out of it. Whole files go, so that the rest still applies."""
-    if len(diff) <= _MAX_DIFF_BYTES:
-        return diff, {}
-    files = files_of_diff(diff)
-    kept, left_out, room = [], {}, _MAX_DIFF_BYTES
-    if len(diff) == _MAX_BYTES_READ:  # Only the start of the last file was read.
-        left_out[f"{files.pop()[0]} and all later files"] = "the diff is limited to 1 MB"
-    for name, changes in files:
-        if len(changes) <= room:
-            kept.append(changes)
-            room -= len(changes)
-        else:
-            left_out[name] = "the diff is limited to 1 MB"
-    return b"".join(kept), left_out
 
 
 def _loaded_packages() -> dict[str, str]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakSet, WeakValueDictionary
 
 from ray.tune import logger as stock
+from ray.tune.result import DEFAULT_METRIC
 
 from tune_loggers.core.config import Config, HParamColumns, config_cells
 from tune_loggers.core.names import ITERATION
@@ -21,7 +22,7 @@ from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import Simplifier, valid_text
 from tune_loggers.formats.record import FAILED, FINISHED, INTERRUPTED, PAUSED
 from tune_loggers.integrations import ray_private
-from tune_loggers.integrations.ray_private import described_space, inexact_keys
+from tune_loggers.integrations.search_space import described_space, inexact_keys
 from tune_loggers.integrations.sweep import PendingTrials, lend_files_at_trial_ends
 from tune_loggers.integrations.trial_run import TrialRun
 from tune_loggers.loggers.csv import CSVLogger
@@ -145,10 +146,18 @@ class _Callback(stock.LoggerCallback):
         self._pending.ended(trial, status)
         if run is not None:
             del self._runs[trial]
+            self._record_returned_number_as_goal(run)
             self._watched.discard(trial)
             self._waiting_for_storage.discard(run)
             reason = error or (ray_private.trial_error(trial) if status == FAILED else None)
             self._relay.attempt(partial(run.leave, self, status, reason))
+
+    def _record_returned_number_as_goal(self, run: TrialRun) -> None:
+        """A function may return a bare number, which Tune names for it. Then a mode alone is a whole goal."""
+        told = {**self._told_to_tune, **self._description}
+        has_number = DEFAULT_METRIC in getattr(run.trial, "last_result", ())
+        if has_number and "mode" in told and "metric" not in told and run.callbacks[0] is self:
+            self._relay.attempt(partial(run.describe, {"metric": DEFAULT_METRIC, "mode": told["mode"]}))
 
     def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
         """Close the trials that have not ended, and wait until storage has everything."""
@@ -214,9 +223,13 @@ def _goal_and_space(given: Description) -> Description:
         metric, mode = ray_private.goal_of_the_sweep()
         if metric and given.get("metric", metric) == metric:  # Tune's mode says nothing of another metric.
             told["metric"], told["mode"] = Simplifier().plain([metric, mode])
+        elif mode and "metric" not in given:
+            told["mode"] = mode
     with ignoring(Exception):
         space = ray_private.space_of_the_sweep()
         told["search_space"], told["inexact_keys"] = described_space(space), list(map(valid_text, inexact_keys(space)))
+        for other in ray_private.other_spaces_of_the_sweep():
+            told["search_space"] = described_space(other) | told["search_space"]
     return told
 
 
@@ -270,7 +283,7 @@ class TF2LoggerCallback(_Callback, stock.TBXLoggerCallback):
             self._look_ahead(trials, trials[0])
             if location := ray_private.stored_sweep(trials[0]):
                 command = shlex.join(["tensorboard", "--logdir", str(location)])
-                print(f"tune_loggers writes to storage, not to the directory that Tune names. LiveRun: `{command}`")
+                print(f"tune_loggers writes to storage, not to the directory that Tune names. Run: `{command}`")
 
     def _open(self, trial: Any) -> TrialRun | None:
         self._look_ahead(self._trials, trial)

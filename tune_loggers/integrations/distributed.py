@@ -109,7 +109,7 @@ class DistributedWriter(SummaryWriter):
             super()._release_when_dropped(buffer)
 
     def plugin(self, router: Router, is_writer: bool = False) -> DistributedWriter:
-        """LiveRun over your own message bus instead of Ray. One process must have ``is_writer=True``.
+        """Run over your own message bus instead of Ray. One process must have ``is_writer=True``.
 
         Args:
             router: Has ``is_active``, ``on`` and ``emit``. One that is not active changes nothing.

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -13,12 +14,12 @@ from typing import Any
 import ray
 from ray import tune
 from ray.tune.callback import CallbackList
+from ray.tune.execution.tune_controller import TuneController
 from ray.tune.result import DEFAULT_METRIC
-from ray.tune.search import sample
-from ray.tune.search.sample import Categorical
+from ray.tune.search.sample import Categorical, Domain
+from ray.tune.search.search_generator import SearchGenerator
 
 from tune_loggers.core.names import DONE
-from tune_loggers.core.values import Simplifier
 from tune_loggers.formats.record import error_in_traceback
 from tune_loggers.storage.location import Location
 
@@ -106,7 +107,7 @@ def was_stopped_between_results(trial: Any) -> bool:
 
 def wrap_trial_ends(around: Callable[..., None]) -> None:
     """From a callback's ``setup``: have ``around(hook, **info)`` stand in for the hooks of all callbacks together."""
-    callbacks = _callback_list()
+    callbacks = _caller(CallbackList)
     for name in ("on_trial_complete", "on_trial_error"):
         if callbacks is not None and name not in vars(callbacks):
             setattr(callbacks, name, partial(around, getattr(callbacks, name)))
@@ -114,28 +115,80 @@ def wrap_trial_ends(around: Callable[..., None]) -> None:
 
 def callback_before(callback: object) -> object:
     """From a callback's ``setup``: the one that Tune calls just before it, or None."""
-    callbacks = getattr(_callback_list(), "_callbacks", [])
+    callbacks = getattr(_caller(CallbackList), "_callbacks", [])
     return next((before for before, other in pairwise(callbacks) if other is callback), None)
 
 
 def goal_of_the_sweep() -> tuple[Any, Any]:
     """From a callback's ``setup``: the metric and the mode, from wherever they were given. Either may be None."""
     given = _arguments_of_tune_run()
-    owners = [given["scheduler"], getattr(given["search_alg"], "searcher", None)]
-    goals = [
-        (given["metric"], given["mode"]),
-        *((getattr(o, "_metric", None), getattr(o, "_mode", None)) for o in owners),
-    ]
+    owners = [(getattr(owner, "_metric", None), getattr(owner, "_mode", None)) for owner in _schedulers_and_searchers()]
     # A scheduler that was told no metric makes one up.
-    goals = [(None if metric == DEFAULT_METRIC else metric, mode) for metric, mode in goals]
+    goals = [
+        (None if own == DEFAULT_METRIC else own, mode) for own, mode in [(given["metric"], given["mode"]), *owners]
+    ]
     metric = next((metric for metric, _ in goals if metric), None)
     return metric, next((mode for own, mode in goals if mode and own in (metric, None)), None)
 
 
-def space_of_the_sweep() -> Any:
-    """From a callback's ``setup``: the ``param_space``. Tune has put placeholders in it for all that is not data."""
+def _schedulers_and_searchers() -> Iterator[Any]:
+    """Each is followed by the one that it wraps."""
     given = _arguments_of_tune_run()
-    resolvers = [resolver for some in given["placeholder_resolvers"].values() for resolver in some]
+    for outermost, inner in ((given["scheduler"], "_base_scheduler"), (given["search_alg"], "searcher")):
+        owner = outermost
+        while owner is not None:
+            yield owner
+            owner = getattr(owner, inner, None)
+
+
+def space_of_the_sweep() -> Any:
+    """From a callback's ``setup``: the ``param_space``."""
+    return without_placeholders(_arguments_of_tune_run()["experiments"][0].spec["config"])
+
+
+def other_spaces_of_the_sweep() -> Iterator[dict[str, Any]]:
+    """From a callback's ``setup``: those given to PBT, PB2 or Optuna's searcher, with Tune's domains as values."""
+
+    def converted(value: Any, to_domain: Callable[[Any], Any]) -> Any:
+        return {k: converted(v, to_domain) for k, v in value.items()} if isinstance(value, dict) else to_domain(value)
+
+    for owner in _schedulers_and_searchers():
+        for name, to_domain in (
+            ("_hyperparam_bounds", lambda bounds: tune.uniform(*bounds)),
+            ("_hyperparam_mutations", _from_mutation),
+            ("_space", _from_optuna),
+        ):
+            if isinstance(space := getattr(owner, name, None), dict):
+                yield converted(space, to_domain)
+
+
+def _from_mutation(mutation: Any) -> Any:
+    if isinstance(mutation, (list, tuple)):
+        return tune.choice(list(mutation))
+    return mutation if isinstance(mutation, Domain) else tune.sample_from(mutation)
+
+
+def _from_optuna(distribution: Any) -> Any:
+    """None for what is no distribution of Optuna's."""
+    if hasattr(distribution, "choices"):
+        return tune.choice(list(distribution.choices))
+    if not hasattr(distribution, "log"):
+        return None
+    low, high, step = distribution.low, distribution.high, distribution.step
+    if not isinstance(low, int):
+        return (
+            tune.quniform(low, high, step)
+            if step
+            else (tune.loguniform if distribution.log else tune.uniform)(low, high)
+        )
+    if step > 1:
+        return tune.choice(list(range(low, high + 1, step)))
+    return (tune.lograndint if distribution.log else tune.randint)(low, high + 1)
+
+
+def without_placeholders(space: Any) -> Any:
+    """During ``tune.run``: a part of the ``param_space``, in which Tune has replaced all that is not data."""
+    resolvers = [one for some in _arguments_of_tune_run()["placeholder_resolvers"].values() for one in some]
     originals = {one.get_placeholder(): one._fn if hasattr(one, "_fn") else one._value for one in resolvers}
 
     def restored(value: Any) -> Any:
@@ -147,67 +200,37 @@ def space_of_the_sweep() -> Any:
             return {key: restored(item) for key, item in value.items()}
         return type(value)(map(restored, value)) if type(value) in (list, tuple) else value
 
-    return restored(given["experiments"][0].spec["config"])
+    return restored(space)
+
+
+def skip_sample_from(is_suggested: Callable[[str], bool]) -> None:
+    """During ``tune.run``: Tune would fail on a flat key whose ``sample_from`` a searcher has replaced by a value."""
+    by_path = _arguments_of_tune_run()["placeholder_resolvers"]
+    for path, resolvers in list(by_path.items()):
+        if hasattr(resolvers[0], "_fn") and is_suggested("/".join(map(str, path))):
+            by_path[(None, *path)] = by_path.pop(path)  # No config has that path, but `without_placeholders` finds it.
+
+
+def lift_default_number_of_samples() -> None:
+    """From a searcher's ``suggest``: let the searcher end the sweep, unless the user has set ``num_samples``."""
+    generator = _caller(SearchGenerator)
+    if generator and generator._total_samples == 1:
+        generator._total_samples = sys.maxsize
+
+
+def ended_trials(trial_ids: Collection[str]) -> list[str]:
+    """From a searcher's ``suggest``: those of these trials that Tune will not run any further."""
+    controller = _caller(TuneController)
+    live = {trial.trial_id for trial in controller.get_trials() if not trial.is_finished()} if controller else trial_ids
+    return [trial_id for trial_id in trial_ids if trial_id not in live]
+
+
+def _caller(kind: type) -> Any:
+    """The nearest object of this class whose method has led to this call, or None."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return next((owner for owner in owners if isinstance(owner, kind)), None)
 
 
 def _arguments_of_tune_run() -> dict[str, Any]:
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals.get("__name__") == "ray.tune.tune")
     return next(dict(frame.f_locals) for frame in frames if frame.f_code.co_name == "run")
-
-
-def _callback_list() -> CallbackList | None:
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "setup")
-    return next((owner for owner in owners if isinstance(owner, CallbackList)), None)
-
-
-def described_space(config: Any) -> dict[str, Any]:
-    """What is searched, by flat key. ``docs/formats.md`` lists the kinds."""
-    return dict(Simplifier().plain(dict(_searched(config, ""))))
-
-
-def inexact_keys(value: Any, key: str = "") -> Iterator[str]:
-    """The flat keys whose values the logs cannot give back as they were."""
-    if isinstance(value, dict) and list(value) != ["grid_search"] and all(type(name) is str for name in value):
-        for name, item in value.items():
-            yield from inexact_keys(item, f"{key}/{name}" if key else name)
-    elif not _is_plain(value):
-        yield key
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(type(name) is str and _is_plain(item) for name, item in value.items())
-    if isinstance(value, (list, sample.Categorical)):
-        return all(map(_is_plain, value if isinstance(value, list) else value.categories))
-    return value is None or isinstance(value, (str, int, float, sample.Domain))
-
-
-def _searched(value: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    if isinstance(value, dict) and list(value) == ["grid_search"]:
-        yield key, _one_of("grid", value["grid_search"])
-    elif isinstance(value, sample.Categorical):
-        yield key, _one_of("choice", value.categories)
-    elif isinstance(value, sample.Domain):
-        yield key, _range(value)
-    elif isinstance(value, (dict, list, tuple)):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _searched(item, f"{key}/{name}" if key else str(name))
-
-
-def _one_of(kind: str, values: Any) -> dict[str, Any]:
-    is_nested = any(_searched(list(values), "values"))
-    return {"kind": "other"} if is_nested else {"kind": kind, "values": list(values)}
-
-
-def _range(domain: Any) -> dict[str, Any]:
-    sampler: Any = domain.get_sampler()
-    fields = {}
-    if isinstance(sampler, sample.Quantized):
-        sampler, fields = sampler.sampler, {"q": sampler.q}
-    is_log = isinstance(sampler, sample.LogUniform)
-    if not (hasattr(domain, "lower") and (is_log or isinstance(sampler, sample.Uniform))):
-        return {"kind": "other"}
-    bounds = {"low": domain.lower, "high": domain.upper}
-    if isinstance(domain, sample.Integer):
-        return {"kind": "randint", **bounds, **fields, **({"log": True} if is_log else {})}
-    return {"kind": "loguniform" if is_log else "uniform", **bounds, **fields}

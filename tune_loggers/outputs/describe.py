@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import posixpath
 import shlex
 import zlib
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from tune_loggers.analysis.names import is_bookkeeping, prominence, short_names, status_counts
-from tune_loggers.analysis.ranking import Ranking
+from tune_loggers.analysis.ranking import Ranking, second_against_first
 from tune_loggers.analysis.scores import TrialScore
 from tune_loggers.analysis.seeds import identity, varying_keys
 from tune_loggers.analysis.text import listed
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.core.columns import STEP, everything, has_column, numeric_metrics, values_of
 from tune_loggers.core.problems import log
+from tune_loggers.core.secrets import MASK
 from tune_loggers.formats.record import ENDED, HOLDS_A_CREDENTIAL, RESTARTED
 from tune_loggers.reading.checkpoints import Candidates, existing, saved_checkpoints
 from tune_loggers.reading.experiment import last_failure
@@ -61,17 +63,65 @@ def latest_diff(info: TrialInfo) -> bytes:
     return diff
 
 
-def commands_to_repeat(info: TrialInfo) -> list[str]:
-    """Shell commands that restore the code and run the whole script again. A masked credential must be put back."""
-    origin = _latest_origin(info)
-    if not origin.get("command"):
-        return []
-    git = shlex.join(["git", "-C", str(origin.get("repository"))])
-    lines = [f"{git} checkout {shlex.quote(origin['commit'])}"] if origin.get("commit") else []
-    if "diff_id" in origin:
-        lines.append(f"{shlex.join(['tune-loggers', 'show', str(info.folder), '--diff'])} | {git} apply")
-    lines += [shlex.join(["cd", origin["directory"]])] if origin.get("directory") else []
-    return [*lines, shlex.join(origin["command"])]
+def how_to_repeat(info: TrialInfo) -> tuple[list[str], list[str]]:
+    """Lines for a shell that run the whole script again on the code that it had, and what those cannot restore."""
+    origin = _whole_origin(info, recorded := _latest_origin(info))
+    if not (origin["command"] and origin["directory"]):
+        return [], []
+    python, *arguments = origin["command"]
+    python = posixpath.join(origin["directory"], python) if "/" in python else python
+    top, torchrun = origin["commit"] and recorded.get("repository"), recorded.get("torchrun")
+
+    def in_work_tree(path: str) -> str:
+        is_inside = top and f"{posixpath.normpath(path)}/".startswith(f"{top}/")
+        return (
+            '"$work"' + _quoted("/" + posixpath.relpath(path, top)).removesuffix("/.") if is_inside else _quoted(path)
+        )
+
+    directory, words = in_work_tree(origin["directory"]), list(map(_quoted, arguments))
+    if (script := recorded.get("script")) and script["argument"] in arguments:
+        words[arguments.index(script["argument"])] = in_work_tree(script["path"])
+    if torchrun:  # That starts each process as `python -u`, and takes `-m` itself.
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={torchrun['processes']}"]
+        words = launcher + words[words[0] == "-u" :]
+    # A package that is installed as editable would otherwise still be imported from the user's own work tree.
+    imports = ":".join(map(in_work_tree, recorded.get("import_paths", ())))
+    steps = [
+        f"cd {directory}",
+        " ".join([*[f'PYTHONPATH={imports}${{PYTHONPATH:+":$PYTHONPATH"}}'] * bool(imports), _quoted(python), *words]),
+    ]
+    if top:
+        restore = [
+            "work=$(mktemp -d)",
+            f'git -C {_quoted(top)} worktree add --detach "$work" {_quoted(origin["commit"])}',
+        ]
+        if origin["diff"]:
+            restore.append(f'tune-loggers show {_quoted(str(info.folder))} --diff | git -C "$work" apply')
+        steps = [*restore, *[f"mkdir -p {directory}"] * directory.startswith('"$work"/'), *steps]
+    return [*(f"{step} &&" for step in steps[:-1]), steps[-1]], _not_restored(origin, recorded)
+
+
+def _not_restored(origin: dict[str, Any], recorded: dict[str, Any]) -> list[str]:
+    lacks = [f"{name}, because {reason}" for name, reason in (origin["left_out"] or {}).items()]
+    if not origin["commit"]:
+        lacks.append("the code, since no commit is known: it runs as it is now")
+    elif origin["diff"] is None:
+        lacks.append("the changes since the commit, since their diff is not known")
+    if recorded.get("has_submodules"):
+        lacks.append("the submodules: run 'git submodule update --init' in the new work tree")
+    if MASK in str(origin["command"]):
+        lacks.append(f"the credentials, which are {MASK} in the command")
+    if (nodes := (recorded.get("torchrun") or {}).get("nodes", 1)) > 1:
+        lacks.append(f"the other machines: torchrun had {nodes}")
+    return [*lacks, "installed packages, environment variables, and data that git does not track"]
+
+
+def _quoted(word: str) -> str:
+    """For a shell, on one line. A control character, such as a line break, is spelled out as in ``$'a\\x0ab'``."""
+    if word.isprintable():
+        return shlex.quote(word)
+    spelled = (c if c.isprintable() and c not in "'\\" else "".join(f"\\x{b:02x}" for b in c.encode()) for c in word)
+    return f"$'{''.join(spelled)}'"
 
 
 def _only_or_best(ranking: Ranking) -> TrialInfo | None:
@@ -160,9 +210,15 @@ def differences_frame(a: Ranking, b: Ranking) -> pd.DataFrame:
     differences = [row for row in rows if identity(row[1]) != identity(row[2])]
     frame = pd.DataFrame(differences, columns=["key", "a", "b"], dtype=object)
     is_compared = "result/status" in first and "result/status" in second
-    frame.attrs["caveats"] = (
-        [] if is_compared else ["A sweep has no winner, so its result was not compared; give --metric and --mode."]
+    no_winner = "A sweep has no winner, so its result was not compared; give --metric and --mode."
+    has_winners = (
+        all(own.get("result/best") is not None for own in (first, second)) and a.board.winner and b.board.winner
     )
+    verdict, is_clear = second_against_first(a, b) if has_winners else (None, False)
+    caveats = [] if is_compared else [no_winner]
+    for side, ranking in (("first", a), ("second", b)) if has_winners else ():
+        caveats += [f"In the {side}: {caveat.text}" for caveat in ranking.caveats_of_the_trials]
+    frame.attrs.update(verdict=verdict, clear=is_clear, caveats=caveats)
     return frame
 
 

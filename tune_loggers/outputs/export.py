@@ -49,7 +49,7 @@ def export(ranking: Ranking, target: Output, selection: Selection, wall_time: bo
         reader.require_results()
         selection.check(reader.files.column_names)
         # A recorded metric that no trial has logged yet must not stop the export.
-        has_values = reader.is_metric_given or any(score.last is not None for score in reader.scores.values())
+        has_values = reader.given_metrics or any(score.last is not None for score in reader.scores.values())
         has_chart = is_workbook and has_values
         is_ranked = has_chart and bool(ranking.criterion.mode)
         if ranking.combining.over:  # The results themselves are averaged only on request.

@@ -16,7 +16,8 @@ import pyarrow as pa
 from tune_loggers.analysis.lineage import joined, lineage_of
 from tune_loggers.analysis.names import metric_suggestion, prominence
 from tune_loggers.analysis.ranking import Ranking
-from tune_loggers.analysis.suggest import param_space_source, suggest
+from tune_loggers.analysis.space import param_space_source
+from tune_loggers.analysis.suggest import suggest
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.core.columns import (
     MIXED,

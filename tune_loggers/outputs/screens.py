@@ -15,6 +15,7 @@ from tune_loggers.analysis.lineage import lineage_of, schedule
 from tune_loggers.analysis.names import domain_text, label, short_names
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import varying_keys
+from tune_loggers.analysis.space import MAX_SETTINGS_SHOWN, overlap, varying_leaves
 from tune_loggers.analysis.text import counted, escape_controls, figure, listed
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL, is_config
 from tune_loggers.outputs.terminal import Column, cell, flag_columns, natural_width, paragraphs, table_lines
@@ -119,7 +120,10 @@ def _leaderboard_layouts(ranking: Ranking, rows: Sequence[Candidate], columns: l
     if ranking.grouping:  # A group's name already has its config.
         spreads = [f"{name}/{part}" for name in others for part in ("std", "ci_low", "ci_high")]
         spare = [[*checkpoint, "best_step/mean", *spreads], [f"{_ranked_by(ranking)}/std"]]
-        spare, short, folding = [*spare, [f"{name}/mean" for name in others]], [], []
+        further = ranking.board.further.values()
+        intervals = [f"{name}/{part}" for name in further for part in ("ci_low", "ci_high")]
+        spare = [*spare, [f"{name}/mean" for name in others], intervals, [f"{name}/std" for name in further]]
+        short, folding = [], []
     else:
         spare = [["best_step"], checkpoint, others]
     for titles in [[], *spare]:
@@ -216,7 +220,9 @@ def sweeps_lines(frame: pd.DataFrame, width: int) -> list[str]:
     return frame_lines(shown, width)
 
 
-def description_lines(commands: Sequence[str], trial: dict[str, Any], width: int) -> list[str]:
+def description_lines(
+    commands: Sequence[str], not_restored: Sequence[str], others: Sequence[TrialInfo], trial: dict[str, Any], width: int
+) -> list[str]:
     """Paths, commands and tracebacks are never folded, so that they can be copied."""
 
     def section(title: str, lines: Sequence[str]) -> list[str]:
@@ -229,14 +235,13 @@ def description_lines(commands: Sequence[str], trial: dict[str, Any], width: int
     heading = f"{trial['trial']}: {trial['status']}, {counted(trial['results'] or 0, 'result')}"
     heading += f" up to step {figure(trial['step'])}." if trial["results"] else "."
     heading += f" Its {goal} {trial['metric']} is {figure(trial['best'])}." if trial["best"] is not None else ""
-    config = [f"{key.removeprefix(CONFIG_PREFIX)}: {value}" for key, value in flat_config(trial["config"]).items()]
     restarts = [
         ", ".join(pairs({name: value for name, value in one.items() if name != "time"})) for one in trial["restarts"]
     ]
     return [
         *paragraphs([heading], width),
         *section("Error", (trial["error"] or "").splitlines()),
-        *section("Config", config),
+        *section("Config", _config_lines(trial, others)),
         *section("Search space", [f"{key}: {domain_text(one)}" for key, one in (trial["search_space"] or {}).items()]),
         *section("Restarts", restarts),
         *section(
@@ -248,8 +253,18 @@ def description_lines(commands: Sequence[str], trial: dict[str, Any], width: int
             for line in section("Origin before a restore", _origin_lines(one, width))
         ),
         *section("Origin", _origin_lines(origin, width) or ["Not recorded."]),
+        *section("What running it again cannot restore", not_restored),
         *section("To run it again", commands),
     ]
+
+
+def _config_lines(trial: dict[str, Any], others: Sequence[TrialInfo]) -> list[str]:
+    """Of a large config, such as RLlib's, only what was searched or differs between the trials."""
+    config = {key.removeprefix(CONFIG_PREFIX): value for key, value in flat_config(trial["config"]).items()}
+    searched = [*(trial["search_space"] or ()), *varying_leaves([one.nested_config for one in others if one.results])]
+    shown = [key for key in config if len(config) <= MAX_SETTINGS_SHOWN or any(overlap(key, one) for one in searched)]
+    rest = [f"{counted(len(config) - len(shown), 'setting')} were not searched; --json has them all."]
+    return [f"{key}: {config[key]}" for key in shown] + rest * (len(shown) < len(config))
 
 
 def _origin_lines(origin: dict[str, Any], width: int) -> list[str]:
@@ -272,9 +287,10 @@ def differences_lines(frame: pd.DataFrame, width: int) -> list[str]:
 
     columns = [Column(side, list(map(text, frame["key"], frame[side]))) for side in "ab"]
     caveats = paragraphs(frame.attrs["caveats"], width)
+    verdict = paragraphs([frame.attrs["verdict"]], width)
     if frame.empty:
         return [*caveats, "Nothing else differs." if caveats else "Nothing differs."]
-    return [*table_lines([Column("key", list(frame["key"])), *columns], width), *caveats]
+    return [*verdict, *table_lines([Column("key", list(frame["key"])), *columns], width), *caveats]
 
 
 def paper_table_lines(frame: pd.DataFrame, width: int) -> list[str]:

@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from tune_loggers.analysis.names import label
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import SWEEP, Keys, as_keys
 from tune_loggers.analysis.table import Cell, Table
@@ -42,13 +43,11 @@ _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
 
 
 def paper_table(
-    ranking: Ranking, rows: Keys, columns: Keys, aggregate: bool, output: StrPath | None, force: bool
+    ranking: Ranking, rows: Keys, columns: Keys, best_of: Keys, aggregate: bool, output: StrPath | None, force: bool
 ) -> pd.DataFrame:
     target = None if output is None else OutputFile(output, _ENDINGS, force)
-    ranking = (
-        ranking.with_goal().regrouped(by=SWEEP) if SWEEP in as_keys(rows) + as_keys(columns) else ranking.with_goal()
-    )
-    table = Table(ranking, rows, columns, aggregate)
+    ranking = ranking.regrouped(by=SWEEP) if SWEEP in as_keys(rows) + as_keys(columns) else ranking
+    table = Table(ranking, rows, columns, best_of, aggregate)
     cells = table_of(_record(cell).items() for row in table.cells for cell in row)
     if target and target.ending == ".csv":
         Output(output, None, False, force).write(cells.schema, [cells], "cells")
@@ -56,7 +55,7 @@ def paper_table(
         with target.writing() as temporary:
             if target.ending == ".xlsx":
                 records = [_record(cell) for row in table.cells for cell in row]
-                numbers = [list(records[0]), *(list(one.values()) for one in records)]
+                numbers = [cells.schema.names, *(list(map(one.get, cells.schema.names)) for one in records)]
                 notes = [["notes"], *([escape_controls(text)] for text in (table.caption, *table.caveats))]
                 write_rows(temporary, {"table": grid(table, escape_controls, Bold), "cells": numbers, "notes": notes})
             else:
@@ -64,20 +63,21 @@ def paper_table(
                     file.write(_latex(table) if target.ending == ".tex" else _markdown(table))
     # A star stands for bold, which plain text lacks.
     attrs = {"caption": table.caption, "caveats": table.caveats, "grid": grid(table, str, lambda text: f"*{text}")}
-    return frame_of(cells, **ranking.goal, **attrs).astype(dict.fromkeys(["mean", "std", "ci_low", "ci_high"], float))
+    return frame_of(cells, **table.goal, **attrs).astype(dict.fromkeys(["mean", "std", "ci_low", "ci_high"], float))
 
 
 def _record(cell: Cell) -> dict[str, Any]:
     figures = {name: None if math.isnan(value) else value for name, value in cell.figures.items()}
     lost = {name: figures.pop(name) for name in ("failed", "diverged")}
-    return cell.keys | figures | {"bold": cell.is_bold} | lost
+    return cell.keys | cell.setting | figures | {"bold": cell.is_bold} | lost
 
 
 def grid(table: Table, escaped: Callable[[str], str], bold: Callable[[str], str]) -> list[list[str]]:
     """The header and the rows, as text for one format."""
 
     def text(cell: Cell) -> str:
-        shown = escaped((cell.text or _DASH) + (f" ({cell.lost})" if cell.lost else ""))
+        remarks = "; ".join(filter(None, [label(cell.setting, list(cell.setting)), cell.lost]))
+        shown = escaped((cell.text or _DASH) + (f" ({remarks})" if remarks else ""))
         return bold(shown) if cell.is_bold else shown
 
     rows = [[escaped(name), *map(text, cells)] for name, cells in zip(table.row_labels, table.cells, strict=True)]

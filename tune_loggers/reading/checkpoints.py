@@ -19,7 +19,10 @@ from tune_loggers.reading.trial import Trial
 from tune_loggers.storage.location import is_uri, locate, printable
 
 #: A function's result names the checkpoint that came with it. A class's does not.
-CHECKPOINT_COLUMN = "checkpoint_dir_name"
+_OWN_COLUMN = "checkpoint_dir_name"
+#: Ray Train's ``TuneReportCallback`` adds the whole path of a checkpoint, which Tune itself knows nothing of.
+_TRAINS_COLUMN = "checkpoint_path"
+CHECKPOINT_COLUMNS = (_OWN_COLUMN, _TRAINS_COLUMN)
 
 _RAYS_NAME = re.compile(r"checkpoint_\d+")
 _LISTINGS_AT_ONCE = 16
@@ -61,10 +64,26 @@ def resolved(trial: Trial, path: str) -> StoredPath:
 
 def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
     """Each checkpoint that the trial saved, after how many of its rows, in order."""
+
+    def named_in(column: str) -> list[tuple[int, str]]:
+        cells = values_of(trial.table[column]) if has_column(trial.table, column) else ()
+        return [(rows, path) for rows, path in enumerate(cells, 1) if path and isinstance(path, str)]
+
     marks = [(row, entry.get("path")) for row, entry in trial.marks if entry["entry"] == CHECKPOINT]
-    if not marks and has_column(trial.table, CHECKPOINT_COLUMN):
-        marks = list(enumerate(values_of(trial.table[CHECKPOINT_COLUMN]), 1))
-    return [(rows, resolved(trial, path)) for rows, path in marks if path and isinstance(path, str)]
+    # Tune tells no callback of a checkpoint that is saved just as a stopper ends the whole sweep.
+    marks += [(rows, path) for rows, path in named_in(_OWN_COLUMN) if not marks or rows > marks[-1][0]]
+    found = [(rows, resolved(trial, path)) for rows, path in marks if path and isinstance(path, str)]
+    return found or [(rows, _in_storage(trial, path)) for rows, path in named_in(_TRAINS_COLUMN)]
+
+
+def _in_storage(trial: Trial, path: str) -> StoredPath:
+    """Ray gives a path in a bucket without its scheme."""
+    filesystem = trial.run.filesystem
+    return (
+        StoredPath(path, filesystem, trial.run.secrets.enabled)
+        if filesystem and not is_uri(path)
+        else resolved(trial, path)
+    )
 
 
 def saved_checkpoints(trial: Trial) -> list[tuple[int, Checkpoint]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -29,6 +29,9 @@ from tune_loggers.reading.stored_path import StoredPath
 
 #: A trial that Tune has made and not yet started. It has no directory, so only Ray's state can say this.
 PENDING = "pending"
+
+#: `ConfirmSearch` writes this beside Tune's own state. ``docs/formats.md`` has its fields.
+CONFIRMATION_FILE = "confirmation.json"
 
 _STATUSES = {"PENDING": PENDING, "RUNNING": RUNNING, "PAUSED": PAUSED, "TERMINATED": FINISHED, "ERROR": FAILED}
 
@@ -57,6 +60,8 @@ class Experiment:
         self.trials: dict[str, RayTrial] = {}
         #: The metric that Tune was told. The state does not have the mode.
         self.metric: str | None = None
+        #: What `ConfirmSearch` has recorded, if it ran this sweep.
+        self.confirmation: dict[str, Any] | None = None
         #: Periods between a killed driver's last state and a restore. Tune has forgotten the trials that began then.
         self._restored: list[tuple[float, float]] = []
         self._stamps: dict[str, tuple[int, float]] = {}
@@ -66,7 +71,10 @@ class Experiment:
 
     def refresh(self) -> None:
         """Read the files that have changed."""
-        names = sorted(n for n in self.folder.names() if n.startswith(STATE_PREFIX) and n.endswith(".json"))
+        present = self.folder.names()
+        if CONFIRMATION_FILE in present:
+            self._read_confirmation()
+        names = sorted(name for name in present if name.startswith(STATE_PREFIX) and name.endswith(".json"))
         try:
             stamps = {name: (self.folder.size(name), self.folder.modified(name)) for name in names}
         except OSError:  # One has been deleted since the listing. The next refresh sees the others.
@@ -87,6 +95,17 @@ class Experiment:
         self._stamps, self.trials, self._restored = stamps, {}, []
         for name in filter(self._states.__contains__, names):
             self._follow_with(*self._states[name])
+
+    def _read_confirmation(self) -> None:
+        try:
+            record = json.loads(self.folder.read(CONFIRMATION_FILE))
+            self.confirmation = {
+                name: record[name] for name in ("search", "level", "finalists", "seed_column", "seeds")
+            }
+        except (ValueError, LookupError, TypeError):
+            log.warning(
+                "%s cannot be read, so these trials count as an ordinary sweep.", self.folder / CONFIRMATION_FILE
+            )
 
     def _follow_with(self, later: dict[str, RayTrial], may_be_restore: bool) -> None:
         """Take in the state of a later driver, which has either restored the sweep or begun another in its place."""
@@ -136,6 +155,15 @@ def _trial_states(experiment: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def _is_pickle(value: Any) -> bool:
     return isinstance(value, dict) and value.get("_type") == "CLOUDPICKLE_FALLBACK"
+
+
+def with_names_of_objects(config: Any, logged: Mapping[str, Any], key: str = CONFIG) -> Any:
+    """Ray's state has a class or another object as a pickle. The ``logged`` flat config has its name."""
+    if _is_pickle(config):
+        return logged.get(key)
+    if not isinstance(config, dict):
+        return config
+    return {name: with_names_of_objects(value, logged, f"{key}/{name}") for name, value in config.items()}
 
 
 def flat_config(config: Any) -> dict[str, Any]:

@@ -35,7 +35,14 @@ from tune_loggers.formats.record import (
     Record,
 )
 from tune_loggers.reading.configs import params_of
-from tune_loggers.reading.experiment import PENDING, Experiment, RayTrial, flat_config, last_error
+from tune_loggers.reading.experiment import (
+    PENDING,
+    Experiment,
+    RayTrial,
+    flat_config,
+    last_error,
+    with_names_of_objects,
+)
 from tune_loggers.reading.runs import ERROR_FILE, StoredRun
 from tune_loggers.reading.search import find_runs
 from tune_loggers.reading.stored_path import StoredPath
@@ -94,6 +101,8 @@ class TrialInfo:
     is_dead: bool = False
     #: See `RayTrial.tuner`.
     tuner: int | None = None
+    #: See `Experiment.confirmation`.
+    confirmation: dict[str, Any] | None = None
 
     @property
     def nested_config(self) -> dict[str, Any]:
@@ -169,11 +178,13 @@ class Statuses:
         info.given_config = opened.get(CONFIG) or (rays and owner.secrets.masked_config(rays.config))
         if trial:
             _add_progress(info, trial)
+            if CONFIG not in opened:
+                info.given_config = with_names_of_objects(info.given_config, info.first_config)
             self._tables[run.name] = trial.table
         else:
             info.given_config = opened.get(CONFIG) or params_of(run) or info.given_config
             info.first_config = info.config = flat_config(info.given_config)
-        info.error = _error(owner, status)
+        info.error, info.confirmation = _error(owner, status), experiment.confirmation
         info.missing_results = _missing_results(run, rays if owner is run else None, trial, status)
         info.record, info.tuner, info.is_dead = owner.record, rays.tuner if rays else None, is_alive is False
         info.started = first_opened.get("time") or (rays and rays.started) or info.started
@@ -208,6 +219,7 @@ class Statuses:
         info.missing_results, info.given_config = rays.iteration * (rays.status == FINISHED), config
         info.first_config = info.config = flat_config(config)
         info.error = _one_line(last_error(folder), secrets) if rays.status == FAILED else None
+        info.confirmation = self._experiments[sweep_path].confirmation
         return info
 
     def experiment(self, run: StoredRun) -> Experiment:
@@ -353,13 +365,14 @@ def goal_in(record: Record) -> Goal | None:
 
 
 def search_space_in(record: Record) -> dict[str, dict[str, Any]] | None:
-    space = _last_with("search_space", record).get("search_space")
-    return space if isinstance(space, dict) else None
+    """A restore without ``param_space`` records none of it again, so the entries add up."""
+    spaces = [space for entry in record.of_kind(DESCRIBED) if isinstance(space := entry.get("search_space"), dict)]
+    return {key: domain for space in spaces for key, domain in space.items()} if spaces else None
 
 
 def inexact_keys_in(record: Record) -> list[str]:
     """The flat keys of the search space whose values JSON cannot hold, such as classes and tuples."""
-    return list(map(str, _last_with("search_space", record).get("inexact_keys", ())))
+    return list(dict.fromkeys(str(key) for entry in record.of_kind(DESCRIBED) for key in entry.get("inexact_keys", ())))
 
 
 def _last_with(field: str, record: Record) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tune_loggers.analysis.names import domain_text
 from tune_loggers.analysis.ranking import Ranking
-from tune_loggers.analysis.suggest import param_space_source
+from tune_loggers.analysis.space import param_space_source
 from tune_loggers.analysis.text import counted, listed
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.core.options import Globs
