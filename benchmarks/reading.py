@@ -85,24 +85,22 @@ def hundred_metrics():
 
 
 def scan(root):
-    return pl.scan_ndjson(sorted(root.glob("*/result.json")))
+    """Polars is given the CSV, which it reads faster than the JSON."""
+    return pl.scan_csv(sorted(root.glob("*/progress.csv")))
 
 
 def flat(frame):
-    groups = [name for name in frame.columns if name.startswith("group")]
-    columns = {f"{group}/{column.name}": column for group in groups for column in frame[group].struct.unnest()}
-    return pd.DataFrame({name: column.to_numpy() for name, column in columns.items()})
+    return pd.DataFrame({name: frame[name].to_numpy() for name in frame.columns if name.startswith("group")})
 
 
 def one_metric(root):
-    group, key = METRIC.split("/")
     for trials, state in ((scaled(100), "killed"), (scaled(100), "closed"), (scaled(1000), "closed")):
         path = linked_sweep(Path(tempfile.mkdtemp(dir=root)), trials, hundred_metrics(), is_killed=state == "killed")
         compare_readers(
             f"read_results, one metric of {trials:,} {state} trials",
             "Polars",
             lambda path=path: read_results(path, include=METRIC),
-            lambda path=path: scan(path).select(pl.col(group).struct.field(key).alias(METRIC)).collect(),
+            lambda path=path: scan(path).select(METRIC).collect(),
             lambda frame: pd.DataFrame({METRIC: frame[METRIC].to_numpy()}),
             rounds=3 if trials <= 100 else 1,
         )

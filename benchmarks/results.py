@@ -10,7 +10,7 @@ from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCall
 
 from benchmarks import workloads
 from benchmarks.measure import Stopwatch, bytes_on_disk, compare, duration, report, require_same, scalars, scaled
-from tune_loggers import logger_callbacks
+from tune_loggers import LOGGERS, JsonLogger, UnifiedLogger, logger_callbacks
 
 
 class Trial(SimpleNamespace):
@@ -99,7 +99,33 @@ def measure(name, results, with_floor=False):
     print(notes + (f"; floor: {duration(medians['floor'][0])}" if with_floor else ""))
 
 
+def torch_scalars():
+    """Beside the same values as floats, and beside the user's own ``item()``."""
+    import torch
+
+    floats = [{f"m{key}": at + key / 4 for key in range(100)} for at in range(scaled(600))]
+    tensors = [{key: torch.tensor(value) for key, value in result.items()} for result in floats]
+
+    def contender(results, prepare=dict):
+        def log(directory):
+            with Stopwatch() as watch, UnifiedLogger({}, directory, loggers=[*LOGGERS, JsonLogger]) as logger:
+                for result in results:
+                    logger.on_result(prepare(result))
+            return watch.seconds / len(results)
+
+        return log
+
+    def check(directories):
+        require_same(*((directories[name] / "result.json").read_bytes() for name in ("ours", "floats")), "results")
+
+    own_items = contender(tensors, lambda result: {key: value.item() for key, value in result.items()})
+    medians = compare({"ours": contender(tensors), "floats": contender(floats), "item()": own_items}, check, rounds=9)
+    for peer in ("floats", "item()"):
+        report("100 torch scalars on the CPU", peer, medians[peer], medians["ours"])
+
+
 def run():
+    torch_scalars()
     measure("100 nested floats", workloads.nested_floats(100, scaled(600)), with_floor=True)
     measure("stored PPO results", workloads.in_rotation(workloads.stored_ppo(), scaled(500)), with_floor=True)
     measure("10 floats", workloads.nested_floats(10, scaled(3000)))

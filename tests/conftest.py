@@ -40,7 +40,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-LONGEST = {"test_docs", "test_examples", "test_distributed"}
+LONGEST = {"test_docs", "test_examples", "test_distributed", "test_default_rates", "test_driver_restarts"}
 
 
 @pytest.fixture(scope="session", autouse=True)

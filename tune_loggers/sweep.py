@@ -182,7 +182,8 @@ class Sweep:
 
         The columns are ``trial``, ``sweep``, ``status``, ``error``, ``results`` (their count), ``step`` (the last),
         ``updated`` (the time of the last result, in UTC), ``checkpoint`` (the latest that still exists), ``tags``
-        (a list), the latest ``config/...``, ``stopped_early``, and ``missing_results`` (how many the files lack).
+        (a list), the latest ``config/...``, ``stopped_early``, ``missing_results`` (how many the files lack), and
+        the ``rank`` in a distributed job.
         A metric adds its ``last`` value and whether it has ``diverged``, and a mode adds the ``best`` value.
         """
         from tune_loggers.outputs.frames import trials_frame

@@ -7,6 +7,8 @@ import pytest
 from support.answers import command, grid, trial
 
 from tune_loggers import Sweep, compare_trials, tf2_logger_creator_factory
+from tune_loggers.analysis.reruns import Rounds
+from tune_loggers.analysis.scores import Criterion, Curve
 
 pytestmark = pytest.mark.any_version
 
@@ -154,3 +156,26 @@ def test_diff_says_whether_the_second_is_better(second, start, tmp_path):
     assert answer["verdict"].startswith(start)
     assert answer["clear"] == start.startswith("The second")
     assert command("diff", *sweeps, "--metric", "loss", "--mode", "min").stdout.startswith(start[:25])
+
+
+def test_rounds_run_each_seed_on_each_task_and_end_by_themselves():
+    rounds, random = Rounds(Criterion("loss", "min"), [["a", "b"]] * 2, 10), np.random.default_rng(0)
+    while due := rounds.due():
+        for rerun in due:
+            loss = (1 + rerun.finalist + random.normal(0, 0.1)) * {"a": 1, "b": 100}[rerun.task]
+            rounds.results[rerun] = Curve(np.ones(1), np.array([loss]), np.zeros(1, np.int32))
+    assert rounds.dropped == {1}
+    assert len(rounds.results) in (12, 16)
+
+
+def test_the_upper_bound_of_qrandint_is_a_value_and_a_drawn_seed_stays_drawn(tmp_path):
+    random, space = np.random.default_rng(0), {"batch": {"kind": "randint", "low": 16, "high": 256, "q": 16}}
+    for at in range(48):
+        batch = 16 * (1 + at % 16)
+        config = {"batch": batch, "seed": 1000 + 7 * at}
+        run = trial(tmp_path / str(at), [abs(batch - 64) + random.normal()], config, done=False)
+        run.record("described", search_space=space)
+        run.close()
+    advice = Sweep(tmp_path, "loss", "min").suggest()
+    assert (advice["action"][0], advice["high"][0] % 16) == ("narrow", 0)
+    assert "'seed': tune.randint(1000, 1330)" in advice.attrs["param_space"]

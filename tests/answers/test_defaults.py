@@ -235,3 +235,28 @@ def test_keras_is_ranked_by_its_validation_runs(tmp_path):
             with SummaryWriter(tmp_path / run / part) as writer:
                 writer.add_scalar("epoch_loss", loss, 1)
     assert Sweep(tmp_path, "epoch_loss", "min").leaderboard()["trial"].tolist() == ["b/validation", "a/validation"]
+
+
+def test_the_ranks_of_a_job_are_one_trial(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    for lr, port in [(1, "1"), (2, "2")]:
+        for rank in range(3):
+            monkeypatch.setenv("MASTER_PORT", port)
+            monkeypatch.setenv("RANK", str(rank))
+            loss = None if (lr, rank) == (2, 0) else lr - rank / 10
+            trial(tmp_path / f"{lr}_{rank}", [loss], {"lr": lr, "seed": rank, "local_rank": rank})
+    sweep = Sweep(tmp_path, "loss", "min")
+    assert (list(sweep.leaderboard()["best"]), sweep.clear) == ([1, 1.9], False)
+    assert list(sweep.where("rank=2").leaderboard()["best"]) == [0.8, 1.8]
+    assert list(sweep.trials()["rank"]) == [0, 1, 2] * 2
+
+
+def test_a_loop_that_ends_has_finished_and_its_checkpoint_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with tf2_logger_creator_factory("run", "logs", metric="loss", mode="min")({}) as logger:
+        for epoch, loss in enumerate([3, 1, 2]):
+            logger.on_result({"loss": loss})
+            (tmp_path / f"{epoch}.pt").touch()
+            logger.log_checkpoint(f"{epoch}.pt")
+    sweep = Sweep("logs")
+    assert (list(sweep.trials()["status"]), sweep.checkpoint) == (["finished"], str(tmp_path / "1.pt"))

@@ -160,6 +160,7 @@ def stored(logs):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_the_origin(repository, tmp_path):
     changes = {"model.py": b"width = 777  # changed\n", "notes.txt": b"caf\xe9 cr\xe8me\r\n"}
     for name, data in (changes | {"untracked.txt": b"hidden-1"}).items():
@@ -211,6 +212,7 @@ with creator({"rank": os.environ.get("RANK")}) as logger:
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 @pytest.mark.parametrize(
     "launch",
     [
@@ -250,11 +252,13 @@ def test_the_commands_to_run_it_again_work_and_leave_the_users_tree_alone(launch
         1 + ("torch" in launch)
     )
     assert rows[0]["start"].endswith("/empty")
+    assert list(summarize_results(tmp_path / "again")["best"]) == [1]  # Two ranks are one trial.
     assert not rows[0]["start"].startswith(str(code))
     assert {name: (code / name).read_text() for name in later} == later
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_what_running_it_again_cannot_restore_is_named(repository, tmp_path):
     inner = Repository(tmp_path / "inner")
     repository.git("-c", "protocol.file.allow=always", "submodule", "add", str(inner.path), "vendor")
@@ -269,6 +273,7 @@ def test_what_running_it_again_cannot_restore_is_named(repository, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_long_diff_is_cut_and_still_applies(repository, tmp_path):
     repository.commit({"big.txt": b"0\n"})
     (repository.path / "big.txt").write_text("a long line\n" * 100_000)
@@ -280,6 +285,7 @@ def test_a_long_diff_is_cut_and_still_applies(repository, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_changed_file_with_a_credential_is_left_out_and_named(repository, tmp_path):
     repository.commit({"settings.py": b"\n"})
     (repository.path / "settings.py").write_text('API_KEY = "c0ffee-9f8e7d6c5b4a3f2e1d0c"\n')
@@ -292,6 +298,7 @@ def test_a_changed_file_with_a_credential_is_left_out_and_named(repository, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 @pytest.mark.parametrize("clean_filter", ["cat", "sleep 3; cat"])
 def test_the_repository_is_never_written_to(clean_filter, repository, tmp_path):
     repository.commit({".gitattributes": b"model.py filter=slow\n", "HEAD": b"a file of that name\n"})
@@ -309,6 +316,7 @@ def test_the_repository_is_never_written_to(clean_filter, repository, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
@@ -339,6 +347,7 @@ def test_trouble_with_git_costs_only_its_fields(script, reason, repository, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_slow_git_is_recorded_when_it_has_answered(repository, tmp_path):
     (programs := tmp_path / "bin").mkdir()
     (programs / "git").write_text(f'#!/bin/sh\nsleep 0.2\nPATH="{os.environ["PATH"]}" exec git "$@"\n')
@@ -354,6 +363,7 @@ def test_without_the_origin(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_other_code_is_recorded_listed_and_compared(repository, tmp_path):
     first, old = repository.git("rev-parse", "HEAD"), repository.train(tmp_path / "all" / "old", options="unique=False")
     second, new = repository.commit({"model.py": b"width = 2\n"}), repository.train(tmp_path / "all" / "new")
@@ -403,6 +413,7 @@ def test_older_sweeps_tell_what_they_can():
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_on_a_bucket(s3):
     root = f"{s3.new_bucket()}/all"
     for name, losses in {"a": [2, 1], "b": [5]}.items():
@@ -451,6 +462,7 @@ def test_check_raises_the_alarm(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_run_whose_process_is_dead_is_not_running(tmp_path):
     code = """
         import sys, time, tune_loggers

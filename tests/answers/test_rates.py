@@ -10,7 +10,7 @@ from tune_loggers.analysis.evidence import find_evident
 from tune_loggers.analysis.importance import features_of, ranks_of, samples_of
 from tune_loggers.analysis.statistics import Moments, Sample, compare, winner_interval
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.any_version]
 
 
 def judged(values, shares_seeds=True):

@@ -71,6 +71,9 @@ def test_tensors(tmp_path):
     tensors += [tf.constant([[0.5]]), tf.Variable(0.5), tf.constant(0.5, tf.bfloat16)]
     for index, tensor in enumerate(tensors):
         assert_is_the_number(log(tmp_path / str(index), [{"x": tensor}]), 0.5)
+    kinds = {"int": torch.tensor(2**62 + 1), "flag": torch.tensor([True]), "narrow": torch.tensor(0.1)}
+    exact = {"int": 2**62 + 1, "flag": True, "narrow": 0.10000000149011612}
+    assert repr(files.json_rows(log(tmp_path / "kinds", [kinds]))) == repr([exact])
     assert files.json_rows(log(tmp_path / "many", [{"x": torch.arange(3)}])) == [{"x": [0, 1, 2]}]
 
 

@@ -120,6 +120,7 @@ def test_real_uploads_grow_linearly_and_end_as_ordinary_files(tmp_path, staging)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("writes", [1, 2, 10])
+@pytest.mark.any_version
 def test_storage_is_whole_after_every_request(writes, bucket, tmp_path, monkeypatch):
     """So it is after a kill at any moment. Each state is also continued, from a local copy."""
     if writes < 10:  # so that these few results go through every kind of merge

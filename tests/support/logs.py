@@ -1,3 +1,4 @@
+from contextlib import closing
 from pathlib import Path
 
 from tune_loggers import CSVLogger, JsonLogger, TF2Logger, UnifiedLogger
@@ -7,7 +8,7 @@ ALL = (CSVLogger, TF2Logger, JsonLogger)
 
 def log(logdir, results, config=None, loggers=ALL, **options):
     """Open, log every result, and close."""
-    with UnifiedLogger(config or {}, logdir, loggers=loggers, **options) as logger:
+    with closing(UnifiedLogger(config or {}, logdir, loggers=loggers, **options)) as logger:
         for result in results:
             logger.on_result(result)
     return logdir

@@ -398,6 +398,7 @@ def test_an_ended_trial_leaves_nothing_behind(tmp_path):
     wait_for(is_freed)
 
 
+@pytest.mark.any_version
 def test_a_thousand_live_trials_and_flat_memory(tmp_path):
     code = """
         import gc, os, resource, sys, threading, psutil, ray

@@ -13,7 +13,7 @@ from tune_loggers.analysis.importance import Importance, importance
 from tune_loggers.analysis.leaderboard import Candidate, Leaderboard, mark_those_cut_short, prepare_seeds
 from tune_loggers.analysis.names import short_names, totals
 from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite
-from tune_loggers.analysis.seeds import SWEEP, Combining, Grouping, Keys, as_keys, is_seed, varying_keys
+from tune_loggers.analysis.seeds import SWEEP, Combining, Grouping, Keys, as_keys, is_seed, job_of, varying_keys
 from tune_loggers.analysis.statistics import LEVEL
 from tune_loggers.analysis.text import counted, figure, listed
 from tune_loggers.analysis.trials import TrialReader
@@ -96,7 +96,7 @@ class Ranking:
             # A sub-run that logged only other metrics takes no part.
             if trial not in self._training_runs and (not trial.part or any(c.steps.size for c in score.curves.values()))
         ]
-        return _prepared(criterion, scores, self.combining)
+        return _prepared(criterion, _one_rank_of_each_job(scores, criterion.metric), self.combining)
 
     @property
     def criterion(self) -> Criterion:
@@ -434,6 +434,15 @@ def second_against_first(first: Ranking, second: Ranking) -> tuple[str, bool]:
     how = "better" if ahead is second else "worse"
     answer = f"The second is clearly {how}." if verdict.is_clear else "Neither is clearly better."
     return f"{answer} {verdict.text[0].upper()}{verdict.text[1:]}", verdict.is_clear
+
+
+def _one_rank_of_each_job(scores: list[TrialScore], metric: str) -> list[TrialScore]:
+    """The ranks of a distributed job are one trial, not seeds. The lowest that logged the metric stands for it."""
+    jobs = {score: job_of(score.trial) for score in scores if score.trial.rank is not None}
+    chosen: dict[Any, int | None] = {}
+    for score in sorted(jobs, key=lambda score: (not score.curves[metric].steps.size, score.trial.rank)):
+        chosen.setdefault(jobs[score], score.trial.rank)
+    return [score for score in scores if score not in jobs or score.trial.rank == chosen[jobs[score]]]
 
 
 def _training_runs(scores: Mapping[TrialInfo, TrialScore]) -> set[TrialInfo]:

@@ -30,6 +30,7 @@ _SEED_NAME = re.compile(
     r"(?!(num|n|use|set|fix|no|is|has|max|min)_)(\w+_)?(seed|random_state)(_everything|_value|_id)?|__trial_index__"
 )
 _TASK_NAME = re.compile(r"(env|environment|dataset|data_set|task|game|benchmark)(_?(id|name))?")
+_PROCESS_NAME = re.compile(r"((local|global|node|process)_)?(rank|device|gpu)(_id)?|process_index")
 _OUTPUT_NAME = re.compile(
     r"(\w+_)?(out|output|log|logging|save|run|work|results?)_?(dir|path)|(run|exp|experiment)_(name|id)"
 )
@@ -86,6 +87,19 @@ def is_seed(key: str) -> bool:
 def is_output(key: str) -> bool:
     """Whether the name of a config column says that it is where a run writes, such as ``output_dir``."""
     return _is_named(_OUTPUT_NAME, key)
+
+
+def job_of(trial: TrialInfo) -> tuple[Any, ...]:
+    """Equal for the ranks of one distributed job. Each may have a seed, a device and a directory of its own."""
+
+    def is_shared(key: str) -> bool:
+        return not (_is_named(_PROCESS_NAME, key) or is_seed(key) or is_output(key))
+
+    return (
+        trial.job,
+        trial.part,
+        *((key, identity(value)) for key, value in trial.first_config.items() if is_shared(key)),
+    )
 
 
 def _is_named(pattern: re.Pattern[str], key: str) -> bool:

@@ -30,7 +30,7 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _OWN_KEYS = ("status", "tag", "sweep", "trial")
 # A config key or a metric of the same name takes precedence over these.
-_FACTS = (STEP, "results", "missing_results", "stopped_early", "diverged")
+_FACTS = (STEP, "results", "missing_results", "stopped_early", "diverged", "rank")
 _SCORE_FACTS = ("best", "last")
 _MAX_ELEMENTS = 16
 

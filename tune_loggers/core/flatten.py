@@ -38,6 +38,8 @@ _LETTER_U = ord("u")
 # numpy's join when the first one is seen.
 _NUMBER_TYPES: set[type] = {float, int}
 _NARROW_FLOATS: set[type] = set()
+# torch's tensor joins when the first one is seen. Its `item` is many times as quick as going through numpy.
+_TENSOR_TYPES: set[type] = set()
 
 
 @dataclass(slots=True)
@@ -272,7 +274,7 @@ def _walk(mapping: dict[Any, Any], outline: list[Any], numbers: list[Any], other
         elif type(value) is bool or value is None or (type(value) is str and value.isascii()) or room is None:
             outline.append(_OTHER)
             others.append(value)
-        elif type(plain := _plain(value)) in _NUMBER_TYPES:
+        elif type(plain := (_item if type(value) in _TENSOR_TYPES else _plain)(value)) in _NUMBER_TYPES:
             numbers.append(plain)
         elif type(plain) is dict:
             outline.append(_DICT)
@@ -283,7 +285,18 @@ def _walk(mapping: dict[Any, Any], outline: list[Any], numbers: list[Any], other
     outline.append(_END)
 
 
+def _item(tensor: Any) -> Any:
+    try:
+        if tensor.numel() == 1 and type(number := tensor.item()) is not complex:
+            return number
+    except RuntimeError:  # It has no data, as on the meta device.
+        pass
+    return _plain(tensor)
+
+
 def _plain(value: Any) -> Any:
+    if (type(value).__module__, type(value).__name__) == ("torch", "Tensor"):
+        _TENSOR_TYPES.add(type(value))
     if not _NARROW_FLOATS and type(value).__module__ == "numpy":
         import numpy as np
 

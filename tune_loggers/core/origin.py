@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+import zlib
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -76,6 +77,16 @@ def _how_the_script_was_named(script: str) -> dict[str, Any]:
         return {}
     directory = DIRECTORY_AT_IMPORT if argument == whole else whole.removesuffix(os.sep + argument) or os.sep
     return {"directory": directory, "script": {"argument": valid_text(argument), "path": valid_text(script)}}
+
+
+def rank_in_job() -> dict[str, Any]:
+    """The ``rank``, the ``world_size`` and an id of the ``job``, if this is one of its several processes."""
+    with suppress(KeyError, ValueError):
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        meeting_point = [os.environ.get(name) for name in ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")]
+        if world_size > 1:
+            return {"rank": rank, "world_size": world_size, "job": f"{zlib.crc32(ascii(meeting_point).encode()):08x}"}
+    return {}
 
 
 def _is_ray_worker() -> bool:

@@ -176,7 +176,7 @@ class Logger:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            if error is not None and (run := run_owned_by(self)):
+            if run := run_owned_by(self):
                 run.end_with(error)
         finally:
             self.close()

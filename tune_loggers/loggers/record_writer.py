@@ -15,7 +15,7 @@ from google_crc32c import extend
 from tune_loggers.core.config import Config
 from tune_loggers.core.flatten import Row
 from tune_loggers.core.names import EVENTS, PROGRESS_FILE, RECORD_FILE, RESULT_FILE
-from tune_loggers.core.origin import HOST, Origin, this_launch
+from tune_loggers.core.origin import HOST, Origin, rank_in_job, this_launch
 from tune_loggers.core.problems import ignoring
 from tune_loggers.core.processes import pid_namespace, process_mark
 from tune_loggers.core.secrets import Secrets
@@ -85,6 +85,8 @@ class RecordWriter:
         if not is_joining:
             self._config, self._configs_from_results = config, 0
             fields |= {**self._identity, "config": config.plain}
+            if not self._identity.get("trial_id"):  # A trial of Tune's is a whole trial, wherever it runs.
+                fields |= rank_in_job()
         if not (is_joining or existing.record or existing.params is None) and not config.is_like(
             Config(existing.params, self._secrets)
         ):

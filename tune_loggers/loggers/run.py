@@ -412,9 +412,12 @@ class LiveRun:
         self._status = status, error, details
         self._announce(status)
 
-    def end_with(self, error: BaseException) -> None:
-        """Ctrl-C and ``sys.exit`` interrupt a run, and any other error fails it."""
-        if isinstance(error, Exception):
+    def end_with(self, error: BaseException | None) -> None:
+        """Ctrl-C and ``sys.exit`` interrupt a run, and any other error fails it. Without an error, it has finished."""
+        if error is None:
+            if self._status is None and self.position.has_results:
+                self.set_status(FINISHED)
+        elif isinstance(error, Exception):
             self.set_status(FAILED, error)
         else:
             self.set_status(INTERRUPTED)
@@ -449,7 +452,7 @@ class LiveRun:
         )
 
     def _settle_status(self) -> None:
-        """Failed runs are closed too, so a run counts as finished only if its last result had ``done=True``."""
+        """Failed runs are closed too, so a bare `close` shows a finished run only by ``done=True``."""
         if self._status is None:
             self.set_status(FINISHED if self.position.is_done else UNKNOWN)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from tune_loggers.loggers.base import Logger, Run
 from tune_loggers.loggers.csv import CSVLogger
 from tune_loggers.loggers.run import LiveRun, LoggerClass
 from tune_loggers.loggers.tf2 import TF2Logger
-from tune_loggers.storage.location import StrPath
+from tune_loggers.storage.location import StrPath, is_uri, local_path
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -72,6 +73,16 @@ class UnifiedLogger(Logger):
     def update_config(self, config: Any) -> None:
         super().update_config(config)
         self.__run.call(self.loggers, "update_config", config)
+
+    def log_checkpoint(self, path: StrPath) -> None:
+        """Record that a file or directory holds the weights of the latest result, so that the verdict can name it.
+
+        Args:
+            path: A local path, or a URI.
+        """
+        self.__run.problems.attempt(
+            lambda: self.__run.saved(os.fspath(path) if is_uri(os.fspath(path)) else local_path(path))
+        )
 
     def flush(self) -> None:
         if self.__run.owner is self:

@@ -122,9 +122,11 @@ def trials_frame(reader: TrialReader) -> pd.DataFrame:
         row |= {"last": score.last} if score else {}
         row |= {"best": score.best} if score and mode else {}
         row |= info.config | ({"diverged": score.diverged} if score else {})
-        rows.append(row | {"stopped_early": info.stopped_early, "missing_results": info.missing_results})
+        rows.append(
+            row | {"stopped_early": info.stopped_early, "missing_results": info.missing_results, "rank": info.rank}
+        )
     names = [TRIAL, "sweep", "status", "error", "results", STEP, "updated", "checkpoint", "tags"]
-    names += ["stopped_early", "missing_results"]
+    names += ["stopped_early", "missing_results", "rank"]
     frame = frame_of(table_of(row.items() for row in rows)) if rows else pd.DataFrame(columns=names)
     frame["updated"] = _as_times(frame["updated"])
     frame["tags"] = pd.Series([list(info.tags) for info in trials], dtype=object)

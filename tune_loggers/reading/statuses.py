@@ -101,6 +101,9 @@ class TrialInfo:
     is_dead: bool = False
     #: See `RayTrial.tuner`.
     tuner: int | None = None
+    #: Which process of a distributed job wrote it, and an id that the job's processes share.
+    rank: int | None = None
+    job: str | None = None
     #: See `Experiment.confirmation`.
     confirmation: dict[str, Any] | None = None
 
@@ -174,6 +177,7 @@ class Statuses:
         info = TrialInfo(run.name, self._sweep(owner), run.folder, status, owner.secrets)
         info.trial_id = rays.trial_id if rays else opened.get("trial_id")
         info.tags = list(dict.fromkeys(str(tag) for entry in openings for tag in entry.get("tags") or ()))
+        info.rank, info.job = opened.get("rank"), opened.get("job")
         info.was_stopped = status == FINISHED and bool(owner.record.last(ENDED).get("stopped"))
         info.given_config = opened.get(CONFIG) or (rays and owner.secrets.masked_config(rays.config))
         if trial:
