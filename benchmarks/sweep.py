@@ -6,17 +6,21 @@ the first trial of each turn is not counted.
 """
 
 import os
+import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from functools import partialmethod
+from subprocess import PIPE, Popen
 
 import numpy as np
 from ray import tune
 
 from benchmarks import workloads
-from benchmarks.measure import fit_quietly, require_same, scaled
+from benchmarks.measure import Stopwatch, compare, duration, fit_quietly, require_same, scaled
 from benchmarks.results import rays_callbacks
 from tune_loggers import logger_callbacks, read_results
+from tune_loggers.core.machine import Sampler
 
 TURN = 3  # trials
 
@@ -79,7 +83,25 @@ def results_per_second(loggers, pairs, iterations):
     return np.median(logged), np.median(without), np.median(logged / without)
 
 
+def sampling():
+    """What a round of samples costs a node, for 8 trials of 1 GB with two children each."""
+    script = "import os, sys; data = b'x' * %d; os.fork() and os.fork() and print(flush=True); sys.stdin.read()"
+    command, sampler = [sys.executable, "-c", script % scaled(2**30)], Sampler()
+    with ExitStack() as stack:
+        trials = [stack.enter_context(Popen(command, stdin=PIPE, stdout=PIPE)) for _ in range(8)]
+        pids = [trial.pid for trial in trials if trial.stdout.readline()]
+
+        def sample(_):
+            with Stopwatch() as watch:
+                require_same(list(sampler.sample(pids)), pids, "samples")
+            return watch.seconds
+
+        seconds = compare({"ours": sample}, lambda _: None)["ours"]
+    print(f"A round of samples of 8 trials: {duration(seconds)}; {seconds / 10:.1%} of one core", flush=True)
+
+
 def run():
+    sampling()
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
     for name, loggers, pairs in [("ours", logger_callbacks(), 60), ("Ray's", rays_callbacks(), 3)]:
         logged, without, ratio = results_per_second(loggers, scaled(pairs), scaled(100))

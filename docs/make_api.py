@@ -13,7 +13,8 @@ SECTIONS = {
     "Logging": "logger_callbacks tf2_logger_creator_factory Trainable attach TrainLoggerCallback "
     "CSVLoggerCallback JsonLoggerCallback TF2LoggerCallback",
     "Questions and outputs": "Sweep ConfirmSearch read_results read_trials list_metrics summarize_results "
-    "parameter_importance read_lineage list_sweeps describe_trial compare_trials suggest_space tabulate_results "
+    "parameter_importance read_lineage list_sweeps describe_trial compare_trials"
+    " add_note suggest_space tabulate_results "
     "report_results export_results plot_results TensorBoardServer",
     "Loggers": "Logger Row Run UnifiedLogger CSVLogger JsonLogger TF2Logger LOGGERS to_tf_values",
     "Writers": "SummaryWriter DistributedWriter TensorWriter TensorReader Mode",

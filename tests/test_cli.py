@@ -151,7 +151,7 @@ def test_each_help_ends_with_two_examples_that_run(tmp_path, monkeypatch):
                 for result in iterations(1, 2, 3, acc=lr + seed / 100):
                     logger.on_result(result)
     names = re.findall(r"^  (\w+) ", in_process.call("--help").stdout.partition("Commands:")[2], re.MULTILINE)
-    assert len(names) == 15
+    assert len(names) == 16
     for name in names:
         *_, title, first, second = in_process.call(name, "--help").stdout.splitlines()
         assert title.strip() == "Examples:"

@@ -46,7 +46,9 @@ def test_links(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            assert anchor in [title.lower().replace(" ", "-") for title in re.findall(r"#+ (.*)", path.read_text())]
+            assert anchor in [
+                title.lower().replace(" ", "-").replace(",", "") for title in re.findall(r"#+ (.*)", path.read_text())
+            ]
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tune_loggers.creator import tf2_logger_creator_factory
     from tune_loggers.formats.tensors import Mode
     from tune_loggers.functions import (
+        add_note,
         compare_trials,
         describe_trial,
         export_results,
@@ -72,6 +73,7 @@ __all__ = [
     "TrainLoggerCallback",
     "Trainable",
     "UnifiedLogger",
+    "add_note",
     "attach",
     "compare_trials",
     "describe_trial",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tune_loggers.sweep import Sweep, split_options
@@ -97,8 +97,8 @@ def list_sweeps(path: Paths, **options: Any) -> DataFrame:
     """One row for each directory of trials below ``path``, the newest first.
 
     The columns are ``sweep``; ``started`` and ``updated``, in UTC; the counts of ``trials``, ``running`` and
-    ``failed``; the recorded ``metric`` and ``mode``; the ``best`` value of any trial that has not failed; and the
-    latest ``commit``.
+    ``failed``; the recorded ``metric`` and ``mode``; the ``best`` value of any trial that has not failed; the
+    latest ``commit``; the ``bytes`` of all its files, checkpoints too; and its ``note``.
     """
     return _ask(Sweep._list_sweeps, path, **options)
 
@@ -113,3 +113,18 @@ def compare_trials(a: Paths, b: Paths, **options: Any) -> DataFrame:
     ``attrs["verdict"]`` says whether the second is better, and ``attrs["clear"]`` whether either is clearly so.
     """
     return Sweep(a, **options)._compare_with(Sweep(b, **options))
+
+
+def add_note(
+    path: StrPath, text: str, *, tags: Iterable[str] = (), exclude: bool | None = None, filesystem: Any = None
+) -> None:
+    """Add a note to a trial or a sweep, in a new file beside its logs. A sweep's note holds for all its trials.
+
+    Args:
+        path: The directory of a trial or a sweep, local or a URI.
+        text: The note. With ``exclude``, it is the reason, which the answers give as a caveat.
+        tags: Labels, which ``where="tag=..."`` finds.
+        exclude: True leaves the trials out of all rankings, tables and plots. False takes them in again.
+        filesystem: The ``pyarrow.fs`` or fsspec file system that ``path`` is on.
+    """
+    Sweep(path, filesystem=filesystem)._add_note(text, tags, exclude)

@@ -7,7 +7,7 @@ import what they need, so that ``--help`` need not wait for numpy, pandas or pya
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -182,9 +182,9 @@ class Sweep:
 
         The columns are ``trial``, ``sweep``, ``status``, ``error``, ``results`` (their count), ``step`` (the last),
         ``updated`` (the time of the last result, in UTC), ``checkpoint`` (the latest that still exists), ``tags``
-        (a list), the latest ``config/...``, ``stopped_early``, ``missing_results`` (how many the files lack), and
-        the ``rank`` in a distributed job.
-        A metric adds its ``last`` value and whether it has ``diverged``, and a mode adds the ``best`` value.
+        (a list), the latest ``config/...``, ``stopped_early``, ``missing_results`` (how many the files lack),
+        the ``rank`` in a distributed job, the ``seconds`` that it has run, whether it is ``excluded``, and its
+        ``note``. A metric adds its ``last`` value and whether it has ``diverged``, and a mode adds the ``best`` value.
         """
         from tune_loggers.outputs.frames import trials_frame
 
@@ -216,6 +216,16 @@ class Sweep:
         from tune_loggers.outputs.frames import metrics_frame
 
         return metrics_frame(self._reader, include)
+
+    def system(self) -> pd.DataFrame:
+        """One row for each sample of a trial's process and its children.
+
+        The columns are ``trial``, ``time`` (in UTC), ``memory_bytes``, ``memory_limit_bytes`` and ``cpu_percent`` (100
+        for each busy core). If any trial used a GPU, there are also ``gpu_memory_bytes`` and ``gpu_percent``.
+        """
+        from tune_loggers.outputs.frames import system_frame
+
+        return system_frame(self._reader)
 
     def importance(self) -> pd.DataFrame:
         """One row for each config key that varies, the most important first. It needs the ``report`` extra.
@@ -280,11 +290,14 @@ class Sweep:
     def describe(self, trial: str | None = None) -> dict[str, Any]:
         """All that the files know of one trial, as plain data. What they do not know is None.
 
-        The keys are ``trial``, ``status``, ``error`` (whole), ``results``, ``step``, ``config``, ``metric``, ``mode``,
-        ``best``, ``search_space``, ``restarts``, ``checkpoints`` (those that exist), ``origin`` and ``earlier_origins``
-        (where it was restored with other code). An origin has ``command``, ``directory``, ``commit``, ``branch``,
-        ``diff``, ``python``, ``packages`` and ``host``. Where something is missing, ``no_commit`` and ``no_diff`` say
-        why, and ``left_out`` says why the diff lacks a file.
+        The keys are ``trial``, ``status``, ``error`` (whole), ``output`` (the end of what a failed trial printed, under
+        Tune's ``log_to_file``), ``results``, ``step``, ``config``, ``metric``, ``mode``, ``best``, ``search_space``,
+        ``restarts``, ``checkpoints`` (those that exist), ``seconds``, ``system`` (its samples), ``notes``, ``tags``,
+        ``excluded``, ``origin`` and ``earlier_origins`` (where it was restored with other code).
+
+        An origin has ``command``, ``directory``, ``commit``, ``branch``, ``diff``, ``python``, ``packages`` and
+        ``host``. Where something is missing, ``no_commit`` and ``no_diff`` say why, and ``left_out`` says why the diff
+        lacks a file.
 
         Args:
             trial: The trial's name in any table, its id, or a part of its name that no other has. By default, the
@@ -298,6 +311,19 @@ class Sweep:
         from tune_loggers.outputs.frames import sweeps_frame
 
         return sweeps_frame(self._reader)
+
+    def _add_note(self, text: str, tags: Iterable[str], exclude: bool | None) -> None:
+        from tune_loggers.core.options import checked_tags
+        from tune_loggers.reading.notes import write_note
+
+        tags = checked_tags(tags)
+        if not isinstance(text, str) or exclude not in (True, False, None):
+            raise TypeError(
+                f"A note needs a text, and 'exclude' must be True, False or None; not {text!r} and {exclude!r}."
+            )
+        if not text.strip() and (exclude or not (tags or exclude is False)):
+            raise ValueError("Give the reason for the exclusion as the text." if exclude else "The note is empty.")
+        write_note(self._reader.trial_or_sweep(), text.strip(), tags, exclude)
 
     def _compare_with(self, other: Sweep) -> pd.DataFrame:
         from tune_loggers.outputs.describe import differences_frame
@@ -426,7 +452,8 @@ class Sweep:
             include: Keep only the columns that match this glob, or one of these.
             exclude: Leave out the columns that match this glob, or one of these.
             varying_config: Keep only the config columns that are not the same in every row.
-            wall_time: Add a ``wall_time`` column: when each row was logged, in seconds since 1970.
+            wall_time: Add a ``wall_time`` column: when each row was logged, in seconds since 1970. In a workbook
+                it is a date.
             separator: Between the cells of a CSV; ``tab`` for a tab.
             decimal_comma: Write ``0,5`` in a CSV, whose separator then defaults to ``;``.
             force: Replace the output file if it exists.

@@ -162,9 +162,9 @@ def test_a_misspelt_metric_suggests_the_return_before_any_timer(wrong, tmp_path)
 def test_the_commands(sweep):
     lines = command("status", sweep, "--metric", "loss", "--mode", "min", columns=100).stdout.splitlines()
     assert lines[0] == "4 trials: 1 running, 2 finished (of which 1 diverged), 1 failed. Metric: loss"
-    assert [re.sub(r"\d+[sm] ago", "", line).split() for line in lines[2:4]] == [
-        ["a", "finished", "3", "3", "2", "1", "█▁▅"],
-        ["b", "finished", "2", "2", "NaN!", "2", "▅!"],
+    assert [re.sub(r"\d+[sm]( ago)?", "", line).split()[:8] for line in lines if line[:2] in ("a ", "b ")] == [
+        ["a", "finished", "3", "3", "2", "1", "█▁▅", "lr=0.1,"],
+        ["b", "finished", "2", "2", "NaN!", "2", "▅!", "lr=0.001,"],
     ]
     assert "MemoryError: out of memory \\x1b[2J" in "".join(lines)
     assert command("metrics", sweep, "l*").stdout.splitlines()[1].split() == ["loss", "number", "3", "6", "1", "5"]

@@ -36,12 +36,11 @@ def test_other_tools_step_keys(key, tmp_path, warned):
     assert not warned()
 
 
-def test_rays_keys_come_first_and_our_own_logs_keep_their_steps(tmp_path):
+def test_rays_keys_come_first_and_the_first_releases_logs_keep_their_steps(tmp_path):
     write(tmp_path / "a" / "progress.csv", "step,training_iteration\n50,1\n60,2\n")
-    log(tmp_path / "b", [{"step": 50}, {"step": 60}])
     without_record(log(tmp_path / "c", [{"step": 50}, {"step": 60}]))
-    assert rows(read_results(tmp_path), "step", "step (2)") == [[1, 50], [2, 60]] * 3
-    assert list(read_results(tmp_path, step_key="step")["step"]) == [50, 60] * 3
+    assert rows(read_results(tmp_path), "step", "step (2)") == [[1, 50], [2, 60]] * 2
+    assert list(read_results(tmp_path, step_key="step")["step"]) == [50, 60] * 2
 
 
 def test_a_fractional_epoch_stays_one(tmp_path):
@@ -165,10 +164,10 @@ def test_a_config_is_no_log(tmp_path):
 
 def test_a_column_that_could_be_the_step_is_named(tmp_path, warned):
     for name in "ab":
-        log(tmp_path / name, [{"epoch": 10, "loss": 1}, {"epoch": 20, "loss": 0}])
+        log(tmp_path / name, [{"_step": 10, "loss": 1}, {"_step": 20, "loss": 0}])
     assert list(read_results(tmp_path, include="loss")["step"]) == [1, 2] * 2
     (warning,) = warned()
-    assert "--x epoch" in warning
+    assert "--x _step" in warning
 
 
 @pytest.mark.parametrize("spell", [json.dumps, dict])

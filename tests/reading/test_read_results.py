@@ -95,8 +95,10 @@ def test_types_are_reconciled_across_trials(tmp_path):
 
 @every_format
 def test_metrics_named_like_our_columns_are_kept(logger, tmp_path):
-    row = read_results(log(tmp_path / "t", [{"step": 7, "trial": 8}], loggers=[logger])).to_dict("records")
-    assert row == [{"trial": "t", "step": 1, "step (2)": 7, "trial (2)": 8}]
+    row = read_results(log(tmp_path / "t", [{"step": 7, "trial": 8, "global_step": 1}], loggers=[logger])).to_dict(
+        "records"
+    )
+    assert row == [{"trial": "t", "step": 1, "step (2)": 7, "trial (2)": 8, "global_step": 1}]
 
 
 @every_format

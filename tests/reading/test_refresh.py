@@ -11,7 +11,7 @@ from support.reads import Reads
 
 from tune_loggers import CSVLogger, JsonLogger, SummaryWriter, UnifiedLogger
 
-_AGE = re.compile(r"\d+[smhd] ago")
+_AGE = re.compile(r"\b\d+[smhd]\b( ago)?")
 
 
 def cells(screen):

@@ -81,7 +81,7 @@ def test_rounds_go_on_for_the_near_tied_across_a_restore(tmp_path):
         ConfirmSearch(Sweep(search, "loss", "min"), top=4, max_seeds=5),
         {"lr": tune.randint(1, 6), "seed": 0},
     )
-    with pytest.raises(RuntimeError, match="driver is stopped"):
+    with pytest.raises((RuntimeError, tune.TuneError), match="driver is stopped"):
         fit(train, tmp_path, "confirm", space, [*logger_callbacks(), Interrupt()], search_alg=searcher)
     tune.Tuner.restore(str(tmp_path / "confirm"), train).fit()
     trials = Sweep(tmp_path / "confirm", where="status!=replaced").trials()

@@ -6,18 +6,26 @@ import difflib
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tune_loggers.analysis.text import counted, escape_controls, figure, in_words
+from tune_loggers.analysis.text import counted, escape_controls, figure, file_size, in_words
 from tune_loggers.core.columns import CONFIG_PREFIX, is_metric
-from tune_loggers.core.names import NOT_PLOTTED, STEP_KEYS
+from tune_loggers.core.names import AXIS_KEYS, NOT_PLOTTED
 from tune_loggers.core.options import suggestion
 from tune_loggers.reading.statuses import STATUSES, FlatConfig, TrialInfo
 
 _SYNONYMS = {"reward": "return", "rewards": "return", "returns": "return", "acc": "accuracy", "length": "len"}
 _TIMING = re.compile(r"time|perf|throughput|_ms\b|duration")
 _HEADLINES = {"return", "loss", "accuracy", "score", "error"}
+
+#: The curves of a trial's samples, by field: a title, and how to write a value.
+USAGE: dict[str, tuple[str, Callable[[float], str]]] = {
+    "memory_bytes": ("memory", file_size),
+    "cpu_percent": ("CPU", "{:.0f}%".format),
+    "gpu_memory_bytes": ("GPU memory", file_size),
+    "gpu_percent": ("GPU", "{:.0f}%".format),
+}
 
 
 def label(config: FlatConfig, keys: Sequence[str]) -> str:
@@ -91,7 +99,7 @@ def _words(name: str) -> list[str]:
 
 def is_bookkeeping(name: str) -> bool:
     """Whether a column is a counter or a timer, and so says nothing about how well the trial did."""
-    return name in NOT_PLOTTED or name in STEP_KEYS or bool(_TIMING.search(name))
+    return name in NOT_PLOTTED or name in AXIS_KEYS or bool(_TIMING.search(name))
 
 
 def prominence(name: str) -> tuple[Any, ...]:

@@ -96,7 +96,13 @@ class Ranking:
             # A sub-run that logged only other metrics takes no part.
             if trial not in self._training_runs and (not trial.part or any(c.steps.size for c in score.curves.values()))
         ]
-        return _prepared(criterion, _one_rank_of_each_job(scores, criterion.metric), self.combining)
+        scores = _one_rank_of_each_job(scores, criterion.metric)
+        if not (included := [score for score in scores if not score.trial.excluded]):
+            reasons = listed(list(dict.fromkeys(str(score.trial.exclusion) for score in scores)))
+            raise ValueError(
+                f"Every trial is excluded ({reasons}); 'tune-loggers note PATH TEXT --include' undoes that."
+            )
+        return _prepared(criterion, included, self.combining)
 
     @property
     def criterion(self) -> Criterion:
@@ -296,6 +302,7 @@ class Ranking:
         """The caveats that do not depend on which row leads."""
         files = self.reader.files
         return [
+            *self._exclusions(),
             *self._lost_trials(),
             *(Caveat(text, list(names)) for text, names in files.problems()),
             *map(Caveat, filter(None, [self.reader.shared_directories(), *self.grouping.caveats])),
@@ -308,6 +315,12 @@ class Ranking:
             names = [score.trial.name for score in scores]
             shown = listed([self.short_names[name] for name in names])
             yield Caveat(f"{len(names):,} of {counted(len(self.scores), 'trial')} {what}: {shown}.{consequence}", names)
+
+    def _exclusions(self) -> Iterator[Caveat]:
+        names, excluded = short_names(self.reader.trials), [one for one in self.reader.trials if one.excluded]
+        for reason in dict.fromkeys(trial.exclusion for trial in excluded):
+            own = [names[trial.name] for trial in excluded if trial.exclusion == reason]
+            yield Caveat(f"A note excludes {counted(len(own), 'trial')} ({listed(own)}): {reason}")
 
     def _lost_trials(self) -> Iterator[Caveat]:
         sound, metric = [score for score in self.scores if score.trial.is_sound], self.criterion.metric

@@ -1,10 +1,15 @@
 """Numbers, lists and users' text, as parts of a sentence. This imports no library, so the command starts at once."""
 
 import math
+import zlib
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
+SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
 _MAX_NAMED = 5
+_MAX_VALUE_CHARS = 200
 
 
 def escape_controls(text: str) -> str:
@@ -17,7 +22,34 @@ def escape_controls(text: str) -> str:
 
 
 def figure(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    return f"{value:g}" if isinstance(value, float) else shortened(str(value))
+
+
+def shortened(text: str) -> str:
+    """A very long value is cut. Its checksum still tells it from others that begin alike."""
+    if len(text) <= _MAX_VALUE_CHARS:
+        return text
+    return f"{text[:40]}... ({len(text):,} characters, {zlib.crc32(text.encode(errors='replace')):08x})"
+
+
+def duration(seconds: float) -> str:
+    """
+    >>> duration(4.2), duration(754), duration(7260), duration(2e5)
+    ('4s', '12m 34s', '2h 01m', '2d 07h')
+    """
+    for (unit, size), (smaller, its_size) in pairwise(SECONDS.items()):
+        if seconds >= size:
+            return f"{seconds // size:.0f}{unit} {seconds % size // its_size:02.0f}{smaller}"
+    return f"{seconds:.0f}s"
+
+
+def file_size(size: float) -> str:
+    """
+    >>> file_size(512), file_size(1536), file_size(15.2 * 2**30)
+    ('512 B', '1.5 kB', '15.2 GB')
+    """
+    power = min(int(math.log2(max(size, 1)) // 10), 4)
+    return f"{size / 1024**power:.{int(power > 0)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def with_precision(value: float, uncertainty: float, digits: int = 2) -> str:

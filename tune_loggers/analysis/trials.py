@@ -315,6 +315,16 @@ class TrialReader:
             raise ValueError(f"There is no trial {wanted!r}.{suggestion(wanted, known)}")
         return found[0]
 
+    def trial_or_sweep(self) -> StoredPath:
+        """The one path that was given, listed. It must be a trial's directory, or one that holds trials directly."""
+        given = StoredPath.given(self.paths[0], self.file_options["filesystem"], self.file_options["mask_secrets"])
+        folders = [run.folder for run in self.files.runs if not run.parent]
+        if not any(given in (folder, folder.parent) for folder in folders):
+            choices = listed(list(dict.fromkeys(str(folder.parent) for folder in folders)))
+            raise ValueError(f"{given} is not the directory of a trial or a sweep. The sweeps there are {choices}.")
+        given.list_again()
+        return given
+
     # What to tell the user
 
     def shared_directories(self) -> str | None:

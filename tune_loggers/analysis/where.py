@@ -30,7 +30,8 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _OWN_KEYS = ("status", "tag", "sweep", "trial")
 # A config key or a metric of the same name takes precedence over these.
-_FACTS = (STEP, "results", "missing_results", "stopped_early", "diverged", "rank")
+_FACTS = (STEP, "results", "missing_results", "stopped_early", "diverged", "rank", "seconds", "excluded")
+_FLAGS = ("diverged", "stopped_early", "excluded")
 _SCORE_FACTS = ("best", "last")
 _MAX_ELEMENTS = 16
 
@@ -143,7 +144,7 @@ class _Condition:
             raise ValueError(f"{text!r} looks like several conditions: repeat --where, or put the value in quotes.")
         self.choices = [value] if is_one_name else _choices(value)
         #: The choices that no trial has had so far. A status or a flag need not occur.
-        self.unmatched = [] if self._sign in _ORDERS or key in ("status", "diverged", "stopped_early") else self.choices
+        self.unmatched = [] if self._sign in _ORDERS or key in ("status", *_FLAGS) else self.choices
         #: An example of a text value that ``<`` or ``>`` was applied to, as when YAML has read 1e-3 as text.
         self.text_met: str | None = None
         self._bound = _parsed(value)

@@ -17,13 +17,12 @@ from typing import Any
 import click
 
 import tune_loggers
-from tune_loggers.analysis.text import escape_controls
+from tune_loggers.analysis.text import SECONDS, escape_controls
 from tune_loggers.cli.options import flags, sweep_flags, were_given
 from tune_loggers.sweep import Sweep, split_options
 
 # The exit status of ``status --check``. 1 and 2 are for a command that could not answer.
 _ALARM = 3
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 _PATH, _PATHS = click.Argument(["path"]), click.Argument(["path"], nargs=-1, required=True)
 _TRIAL = click.Argument(["trial"], required=False)
@@ -103,7 +102,7 @@ def _seconds(context: click.Context, parameter: Any, text: str | None) -> float 
         return None
     if not (parts := re.fullmatch(r"(\d+\.?\d*) ?([smhd])", text)):
         raise click.BadParameter("give a time with its unit, such as 90s, 10m, 2h or 1d.")
-    return float(parts[1]) * _SECONDS[parts[2]]
+    return float(parts[1]) * SECONDS[parts[2]]
 
 
 _STATUS_FLAGS = [
@@ -253,6 +252,21 @@ def list_sweeps(sweep: Sweep, as_json: bool) -> None:
     from tune_loggers.outputs.screens import sweeps_lines
 
     _print(sweep._list_sweeps(), as_json, sweeps_lines)
+
+
+@_command(
+    [
+        _PATH,
+        click.Argument(["text"]),
+        click.Option(["--tag", "tags"], multiple=True, help="A label, which --where tag=... finds. Repeatable."),
+        click.Option(["--exclude/--include"], default=None, help="Leave it out of the answers, or take it in again."),
+    ],
+    "note runs/exp 'First try, with the old tokenizer' --tag baseline",
+    "note runs/exp/trial_00001 'Its data was corrupt' --exclude",
+)
+def note(sweep: Sweep, text: str, tags: Sequence[str] = (), exclude: bool | None = None) -> None:
+    """Add a note or tags to a trial or a sweep, or exclude it from the answers. No log is changed."""
+    sweep._add_note(text, tags, exclude)
 
 
 _ONLY_DIFF = click.Option(["--diff", "only_diff"], is_flag=True, help="Print only the code's diff, for 'git apply'.")

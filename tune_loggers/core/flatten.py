@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import orjson
 
+from tune_loggers.core.devices import begins_with_device_scalar, with_scalars_on_host
 from tune_loggers.core.json_text import integer_text
-from tune_loggers.core.names import CONFIG, STEP_KEYS
+from tune_loggers.core.names import AXIS_KEYS, CONFIG
 from tune_loggers.core.secrets import suggests_credential
 from tune_loggers.core.values import MAX_DEPTH, MAX_KEYS, Simplifier, describe, unused_name, valid_text
 
@@ -69,7 +70,7 @@ class Shape:
         self.other_leaves = [leaf for leaf in self.leaves if not leaf.is_number]
         self.suspect_leaves = [leaf for leaf in self.other_leaves if suggests_credential(leaf.tag)]
         #: The best of the automatic step keys that it has, or "".
-        self.step_key = next((key for key in STEP_KEYS if key in self.by_tag), "")
+        self.step_key = next((key for key in AXIS_KEYS if key in self.by_tag), "")
         self._shared: dict[tuple[Any, ...], Any] = {}
 
     def shared(self, prepare: Callable[..., _Plan], *settings: Hashable) -> _Plan:
@@ -214,22 +215,29 @@ class _IrregularError(Exception):
     """The result is beyond a limit or has an odd value, and must go through `Simplifier`, which names the key."""
 
 
-def flatten(result: Mapping[Any, Any]) -> Row:
+class _OnDeviceError(_IrregularError):
+    """The result has a scalar on a device. All of those are then copied at once."""
+
+
+def flatten(result: Mapping[Any, Any], may_be_on_device: bool = True) -> Row:
     """Flatten and classify a result, leaving it unchanged.
 
     >>> list(flatten({"a": {"b": 1.5, "c": {}}, 7: "x"}).items())
     [('a/b', 1.5), ('7', 'x')]
     """
-    if type(result) is dict:
-        outline: list[Any] = []
-        numbers: list[Any] = []
-        others: list[Any] = []
-        try:
+    outline: list[Any] = []
+    numbers: list[Any] = []
+    others: list[Any] = []
+    try:
+        if type(result) is dict:
             _walk(result, outline, numbers, others, MAX_DEPTH)
             if not (shape := _shapes.of(outline)).has_odd_keys:
                 return Row(shape, numbers, others)
-        except _IrregularError:
-            pass
+    except _OnDeviceError:
+        if may_be_on_device:
+            return flatten(with_scalars_on_host(result), may_be_on_device=False)
+    except _IrregularError:
+        pass
     simplifier = Simplifier()
     row = flatten_plain(plain_result(result, simplifier))
     row.notes = simplifier.notes + row.notes
@@ -237,7 +245,7 @@ def flatten(result: Mapping[Any, Any]) -> Row:
 
 
 def plain_result(result: Any, simplifier: Simplifier) -> dict[str, Any]:
-    plain = simplifier.plain(result)
+    plain = simplifier.plain(with_scalars_on_host(result) if begins_with_device_scalar(result) else result)
     if not isinstance(plain, dict):
         raise TypeError(f"A result must be a mapping, not {type(result).__name__}.")
     return plain
@@ -286,17 +294,16 @@ def _walk(mapping: dict[Any, Any], outline: list[Any], numbers: list[Any], other
 
 
 def _item(tensor: Any) -> Any:
-    try:
-        if tensor.numel() == 1 and type(number := tensor.item()) is not complex:
-            return number
-    except RuntimeError:  # It has no data, as on the meta device.
-        pass
+    if tensor.is_cpu and tensor.numel() == 1 and type(number := tensor.item()) is not complex:
+        return number
     return _plain(tensor)
 
 
 def _plain(value: Any) -> Any:
     if (type(value).__module__, type(value).__name__) == ("torch", "Tensor"):
         _TENSOR_TYPES.add(type(value))
+    if begins_with_device_scalar(value):
+        raise _OnDeviceError
     if not _NARROW_FLOATS and type(value).__module__ == "numpy":
         import numpy as np
 

@@ -3,6 +3,7 @@
 RESULT_FILE = "result.json"
 PROGRESS_FILE = "progress.csv"
 RECORD_FILE = "run.jsonl"
+SYSTEM_FILE = "system.jsonl"
 #: What the run record calls a directory's event files, taken together.
 EVENTS = "events"
 PARAMS_JSON = "params.json"
@@ -22,8 +23,10 @@ SINCE_RESTORE = "iterations_since_restore"
 #: What Ray's own logger puts before its tags.
 RAY_PREFIX = "ray/tune/"
 
-#: The x axis, best first.
+#: Ray's keys for the x axis, best first.
 STEP_KEYS = (TIMESTEPS, "num_env_steps_sampled_lifetime", ITERATION)
+#: After those, what a loop of one's own calls its step. Event files store an index into these, so add only at the end.
+AXIS_KEYS = (*STEP_KEYS, "global_step", "step", "epoch")
 
 #: What Ray adds to a result as text.
 RAY_TEXT_KEYS = frozenset(
@@ -58,7 +61,7 @@ def is_event_file(name: str) -> bool:
 def is_log(name: str) -> bool:
     """Whether a file of a run, named from the run's directory, is one of ours that is only ever appended to."""
     is_tensors = name.startswith("tensors/") and name.endswith((".data", ".index"))
-    return name in (RESULT_FILE, PROGRESS_FILE, RECORD_FILE) or is_tensors or is_event_file(name)
+    return name in (RESULT_FILE, PROGRESS_FILE, RECORD_FILE, SYSTEM_FILE) or is_tensors or is_event_file(name)
 
 
 def is_ours(name: str) -> bool:

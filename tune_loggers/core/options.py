@@ -30,6 +30,7 @@ class OptionKeywords(TypedDict, total=False):
     upload_every: float
     arrays: Literal["auto", "inline", "files"]
     mask_secrets: bool
+    system_every: float | None
 
 
 _DEFAULTS: dict[str, Any] = {
@@ -45,6 +46,7 @@ _DEFAULTS: dict[str, Any] = {
     "upload_every": 10,
     "arrays": "auto",
     "mask_secrets": True,
+    "system_every": 10,
 }
 
 
@@ -68,6 +70,8 @@ class Options:
         self.escape_formulas: bool = _typed(values, "escape_formulas", bool)
         self.strict: bool = _typed(values, "strict", bool)
         self.upload_every = checked_period(values["upload_every"])
+        every = values["system_every"]
+        self.system_every = None if every is None else checked_period(every, "system_every")
         self.mask_secrets: bool = _typed(values, "mask_secrets", bool)
         self.arrays: str = _typed(values, "arrays", str)
         if self.arrays not in ("auto", "inline", "files"):
@@ -110,9 +114,9 @@ def as_globs(name: str, value: Globs) -> tuple[str, ...] | None:
     return patterns
 
 
-def checked_period(seconds: Any) -> float:
+def checked_period(seconds: Any, name: str = "upload_every") -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not 0 < float(seconds) < math.inf:
-        raise ValueError(f"Option 'upload_every' must be a number of seconds above 0, not {seconds!r}.")
+        raise ValueError(f"Option {name!r} must be a number of seconds above 0, not {seconds!r}.")
     return float(seconds)
 
 

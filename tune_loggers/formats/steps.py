@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tune_loggers.core.flatten import Row
-from tune_loggers.core.names import ITERATION, STEP_KEYS, TIMESTEPS
+from tune_loggers.core.names import AXIS_KEYS, ITERATION, TIMESTEPS
 from tune_loggers.formats.record import AXIS, Entry
 from tune_loggers.storage.directory import Directory
 
@@ -29,11 +29,13 @@ def as_step(value: Any) -> int | None:
     return step if -(2**63) <= step < 2**63 else None
 
 
-def next_step(get: Callable[[str], Any], step_key: str | None, key: str, step: int) -> tuple[str, int, bool]:
+def next_step(
+    get: Callable[[str], Any], step_key: str | None, key: str, step: int, keys: Sequence[str] = AXIS_KEYS
+) -> tuple[str, int, bool]:
     """The key that the axis follows at a result, the result's step, and whether the result stated it.
 
     ``get`` looks up the result's values by flat key, ``step_key`` is the option, and ``key`` and ``step``
-    are what the previous result gave. The axis follows the best key seen so far, and does not fall back
+    are what the previous result gave. The axis follows the best of ``keys`` so far, and does not fall back
     to a worse one. Until it has a key, it counts results.
 
     >>> next_step({"timesteps_total": 300.0}.get, None, "timesteps_total", 100)
@@ -41,7 +43,7 @@ def next_step(get: Callable[[str], Any], step_key: str | None, key: str, step: i
     >>> next_step({"training_iteration": 2}.get, None, "timesteps_total", 100)
     ('timesteps_total', 100, False)
     """
-    for candidate in (step_key,) if step_key else STEP_KEYS:
+    for candidate in (step_key,) if step_key else keys:
         value = get(candidate)
         if value is not None and (stated := as_step(value)) is not None:
             if stated or step_key or not _counts_nothing(candidate, as_step(get(ITERATION)), key, step):

@@ -22,6 +22,7 @@ from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import Simplifier, valid_text
 from tune_loggers.formats.record import FAILED, FINISHED, INTERRUPTED, PAUSED
 from tune_loggers.integrations import ray_private
+from tune_loggers.integrations.monitor import Monitor
 from tune_loggers.integrations.search_space import described_space, inexact_keys
 from tune_loggers.integrations.sweep import PendingTrials, lend_files_at_trial_ends
 from tune_loggers.integrations.trial_run import TrialRun
@@ -44,7 +45,7 @@ _opened: WeakSet[Any] = WeakSet()
 
 # What `_start_afresh` sets, and a pickle leaves out.
 _LIVE_STATE = {"_runs", "_left_to_duplicate", "_callback_before", "_watched", "_waiting_for_storage"}
-_LIVE_STATE |= {"_pending", "_columns", "_seen", "_checked_options", "_told_to_tune", "_trials"}
+_LIVE_STATE |= {"_pending", "_columns", "_seen", "_checked_options", "_told_to_tune", "_trials", "_monitor"}
 
 
 class _Callback(stock.LoggerCallback):
@@ -69,7 +70,7 @@ class _Callback(stock.LoggerCallback):
         self._left_to_duplicate: WeakSet[Any] = WeakSet()
         self._is_set_up = False
         self._callback_before: object = None
-        #: The trials whose pauses this callback records: running ones, unless an earlier callback sees to them.
+        #: The running trials that this callback samples, and whose pauses it records, since no earlier one does.
         self._watched: set[Any] = set()
         self._waiting_for_storage: set[TrialRun] = set()
         self._pending = PendingTrials(self._relay)
@@ -78,6 +79,7 @@ class _Callback(stock.LoggerCallback):
         self._checked_options = Options(self._options)
         self._told_to_tune: Description = {}
         self._trials: list[Any] = []
+        self._monitor: Monitor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _LIVE_STATE}
@@ -137,6 +139,12 @@ class _Callback(stock.LoggerCallback):
             self._runs[trial].paused()
         for trial in self._pending.failed_unannounced(trials):
             self.on_trial_error(iteration, trials, trial)
+        if (self._monitor or self._watched) and (every := self._checked_options.system_every):
+            self._monitor = self._monitor or Monitor(every)
+            with ignoring(Exception):  # A sample is never worth a trial.
+                for trial, sample in self._monitor.new_samples(self._watched).items():
+                    if trial in self._watched:
+                        self._runs[trial].sampled(sample)
 
     def log_trial_end(self, trial: Any, failed: bool = False) -> None:
         self._end(trial, FAILED if failed else FINISHED)
@@ -170,6 +178,8 @@ class _Callback(stock.LoggerCallback):
                 ends.append(partial(self._end, trial, status))
             self._relay.attempt(*ends, partial(self._pending.wait_for_storage, trials, self._checked_options))
         finally:
+            if self._monitor:
+                self._monitor.close()
             self._start_afresh()
 
     def _open(self, trial: Any) -> TrialRun | None:
@@ -192,7 +202,8 @@ class _Callback(stock.LoggerCallback):
             follows = bool(run.callbacks) and self._follows(run.callbacks[-1])
             run.join(self, follows, classes, self._checked_options, self._columns)
             if len(run.callbacks) == 1:
-                run.describe({**self._told_to_tune, **self._description})
+                outputs: Description = {"output_files": files} if (files := ray_private.output_files(trial)) else {}
+                run.describe({**self._told_to_tune, **self._description, **outputs})
         except Exception as error:
             self._relay.report(f"{type(self).__name__} cannot log {trial}", error)
             return None

@@ -13,6 +13,7 @@ from typing import Any
 
 import ray
 from ray import tune
+from ray._private import state
 from ray.tune.callback import CallbackList
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.result import DEFAULT_METRIC
@@ -81,6 +82,24 @@ def trial_error(trial: Any) -> dict[str, str] | None:
     except (AttributeError, TypeError, OSError):
         return None
     return error_in_traceback(text)
+
+
+def output_files(trial: Any) -> list[str]:
+    """Where ``log_to_file`` writes a trial's output, on the trial's node."""
+    names = dict.fromkeys(filter(None, getattr(trial, "log_to_file", ())))
+    return [str(Path(trial.storage.trial_working_directory, name)) for name in names]
+
+
+def actor_id(trial: Any) -> str | None:
+    """That of the actor in which a trial runs now."""
+    actor = getattr(getattr(trial, "temporary_state", None), "ray_actor", None)
+    return str(actor._actor_id.hex()) if actor else None
+
+
+def node_and_pid(actor: str) -> tuple[str, int] | None:
+    """Where the actor of this id runs, if it does."""
+    facts = state.actors(actor)
+    return (facts["Address"]["NodeID"], facts["Pid"]) if facts and facts["State"] == "ALIVE" else None
 
 
 def trial_that_raised(error: BaseException | None) -> Any:

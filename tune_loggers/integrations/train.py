@@ -115,7 +115,9 @@ class _Fit:
         """Create the logger. If that fails, the next report tries again."""
         if self._logger is None:
             self._logger = self._creator(getattr(self.context, "train_loop_config", None) or {})
-            if self._description and (run := run_of(self._logger)):
+            if run := run_of(self._logger):
+                run.system.sample_every(None)  # This process is Train's controller, which does not train.
+            if run and self._description:
                 run.describe(self._description)
 
     def report(self, metrics: Mapping[str, Any], checkpoint: Any) -> None:

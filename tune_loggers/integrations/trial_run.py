@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tune_loggers.core.config import HParamColumns
+from tune_loggers.core.machine import Sample
 from tune_loggers.core.names import (
     DONE,
     ITERATION,
@@ -132,6 +133,9 @@ class TrialRun:
 
     def describe(self, description: Description) -> None:
         self._writer.describe(description)
+
+    def sampled(self, sample: Sample) -> None:
+        self._writer.sampled(sample)
 
     def configure(self, callback: object, config: Any) -> None:
         self._writer.configure_for(id(callback), config)

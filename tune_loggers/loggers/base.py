@@ -73,6 +73,7 @@ class Logger:
             ``exclude`` are globs on flat tags, for TensorBoard and CSV. ``step_key`` is the key of the x axis.
             ``prefix`` goes before TensorBoard's tags. ``arrays`` says which arrays go to files instead of text:
             ``"auto"``, ``"files"`` or ``"inline"``. ``upload_every`` is the seconds between uploads to a bucket.
+            ``system_every`` is the seconds between samples of memory, CPU and GPU, or None for none.
             ``hparams=False`` leaves out the HParams row. ``legacy_scalars=True`` writes ``simple_value``.
             ``backend="tensorflow"`` writes through ``tf.summary``. ``escape_formulas=False`` leaves formulas in the
             CSV as they are. ``mask_secrets=False`` writes credentials as they are. ``strict=True`` raises where the

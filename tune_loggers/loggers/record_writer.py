@@ -182,6 +182,8 @@ class Description(TypedDict, total=False):
     mode: Any
     search_space: dict[str, Any]
     inexact_keys: list[str]
+    #: Where Tune's ``log_to_file`` writes the trial's output.
+    output_files: list[str]
     #: How the process that made it was started. Without this key, no origin is recorded.
     launch: dict[str, Any] | None
 

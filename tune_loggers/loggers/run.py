@@ -11,11 +11,13 @@ from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from time import monotonic
 from typing import Any
 
 from tune_loggers.core import processes
 from tune_loggers.core.config import Config, HParamColumns, flatten_apart_from_config
 from tune_loggers.core.flatten import Row
+from tune_loggers.core.machine import Sample
 from tune_loggers.core.options import Options
 from tune_loggers.core.origin import origin_of_this_process
 from tune_loggers.core.problems import is_from_signal, raise_if_from_signal
@@ -33,6 +35,7 @@ from tune_loggers.formats.record import (
     describe_error,
     traceback_text,
 )
+from tune_loggers.formats.system import SystemFile
 from tune_loggers.loggers.large_values import LargeValues
 from tune_loggers.loggers.record_writer import Description, RecordWriter, records_in
 from tune_loggers.loggers.timeline import ExistingLogs, Position, Restart, assign_step
@@ -167,6 +170,7 @@ class LiveRun:
         self._status: tuple[str, dict[str, str] | None, dict[str, Any]] | None = None
         self._restart = Restart(CONTINUED if self.existing.has_live_writer() else None)
         self._late_step: int | None = None
+        self.system = SystemFile(directory)
         self._params = ParamsFiles(directory, self.secrets)
         self._large_values = LargeValues(directory)
         self._config_in_params: Config | None = None
@@ -266,7 +270,7 @@ class LiveRun:
             self._late_step = None
 
     def _update_own_files(self) -> None:
-        """Bring the record and the params files up to date after a result. Mostly there is nothing to do."""
+        """Bring the record, the params files and the samples up to date. Mostly there is nothing to do."""
         if self.is_closed and self._status:  # A signal handler closed the run, and counted it without this result.
             self.record.ended(*self._status, self.position, True)
         if self.directory.was_deleted:
@@ -276,6 +280,8 @@ class LiveRun:
             self._params.retries.retry()
         if self.record.pending_origin:
             self.record.complete_origin()
+        if monotonic() >= self.system.due and self._is_open:
+            self.system.sample_this_process()
 
     def _sort(self, loggers: list[Any]) -> None:
         members = [self._members.get(id(logger)) for logger in loggers]
@@ -328,6 +334,8 @@ class LiveRun:
         if options.step_key not in self._first_positions:
             self.position = self.existing.last_position(options.step_key, options.prefix, self.secrets)
             self._first_positions[options.step_key] = self.position
+        if self.trial is None:  # Tune's trials run in other processes, which the callbacks sample.
+            self.system.sample_every(options.system_every)
         self._large_values.add_option(options.arrays)
         self._members[id(logger)] = _Member(logger, options, takes_rows, self._first_positions[options.step_key])
 
@@ -402,6 +410,10 @@ class LiveRun:
         """Record that a checkpoint of the latest result is at ``path``."""
         self.locked(self.record.saved, path, self.position, counters)
 
+    def sampled(self, sample: Sample) -> None:
+        """Record the memory, CPU and GPU of the process that trains."""
+        self.locked(self.system.add, sample)
+
     def set_status(
         self, status: str, error: BaseException | dict[str, str] | None = None, stopped: bool = False
     ) -> None:
@@ -466,6 +478,7 @@ class LiveRun:
             self.record.ended(*self._status, self.position, True)
             self.record.file.close()
         self._large_values.close()
+        self.system.close()
         self._params.retries.close()
 
 

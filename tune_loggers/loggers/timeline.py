@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tune_loggers.core.config import Config
 from tune_loggers.core.flatten import Row
 from tune_loggers.core.names import (
+    AXIS_KEYS,
     DONE,
     EVENTS,
     ITERATION,
@@ -71,6 +72,8 @@ class Position:
     config: Config | None = None
     #: The latest restart that had been announced by then.
     restart: Restart | None = None
+    #: The keys that the axis may follow, best first.
+    keys: tuple[str, ...] = AXIS_KEYS
 
 
 def assign_step(row: Row, position: Position, step_key: str | None, config: Config, restart: Restart) -> None:
@@ -78,7 +81,7 @@ def assign_step(row: Row, position: Position, step_key: str | None, config: Conf
     get, key, stated = row.get, row.shape.step_key, True
     step = as_step(get(key))
     if step_key or key != position.key or not step:  # Mostly the axis stays as it is.
-        key, step, stated = next_step(get, step_key, position.key, position.step)
+        key, step, stated = next_step(get, step_key, position.key, position.step, position.keys)
     iteration = step if key == ITERATION and stated else as_step(get(ITERATION))
     since_restore = (as_step(get(SINCE_RESTORE)) or 0) if SINCE_RESTORE in row.shape.by_tag else 0
     is_done = DONE in row.shape.by_tag and get(DONE) is True
@@ -165,7 +168,10 @@ class ExistingLogs:
         last = self._last_step(step_key, prefix)
         if last is None:
             return Position()
-        return Position(True, *last, config=None if self.config is None else Config(self.config, secrets))
+        config = None if self.config is None else Config(self.config, secrets)
+        # A run that is continued keeps its axis, even one that counts results, unless Ray's keys turn up.
+        keys = tuple(key for key in AXIS_KEYS if key in STEP_KEYS or key == last[0])
+        return Position(True, *last, config=config, keys=keys)
 
     def _last_step(self, step_key: str | None, prefix: str) -> tuple[str, int, int | None] | None:
         """The step key, step and iteration of the last result, if there is one."""

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import shlex
 import zlib
+from contextlib import suppress
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from tune_loggers.analysis.names import is_bookkeeping, prominence, short_names, status_counts
 from tune_loggers.analysis.ranking import Ranking, second_against_first
@@ -15,19 +19,32 @@ from tune_loggers.analysis.seeds import identity, varying_keys
 from tune_loggers.analysis.text import listed
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.core.columns import STEP, everything, has_column, numeric_metrics, values_of
+from tune_loggers.core.origin import HOST
 from tune_loggers.core.problems import log
 from tune_loggers.core.secrets import MASK
-from tune_loggers.formats.record import ENDED, HOLDS_A_CREDENTIAL, RESTARTED
+from tune_loggers.formats.record import ENDED, FAILED, HOLDS_A_CREDENTIAL, RESTARTED, without_colours
+from tune_loggers.outputs.terminal import sparkline
 from tune_loggers.reading.checkpoints import Candidates, existing, saved_checkpoints
 from tune_loggers.reading.experiment import last_failure
-from tune_loggers.reading.statuses import ORIGIN_FIELDS, TrialInfo, diff_of, goal_in, origins_in, search_space_in
+from tune_loggers.reading.statuses import (
+    ORIGIN_FIELDS,
+    TrialInfo,
+    diff_of,
+    goal_in,
+    origins_in,
+    output_files_in,
+    search_space_in,
+)
+from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
+from tune_loggers.reading.usage import NEAR_ITS_LIMIT
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _SECTIONS = ("config", "search_space", "metric", "mode", "origin", "result")
 _MAX_METRICS_COMPARED = 5
+_OUTPUT_LINES, _OUTPUT_BYTES = 20, 2**16
 
 
 def trial_to_show(ranking: Ranking, wanted: str | None, any_will_do: bool = False) -> TrialInfo:
@@ -142,7 +159,8 @@ def description_of(info: TrialInfo, reader: TrialReader) -> dict[str, Any]:
     return {
         "trial": info.name,
         "status": info.status,
-        "error": _whole_error(info),
+        "error": whole_error(info),
+        "output": _end_of_output(info) if info.status == FAILED else None,
         "results": info.results,
         STEP: info.step,
         "config": deepcopy((score or TrialScore(info, {}, info.config)).nested_config),
@@ -152,6 +170,11 @@ def description_of(info: TrialInfo, reader: TrialReader) -> dict[str, Any]:
         "search_space": search_space_in(record),
         "restarts": [{name: entry.get(name) for name in restarts} for entry in record.of_kind(RESTARTED)],
         "checkpoints": _checkpoints(info, reader),
+        "seconds": info.seconds,
+        "system": info.samples,
+        "notes": [note.text for note in info.notes if note.text],
+        "tags": list(info.tags),
+        "excluded": info.excluded,
         "origin": origin,
         "earlier_origins": earlier,
     }
@@ -180,11 +203,32 @@ def _masked_diff(info: TrialInfo, origin: dict[str, Any]) -> tuple[bytes | None,
     return diff, left_out | dict.fromkeys(with_credentials, HOLDS_A_CREDENTIAL)
 
 
-def _whole_error(info: TrialInfo) -> str | None:
+def whole_error(info: TrialInfo) -> str | None:
     if info.error is None or info.results is None:
         return info.error
     text = last_failure(info.folder) or info.record.last(ENDED).get("traceback") or info.error
-    return info.secrets.masked_text(str(text).strip())
+    memory = info.error.partition(";")[0] + "\n" if info.error.startswith(NEAR_ITS_LIMIT) and text != info.error else ""
+    return memory + info.secrets.masked_text(str(text).strip())
+
+
+def _end_of_output(info: TrialInfo) -> str | None:
+    """``log_to_file`` writes on the trial's node, and Tune stores those files only with ``sync_artifacts``."""
+    parts = []
+    for path in output_files_in(info.record) or ("stdout", "stderr"):
+        name = posixpath.basename(path)
+        is_here = _latest_origin(info).get("host", HOST) == HOST and posixpath.isabs(path)
+        for folder in (info.folder, *[StoredPath(posixpath.dirname(path))] * is_here):
+            with suppress(OSError), folder.open(name) as stream:
+                stream.seek(max(stream.seek(0, os.SEEK_END) - _OUTPUT_BYTES, 0))
+                # A progress bar redraws its line after a carriage return.
+                lines = [
+                    line.rpartition("\r")[2] for line in stream.read().decode(errors="replace").rstrip().split("\n")
+                ]
+                parts += [f"{name}:", *lines[-_OUTPUT_LINES:]] if any(lines) else []
+                break
+        else:
+            parts += [f"{name} is not stored with the trial; it was written to {path} on its node."] * (name != path)
+    return info.secrets.masked_text(without_colours("\n".join(parts))) or None
 
 
 def _whole_trial(info: TrialInfo, reader: TrialReader) -> Trial | None:
@@ -246,6 +290,13 @@ def _facts(ranking: Ranking) -> dict[str, Any]:
 
 def _results(info: TrialInfo, reader: TrialReader) -> dict[str, Any]:
     results = {"status": info.status, "error": info.error, STEP: info.step}
+    results["seconds"], samples = info.seconds and round(info.seconds), info.samples
+    for field in ("memory_bytes", "gpu_memory_bytes"):
+        if values := [sample[field] for sample in samples if field in sample]:
+            results[f"peak_{field}"], results[f"{field.removesuffix('_bytes')}_curve"] = (
+                max(values),
+                sparkline(np.array(values, float), from_zero=True),
+            )
     results["best"] = reader.scores[info].best if reader.criterion else None
     if trial := _whole_trial(info, reader):
         names = sorted((name for name in numeric_metrics(trial.table) if not is_bookkeeping(name)), key=prominence)

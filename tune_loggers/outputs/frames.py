@@ -33,9 +33,11 @@ from tune_loggers.core.columns import (
 from tune_loggers.core.options import Globs, TagFilter, as_globs
 from tune_loggers.core.problems import log
 from tune_loggers.formats.record import FAILED, RUNNING
+from tune_loggers.formats.system import FIELDS
 from tune_loggers.outputs.destination import Output
 from tune_loggers.outputs.export import write_leaderboard
 from tune_loggers.reading.checkpoints import existing
+from tune_loggers.reading.notes import notes_in, texts_of
 from tune_loggers.reading.reader import Selection
 from tune_loggers.reading.statuses import TrialInfo, origins_in
 from tune_loggers.reading.trial import Trial
@@ -44,6 +46,7 @@ _KINDS = {pa.int64(): "number", pa.float64(): "number", pa.bool_(): "flag", MIXE
 _REFERENCE = re.compile(r"<array \w+ ([\dx]+) \w+>")
 _PICTURE = re.compile(r"<PIL\.|<Figure |Figure\(\d")
 _CHANNELS = (1, 3, 4)
+_FACTS = ("stopped_early", "missing_results", "rank", "seconds", "excluded")
 
 
 def frame_of(table: pa.Table, **attrs: Any) -> pd.DataFrame:
@@ -122,16 +125,21 @@ def trials_frame(reader: TrialReader) -> pd.DataFrame:
         row |= {"last": score.last} if score else {}
         row |= {"best": score.best} if score and mode else {}
         row |= info.config | ({"diverged": score.diverged} if score else {})
-        rows.append(
-            row | {"stopped_early": info.stopped_early, "missing_results": info.missing_results, "rank": info.rank}
-        )
-    names = [TRIAL, "sweep", "status", "error", "results", STEP, "updated", "checkpoint", "tags"]
-    names += ["stopped_early", "missing_results", "rank"]
+        rows.append(row | {name: getattr(info, name) for name in _FACTS} | {"note": texts_of(info.notes)})
+    names = [TRIAL, "sweep", "status", "error", "results", STEP, "updated", "checkpoint", "tags", *_FACTS, "note"]
     frame = frame_of(table_of(row.items() for row in rows)) if rows else pd.DataFrame(columns=names)
     frame["updated"] = _as_times(frame["updated"])
     frame["tags"] = pd.Series([list(info.tags) for info in trials], dtype=object)
     frame.attrs.update(metric=metric, mode=mode)
     return frame
+
+
+def system_frame(reader: TrialReader) -> pd.DataFrame:
+    reader.read()
+    rows = [{TRIAL: info.name, **sample} for info in reader.trials if not info.part for sample in info.samples]
+    has_gpu = any("gpu_memory_bytes" in row for row in rows)
+    frame = pd.DataFrame(rows, columns=[TRIAL, *(name for name in FIELDS if has_gpu or not name.startswith("gpu"))])
+    return frame.assign(time=_as_times(frame["time"]))
 
 
 def sweeps_frame(reader: TrialReader) -> pd.DataFrame:
@@ -144,14 +152,24 @@ def sweeps_frame(reader: TrialReader) -> pd.DataFrame:
         trials = [info for info in own if not info.part]
         goals = {(goal.metrics[0], next(iter(goal.modes), None)) for t in own if (goal := reader.goals.get(t.name))}
         metric, mode = goals.pop() if len(goals) == 1 else (None, None)
-        values = [scores[t].best for t in own if mode and t.is_sound and t in scores and scores[t].best is not None]
+        counting = [scores[t] for t in own if mode and t.is_sound and not t.excluded and t in scores]
+        values = [score.best for score in counting if score.best is not None]
         starts = [time for info in trials if (time := info.started or info.updated)]
         updates = [time for info in trials if (time := info.updated or info.started)]
         commits = [origin.get("commit") for info in trials for origin in origins_in(info.record)]
         row = {"sweep": name, "started": min(starts, default=None), "updated": max(updates, default=None)}
         row |= {"trials": len(trials)} | {one: sum(t.status == one for t in trials) for one in (RUNNING, FAILED)}
         row |= {"metric": metric, "mode": mode, "best": (min if mode == "min" else max)(values, default=None)}
-        rows.append(row | {"commit": commits[-1] if commits else None})
+        folder = own[0].sweep_folder
+        folder.names()
+        rows.append(
+            row
+            | {
+                "commit": commits[-1] if commits else None,
+                "bytes": folder.total_size(),
+                "note": texts_of(notes_in(folder)),
+            }
+        )
     frame = frame_of(table_of(row.items() for row in rows))
     frame["started"], frame["updated"] = _as_times(frame["started"]), _as_times(frame["updated"])
     return frame.sort_values("started", ascending=False, ignore_index=True)

@@ -5,20 +5,21 @@ from __future__ import annotations
 import html
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
+import numpy as np
 
 from tune_loggers.analysis.leaderboard import MEAN_RANK, Candidate
 from tune_loggers.analysis.lineage import lineage_of, schedule
-from tune_loggers.analysis.names import domain_text, label, short_names
+from tune_loggers.analysis.names import USAGE, domain_text, label, short_names
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import varying_keys
 from tune_loggers.analysis.space import MAX_SETTINGS_SHOWN, overlap, varying_leaves
-from tune_loggers.analysis.text import counted, escape_controls, figure, listed
+from tune_loggers.analysis.text import counted, duration, escape_controls, figure, file_size, listed, shortened
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL, is_config
-from tune_loggers.outputs.terminal import Column, cell, flag_columns, natural_width, paragraphs, table_lines
+from tune_loggers.outputs.terminal import Column, cell, flag_columns, natural_width, paragraphs, sparkline, table_lines
 from tune_loggers.reading.experiment import flat_config
 from tune_loggers.reading.statuses import FlatConfig, TrialInfo
 from tune_loggers.reading.stored_path import StoredPath
@@ -28,15 +29,21 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _BAR_WIDTH = 20
+_UNITS: dict[str, Callable[[float], str]] = {
+    "result/seconds": duration,
+    "result/peak_memory_bytes": file_size,
+    "result/peak_gpu_memory_bytes": file_size,
+}
 _PREVIEW_ROWS, _PREVIEW_WIDTH = 10, 110
 
 
-def _config_layouts(configs: Sequence[FlatConfig], keys: Sequence[str]) -> list[list[Column]]:
+def config_layouts(configs: Sequence[FlatConfig], keys: Sequence[str]) -> list[list[Column]]:
     """Ways to show the configs, the widest first. The last is one column for all keys, which can fold."""
 
     def rounded(value: Any) -> Any:
         return float(f"{value:.4g}") if isinstance(value, float) else value
 
+    configs = [{key: shortened(v) if isinstance(v, str) else v for key, v in config.items()} for config in configs]
     short = [{key: rounded(config[key]) for key in keys if key in config} for config in configs]
     return [
         [Column(key, [config.get(key) for config in configs]) for key in keys],
@@ -45,7 +52,7 @@ def _config_layouts(configs: Sequence[FlatConfig], keys: Sequence[str]) -> list[
     ]
 
 
-def _first_that_fits(tables: Sequence[list[Column]], width: int) -> list[Column]:
+def first_that_fits(tables: Sequence[list[Column]], width: int) -> list[Column]:
     return next((columns for columns in tables if natural_width(columns) <= width), tables[-1])
 
 
@@ -68,9 +75,9 @@ def leaderboard_lines(ranking: Ranking, top: int | None, width: int, names_metri
     columns.append(Column("status", [row.status for row in rows]))
     columns += flag_columns({name: [row.flags[name] for row in rows] for name in rows[0].flags})
     columns += _checkpoint_columns(ranking, rows)
-    chosen = _first_that_fits(list(_leaderboard_layouts(ranking, rows, columns)), width)
+    chosen = first_that_fits(list(_leaderboard_layouts(ranking, rows, columns)), width)
     if names_metric:  # That column is the first to go if COLUMNS leaves no room.
-        chosen = _first_that_fits([[*chosen, Column("metric", [ranking.criterion.metric] * len(rows))], chosen], width)
+        chosen = first_that_fits([[*chosen, Column("metric", [ranking.criterion.metric] * len(rows))], chosen], width)
     lacks = [column.title for column in columns if column.title not in {kept.title for kept in chosen}]
     room = f"No room for {listed(lacks)}; -o writes every column." if lacks else None
     above = [*verdict_lines(ranking, width), *paragraphs([heading, room], width)]
@@ -113,7 +120,7 @@ def _checkpoint_columns(ranking: Ranking, rows: Sequence[Candidate]) -> list[Col
 
 def _leaderboard_layouts(ranking: Ranking, rows: Sequence[Candidate], columns: list[Column]) -> Iterator[list[Column]]:
     """Ever narrower versions of the table. Each leaves out more of the columns that matter least."""
-    whole, short, folding = _config_layouts([row.config for row in rows], ranking.board.keys.all)
+    whole, short, folding = config_layouts([row.config for row in rows], ranking.board.keys.all)
     yield columns + whole
     others = [name for name in ("last", "best") if name != _ranked_by(ranking)]
     checkpoint = ["checkpoint", "checkpoint_step", "checkpoint_value"]
@@ -139,7 +146,7 @@ def _preview(ranking: Ranking) -> tuple[list[str], list[Column]]:
     except (ValueError, OSError) as error:  # A repr must not raise, so it says why there is no answer.
         return [f"Sweep({listed([printable(path) for path in ranking.reader.paths])}): {error}"], []
     rows, more = board.rows[:_PREVIEW_ROWS], len(board.rows) - _PREVIEW_ROWS
-    columns = _config_layouts([row.config for row in rows], board.keys.all)[1]
+    columns = config_layouts([row.config for row in rows], board.keys.all)[1]
     if not (ranking.grouping and columns) or any(row.sweep for row in rows):
         columns.append(Column(TRIAL, [ranking.short_names.get(row.name, row.name) for row in rows]))
     own = ranking.criterion.column
@@ -207,12 +214,14 @@ def lineage_lines(trials: Sequence[TrialInfo], answer: dict[str, Any], width: in
     columns += [Column(title, [stage[field] for stage in stages]) for field, title in titles.items() if title]
     configs = [{key: value for key, value in stage.items() if is_config(key)} for stage in stages]
     keys = varying_keys(configs) or varying_keys([trial.first_config for trial in trials if trial.results])
-    columns = _first_that_fits([columns + layout for layout in _config_layouts(configs, keys)], width)
+    columns = first_that_fits([columns + layout for layout in config_layouts(configs, keys)], width)
     return [*paragraphs([heading], width), *table_lines(columns, width)]
 
 
 def sweeps_lines(frame: pd.DataFrame, width: int) -> list[str]:
     shown = frame.assign(commit=[commit and commit[:7] for commit in _cells(frame, "commit")])
+    shown["bytes"] = [size and file_size(size) for size in _cells(frame, "bytes")]
+    shown = shown.rename(columns={"bytes": "size"}).drop(columns=[] if frame["note"].notna().any() else ["note"])
     for name in ("started", "updated"):
         shown[name] = [
             time and f"{time.to_pydatetime(warn=False).astimezone():%Y-%m-%d %H:%M}" for time in _cells(frame, name)
@@ -226,7 +235,11 @@ def description_lines(
     """Paths, commands and tracebacks are never folded, so that they can be copied."""
 
     def section(title: str, lines: Sequence[str]) -> list[str]:
-        return ["", click.style(title, bold=True), *(f"  {escape_controls(line)}" for line in lines)] if lines else []
+        return (
+            ["", click.style(title, bold=True), *(f"  {escape_controls(line.expandtabs())}" for line in lines)]
+            if lines
+            else []
+        )
 
     def pairs(values: dict[str, Any]) -> list[str]:
         return [f"{key}: {cell(value)}" for key, value in values.items() if value is not None]
@@ -241,6 +254,9 @@ def description_lines(
     return [
         *paragraphs([heading], width),
         *section("Error", (trial["error"] or "").splitlines()),
+        *section("The end of its output", (trial["output"] or "").splitlines()),
+        *section("Notes", _note_lines(trial)),
+        *section("Time and memory", _usage_lines(trial)),
         *section("Config", _config_lines(trial, others)),
         *section("Search space", [f"{key}: {domain_text(one)}" for key, one in (trial["search_space"] or {}).items()]),
         *section("Restarts", restarts),
@@ -258,13 +274,29 @@ def description_lines(
     ]
 
 
+def _note_lines(trial: dict[str, Any]) -> list[str]:
+    lines = [*trial["notes"], *[f"Tags: {', '.join(trial['tags'])}"] * bool(trial["tags"])]
+    return lines + ["It is excluded from the answers."] * trial["excluded"]
+
+
+def _usage_lines(trial: dict[str, Any]) -> list[str]:
+    lines, samples = [f"ran for {duration(trial['seconds'])}"] if trial["seconds"] is not None else [], trial["system"]
+    for field, (title, text) in USAGE.items():
+        if values := [sample[field] for sample in samples if field in sample]:
+            limit = f" of {file_size(samples[-1]['memory_limit_bytes'])}" * (field == "memory_bytes")
+            lines.append(
+                f"{title:<10}  {sparkline(np.array(values, float), from_zero=True)}  peak {text(max(values))}{limit}"
+            )
+    return lines
+
+
 def _config_lines(trial: dict[str, Any], others: Sequence[TrialInfo]) -> list[str]:
     """Of a large config, such as RLlib's, only what was searched or differs between the trials."""
     config = {key.removeprefix(CONFIG_PREFIX): value for key, value in flat_config(trial["config"]).items()}
     searched = [*(trial["search_space"] or ()), *varying_leaves([one.nested_config for one in others if one.results])]
     shown = [key for key in config if len(config) <= MAX_SETTINGS_SHOWN or any(overlap(key, one) for one in searched)]
     rest = [f"{counted(len(config) - len(shown), 'setting')} were not searched; --json has them all."]
-    return [f"{key}: {config[key]}" for key in shown] + rest * (len(shown) < len(config))
+    return [f"{key}: {shortened(str(config[key]))}" for key in shown] + rest * (len(shown) < len(config))
 
 
 def _origin_lines(origin: dict[str, Any], width: int) -> list[str]:
@@ -283,7 +315,9 @@ def differences_lines(frame: pd.DataFrame, width: int) -> list[str]:
     def text(key: str, value: Any) -> Any:
         if key == "origin/command" and value:
             return shlex.join(value)
-        return domain_text(value) if isinstance(value, dict) else None if value is None else str(value)
+        if value is not None and (unit := _UNITS.get(key)):
+            return unit(value)
+        return domain_text(value) if isinstance(value, dict) else None if value is None else shortened(str(value))
 
     columns = [Column(side, list(map(text, frame["key"], frame[side]))) for side in "ab"]
     caveats = paragraphs(frame.attrs["caveats"], width)

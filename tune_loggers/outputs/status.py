@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import itertools
-import math
 import sys
 import time
 from contextlib import suppress
 
 import click
 import numpy as np
-from numpy.typing import NDArray
 
 from tune_loggers.analysis.names import short_names, totals
-from tune_loggers.analysis.text import counted, escape_controls, figure, listed
+from tune_loggers.analysis.seeds import varying_keys
+from tune_loggers.analysis.text import counted, duration, escape_controls, figure, listed
 from tune_loggers.analysis.trials import TrialReader
+from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.core.problems import log
-from tune_loggers.outputs.terminal import Alarm, Column, as_json, flag_columns, paragraphs, table_lines, terminal_width
-from tune_loggers.reading.statuses import STATUSES, TrialInfo
+from tune_loggers.outputs.screens import config_layouts, first_that_fits
+from tune_loggers.outputs.terminal import (
+    Alarm,
+    Column,
+    as_json,
+    flag_columns,
+    paragraphs,
+    sparkline,
+    table_lines,
+    terminal_width,
+)
+from tune_loggers.reading.statuses import STATUSES, TrialInfo, search_space_in
 
-_BARS = "▁▂▃▄▅▆▇█"
-_SPARKLINE_WIDTH = 10
+_FLAGS = ("stopped_early", "missing_results", "excluded")
+_MAX_PARAMETERS = 10
 
 
 class StatusView:
@@ -42,10 +52,10 @@ class StatusView:
 
     def alarms(self) -> list[str]:
         """A sentence for each kind of trouble that some trial has."""
-        trials, names = self._reader.trials, short_names(self._reader.trials)
+        trials, names = [one for one in self._reader.trials if not one.excluded], short_names(self._reader.trials)
         troubles = {
             "failed": [trial for trial in trials if trial.status == "failed"],
-            "diverged": self._diverged(),
+            "diverged": [trial for trial in self._diverged() if not trial.excluded],
             "stalled": [trial for trial in trials if trial.is_stalled(self._stalled)],
         }
         named = {what: [names[trial.name] for trial in own] for what, own in troubles.items() if own}
@@ -87,13 +97,14 @@ class StatusView:
             Column("status", [trial.status for trial in shown]),
             Column("results", [trial.results for trial in shown]),
             Column("step", [trial.step for trial in shown]),
+            Column("duration", [None if (seconds := trial.seconds) is None else duration(seconds) for trial in shown]),
             Column("updated", [trial.updated and _ago(now - trial.updated) for trial in shown]),
             *self._metric_columns(shown),
             *flag_columns({"stalled": [trial.is_stalled(self._stalled) for trial in shown]}),
-            *flag_columns(
-                {name: [getattr(trial, name) for trial in shown] for name in ("stopped_early", "missing_results")}
-            ),
+            *flag_columns({name: [getattr(trial, name) for trial in shown] for name in _FLAGS}),
         ]
+        _, beside, folding = config_layouts([trial.config for trial in shown], _searched_keys(trials))
+        columns = first_that_fits([columns + beside, columns + folding], width)
         lines += table_lines(columns, width, fold=height is None, errors=[trial.error for trial in shown])
         if len(shown) < len(trials):
             lines.append(f"... and {len(trials) - len(shown):,} more; --where chooses which to show")
@@ -165,23 +176,12 @@ class StatusView:
         return [Column("latest", latest), *best, Column("trend", [self._sparklines[trial] for trial in trials])]
 
 
-def sparkline(values: NDArray[np.float64]) -> str:
-    """Each bar is the mean of an equal share of the values, and ``!`` where one of those is not finite.
-
-    >>> sparkline(np.array([0, 1, 7, np.nan]))
-    '▁▂█!'
-    """
-    if not values.size:
-        return ""
-    with np.errstate(all="ignore"):
-        count = min(_SPARKLINE_WIDTH, len(values))
-        sizes = len(values) // count + (np.arange(count) < len(values) % count)
-        means = (np.add.reduceat(values, sizes.cumsum() - sizes) / sizes).tolist()
-    finite = list(filter(math.isfinite, means))
-    low, high = min(finite, default=0) / 2, max(finite, default=0) / 2  # Halved, their difference cannot overflow.
-    heights = ((mean / 2 - low) / (high - low) if high > low else 0.5 for mean in means)
-    bars = zip(means, heights, strict=True)
-    return "".join(_BARS[round(height * (len(_BARS) - 1))] if math.isfinite(mean) else "!" for mean, height in bars)
+def _searched_keys(trials: list[TrialInfo]) -> list[str]:
+    """Those of the recorded search space, and then any others that vary."""
+    recorded = [CONFIG_PREFIX + key for key in search_space_in(trials[0].record) or ()] if trials else []
+    varying = varying_keys([trial.first_config for trial in trials if trial.first_config])
+    known = [key for key in recorded if key in trials[0].config]
+    return list(dict.fromkeys([*known, *varying]))[:_MAX_PARAMETERS]
 
 
 def _ago(seconds: float) -> str:

@@ -13,11 +13,15 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 import click
+import numpy as np
+from numpy.typing import NDArray
 from rich.cells import cell_len
 
 from tune_loggers.analysis.text import escape_controls
 
 _GAP = "  "
+_BARS = "▁▂▃▄▅▆▇█"
+_SPARKLINE_WIDTH = 10
 _MIN_FOLDED = 12
 _UNLIMITED = 1_000_000
 _COLOURS = {"failed": "red", "running": "cyan", "finished": "green", "interrupted": "yellow"}
@@ -115,6 +119,26 @@ def _styled(column: Column, texts: Sequence[str]) -> list[str]:
         return click.style(text, fg=_COLOURS[value]) if column.title == "status" and value in _COLOURS else text
 
     return [texts[0] and click.style(texts[0], bold=True), *map(styled, texts[1:], column.values)]
+
+
+def sparkline(values: NDArray[np.float64], from_zero: bool = False) -> str:
+    """Each bar is the mean of an equal share of the values, and ``!`` where one of those is not finite.
+
+    >>> sparkline(np.array([0, 1, 7, np.nan]))
+    '▁▂█!'
+    """
+    if not values.size:
+        return ""
+    with np.errstate(all="ignore"):
+        count = min(_SPARKLINE_WIDTH, len(values))
+        sizes = len(values) // count + (np.arange(count) < len(values) % count)
+        means = (np.add.reduceat(values, sizes.cumsum() - sizes) / sizes).tolist()
+    finite = list(filter(math.isfinite, means))
+    low, high = min(finite, default=0) / 2, max(finite, default=0) / 2  # Halved, their difference cannot overflow.
+    low = 0 if from_zero else low
+    heights = ((mean / 2 - low) / (high - low) if high > low else 0.5 for mean in means)
+    bars = zip(means, heights, strict=True)
+    return "".join(_BARS[round(height * (len(_BARS) - 1))] if math.isfinite(mean) else "!" for mean, height in bars)
 
 
 def paragraphs(texts: Sequence[str | None], width: int, bullet: str = "") -> list[str]:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from tune_loggers.analysis.lines import Line
 from tune_loggers.analysis.text import escape_controls, listed
-from tune_loggers.core.columns import values_of
+from tune_loggers.core.columns import WALL_TIME, values_of
 from tune_loggers.core.problems import log
 
 MAX_ROWS = 1_048_576
@@ -24,6 +24,7 @@ _MAX_EXACT_INTEGER = 10**15  # Excel keeps 15 digits
 # A float is written with 16 digits, which would round the very largest up to infinity. Excel has no tiny ones.
 _FLOAT_RANGE = (2.3e-308, 1.79e308)
 _CELLS_PER_BATCH = 1_000_000
+_DAYS_TO_1970 = 25569  # Excel's dates are days since 1900.
 
 #: Pairs of a column's position and a value.
 _Row = Iterable[tuple[int, Any]]
@@ -135,6 +136,7 @@ class _Sheet:
         self._plain = book.add_format()
         self._indented = book.add_format({"indent": 1})  # Or text would run on from the number to its left.
         self._bold = book.add_format({"bold": True, "indent": 1})
+        self._date = book.add_format({"num_format": 'yyyy-mm-dd hh:mm:ss "UTC"'})
         self._widths = [len(title) + 5 for title in header]
         self.rows = 0
         self.too_long: set[str] = set()
@@ -147,6 +149,9 @@ class _Sheet:
                 continue
             if isinstance(value, bool):
                 self._sheet.write_boolean(self.rows, column, value)
+            elif self._header[column] == WALL_TIME and _is_excel_number(value) and 1e9 < value < 1e10:
+                self._sheet.write_number(self.rows, column, _DAYS_TO_1970 + value / 86400, self._date)
+                self._widths[column] = 24
             elif _is_excel_number(value):
                 self._sheet.write_number(self.rows, column, value)
             else:  # Also NaN, infinity and long integers, which Excel has no number for.

@@ -24,6 +24,7 @@ from tune_loggers.formats.record import (
     error_in_traceback,
     without_colours,
 )
+from tune_loggers.reading.notes import Note, is_note, notes_in
 from tune_loggers.reading.runs import ERROR_FILE, PBT_FILE, STATE_PREFIX
 from tune_loggers.reading.stored_path import StoredPath
 
@@ -62,6 +63,7 @@ class Experiment:
         self.metric: str | None = None
         #: What `ConfirmSearch` has recorded, if it ran this sweep.
         self.confirmation: dict[str, Any] | None = None
+        self.notes: list[Note] = []
         #: Periods between a killed driver's last state and a restore. Tune has forgotten the trials that began then.
         self._restored: list[tuple[float, float]] = []
         self._stamps: dict[str, tuple[int, float]] = {}
@@ -72,6 +74,8 @@ class Experiment:
     def refresh(self) -> None:
         """Read the files that have changed."""
         present = self.folder.names()
+        if sum(map(is_note, present)) != len(self.notes):
+            self.notes = notes_in(self.folder)
         if CONFIRMATION_FILE in present:
             self._read_confirmation()
         names = sorted(name for name in present if name.startswith(STATE_PREFIX) and name.endswith(".json"))

@@ -14,6 +14,7 @@ from tune_loggers.core.decoding import UnreadableError
 from tune_loggers.core.names import PARAMS_JSON, PROGRESS_FILE, RECORD_FILE, RESULT_FILE
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import unused_name, valid_text
+from tune_loggers.reading.experiment import Experiment
 from tune_loggers.reading.other_tools import (
     CONFIGS,
     LOGS,
@@ -50,7 +51,7 @@ def find_runs(paths: Paths, filesystem: Any = None, mask_secrets: bool = True) -
     for path in given:
         root, file = _listed(path, filesystem, mask_secrets)
         folders = {root.path: root} if file else folders_under(root)
-        directories = [root.path] if file else _run_directories(folders)
+        directories = [root.path] if file else _run_directories(folders) or _trials_yet_to_start(folders)
         if not directories:
             wanted = f"{', '.join([RESULT_FILE, PROGRESS_FILE, *LOGS])} or event file"
             advice = "For a log of another name, give its own path."
@@ -236,6 +237,14 @@ def _run_directories(folders: dict[str, StoredPath]) -> list[str]:
             runs.add(link.path)
     # A listing of a whole tree has the checkpoints too.
     return sorted(path for path in runs if (path.rpartition(f"/{_CHECKPOINT_PREFIX}")[0] or None) not in runs)
+
+
+def _trials_yet_to_start(folders: dict[str, StoredPath]) -> list[str]:
+    """Tune's state lists a sweep's trials before any has a log. Their directories are added to ``folders``."""
+    sweeps = [one for one in folders.values() if any(name.startswith(STATE_PREFIX) for name in one.stamps)]
+    trials = {(trial := sweep / name).path: trial for sweep in sweeps for name in Experiment(sweep).trials}
+    folders |= trials | folders
+    return sorted(trials)
 
 
 def _has_logs(names: Iterable[str]) -> bool:

@@ -202,7 +202,7 @@ class Sources:
                 self._check_has_steps(table, name)
                 axis = guessed_axis(table, run.is_foreign)
             times = self._times(table, numbers, axis, file, segment) if self._request.needs_time else np.empty(0)
-            if axis.key == STEP and not segment.is_recorded and table[STEP].type != MIXED:  # It is the axis itself.
+            if axis.key == STEP and has_column(table, STEP) and table[STEP].type != MIXED:  # It is the axis itself.
                 table = table.drop_columns([STEP])
             table = with_first(table, STEP, axis.steps)
             own_columns, has_own_config = table.num_columns, any(config for _, config in rows.configs)
@@ -309,6 +309,8 @@ class Sources:
             prefix = how["prefix"] + "/" if how.get("prefix") else ""
             table = with_recorded_config(_as_logged(table, prefix), numbers, run, EVENTS)
             key = how.get("step_key") or key
+            if key == STEP and has_column(table, own_curve := f"{STEP} (2)"):
+                table = table.drop_columns([own_curve])
         else:
             table, key, prefix = with_event_config(table, run, self.hparams), key or STEP, ""
         self.names.update(name.removeprefix(prefix) for name in events.names)

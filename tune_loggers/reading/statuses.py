@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from tune_loggers.core.columns import STEP, floats_of, has_column, is_config, value_at
+from tune_loggers.core.machine import Sample
 from tune_loggers.core.names import CONFIG, PARAMS_JSON
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import unused_name, valid_text
@@ -43,10 +44,12 @@ from tune_loggers.reading.experiment import (
     last_error,
     with_names_of_objects,
 )
+from tune_loggers.reading.notes import Note, exclusion_in, in_order, notes_in
 from tune_loggers.reading.runs import ERROR_FILE, StoredRun
 from tune_loggers.reading.search import find_runs
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial, recorded_results
+from tune_loggers.reading.usage import running_time, samples_of, with_memory
 
 #: A config by its columns' names, such as ``config/lr``.
 FlatConfig = dict[str, Any]
@@ -106,6 +109,37 @@ class TrialInfo:
     job: str | None = None
     #: See `Experiment.confirmation`.
     confirmation: dict[str, Any] | None = None
+    #: None for a trial that has no directory.
+    run: StoredRun | None = None
+    #: Its own and its sweep's.
+    notes: list[Note] = field(default_factory=list)
+    #: The ``time_total_s`` of its last result.
+    rays_seconds: float | None = None
+
+    @property
+    def sweep_folder(self) -> StoredPath:
+        return self.folder if self.run and _is_lone_file(self.run) else self.folder.parent
+
+    @property
+    def exclusion(self) -> str | None:
+        """Why a note leaves it out of the answers, if one does."""
+        return exclusion_in(self.notes)
+
+    @property
+    def excluded(self) -> bool:
+        return self.exclusion is not None
+
+    @property
+    def samples(self) -> list[Sample]:
+        """Of its memory, CPU and GPU. They are read anew each time."""
+        return samples_of(self.run) if self.run else []
+
+    @property
+    def seconds(self) -> float | None:
+        """How long it has run, without pauses. Ray's clock is the second choice, since PBT hands it down."""
+        if self.record:
+            return running_time(self.record, time.time() if self.status == RUNNING else self.updated or 0)
+        return self.rays_seconds
 
     @property
     def nested_config(self) -> dict[str, Any]:
@@ -168,7 +202,8 @@ class Statuses:
             status = REPLACED
         is_alive = owner.record.is_alive() if status in (RUNNING, PAUSED) else None
         status = INTERRUPTED if is_alive is False else status
-        sources = (status, len(owner.record.entries), len(owner.folder.stamps), unreadable, trial and id(trial.table))
+        stamps = (len(owner.folder.stamps), len(experiment.notes))
+        sources = (status, stamps, len(owner.record.entries), unreadable, trial and id(trial.table))
         known = self._known.get(run.name)
         if known and known[0] == sources and (trial is None or self._tables.get(run.name) is trial.table):
             return known[1]
@@ -176,7 +211,9 @@ class Statuses:
         opened = openings[-1] if openings else {}
         info = TrialInfo(run.name, self._sweep(owner), run.folder, status, owner.secrets)
         info.trial_id = rays.trial_id if rays else opened.get("trial_id")
-        info.tags = list(dict.fromkeys(str(tag) for entry in openings for tag in entry.get("tags") or ()))
+        info.run, info.notes = owner, in_order([*experiment.notes, *notes_in(owner.folder)])
+        tags = [*(entry.get("tags") or () for entry in openings), *(note.tags for note in info.notes)]
+        info.tags = list(dict.fromkeys(str(tag) for some in tags for tag in some))
         info.rank, info.job = opened.get("rank"), opened.get("job")
         info.was_stopped = status == FINISHED and bool(owner.record.last(ENDED).get("stopped"))
         info.given_config = opened.get(CONFIG) or (rays and owner.secrets.masked_config(rays.config))
@@ -198,6 +235,8 @@ class Statuses:
             info.error = "its process ended without closing it"
         elif status == RUNNING and not is_alive and _silence(info) > max(_LOST_PACES * info.pace, _LOST_SECONDS):
             info.status, info.is_dead, info.error = UNKNOWN, True, "it was never closed, and has long been silent"
+        if info.error and (info.is_dead or status == FAILED):
+            info.error = with_memory(info.error, info.samples)
         if unreadable:
             info.results, info.error = None, f"cannot be read: {unreadable}"
         self._known[run.name] = sources, info
@@ -223,7 +262,7 @@ class Statuses:
         info.missing_results, info.given_config = rays.iteration * (rays.status == FINISHED), config
         info.first_config = info.config = flat_config(config)
         info.error = _one_line(last_error(folder), secrets) if rays.status == FAILED else None
-        info.confirmation = self._experiments[sweep_path].confirmation
+        info.confirmation, info.notes = self._experiments[sweep_path].confirmation, self._experiments[sweep_path].notes
         return info
 
     def experiment(self, run: StoredRun) -> Experiment:
@@ -234,12 +273,16 @@ class Statuses:
 
     def _sweep(self, run: StoredRun) -> str:
         """The directory that holds a run, named as the start of the run's own name where that has it."""
-        is_lone_file = run.only_file and run.is_foreign  # Then the file is the trial, and not its directory.
-        path = run.directory if is_lone_file else run.directory.rpartition("/")[0]
+        path = run.directory if _is_lone_file(run) else run.directory.rpartition("/")[0]
         if path not in self._sweeps:
             name = (not run.only_file and posixpath.dirname(run.name)) or valid_text(posixpath.basename(path))
             self._sweeps[path] = unused_name(name, self._sweeps.values())
         return self._sweeps[path]
+
+
+def _is_lone_file(run: StoredRun) -> bool:
+    """Then the file is the trial, and not its directory."""
+    return bool(run.only_file and run.is_foreign)
 
 
 def _owner(run: StoredRun, trial: Trial) -> StoredRun:
@@ -326,6 +369,7 @@ def _add_progress(info: TrialInfo, trial: Trial) -> None:
     table, run = trial.table, trial.run
     info.results, info.step, info.part = table.num_rows, _last(table, STEP), trial.part
     info.first_config, info.config = config_at(table, 0), config_at(table, table.num_rows - 1)
+    info.rays_seconds = seconds if isinstance(seconds := _last(table, "time_total_s"), (int, float)) else None
     trial_id, stamp = _last(table, "trial_id"), _last(table, "timestamp")
     info.trial_id = info.trial_id or (trial_id if isinstance(trial_id, str) else None)
     if isinstance(stamp, (int, float)) and 1e9 < stamp < 1e10:
@@ -381,6 +425,10 @@ def inexact_keys_in(record: Record) -> list[str]:
 
 def _last_with(field: str, record: Record) -> dict[str, Any]:
     return next((entry for entry in reversed(list(record.of_kind(DESCRIBED))) if field in entry), {})
+
+
+def output_files_in(record: Record) -> list[str]:
+    return list(map(str, _last_with("output_files", record).get("output_files", ())))
 
 
 def origins_in(record: Record) -> list[dict[str, Any]]:

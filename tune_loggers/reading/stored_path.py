@@ -164,6 +164,19 @@ class StoredPath:
             return 0
         return max([self.stamp(name).size, *(start_of(piece) + self.stamp(piece).size for piece in self.pieces[name])])
 
+    def total_size(self) -> int | None:
+        """The bytes of all files below it, checkpoints too. None if it cannot be listed."""
+        with suppress(OSError):
+            if self.location:
+                return sum(info.size for info in self.location.entries(recursive=True) if info.is_file)
+            total = 0
+            for directory, _, names in os.walk(self.path):
+                for name in names:
+                    with suppress(OSError):  # A live sweep deletes checkpoints.
+                        total += os.lstat(os.path.join(directory, name)).st_size
+            return total
+        return None
+
     def read(self, name: str) -> bytes:
         """A file that is never in pieces, such as one of Ray's. Nothing, if it cannot be read."""
         with suppress(OSError, ValueError), self.open(name) as stream:

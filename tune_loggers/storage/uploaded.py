@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from tune_loggers.core import processes
-from tune_loggers.core.names import RECORD_FILE, is_log
+from tune_loggers.core.names import RECORD_FILE, SYSTEM_FILE, is_log
 from tune_loggers.core.problems import Problems, ignoring
 from tune_loggers.storage import resume
 from tune_loggers.storage.directory import Directory
@@ -31,6 +31,9 @@ _LEASE_SECONDS = 1.0
 _DISK_SECONDS = 1.0
 _RETRY_SECONDS = 0.5  # the least, while somebody waits
 _MAX_RETRY_SECONDS = 120.0
+
+
+_ROUNDS_PER_SYSTEM_UPLOAD = 12
 
 
 class _Warnings(Problems):
@@ -79,6 +82,7 @@ class UploadedDirectory(Directory):
         self.may_divert = False
         self._sender = RoundSender(self._store, self.local, self.lock, self._warnings)
         self._must_sync = False
+        self._system_due = monotonic() + _ROUNDS_PER_SYSTEM_UPLOAD * upload_every
         self._checked_at = self._rivals_lease_ends = 0.0
         self.after_fork()
         self.is_open = True
@@ -280,6 +284,12 @@ class UploadedDirectory(Directory):
 
     def _upload_changes(self, is_closing: bool) -> None:
         changed = self.local.changed()
+        # In every round, the samples would cost a bucket a quarter more requests.
+        if SYSTEM_FILE in changed and not (is_closing or self._store.is_disk):
+            if monotonic() < self._system_due and not self.is_waited_for:
+                changed.remove(SYSTEM_FILE)
+            else:
+                self._system_due = monotonic() + _ROUNDS_PER_SYSTEM_UPLOAD * self._upload_every
         if changed or is_closing or self._sender.has_garbage:
             with ExitStack() as stack:
                 is_done = self.local.lock.holding(self._upload, self._sender.copies(changed, stack), is_closing)

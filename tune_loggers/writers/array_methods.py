@@ -14,10 +14,19 @@ from numpy.typing import NDArray
 from tensorboard.compat.tensorflow_stub import dtypes
 from tensorboardX.proto.summary_pb2 import Summary
 
+from tune_loggers.core.devices import is_on_device
 from tune_loggers.core.names import PROJECTOR_CONFIG
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import valid_text
-from tune_loggers.formats.events.arrays import Numbers, edges_for, encode_png, histogram_fields, tile, to_pixels
+from tune_loggers.formats.events.arrays import (
+    DeviceNumbers,
+    Numbers,
+    edges_for,
+    encode_png,
+    histogram_fields,
+    tile,
+    to_pixels,
+)
 from tune_loggers.formats.events.encode import tensor_shape, tensor_summary
 from tune_loggers.formats.events.records import MAX_RECORD_BYTES
 from tune_loggers.storage.location import distinct_name
@@ -47,7 +56,7 @@ class ArrayMethods(tensorboardX.SummaryWriter):
 
         Args:
             tag: The name in TensorBoard.
-            values: A tensor, array or list, of any shape.
+            values: A tensor, array or list, of any shape. Floats on a GPU are counted there.
             global_step: The place on the x axis.
             bins: ``"tensorflow"`` for buckets that grow by a tenth each, or what ``numpy.histogram`` takes.
             walltime: Seconds since the epoch; by default, now.
@@ -55,7 +64,8 @@ class ArrayMethods(tensorboardX.SummaryWriter):
         """
         if max_bins is not None and operator.index(max_bins) < 1:
             raise ValueError(f"max_bins must be at least 1, not {max_bins}.")
-        numbers = Numbers(as_array(values))
+        is_counted_there = is_on_device(values) and "float" in str(values.dtype)
+        numbers = DeviceNumbers(values) if is_counted_there else Numbers(as_array(values))
         if isinstance(bins, str) and bins == "tensorflow":
             edges = np.array(self.default_bins)
             edges[0], edges[-1] = min(edges[0], numbers.low), max(edges[-1], numbers.high)

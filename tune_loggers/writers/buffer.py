@@ -11,6 +11,7 @@ from itertools import groupby, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tune_loggers.core import processes
+from tune_loggers.core.devices import scalars_from_any_stream
 from tune_loggers.core.names import PROJECTOR_CONFIG
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.event_file import EventFile, newest_by_directory
@@ -144,6 +145,7 @@ class SummaryFiles:
 
 
 MAX_BUFFERED_BYTES = 4 * 2**20
+_OVERFLOW = 10  # How many times its capacity a queue of tensors may hold before the caller must wait for the device.
 
 
 class Buffer:
@@ -158,6 +160,9 @@ class Buffer:
         self.capacity = capacity
         #: Set by the writer as it closes, and cleared by the next item.
         self.is_closed = False
+        #: Set before the first scalar whose value is still a tensor on a device.
+        self.has_tensors = False
+        self._problems = Problems()
         self.after_fork()
         processes.watchers.add(self)
 
@@ -177,8 +182,12 @@ class Buffer:
     def wake(self) -> None:
         """Send the items now if the queue is full, and otherwise see that they are sent soon."""
         self.is_closed = False
-        if len(self.pending) >= self.capacity or self._bytes > MAX_BUFFERED_BYTES:
+        limit = self.capacity * (_OVERFLOW if self.has_tensors else 1)
+        if len(self.pending) >= limit or self._bytes > MAX_BUFFERED_BYTES:
             self.drain()
+        elif len(self.pending) >= self.capacity:  # The timer's thread waits for the device, and the caller goes on.
+            self.wake_at = limit
+            _timer.schedule(self, _Timer.TICK)
         else:
             self.wake_at = self.capacity
             self._drain_soon()
@@ -192,6 +201,7 @@ class Buffer:
         # Reset first: an item that another thread adds meanwhile is then either taken here, or calls `wake`.
         self.wake_at, self._bytes = 1, 0
         items = list(map(deque.popleft, repeat(self.pending, len(self.pending))))
+        items = self._on_host(items) if self.has_tensors else items
         writes = []
         for kind, group in groupby(items, type):
             if kind is tuple:
@@ -200,6 +210,14 @@ class Buffer:
             else:
                 writes += group
         return _merged(writes)
+
+    def _on_host(self, items: list[Any]) -> list[Any]:
+        waiting = [at for at, item in enumerate(items) if type(item) is tuple and type(item[1]) is not float]
+        for at, value in zip(waiting, scalars_from_any_stream([items[at][1] for at in waiting]), strict=True):
+            items[at] = (items[at][0], float(value), *items[at][2:]) if isinstance(value, (int, float)) else None
+        if lost := sum(items[at] is None for at in waiting):
+            self._problems.report(f"{lost} scalar(s) could not be copied from their device, and are not logged.")
+        return [item for item in items if item is not None]
 
     def _drain_soon(self) -> None:
         """Have `drain` called in time, without the caller's waiting for it."""
@@ -275,7 +293,7 @@ class _Timer:
     works in a child of ``multiprocessing``.
     """
 
-    _TICK = 0.05
+    TICK = 0.05
 
     def __init__(self) -> None:
         self.after_fork()
@@ -287,7 +305,8 @@ class _Timer:
 
     def schedule(self, buffer: Buffer, seconds: float) -> None:
         with self._lock:
-            self._deadlines.setdefault(buffer, time.monotonic() + seconds - 2 * self._TICK)
+            deadline = time.monotonic() + seconds - 2 * self.TICK
+            self._deadlines[buffer] = min(deadline, self._deadlines.get(buffer, deadline))
             if self._running:
                 return
             self._running = seconds > 0 and start_thread(self._run)
@@ -302,7 +321,7 @@ class _Timer:
 
     def _run(self) -> None:
         while True:
-            time.sleep(self._TICK)
+            time.sleep(self.TICK)
             now = time.monotonic() if threading.main_thread().is_alive() else float("inf")
             with self._lock:
                 due = [buffer for buffer, deadline in list(self._deadlines.items()) if deadline <= now]

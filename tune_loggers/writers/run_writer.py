@@ -154,10 +154,10 @@ def clean_tag(tag: str) -> str:
 
 
 def as_float(value: Any) -> float:
-    if isinstance(value, numbers.Real):
-        return float32(value)
     if getattr(value, "ndim", None) == 0 and hasattr(value, "detach"):  # a loss, many times quicker than by numpy
         return float(value.item())
+    if isinstance(value, numbers.Real):
+        return float32(value)
     array = tensor_to_numpy(value)
     if array.size != 1 or array.dtype.kind in "SU":
         raise ValueError(f"A scalar must be one number, not {value!r}.")

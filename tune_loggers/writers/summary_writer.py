@@ -15,6 +15,7 @@ from typing import Any, cast
 from tensorboardX import summary as encoders
 
 from tune_loggers.core.config import Config, HParamColumns, config_cells
+from tune_loggers.core.devices import is_device_scalar, library_for
 from tune_loggers.core.options import checked_period
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.secrets import Secrets
@@ -171,7 +172,7 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
 
         Args:
             tag: The name in TensorBoard.
-            scalar_value: A number, or a tensor of one element.
+            scalar_value: A number, or a tensor of one element. For one on a GPU, the call does not wait.
             global_step: The place on the x axis.
             walltime: Seconds since the epoch; by default, now.
             display_name: A title to show in place of the tag.
@@ -179,9 +180,8 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
             new_style: Write a tensor, as ``tf.summary.scalar`` does.
             double_precision: With ``new_style``, write 64 bits, which TensorBoard's default loader does not show.
         """
-        if type(scalar_value) is not float:
-            scalar_value = float(scalar_value) if isinstance(scalar_value, float) else as_float(scalar_value)
         if display_name or summary_description or new_style or self._uses_comet:
+            scalar_value = float(scalar_value) if isinstance(scalar_value, float) else as_float(scalar_value)
             if new_style or display_name is True:  # torch has its two flags where tensorboardX has its two texts.
                 is_double = double_precision or summary_description is True
                 self._add_scalar_tensor(tag, scalar_value, global_step, walltime, is_double)
@@ -189,6 +189,8 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
                 texts = [text if isinstance(text, str) else "" for text in (display_name, summary_description)]
                 super().add_scalar(tag, scalar_value, global_step, walltime, *texts)
             return
+        if type(scalar_value) is not float:
+            scalar_value = self._number_or_copy(scalar_value)
         head = self._heads.get(tag) or self._new_head(tag)
         if walltime is None and type(global_step) is int and 0 <= global_step < 2**63 and not self._has_defaults:
             walltime = time()
@@ -198,6 +200,15 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         buffer.pending.append((head, scalar_value, global_step, walltime))
         if len(buffer.pending) >= buffer.wake_at:
             buffer.wake()
+
+    def _number_or_copy(self, value: Any) -> Any:
+        """A tensor on a device is copied there, which does not wait for the device. The buffer fetches many at once."""
+        if isinstance(value, float):
+            return float(value)
+        if getattr(value, "is_cpu", False) or not is_device_scalar(value):
+            return as_float(value)
+        self._buffer.has_tensors = True
+        return library_for(value).copy(value)
 
     def _new_head(self, tag: str) -> bytes:
         self._main.open()

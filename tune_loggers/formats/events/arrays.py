@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.core.values import MAX_TEXT_ELEMENTS, Picture, count_elements
+from tune_loggers.core.devices import library_for
+from tune_loggers.core.values import MAX_TEXT_ELEMENTS, Picture, count_elements, tensor_to_numpy
 from tune_loggers.formats.events.encode import float32, tensor_shape, tensor_summary
 
 Array = NDArray[Any]
@@ -22,6 +23,7 @@ Array = NDArray[Any]
 _BUCKETS = 30
 _MAX_ESTIMATED_BUCKETS = 100_000
 _CHUNK = 2**20
+_DEVICE_CHUNK = 2**23  # Counts up to 2**24 are exact in float32.
 
 
 class Numbers:
@@ -60,6 +62,68 @@ class Numbers:
         for chunk in self.finite_chunks():
             counts += np.histogram(chunk, edges)[0]
         return counts
+
+    def sums(self) -> tuple[float, float]:
+        """That of the finite values, and that of their squares."""
+        with np.errstate(all="ignore"):
+            total, squares = np.sum([(chunk.sum(), chunk.dot(chunk)) for chunk in self.finite_chunks()], axis=0)
+        return total, squares
+
+
+class DeviceNumbers(Numbers):
+    """The floats of a tensor, counted on its device a chunk at a time. Only the counts are copied to the host."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._library = library = library_for(tensor)
+        self._tensor, self.size = library.detached(tensor), math.prod(tensor.shape)
+        self._dtype = "float64" if "float64" in str(tensor.dtype) else "float32"  # Many devices have no float64.
+        module, reduce, rows = library.module, library.math, []
+        for chunk in self._chunks():
+            is_finite = reduce.isfinite(chunk)
+            zeroed = module.where(is_finite, chunk, 0.0)
+            row = [
+                reduce.sum(library.cast(is_finite, self._dtype)),
+                reduce.min(module.where(is_finite, chunk, math.inf)),
+                reduce.max(module.where(is_finite, chunk, -math.inf)),
+                reduce.sum(zeroed),
+                reduce.sum(zeroed * zeroed),
+            ]
+            rows.append(module.stack(row))
+        table = tensor_to_numpy(module.stack(rows)).astype(float) if rows else np.empty((0, 5))
+        counts, lows, highs, sums, squares = table.T
+        self._sums = float(sums.sum()), float(squares.sum())
+        self.count, self.low, self.high = int(counts.sum()), lows.min(initial=math.inf), highs.max(initial=-math.inf)
+
+    def _chunks(self) -> Iterator[Any]:
+        flat = self._library.module.reshape(self._tensor, (-1,))
+        for start in range(0, self.size, _DEVICE_CHUNK):
+            yield self._library.cast(flat[start : start + _DEVICE_CHUNK], self._dtype)
+
+    def finite_chunks(self) -> Iterator[Array]:
+        """On the host, for the kinds of ``bins`` that numpy estimates from all values."""
+        for chunk in map(tensor_to_numpy, self._chunks()):
+            yield chunk[np.isfinite(chunk)].astype(float)
+
+    def counts(self, edges: Array) -> Array:
+        # Each edge becomes the first number of the tensor's dtype that is beyond it, so every value keeps its bucket.
+        with np.errstate(over="ignore"):
+            rounded = edges.astype(self._dtype)
+            is_below = rounded < edges
+            is_below[-1] = rounded[-1] <= edges[-1]  # The last bucket holds its right edge too.
+            bounds = np.where(is_below, np.nextafter(rounded, np.array(np.inf, self._dtype)), rounded)
+        tiny = np.finfo(self._dtype).tiny  # JAX and TensorFlow take anything smaller for zero.
+        bounds[(bounds > 0) & (bounds < tiny)] = tiny
+        library, counts = self._library, []
+        for chunk in self._chunks():
+            finite_or_above = library.module.where(library.math.isfinite(chunk), chunk, math.inf)
+            buckets = library.module.searchsorted(library.place(bounds, chunk), finite_or_above, side="right")
+            counts.append(library.math.bincount(buckets, minlength=len(edges) + 1))
+        if not counts:
+            return np.zeros(len(edges) - 1, np.int64)
+        return np.asarray(tensor_to_numpy(library.module.stack(counts)).sum(axis=0, dtype=np.int64)[1:-1])
+
+    def sums(self) -> tuple[float, float]:
+        return self._sums
 
 
 def _arrays_in(value: Any) -> Iterator[Array]:
@@ -103,7 +167,8 @@ def edges_for(numbers: Numbers, bins: Any) -> Array:
     given = np.histogram_bin_edges([0.0, 1.0], bins)  # What this raises is the call's fault, not the data's.
     if np.ndim(bins) or not numbers.count:
         return np.asarray(given, float)
-    values = np.concatenate(list(numbers.finite_chunks()))
+    is_estimated = isinstance(bins, str)  # A number of buckets needs only the range.
+    values = np.concatenate(list(numbers.finite_chunks())) if is_estimated else np.array([numbers.low, numbers.high])
     with np.errstate(all="ignore"):
         if bins in ("auto", "fd"):  # For one outlier, these would fill the memory with narrow buckets.
             width = 2 * np.ptp(np.percentile(values, [25, 75])) / np.cbrt(values.size)
@@ -125,8 +190,7 @@ def histogram_fields(numbers: Numbers, edges: Array, max_bins: int | None) -> di
     filled = np.flatnonzero(counts)
     if not filled.size:
         return None
-    with np.errstate(all="ignore"):
-        total, squares = np.sum([(chunk.sum(), chunk.dot(chunk)) for chunk in numbers.finite_chunks()], axis=0)
+    total, squares = numbers.sums()
     # Each bucket has only a right edge, so an empty one in front gives the first its left edge.
     buckets = {
         "bucket_limit": edges[filled[0] : filled[-1] + 2].tolist(),

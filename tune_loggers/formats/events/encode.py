@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
-from tune_loggers.core.names import STEP_KEYS
+from tune_loggers.core.names import AXIS_KEYS
 from tune_loggers.formats.events.records import MAX_RECORD_BYTES, frame
 
 #: The message of a restart that came with a new config, and so replays nothing.
@@ -42,7 +42,7 @@ def varint(number: int) -> bytes:
 AXIS_FIELD, ITERATION_FIELD, ROW_FIELD = 2000, 2001, 2002
 
 _BEFORE_ITERATION, _ROW_ALONE = varint(ITERATION_FIELD << 3), varint(ROW_FIELD << 3)
-_BEFORE_ROW = {key: varint(AXIS_FIELD << 3) + varint(index) + _ROW_ALONE for index, key in enumerate(STEP_KEYS)}
+_BEFORE_ROW = {key: varint(AXIS_FIELD << 3) + varint(index) + _ROW_ALONE for index, key in enumerate(AXIS_KEYS)}
 
 
 class EventPosition(NamedTuple):
@@ -66,7 +66,7 @@ def read_position(event: Any) -> EventPosition:
     iteration = fields.get(ITERATION_FIELD)
     if iteration is not None and iteration >= 2**63:  # how protobuf spells a negative number
         iteration -= 2**64
-    return EventPosition(dict(enumerate(STEP_KEYS)).get(fields.get(AXIS_FIELD, -1)), iteration, fields.get(ROW_FIELD))
+    return EventPosition(dict(enumerate(AXIS_KEYS)).get(fields.get(AXIS_FIELD, -1)), iteration, fields.get(ROW_FIELD))
 
 
 def summary_record(wall_time: float, step: int, summary: bytes, position: bytes = b"") -> bytes:

@@ -1,0 +1,79 @@
+"""Notes, tags and exclusions that people add to a trial or a sweep afterwards.
+
+Each is a small file of its own, so no log is changed, and two people can add one at the same time, also in a bucket.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tune_loggers.core.decoding import as_utf8, ignore
+from tune_loggers.core.json_text import to_json
+from tune_loggers.core.problems import log
+from tune_loggers.core.secrets import Secrets
+from tune_loggers.core.values import valid_text
+from tune_loggers.formats.json.writer import as_object
+from tune_loggers.reading.stored_path import StoredPath
+from tune_loggers.storage.directory import replacing
+
+_NAME = re.compile(r"note-\d+-[0-9a-f]+\.json")
+
+
+class Note(NamedTuple):
+    time: float
+    text: str
+    tags: list[str]
+    #: True leaves the trials out of the answers, False takes them in again, and None does neither.
+    exclude: bool | None
+
+
+def is_note(name: str) -> bool:
+    return name.startswith("note-") and bool(_NAME.fullmatch(name))
+
+
+def write_note(folder: StoredPath, text: str, tags: list[str], exclude: bool | None) -> None:
+    secrets = Secrets(folder.mask_secrets)
+    # It must come after the earlier ones, also if this machine's clock is behind.
+    now = max([time.time(), *(note.time + 0.001 for note in notes_in(folder))])
+    note = Note(now, secrets.masked_text(valid_text(text)), list(map(secrets.masked_text, tags)), exclude)
+    name, data = f"note-{now:.0f}-{os.urandom(4).hex()}.json", to_json({"version": 1, **note._asdict()}) + b"\n"
+    if folder.location:
+        with folder.location.reaching() as filesystem, filesystem.open_output_stream(f"{folder.path}/{name}") as stream:
+            stream.write(data)
+    else:
+        with (
+            replacing(f"{folder.path}/{name}", f"{folder.path}/.{name}.tmp") as temporary,
+            open(temporary, "wb") as file,
+        ):
+            file.write(data)
+
+
+def notes_in(folder: StoredPath) -> list[Note]:
+    """Those of a directory that has been listed."""
+    notes = []
+    for name in filter(is_note, folder.stamps):
+        fields = as_object(as_utf8(folder.read(name), ignore)) or {}
+        try:
+            text, tags = Secrets(folder.mask_secrets).masked_text(str(fields["text"])), list(map(str, fields["tags"]))
+            notes.append(Note(float(fields["time"]), text, tags, fields["exclude"]))
+        except (KeyError, TypeError, ValueError):
+            log.warning("%s cannot be read, so this note, and any exclusion in it, is ignored.", folder / name)
+    return notes
+
+
+def in_order(notes: Iterable[Note]) -> list[Note]:
+    return sorted(notes, key=lambda note: note.time)
+
+
+def texts_of(notes: Iterable[Note]) -> str | None:
+    return "; ".join(note.text for note in in_order(notes) if note.text) or None
+
+
+def exclusion_in(notes: Iterable[Note]) -> str | None:
+    """The reason, if the latest note that decides it excludes."""
+    deciding = [note for note in in_order(notes) if note.exclude is not None]
+    return deciding[-1].text if deciding and deciding[-1].exclude else None
