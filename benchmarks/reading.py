@@ -102,8 +102,19 @@ def one_metric(root):
             lambda path=path: read_results(path, include=METRIC),
             lambda path=path: scan(path).select(METRIC).collect(),
             lambda frame: pd.DataFrame({METRIC: frame[METRIC].to_numpy()}),
-            rounds=3 if trials <= 100 else 1,
+            rounds=9 if trials <= 100 else 3,
         )
+    tools = root / "other_tools"
+    for trial in sorted(path.iterdir())[:100]:
+        (tools / trial.name).mkdir(parents=True)
+        os.link(trial / "progress.csv", tools / trial.name / "progress.csv")
+    compare_readers(
+        "read_results, one metric of 100 CSV files without a run record",
+        "Polars",
+        lambda: read_results(tools, include=METRIC),
+        lambda: scan(tools).select(METRIC).collect(),
+        lambda frame: pd.DataFrame({METRIC: frame[METRIC].to_numpy()}),
+    )
     reader = Reader(path, columns=METRIC.__eq__)
     with Stopwatch() as first:
         trials = reader.refresh()
@@ -191,9 +202,10 @@ def sweep(root):
 def images(root):
     image = np.random.default_rng(0).random((3, 224, 224), np.float32)
     for rows in (scaled(30), scaled(150)):
-        log(
-            directory := root / str(rows), ({"loss": 0.5, "image": image} for _ in range(rows)), (CSVLogger, JsonLogger)
-        )
+        directory = root / str(rows)
+        with UnifiedLogger({}, directory, loggers=(CSVLogger, JsonLogger), arrays="inline") as logger:
+            for _ in range(rows):
+                logger.on_result({"loss": 0.5, "image": image})
         for name in ("progress.csv", "result.json"):
             path = directory / name
             count, peak = map(int, subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, path]).split())

@@ -84,7 +84,7 @@ def test_legends_name_the_sweeps(tmp_path):
         for seed in (0, 1):
             trial(tmp_path / sweep / str(seed), [loss], {"seed": seed})
     assert legend(plot_results(tmp_path, "loss", mode="min", over=None))[1:3] == ["new: seed=1", "old: seed=0"]
-    assert legend(plot_results(tmp_path, "loss", over="seed")) == ["old: all trials (n=2)", "new: all trials (n=2)"]
+    assert legend(plot_results(tmp_path, "loss", over="seed")) == ["old (n=2)", "new (n=2)"]
 
 
 @pytest.mark.slow

@@ -105,7 +105,7 @@ def test_sweeps_with_the_same_config_and_seed_stay_apart(tmp_path, said):
     assert summarize_results(paths, "loss", "min", over=None)["sweep"].tolist() == ["new", "new", "old", "old"]
     assert summarize_results(paths, "loss", "min", over=["seed", "sweep"])["count"].tolist() == [4]
     export_results(paths, tmp_path / "out.csv", over="seed")
-    assert pd.read_csv(tmp_path / "out.csv")["trial"].tolist() == ["old: all trials", "new: all trials"]
+    assert pd.read_csv(tmp_path / "out.csv")["trial"].tolist() == ["old", "new"]
 
 
 def test_sweeps_of_further_seeds_are_combined_and_that_is_said(tmp_path, warned):

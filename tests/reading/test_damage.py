@@ -197,9 +197,7 @@ def test_a_resaved_csv_gives_the_same_table(style, tmp_path):
     pd.testing.assert_frame_equal(read_results(tmp_path), expected)
 
 
-@pytest.mark.parametrize(
-    "text", ["a;b\n1.234;0,5\n", "a;b\n1.234;2\n", "a;b\n0.5;0,5\n", "a\tb\n1,234\t2\n", "a;b\n1,000;2\n"]
-)
+@pytest.mark.parametrize("text", ["a;b\n1.234;2\n", "a;b\n0.5;0,5\n", "a\tb\n1,234\t2\n", "a;b\n1,000;2\n"])
 def test_an_ambiguous_number_is_named(text, tmp_path, warned):
     (tmp_path / "progress.csv").write_text(text)
     with pytest.raises(ValueError, match="No results could be read"):
@@ -250,7 +248,7 @@ def test_damaged_and_blank_rows_do_not_shift_the_config(logger, name, tmp_path):
     assert frame[["n", "config/last"]].to_numpy().tolist() == [[1, 3], [3, 3], [5, 5], [6, 7], [7, 7]]
 
 
-@pytest.mark.parametrize("cell", ["1,234", "1,234.5", "50%", "#NAME?"])
+@pytest.mark.parametrize("cell", ["1,234", "50%", "#NAME?"])
 def test_a_formatted_number_stays_text_with_a_warning(cell, tmp_path, warned):
     (tmp_path / "progress.csv").write_text(f'a,b\n"{cell}",0.5\n')
     assert read_results(tmp_path)["a"][0] == cell

@@ -136,8 +136,8 @@ def test_a_monitor_file_has_a_row_for_each_episode(text, tmp_path, warned):
     for path in (write(tmp_path / "0.monitor.csv", text), tmp_path):
         assert rows(read_results(path), "step", "r", "l", "t") == [[1, 9, 9, 0.1], [2, 12, 12, 0.2]]
     assert all("only row numbers" in warning for warning in warned())
-    write(tmp_path / "1.monitor.csv", text)
-    with pytest.raises(ValueError, match=r"any of 0\.monitor\.csv, 1\.monitor\.csv may be its log"):
+    write(tmp_path / "eval.monitor.csv", text)
+    with pytest.raises(ValueError, match=r"any of 0\.monitor\.csv, eval\.monitor\.csv may be its log"):
         read_results(tmp_path)
     assert "may be its log" in read_trials(tmp_path)["error"][0]
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple, cast
 
 from tune_loggers.analysis.confirmation import Confirmation, separate_fresh_seeds
@@ -17,7 +19,7 @@ from tune_loggers.analysis.seeds import SWEEP, Combining, Grouping, Keys, as_key
 from tune_loggers.analysis.statistics import LEVEL
 from tune_loggers.analysis.text import counted, figure, listed
 from tune_loggers.analysis.trials import TrialReader
-from tune_loggers.analysis.verdict import Verdict
+from tune_loggers.analysis.verdict import Verdict, open_questions
 from tune_loggers.analysis.where import Where
 from tune_loggers.core.columns import CONFIG_PREFIX, STEP, TRIAL
 from tune_loggers.core.options import suggestion
@@ -26,7 +28,7 @@ from tune_loggers.formats.record import FAILED
 from tune_loggers.reading.checkpoints import Checkpoint, existing
 from tune_loggers.reading.statuses import LIVE, FlatConfig, TrialInfo
 
-_MAX_LABEL = 120
+_MAX_LABEL, _MAX_QUESTIONS = 120, 5
 
 
 class Caveat(NamedTuple):
@@ -302,6 +304,7 @@ class Ranking:
         """The caveats that do not depend on which row leads."""
         files = self.reader.files
         return [
+            *self._open_questions(),
             *self._exclusions(),
             *self._lost_trials(),
             *(Caveat(text, list(names)) for text, names in files.problems()),
@@ -348,6 +351,13 @@ class Ranking:
             names = listed([f"{row.name} ({row.absent})" for row in short])
             yield Caveat(f"Seeds that the other configs ran are missing from {names}.")
 
+    def _open_questions(self) -> Iterator[Caveat]:
+        trials = defaultdict(list)
+        for trial, reason in open_questions(self.board.rows):
+            trials[reason].append(trial.name)
+        for reason, names in islice(trials.items(), _MAX_QUESTIONS):
+            yield Caveat(f"It is open whether {listed(names)} is one run: {reason}.", names)
+
     def _repeats(self) -> Iterator[Caveat]:
         """Caveats for trials that are not what a seed should be."""
         for reason, what in (
@@ -356,7 +366,12 @@ class Ranking:
         ):
             yield from self._about([s for s in self.scores if s.left_out == reason], what, " The means leave that out.")
         if self.grouping and TRIAL not in self.grouping.keys:
-            runs = [(row, m.trial.sweep, self.grouping.seed_of(m.trial)) for row in self.board.rows for m in row.ranked]
+            runs = [
+                (row, m.trial.sweep, self.grouping.seed_of(m.trial))
+                for row in self.board.rows
+                for m in row.ranked
+                if not m.trial.is_foreign
+            ]
             if repeats := len(runs) - len(set(runs)):
                 yield Caveat(
                     f"{counted(repeats, 'trial')} repeated the config and seed of another; each counts as a seed."

@@ -204,7 +204,9 @@ class Grouping:
         if seeds:
             return seeds + outputs
         # Equal configs are no repeats if the logs have none, or if they ran under another Tuner or with other code.
-        are_repeats = all(trial.first_config for trial in self._started) and len(set(map(_launch, self._started))) == 1
+        are_repeats = (
+            all(t.first_config and not t.doubt for t in self._started) and len(set(map(_launch, self._started))) == 1
+        )
         return [TRIAL, *outputs] if are_repeats or self.task_keys else []
 
     def _has_repeats(self) -> bool:
@@ -258,10 +260,9 @@ class Grouping:
 
     def name(self, trial: TrialInfo, config: FlatConfig, names_sweep: bool = True) -> str:
         """A group's name, from one of its trials and the part of its config that is to be shown."""
-        name = (self._shown.label(trial, config) or "all trials") + (f" ({trial.part})" if trial.part else "")
-        return (
-            f"{trial.sweep}: {name}" if names_sweep and (self._is_apart or self._shown.are_sweeps_unrelated) else name
-        )
+        sweep = trial.sweep if names_sweep and (self._is_apart or self._shown.are_sweeps_unrelated) else None
+        name = ": ".join(filter(None, [sweep, self._shown.label(trial, config)])) or "all trials"
+        return name + (f" ({trial.part})" if trial.part else "")
 
     def _are_sweeps_apart(self) -> bool:
         """Two sweeps that ran the very same config and seed differ in something else, such as their code."""

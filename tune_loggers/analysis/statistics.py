@@ -262,8 +262,9 @@ def noise_of(values: NDArray[np.float64]) -> float:
 
 
 def on_grid(steps: NDArray[np.int64], values: NDArray[np.float64], grid: NDArray[np.int64]) -> NDArray[np.float64]:
-    """The last value logged at each of the grid's steps, which must include all of ``steps``."""
-    placed = np.full(len(grid), np.nan)
+    """The mean of the values at each of the grid's steps, which must include all of ``steps``."""
     present = ~np.isnan(values)
-    placed[np.searchsorted(grid, steps[present])] = values[present]
+    places = np.searchsorted(grid, steps[present])
+    counts = np.bincount(places, minlength=len(grid))
+    placed = np.where(counts, np.bincount(places, values[present] / counts[places], len(grid)), np.nan)
     return placed

@@ -154,9 +154,10 @@ class TrialReader:
             yield from ((info, trial) for info, trial in self._first_pass(columns, wall_time) if trial)
         elif chosen := {info.name: info for info in self.trials if info.results}:
             files = self.open(columns, wall_time=wall_time)
-            files.runs = [run for run in files.runs if run.name in chosen]
+            sources = {info.source for info in chosen.values()}
+            files.runs = [run for run in files.runs if run.name in sources]
             for whole in files.trials(self.progress, counts_empty=False):
-                if trial := self._until_at(whole):
+                if whole.name in chosen and (trial := self._until_at(whole)):
                     yield chosen[trial.name], trial
             files.finish(self.strict)
 
@@ -242,9 +243,9 @@ class TrialReader:
 
     def _described(self, trials: Iterable[Trial]) -> Iterator[_Described]:
         """These trials, and then the ones that have no results."""
-        read, examples = set(), {}
+        read, examples = set[str](), {}
         for trial in trials:
-            read.add(trial.name)
+            read.update(run.name for run in (trial.run, *trial.others))
             info = self._statuses.describe(trial.run, trial)
             examples[info.sweep] = info
             yield info, trial
@@ -318,7 +319,7 @@ class TrialReader:
     def trial_or_sweep(self) -> StoredPath:
         """The one path that was given, listed. It must be a trial's directory, or one that holds trials directly."""
         given = StoredPath.given(self.paths[0], self.file_options["filesystem"], self.file_options["mask_secrets"])
-        folders = [run.folder for run in self.files.runs if not run.parent]
+        folders = [one.folder for run in self.files.runs if not run.parent for one in (run.job or run, run)]
         if not any(given in (folder, folder.parent) for folder in folders):
             choices = listed(list(dict.fromkeys(str(folder.parent) for folder in folders)))
             raise ValueError(f"{given} is not the directory of a trial or a sweep. The sweeps there are {choices}.")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tune_loggers.analysis.confirmation import Confirmation
 from tune_loggers.analysis.leaderboard import Candidate, by_task
 from tune_loggers.analysis.scores import SAME_LENGTH, Criterion, Curve, TrialScore, is_finite, sample_of
-from tune_loggers.analysis.seeds import Grouping, identity, is_seed, varying_keys
+from tune_loggers.analysis.seeds import Grouping, identity, is_output, is_seed, varying_keys
 from tune_loggers.analysis.statistics import (
     LEVEL,
     MIN_SEEDS,
@@ -31,7 +31,7 @@ from tune_loggers.analysis.statistics import (
 from tune_loggers.analysis.text import counted, figure, in_words, listed, with_precision
 from tune_loggers.core.columns import CONFIG_PREFIX, as_float
 from tune_loggers.formats.record import FAILED
-from tune_loggers.reading.statuses import LIVE
+from tune_loggers.reading.statuses import LIVE, TrialInfo
 
 _MAX_SEEDS_AVERAGED = 20
 _PEAKS_LEVEL = 0.3
@@ -172,6 +172,17 @@ def _length(row: Candidate) -> float:
     return sample_of([member.length for member in _started(row)]).mean
 
 
+def open_questions(rows: Sequence[Candidate]) -> Iterator[tuple[TrialInfo, str]]:
+    """The trials of other tools that may not be one run each, with the reason."""
+    for row in rows:
+        seen: dict[Any, TrialInfo] = {}
+        for trial in (member.trial for member in row.ranked if member.trial.is_foreign):
+            run = tuple((key, identity(value)) for key, value in trial.first_config.items() if not is_output(key))
+            first = seen.setdefault((trial.sweep, run), trial) if any(is_seed(key) for key, _ in run) else trial
+            if trial.doubt or first is not trial:
+                yield trial, trial.doubt or f"it has the config and seed of {first.name}, so it may be a rerun of that"
+
+
 def seed_fates(row: Candidate, criterion: Criterion) -> dict[str, int]:
     """How many of a row's seeds do not count in full, by the reason. The commonest first."""
 
@@ -219,6 +230,7 @@ class Verdict:
         #: The rest of a search, which is no rival to the configs that were rerun.
         self._not_rerun = [row for row in rows[1:] if confirmation and row.name in confirmation.not_rerun]
         self._rows = rows = list(filterfalse(set(self._not_rerun).__contains__, rows))
+        self._is_open = any(open_questions(rows))
         self.is_clear = False
         #: The leader, and the rows that cannot be told from it.
         self.contenders: list[Candidate] = []
@@ -244,7 +256,7 @@ class Verdict:
         intact = next((m.rival for m in matches if m.rival.is_ranked and not lost_seeds(m.rival, criterion)), None)
         if lost and intact:  # The lead is only that of the seeds that survived.
             self.contenders = [row for row in rows if row is intact or row in self.contenders]
-        self.is_clear = bool(matches) and not (undecided or lost or self.better_but_failed)
+        self.is_clear = bool(matches) and not (undecided or lost or self.better_but_failed or self._is_open)
         if is_finite(leader.value) and not grouping.has_tasks:
             interval = winner_interval([judge.sample(row) for row in self.contenders])
             self.interval = interval and criterion.interval(*interval, is_of_steps=criterion.kind == "reach")
@@ -332,6 +344,7 @@ class Verdict:
                 return f"is clearly ahead of {name} ({test}){aside}"
             return f"is clearly ahead of all {len(matches):,} others ({test} against the closest, {name}){aside}"
         doubts = [lost] if lost else []
+        doubts += ["the files leave it open which logs are one run"] * self._is_open
         if failed := self.better_but_failed:
             doubts.append(f"{listed([self._name_of(row) for row in failed])} did better before failing")
         if self.unfair:

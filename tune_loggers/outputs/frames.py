@@ -160,7 +160,7 @@ def sweeps_frame(reader: TrialReader) -> pd.DataFrame:
         row = {"sweep": name, "started": min(starts, default=None), "updated": max(updates, default=None)}
         row |= {"trials": len(trials)} | {one: sum(t.status == one for t in trials) for one in (RUNNING, FAILED)}
         row |= {"metric": metric, "mode": mode, "best": (min if mode == "min" else max)(values, default=None)}
-        folder = own[0].sweep_folder
+        folder = own[0].sweep_folder or own[0].folder.parent
         folder.names()
         rows.append(
             row

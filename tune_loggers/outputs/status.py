@@ -97,7 +97,7 @@ class StatusView:
             Column("status", [trial.status for trial in shown]),
             Column("results", [trial.results for trial in shown]),
             Column("step", [trial.step for trial in shown]),
-            Column("duration", [None if (seconds := trial.seconds) is None else duration(seconds) for trial in shown]),
+            *flag_columns({"duration": [None if (ran := one.seconds) is None else duration(ran) for one in shown]}),
             Column("updated", [trial.updated and _ago(now - trial.updated) for trial in shown]),
             *self._metric_columns(shown),
             *flag_columns({"stalled": [trial.is_stalled(self._stalled) for trial in shown]}),

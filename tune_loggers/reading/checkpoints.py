@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import has_column, values_of
+from tune_loggers.core.columns import STEP, floats_under, has_column, values_of
 from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, RESET
 from tune_loggers.reading.axis import config_changes
 from tune_loggers.reading.stored_path import StoredPath
@@ -26,6 +26,15 @@ CHECKPOINT_COLUMNS = (_OWN_COLUMN, _TRAINS_COLUMN)
 
 _RAYS_NAME = re.compile(r"checkpoint_\d+")
 _LISTINGS_AT_ONCE = 16
+
+_SAVED_AT = [
+    re.compile(r"checkpoint-(?P<step>\d+)"),  # Hugging Face
+    re.compile(r".*step=(?P<steps_done>\d+).*\.ckpt"),  # Lightning, which logs a step before it counts it
+    re.compile(r".*epoch[=_](?P<epoch>\d+).*\.ckpt"),
+    re.compile(r".*_(?P<step>\d+)_steps\.zip"),  # Stable-Baselines3
+]
+_LAST = re.compile(r"last\.(ckpt|pt)")
+_STEP_COUNTS = ("step", "global_step", "time/total_timesteps")
 
 
 class Checkpoint(NamedTuple):
@@ -73,7 +82,29 @@ def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
     # Tune tells no callback of a checkpoint that is saved just as a stopper ends the whole sweep.
     marks += [(rows, path) for rows, path in named_in(_OWN_COLUMN) if not marks or rows > marks[-1][0]]
     found = [(rows, resolved(trial, path)) for rows, path in marks if path and isinstance(path, str)]
-    return found or [(rows, _in_storage(trial, path)) for rows, path in named_in(_TRAINS_COLUMN)]
+    found = found or [(rows, _in_storage(trial, path)) for rows, path in named_in(_TRAINS_COLUMN)]
+    return found or sorted(_other_tools_saves(trial), key=lambda save: save[0])
+
+
+def _other_tools_saves(trial: Trial) -> Iterator[tuple[int, StoredPath]]:
+    """A checkpoint's name says when it was saved. It is found if a row is of that step."""
+    if not trial.run.job or trial.is_one_of_a_file:
+        return
+    runs = [trial.run, *trial.others, *filter(None, [trial.home])]
+    ends_the_trial = [] if trial.is_cut else [[run for run in runs if run.family][-1], trial.home]
+    steps = floats_under(trial.table, STEP) + (0 if trial.step_key in _STEP_COUNTS else np.nan)
+    counts = {"step": steps, "steps_done": steps + 1, "epoch": floats_under(trial.table, "epoch")}
+    for run in dict.fromkeys(runs):
+        inner = [run.folder / name for name in ("checkpoints", "weights") if name in run.folder.directories]
+        paths = [run.folder / name for name in (*run.folder.stamps, *run.folder.directories)]
+        for path in paths + [folder / name for folder in inner for name in folder.names()]:
+            if found := next(filter(None, (pattern.fullmatch(path.name) for pattern in _SAVED_AT)), None):
+                ((count, number),) = found.groupdict().items()
+                yield from ((int(row) + 1, path) for row in np.flatnonzero(counts[count] == int(number))[-1:])
+            # The RL Zoo names the final model by the environment, as it does the directory of its config.
+            is_zoos = path.name.endswith(".zip") and path.name.removesuffix(".zip") in run.folder.directories
+            if run in ends_the_trial and (is_zoos or _LAST.fullmatch(path.name)):
+                yield trial.table.num_rows, path
 
 
 def _in_storage(trial: Trial, path: str) -> StoredPath:

@@ -25,7 +25,7 @@ from tune_loggers.core.values import ADDRESS, valid_text
 from tune_loggers.formats.events.reader import EventParser
 from tune_loggers.formats.json.reader import Damage, parse_lines
 from tune_loggers.formats.record import CONFIGURED, OPENED, PARTIAL
-from tune_loggers.reading.other_tools import CONFIGS, read_yaml
+from tune_loggers.reading.other_tools import CONFIGS, configs_among, read_yaml
 from tune_loggers.reading.runs import StoredRun
 
 _Config = dict[str, Any]
@@ -50,11 +50,11 @@ def with_logged_config(table: pa.Table, numbers: NDArray[np.int64], run: StoredR
         return with_configs(table, numbers, changes, run)
     if run.other_log:
         return with_configs(
-            table, numbers, [(0, params_of(run) or _other_tools(run) or _config_of_relatives(run))], run
+            table, numbers, [(0, params_of(run) or config_in_files(run) or _config_of_relatives(run))], run
         )
     if run.under_pbt:
         run.warn(file, "does not say when PBT changed the config, so every row has the last one")
-    return with_configs(table, numbers, [(0, _unrecorded_params(run) or _other_tools(run) or {})], run)
+    return with_configs(table, numbers, [(0, _unrecorded_params(run) or config_in_files(run) or {})], run)
 
 
 def _unrecorded_params(run: StoredRun) -> _Config | None:
@@ -66,7 +66,7 @@ def _unrecorded_params(run: StoredRun) -> _Config | None:
 
 def with_event_config(table: pa.Table, run: StoredRun, hparams: _Config | None) -> pa.Table:
     """For the rows of event files, which have a ``config/`` curve for each number that changed."""
-    config = _unrecorded_params(run) or _other_tools(run) or hparams or _config_of_relatives(run)
+    config = _unrecorded_params(run) or config_in_files(run) or hparams or _config_of_relatives(run)
     for key, last in flatten(config).items() if PARAMS_JSON in run.files else ():
         first = run.secrets.masked_config((hparams or {}).get(key), key)
         if isinstance(first, str) and isinstance(last, str) and first != last and len(last) <= MAX_CELL_CHARS:
@@ -162,12 +162,16 @@ def _read_params(data: bytes, warn: Warn) -> _Config:
     return config
 
 
-def _other_tools(run: StoredRun) -> _Config | None:
-    """What the first of their config files holds. Inside a run, it adds to that run's config."""
-    names = [name for name in CONFIGS if name in run.files]
-    configs = (run.parse(name, _read_params if name.endswith(".json") else read_yaml) for name in names)
-    config = next(filter(None, configs), None)
-    return _config_for_children(run.parent) | config if config and run.parent else config
+def config_in_files(run: StoredRun) -> _Config | None:
+    """What other tools' config files hold. That adds to the config of its job, or of the run that it is in."""
+    if run.own_config is None:
+        run.own_config = {}
+        for name in configs_among(run.files):
+            if not run.own_config or name not in CONFIGS:  # The RL Zoo's two files add up.
+                run.own_config |= run.parse(name, _read_params if name.endswith(".json") else read_yaml) or {}
+    if run.job and run.job is not run:
+        return (config_in_files(run.job) or {}) | run.own_config
+    return _config_for_children(run.parent) | run.own_config if run.own_config and run.parent else run.own_config
 
 
 def _hparams(run: StoredRun) -> _Config | None:
@@ -190,6 +194,6 @@ def _config_of_relatives(run: StoredRun) -> _Config:
 def _config_for_children(parent: StoredRun) -> _Config:
     if parent.config_for_children is None:
         parent.config_for_children = (
-            params_of(parent) or _other_tools(parent) or _hparams(parent) or _config_of_relatives(parent)
+            params_of(parent) or config_in_files(parent) or _hparams(parent) or _config_of_relatives(parent)
         )
     return parent.config_for_children

@@ -63,6 +63,8 @@ class Experiment:
         self.metric: str | None = None
         #: What `ConfirmSearch` has recorded, if it ran this sweep.
         self.confirmation: dict[str, Any] | None = None
+        #: The ids of the trials that were found in a directory of another name.
+        self.renamed: set[str] = set()
         self.notes: list[Note] = []
         #: Periods between a killed driver's last state and a restore. Tune has forgotten the trials that began then.
         self._restored: list[tuple[float, float]] = []
@@ -130,6 +132,14 @@ class Experiment:
         if continued and (starts := [trial.started for trial in later.values() if trial.started]):
             others = [t.started for t in left.values() if t.started and t.tuner != tuner]
             self._restored.append((max(others, default=0), max(starts)))
+
+    def trial_in(self, directory: str, trial_id: object) -> RayTrial | None:
+        """By its directory's name or, if someone has renamed that, by its id."""
+        if directory in self.trials or not trial_id:
+            return self.trials.get(directory)
+        found = next((trial for trial in self.trials.values() if trial.trial_id == trial_id), None)
+        self.renamed.update([found.trial_id] if found else [])
+        return found
 
     def has_forgotten(self, started: float) -> bool:
         """Of a trial that no state lists: whether it began after a killed driver's last state, and before a restore."""

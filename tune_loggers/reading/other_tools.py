@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import json
+import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from operator import itemgetter
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from tune_loggers.core.columns import STEP, TRIAL, has_column
@@ -25,9 +30,20 @@ class LogFormat(NamedTuple):
 
 
 def _monitor_as_csv(text: bytes) -> bytes:
-    """Stable-Baselines3 begins with a comment. When it appends, it writes that again, or not even a header."""
-    text = re.sub(rb"(?m)^#\{.*$", b"", text)
-    return b"r,l,t\n" + text if re.match(rb"\s*-?\d", text) else text
+    """The episodes of one or more files of Stable-Baselines3, in order of time.
+
+    A file begins with a comment that has its start. When it is appended to, that comes again, or not even a header.
+    """
+    header, started, episodes = b"r,l,t\n", 0.0, list[tuple[float, bytes]]()
+    for line in filter(bytes.strip, text.splitlines(keepends=True)):
+        if line.startswith(b"#{"):
+            started = float(found[1]) if (found := re.search(rb'"t_start": *([\d.]+)', line)) else started
+        elif not episodes and not re.match(rb"\s*-?\d", line):
+            header = line
+        elif line != header:
+            seconds = re.match(rb"[^,]*,[^,]*,([\d.]+)", line)
+            episodes.append((started + float(seconds[1]) if seconds else math.inf, line.rstrip() + b"\n"))
+    return header + b"".join(line for _, line in sorted(episodes, key=itemgetter(0)))
 
 
 def _document_as_lines(text: bytes) -> bytes:
@@ -52,21 +68,26 @@ TRAINER_STATE, MONITOR = "trainer_state.json", "monitor.csv"
 #: The logs that make a directory a trial, best first. Beside one of the `CONFIGS`, so does a lone file of any name.
 LOGS = {
     "metrics.csv": _CSV,  # Lightning
+    "metrics.jsonl": _JSON_LINES,
     TRAINER_STATE: _DOCUMENT,  # Hugging Face
     "progress.json": _JSON_LINES,  # Stable-Baselines3, whose progress.csv has Ray's name
     MONITOR: LogFormat(PROGRESS_FILE, _monitor_as_csv),  # Stable-Baselines3; also 0.monitor.csv
 }
 #: People give this name to their own tables too, so it is a log only beside a config.
 LOGS_BESIDE_A_CONFIG = ("results.csv",)  # Ultralytics
+LIGHTNINGS_CONFIG, HYDRA = "hparams.yaml", ".hydra/config.yaml"
 #: The first of these that is not empty is the config of a run without ``params.json``.
-CONFIGS = (
-    "hparams.yaml",  # Lightning
-    "args.yaml",  # Ultralytics
-    "config.yaml",
-    "config.yml",
-    ".hydra/config.yaml",
-    "config.json",
-)
+CONFIGS = (LIGHTNINGS_CONFIG, "args.yaml", "config.yaml", "config.yml", HYDRA, "config.json")
+#: The RL Zoo has both, in a directory that is named by the environment.
+_ZOOS_CONFIGS = ("args.yml", "config.yml")
+TRAINERS_ARGUMENTS, SEED = "training_args.bin", "seed"
+
+#: Formats that are not read: a file that shows each, and how to get a log from it.
+_NOT_READ = {
+    "MLflow's": (r"meta\.yaml|mlflow\.db", "MlflowClient().get_metric_history(run_id, key)"),
+    "W&B's": (r".+\.wandb|wandb-summary\.json", "wandb.Api().run(path).scan_history()"),
+    "Sacred's": (r"cout\.txt", "the steps and values in its metrics.json"),
+}
 
 #: Tables with a row for each trial, by some of their columns.
 _TABLES_OF_TRIALS = {
@@ -91,10 +112,29 @@ _TRAINER_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 def add_inner_files(folder: StoredPath) -> None:
     """Make the files that tools keep one level down count as the directory's own."""
     if ".hydra" in folder.directories:
-        folder.has_file(".hydra/config.yaml")
+        folder.has_file(HYDRA)
+    if folder.directories and any(kind_of(name) == MONITOR for name in folder.stamps):
+        for name in folder.directories:
+            all(folder.has_file(f"{name}/{config}") for config in _ZOOS_CONFIGS)
     if TRAINER_STATE not in folder.stamps:  # Each checkpoint has the log so far.
         saved = sorted(filter(is_trainer_checkpoint, folder.directories), key=lambda name: (len(name), name))
         any(folder.has_file(f"{name}/{TRAINER_STATE}") for name in reversed(saved))
+
+
+def configs_among(files: Collection[str]) -> list[str]:
+    """Best first. The ``config.json`` beside Hugging Face's ``training_args.bin`` is the model's, not the run's."""
+    names = [name for name in CONFIGS if name in files and (name != "config.json" or TRAINERS_ARGUMENTS not in files)]
+    return names + [name for name in files if name.partition("/")[2] in _ZOOS_CONFIGS]
+
+
+def refuse_unread_format(folders: Iterable[StoredPath]) -> None:
+    for folder in folders:
+        for whose, (pattern, source) in _NOT_READ.items():
+            if any(re.fullmatch(pattern, name) for name in folder.stamps):
+                raise UnreadableError(
+                    f"{folder} is in {whose} format, which is not read. For each run, write a directory with a "
+                    f"config.json and a metrics.csv that has a step column, from {source}."
+                )
 
 
 def is_trainer_checkpoint(name: str) -> bool:
@@ -107,8 +147,8 @@ def kind_of(name: str) -> str:
 
 
 def other_logs(files: Collection[str]) -> list[str]:
-    """The likeliest log in a directory without Ray's text files. There are several if it cannot be told."""
-    has_config, has_events = any(name in files for name in CONFIGS), any(map(is_event_file, files))
+    """The likeliest log in a directory without Ray's text files. Several are monitors, or cannot be told apart."""
+    has_config, has_events = bool(configs_among(files)), any(map(is_event_file, files))
     if has_events and not has_config:  # The file is then more likely a user's own table.
         return []
     for kind in (*LOGS, *LOGS_BESIDE_A_CONFIG * has_config):
@@ -123,6 +163,8 @@ def format_of(folder: StoredPath, name: str) -> LogFormat:
     """By its name if that is known, and else by how it begins."""
     if kind_of(name) in LOGS:
         return LOGS[kind_of(name)]
+    if name == "metrics.json" or name.endswith((".wandb", ".db")):
+        refuse_unread_format([folder])
     if name.lower().endswith((".yaml", ".yml")):
         raise UnreadableError("it seems to be a config; give the directory that it shares with a log")
     with folder.open(name) as stream:
@@ -158,6 +200,19 @@ def check_is_one_curve(names: Collection[str], table: pa.Table) -> None:
         raise UnreadableError("its first line holds numbers, so it seems to have no header")
 
 
+def _value_of_call(function: str, arguments: list[Any]) -> Any:
+    """The plain value that a call in a YAML file would make, or else its arguments."""
+    with suppress(LookupError, TypeError, ValueError):
+        if function.startswith("pathlib."):
+            return str((PureWindowsPath if "Windows" in function else PurePosixPath)(*arguments))
+        if function == "collections.OrderedDict":
+            return dict(*arguments)
+        if function.startswith("numpy.") and function.endswith(".scalar"):
+            dtype, data = arguments
+            return np.frombuffer(data, dtype["state"][1] + dtype["args"][0])[0].item()
+    return arguments
+
+
 def read_yaml(data: bytes, warn: Warn) -> dict[str, Any]:
     """Lightning dumps any Python object. None is built here: each becomes the plain data that describes it."""
     import yaml
@@ -167,9 +222,10 @@ def read_yaml(data: bytes, warn: Warn) -> dict[str, Any]:
 
     def describe(loader: Any, tag: str, node: Any) -> Any:
         if isinstance(node, yaml.MappingNode):
-            return loader.construct_mapping(node, deep=True)
+            fields = loader.construct_mapping(node, deep=True)
+            return fields.get("dictitems", fields)  # A subclass of dict has its items there.
         if isinstance(node, yaml.SequenceNode):
-            return loader.construct_sequence(node, deep=True)
+            return _value_of_call(tag.rpartition(":")[2], loader.construct_sequence(node, deep=True))
         return node.value or tag.rpartition(":")[2]  # A class or function has only its name.
 
     Loader.add_multi_constructor("", describe)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ from tune_loggers.core.names import PARAMS_JSON
 from tune_loggers.core.options import Globs, TagFilter, as_globs, suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.reading.axis import FOREIGN_STEP_KEYS
+from tune_loggers.reading.jobs import read_family
 from tune_loggers.reading.runs import StoredRun
 from tune_loggers.reading.search import REQUESTS_AT_ONCE, Paths, as_list, find_runs
 from tune_loggers.reading.sources import Request
@@ -27,8 +29,15 @@ from tune_loggers.reading.stored_path import Stamp
 from tune_loggers.reading.trial import Trial, read_trial
 
 _Item = TypeVar("_Item")
-#: A trial, or why it could not be read, or None if it has no results.
-_Outcome = Trial | str | None
+
+
+class _Outcome(NamedTuple):
+    """Of a family of runs, which mostly has one run."""
+
+    trials: list[Trial]
+    #: Why a run could not be read, by its name.
+    unreadable: dict[str, str]
+
 
 _MAX_THREADS = 8
 _MAX_NAMED = 10
@@ -74,16 +83,15 @@ class Reader:
     def trials(self, progress: bool = False, counts_empty: bool = True) -> Iterator[Trial]:
         """Each trial that has results, a few in memory at a time. ``counts_empty`` says how many have none."""
         runs, tally, self.unreadable = self.runs, _Tally(), {}
-        empty = []
-        for run, outcome in zip(with_progress(runs, "Reading", progress), self._outcomes(runs), strict=True):
-            if isinstance(outcome, Trial):
-                tally.add(outcome, self._request.wall_time)
-                self.incomplete.update({run.name: outcome.missing} if outcome.missing else {})
-                yield outcome
-            elif outcome is None:
-                empty.append(run.name)
-            else:
-                self.unreadable[run.name] = outcome
+        families, read = _families(runs), set()
+        for _, outcome in zip(with_progress(families, "Reading", progress), self._outcomes(families), strict=True):
+            self.unreadable |= outcome.unreadable
+            for trial in outcome.trials:
+                tally.add(trial, self._request.wall_time)
+                self.incomplete.update({trial.name: trial.missing} if trial.missing else {})
+                read.update([trial.run, *trial.others])
+                yield trial
+        empty = [run.name for run in runs if run not in read and run.name not in self.unreadable]
         if not tally.trials:
             example = f": {self._causes()}" if self.unreadable else f", such as {runs[0].name}"
             raise ValueError(f"No results could be read from the {len(runs)} run(s) found{example}.")
@@ -98,16 +106,16 @@ class Reader:
         is_first = self._cache is None  # Then the runs have only just been found.
         self._cache = _carried_over(self._cache or [], self.runs if is_first else self._find())
         due, tally = [cached for cached in self._cache if cached.is_due], _Tally()
-        outcomes = self._outcomes([cached.run for cached in due])
+        outcomes = self._outcomes([cached.runs for cached in due])
         for cached, outcome in zip(with_progress(due, "Reading", progress and is_first), outcomes, strict=True):
             # A run that had trouble stays due, since the cause may pass, as when it is the network.
-            cached.outcome, cached.is_due = outcome, isinstance(outcome, str) or bool(cached.run.failures)
-            if isinstance(outcome, Trial):
-                tally.add(outcome, self._request.wall_time)
+            cached.outcome, cached.is_due = outcome, bool(outcome.unreadable or any(r.failures for r in cached.runs))
+            for trial in outcome.trials:
+                tally.add(trial, self._request.wall_time)
         self._say_what_is_missing(tally)
-        self.runs = [cached.run for cached in self._cache]
-        self.unreadable = {c.run.name: c.outcome for c in self._cache if isinstance(c.outcome, str)}
-        return [cached.outcome for cached in self._cache if isinstance(cached.outcome, Trial)]
+        self.runs = [run for cached in self._cache for run in cached.runs]
+        self.unreadable = {name: cause for cached in self._cache for name, cause in cached.outcome.unreadable.items()}
+        return [trial for cached in self._cache for trial in cached.outcome.trials]
 
     def finish(self, strict: bool = False, expects_all_rows: bool = True) -> None:
         """Warn of the `problems`. Under ``strict`` they are a ``ValueError``."""
@@ -146,7 +154,8 @@ class Reader:
             say = log.warning if key or any(run.is_foreign for run in tally.counted) else log.info
             message = "The steps of %d trial(s), such as %s, are only row numbers; %s."
             say(message, len(tally.counted), tally.counted[0].name, advice)
-        if (second := [name for run in self.runs for name in run.second_logs]) and "second" not in self._said:
+        second = [one.name for run in self.runs if run.is_rays for one in run.second_logs]
+        if second and "second" not in self._said:
             self._said.add("second")
             log.info(
                 "Passed over %s, where another tool logged the same trial; give that path to read it.", _some(second)
@@ -156,31 +165,49 @@ class Reader:
             message = "%d trial(s), such as %s, have rows whose time was not logged; their wall_time is empty."
             log.warning(message, len(tally.untimed), tally.untimed[0].name)
 
-    def _outcomes(self, runs: Sequence[StoredRun]) -> Iterator[_Outcome]:
+    def _outcomes(self, families: Sequence[list[StoredRun]]) -> Iterator[_Outcome]:
         """Threads read ahead: waiting for storage, numpy and Arrow all release the interpreter."""
+        runs = [family[0] for family in families]
         is_remote = any(run.folder.source is not None for run in runs)
         if not is_remote and all(map(_is_small, runs[:: len(runs) // _RUNS_SAMPLED + 1])):
-            yield from map(self._read, runs)  # Threads would only take turns at the interpreter.
+            yield from map(self._read, families)  # Threads would only take turns at the interpreter.
             return
         # glibc keeps freed memory up to twice the largest block that it has freed. Without this one, which is never
         # touched, it would hand each trial's buffers back to the system, and reading would take a third longer.
         np.empty(4 * BLOCK_BYTES, np.uint8)
         threads = REQUESTS_AT_ONCE if is_remote else min(max(pa.cpu_count(), 2), _MAX_THREADS)
         with ThreadPoolExecutor(threads) as pool:
-            futures = (pool.submit(self._read, run) for run in runs)
+            futures = (pool.submit(self._read, family) for family in families)
             reading = deque(islice(futures, threads + 1))
             while reading:
                 outcome = reading.popleft().result()
                 reading.extend(islice(futures, 1))
                 yield outcome
 
-    def _read(self, run: StoredRun) -> _Outcome:
-        try:
-            return read_trial(run, self._request)
-        except UnreadableError as error:
-            return str(error)
-        except Exception as error:
-            return f"{type(error).__name__}: {error}".removesuffix(": ")
+    def _read(self, family: list[StoredRun]) -> _Outcome:
+        unreadable: dict[str, str] = {}
+
+        def read(run: StoredRun, request: Request) -> Trial | None:
+            with blaming([run]):
+                return read_trial(run, request)
+            return None
+
+        @contextmanager
+        def blaming(runs: list[StoredRun]) -> Iterator[None]:
+            try:
+                yield
+            except Exception as error:
+                kind = "" if isinstance(error, UnreadableError) else f"{type(error).__name__}: "
+                unreadable.update({run.name: f"{kind}{error}".removesuffix(": ") for run in runs})
+
+        with blaming(family):
+            return _Outcome(read_family(family, read, self._request), unreadable)
+        return _Outcome([], unreadable)
+
+
+def _families(runs: Iterable[StoredRun]) -> list[list[StoredRun]]:
+    """Each of these runs, with those that it must be read together with."""
+    return list({(family := run.family or [run])[0]: family for run in runs}.values())
 
 
 def _is_small(run: StoredRun) -> bool:
@@ -211,38 +238,41 @@ class _Tally:
 
 @dataclass
 class _CachedTrial:
-    run: StoredRun
-    #: All that the trial was made from.
+    runs: list[StoredRun]
+    #: All that its trials were made from.
     state: object
-    outcome: _Outcome = None
+    outcome: _Outcome = field(default_factory=lambda: _Outcome([], {}))
     is_due: bool = True
 
 
 def _carried_over(earlier: list[_CachedTrial], runs: list[StoredRun]) -> list[_CachedTrial]:
-    """For each of the runs just found, what was cached if it has not changed, and else an entry that is due."""
-    by_path = {(cached.run.directory, cached.run.only_file): cached for cached in earlier}
-    stamps = {run: run.stamps() for run in runs}
-    carried = []
-    for run in runs:
-        old, state = by_path.get((run.directory, run.only_file)), _state(run, stamps)
-        run.warned = old.run.warned if old else set()
-        carried.append(old if old and old.state == state and not old.is_due else _CachedTrial(run, state))
-    current = {run: cached.run for run, cached in zip(runs, carried, strict=True)}
+    """For each family of the runs just found, what was cached if it has not changed, and else an entry that is due."""
+    by_path = {(run.directory, run.only_file): (cached, run) for cached in earlier for run in cached.runs}
+    stamps, carried, current = cache(StoredRun.stamps), [], dict[StoredRun, StoredRun]()
+    for family in _families(runs):
+        old, state = None, [_state(run, stamps) for run in family]
+        for run in reversed(family):
+            old, old_run = by_path.get((run.directory, run.only_file), (None, run))
+            run.warned = old_run.warned
+        carried.append(old if old and old.state == state and not old.is_due else _CachedTrial(family, state))
+        current.update(zip(family, carried[-1].runs, strict=True))
     for run, cached_run in current.items():
         if cached_run is not run:  # Its relatives may have changed, and a sub-run has its parent's status.
-            cached_run.parent = current[run.parent] if run.parent else None
+            cached_run.parent = run.parent and current.get(run.parent, run.parent)
             cached_run.children = [current[child] for child in run.children]
     return carried
 
 
-def _state(run: StoredRun, stamps: dict[StoredRun, dict[str, Stamp]]) -> object:
+def _state(run: StoredRun, stamps: Callable[[StoredRun], dict[str, Stamp]]) -> object:
     """A run without ``params.json`` may have its config from those around it, or from one inside it."""
-    state: list[object] = [run.name, run.under_pbt, stamps[run]]
-    if PARAMS_JSON not in stamps[run] and run.parent is None:
-        state += [stamps[child] for child in run.children]
-    while PARAMS_JSON not in stamps[run] and run.parent is not None:
+    state: list[object] = [run.name, run.under_pbt, stamps(run)]
+    if run.job:
+        state += [stamps(run.job), run.job.logs_below, *map(stamps, run.second_logs)]
+    if PARAMS_JSON not in stamps(run) and run.parent is None:
+        state += map(stamps, run.children)
+    while PARAMS_JSON not in stamps(run) and run.parent is not None:
         run = run.parent
-        state.append(stamps[run].get(PARAMS_JSON) or (stamps[run], len(run.children)))
+        state.append(stamps(run).get(PARAMS_JSON) or (stamps(run), len(run.children)))
     return state
 
 

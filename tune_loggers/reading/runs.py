@@ -32,6 +32,7 @@ from tune_loggers.reading.other_tools import (
     CONFIGS,
     LOGS,
     LOGS_BESIDE_A_CONFIG,
+    TRAINERS_ARGUMENTS,
     LogFormat,
     format_of,
     kind_of,
@@ -48,6 +49,7 @@ DANGLING = "it is a link that leads nowhere"
 
 _SMALL_BYTES = 2**18
 _TEXT_FILE = re.compile(r"\.([ct]sv|jsonl?|ndjson|ya?ml)(\.at\d|$)")
+_NUMBERED_MONITOR = re.compile(r"\d+\.monitor\.csv")
 _READ_ERRORS = (OSError, ValueError, RecursionError, ArrowException)
 
 
@@ -75,12 +77,20 @@ class StoredRun:
     under_pbt: bool
     #: Masks what is read of this run.
     secrets: Secrets = field(repr=False)
+    #: False for a job's folder that has only a config.
+    is_run: bool = True
     #: The nearest run whose directory holds this one's, and the runs that this one is that to.
     parent: StoredRun | None = field(default=None, repr=False)
     children: list[StoredRun] = field(default_factory=list, repr=False)
-    #: The names of the directories inside it in which another tool logged the same trial. They are not read.
-    second_logs: list[str] = field(default_factory=list, repr=False)
-    #: Kept once it is found, since a run may have thousands of children.
+    #: For another tool's run, its job's folder, which may be itself; and of a job, how many runs it has.
+    job: StoredRun | None = field(default=None, repr=False)
+    logs_below: int = field(default=0, repr=False)
+    #: For another tool's run, all runs that have its config, and so may go on from one another. They share this list.
+    family: list[StoredRun] = field(default_factory=list, repr=False)
+    #: The directories in which other loggers logged the same trial.
+    second_logs: list[StoredRun] = field(default_factory=list, repr=False)
+    #: Both are kept once they are read, since a run or a job may have thousands of others below it.
+    own_config: dict[str, Any] | None = field(default=None, repr=False)
     config_for_children: dict[str, Any] | None = field(default=None, repr=False)
     #: Each warning is given once.
     warned: set[str] = field(default_factory=set, repr=False)
@@ -122,7 +132,7 @@ class StoredRun:
             names = [] if is_rays_log(self.only_file) else [self.only_file]
         else:
             names = [] if self.has_text_logs else other_logs(self.files)
-        if len(names) > 1:
+        if len(names) > 1 and not all(map(_NUMBERED_MONITOR.fullmatch, names)):
             raise UnreadableError(f"any of {', '.join(names[:5])} may be its log; give the path of the one that is")
         return (names[0], format_of(self.folder, names[0])) if names else None
 
@@ -130,6 +140,20 @@ class StoredRun:
     def has_text_logs(self) -> bool:
         """Whether it has ours or Ray's, or a record of having had some."""
         return any(name in self.folder.stamps for name in (RECORD_FILE, RESULT_FILE, PROGRESS_FILE))
+
+    @property
+    def is_rays(self) -> bool:
+        """Whether it is laid out as Ray's trials and our runs are."""
+        return any(name in self.folder.stamps for name in (RECORD_FILE, RESULT_FILE, PARAMS_JSON))
+
+    @unlocked_cached_property
+    def has_table(self) -> bool:
+        """Whether it has a log that is text."""
+        return self.is_run and (self.has_text_logs or bool(other_logs(self.folder.stamps)))
+
+    @property
+    def is_others_table(self) -> bool:
+        return self.has_table and not self.is_rays
 
     @unlocked_cached_property
     def record(self) -> Record:
@@ -176,7 +200,13 @@ class StoredRun:
         """Likewise for a file of any size, which is parsed in blocks."""
         convert = self.other_log[1].convert if self.other_log and self.other_log[0] == name else None
         if convert:
-            return self.parse(name, lambda data, warn: parse_blocks(new_parser(warn), [convert(as_utf8(data, warn))]))
+            names = [name] if self.only_file else other_logs(self.files)  # Each environment has a monitor file.
+
+            def read(warn: Warn) -> _Parsed:
+                text = b"\n".join(as_utf8(self.read(one, b"".join), warn) for one in names)
+                return parse_blocks(new_parser(warn), [convert(text)])
+
+            return self.attempt(name, read)
         return self.attempt(name, lambda warn: self.read(name, lambda blocks: parse_blocks(new_parser(warn), blocks)))
 
     def attempt(self, name: str, read: Callable[[Warn], _Parsed]) -> _Parsed | None:
@@ -205,7 +235,7 @@ def is_rays_log(name: str) -> bool:
 
 def _describes(name: str, log_file: str) -> bool:
     """Whether a file is needed to understand the log file beside it."""
-    if name in CONFIGS:
+    if name in CONFIGS or name == TRAINERS_ARGUMENTS:
         return is_rays_log(log_file) or kind_of(log_file) in (*LOGS, *LOGS_BESIDE_A_CONFIG)
     if log_file == PROGRESS_FILE and name.startswith("progress."):
         return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,14 +15,17 @@ from tune_loggers.core.names import PARAMS_JSON, PROGRESS_FILE, RECORD_FILE, RES
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.reading.experiment import Experiment
+from tune_loggers.reading.jobs import assign_jobs
 from tune_loggers.reading.other_tools import (
-    CONFIGS,
     LOGS,
+    MONITOR,
     TRAINER_STATE,
     add_inner_files,
+    configs_among,
     is_trainer_checkpoint,
     kind_of,
     other_logs,
+    refuse_unread_format,
 )
 from tune_loggers.reading.runs import DANGLING, ERROR_FILE, PBT_FILE, STATE_PREFIX, StoredRun, is_rays_log
 from tune_loggers.reading.stored_path import StoredPath, is_clutter
@@ -47,16 +50,18 @@ def find_runs(paths: Paths, filesystem: Any = None, mask_secrets: bool = True) -
     if not given:
         raise ValueError("No path was given.")
     found: dict[tuple[str, str], StoredRun] = {}
-    roots = []
+    roots, listed = [], dict[str, StoredPath]()
     for path in given:
         root, file = _listed(path, filesystem, mask_secrets)
         folders = {root.path: root} if file else folders_under(root)
         directories = [root.path] if file else _run_directories(folders) or _trials_yet_to_start(folders)
         if not directories:
+            refuse_unread_format(folders.values())
             wanted = f"{', '.join([RESULT_FILE, PROGRESS_FILE, *LOGS])} or event file"
             advice = "For a log of another name, give its own path."
             raise FileNotFoundError(f"No {wanted} was found under {printable(path)}. {advice}")
         roots.append(root.parent.path if root.path in directories and not file else root.path)
+        listed |= {} if file else folders
         for directory in directories:
             run = StoredRun(
                 "", folders[directory], file, _is_under_pbt(directory, root, folders), Secrets(mask_secrets)
@@ -64,32 +69,27 @@ def find_runs(paths: Paths, filesystem: Any = None, mask_secrets: bool = True) -
             found.setdefault((_kind(run), run.path(file) if file else directory), run)
     shared = posixpath.commonpath(["/" + root.lstrip("/") for root in roots]).strip("/")
     names: set[str] = set()
+    jobs: dict[tuple[str, str], StoredRun] = {}
+
+    def name_of(path: str, folder: StoredPath) -> str:
+        return folder.masked(valid_text(path.lstrip("/").removeprefix(shared).lstrip("/") or "."))
+
+    def folders_above(run: StoredRun) -> Iterator[StoredRun]:
+        for path in filter(listed.__contains__, _ancestors(run.directory)):
+            if (key := (_kind(run), path)) not in found and key not in jobs:
+                name = name_of(path, listed[path])
+                name = valid_text(listed[path].name) if name == "." else name
+                jobs[key] = StoredRun(name, listed[path], None, False, Secrets(mask_secrets), is_run=False)
+            yield found.get(key) or jobs[key]
+
     for (kind, path), run in found.items():
-        name = valid_text(path.lstrip("/").removeprefix(shared).lstrip("/") or ".")
-        run.name = unused_name(run.folder.masked(name), names)
+        run.name = unused_name(name_of(path, run.folder), names)
         names.add(run.name)
         if not run.only_file:
             run.parent = next((found[kind, above] for above in _ancestors(path) if (kind, above) in found), None)
         if run.parent:
             run.parent.children.append(run)
-    return _without_second_logs(list(found.values()))
-
-
-def _without_second_logs(runs: list[StoredRun]) -> list[StoredRun]:
-    """A tool such as Lightning, used inside a trial, logs that same trial again."""
-    second: set[StoredRun] = set()
-    for run in runs:  # A parent comes before its children.
-        files, parent = run.folder.stamps, run.parent
-        if parent is None or run.has_text_logs or PARAMS_JSON in files:
-            continue
-        is_in_trial = RECORD_FILE in parent.folder.stamps or (parent.has_text_logs and PARAMS_JSON in parent.files)
-        if is_in_trial and (any(name in files for name in CONFIGS) or other_logs(files)):
-            parent.children.remove(run)
-            parent.second_logs.append(run.name)
-            second.add(run)
-        elif parent in second:
-            second.add(run)
-    return [run for run in runs if run not in second]
+    return assign_jobs(list(found.values()), folders_above)
 
 
 def _listed(path: str, filesystem: Any, mask_secrets: bool) -> tuple[StoredPath, str | None]:
@@ -226,10 +226,9 @@ def _run_directories(folders: dict[str, StoredPath]) -> list[str]:
     # A config alone is a trial that has lost its logs, unless it is inside a trial.
     with_logs = runs | likely
     likely |= {p for p, own in others.items() if PARAMS_JSON in own.stamps and with_logs.isdisjoint(_ancestors(p))}
-    # Above other runs, such a file is a summary of them, or their shared config. But no user's table has the name of
-    # Hugging Face's state, which is above that trial's own events.
-    above_runs = {above for path in runs | likely for above in _ancestors(path)} if likely else set()
-    runs |= {p for p in likely if p not in above_runs or any(kind_of(n) == TRAINER_STATE for n in folders[p].stamps)}
+    # Above other runs, such a file is a summary of them, unless it is a job's log above that job's own events.
+    below = Counter(above for path in runs | likely for above in _ancestors(path)) if likely else Counter()
+    runs |= {path for path in likely if not below[path] or _is_jobs_log(folders[path], below[path])}
     for sweep_path in {path.rpartition("/")[0] for path in runs}.intersection(others).difference(runs):
         for name in folders[sweep_path].dangling:
             link = folders[sweep_path] / name
@@ -237,6 +236,14 @@ def _run_directories(folders: dict[str, StoredPath]) -> list[str]:
             runs.add(link.path)
     # A listing of a whole tree has the checkpoints too.
     return sorted(path for path in runs if (path.rpartition(f"/{_CHECKPOINT_PREFIX}")[0] or None) not in runs)
+
+
+def _is_jobs_log(folder: StoredPath, runs_below: int) -> bool:
+    """No user's table has the name of Hugging Face's state, or of a monitor file."""
+    kinds = set(map(kind_of, folder.stamps))
+    return bool(
+        kinds & {TRAINER_STATE, MONITOR} or (runs_below == 1 and configs_among(folder.stamps) and kinds & LOGS.keys())
+    )
 
 
 def _trials_yet_to_start(folders: dict[str, StoredPath]) -> list[str]:

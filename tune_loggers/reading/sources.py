@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from copy import copy
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from tune_loggers.core.columns import (
     WALL_TIME,
     Rows,
     Wanted,
+    everything,
     floats_of,
     has_column,
     is_config,
@@ -52,7 +54,7 @@ from tune_loggers.reading.configs import (
     with_recorded_config,
     with_text_masked,
 )
-from tune_loggers.reading.other_tools import check_is_one_curve
+from tune_loggers.reading.other_tools import SEED, check_is_one_curve
 from tune_loggers.reading.runs import StoredRun, unlocked_cached_property
 
 
@@ -69,6 +71,11 @@ class Request:
         self._columns = columns
         # Each trial asks about the same names again.
         self.needs: Wanted = cache(self._needs)
+
+    def with_all_columns(self) -> Request:
+        request = copy(self)
+        request.needs = everything
+        return request
 
     def _needs(self, name: str) -> bool:
         """Whether a file's column must be parsed: it was asked for, or may tell the steps, times or config."""
@@ -112,6 +119,7 @@ class Sources:
         self._run = run
         self._request = request
         keys = {entry.get("key") for entry in run.record.of_kind(AXIS)} - {*STEP_KEYS, None}
+        keys |= {SEED, SEED.title()} if run.is_foreign else set()
         self._needs = (lambda name: name in keys or request.needs(name)) if keys else request.needs
         self._texts: dict[str, list[_TextFile]] = {}
         if rows := complete_csv(run, self._needs):

@@ -111,14 +111,16 @@ class TrialInfo:
     confirmation: dict[str, Any] | None = None
     #: None for a trial that has no directory.
     run: StoredRun | None = None
+    sweep_folder: StoredPath | None = None
+    #: The name of the run that it is read from. For other tools' logs, that may not be its own.
+    source: str | None = None
+    #: Whether another tool wrote it; and see `Trial.doubt`.
+    is_foreign: bool = False
+    doubt: str | None = None
     #: Its own and its sweep's.
     notes: list[Note] = field(default_factory=list)
     #: The ``time_total_s`` of its last result.
     rays_seconds: float | None = None
-
-    @property
-    def sweep_folder(self) -> StoredPath:
-        return self.folder if self.run and _is_lone_file(self.run) else self.folder.parent
 
     @property
     def exclusion(self) -> str | None:
@@ -194,24 +196,35 @@ class Statuses:
     def describe(self, run: StoredRun, trial: Trial | None, unreadable: str | None = None) -> TrialInfo:
         """The same object as last time, unless something has changed."""
         owner = _owner(run, trial) if trial else run
-        experiment = self.experiment(owner)
-        rays = experiment.trials.get(posixpath.basename(owner.directory))
+        name, home = (trial.name, trial.home or owner) if trial else (run.name, owner)
+        experiment = self.experiment(home)
         first_opened = next(owner.record.of_kind(OPENED), {})
+        rays = experiment.trial_in(
+            owner.folder.name, first_opened.get("trial_id") or (trial and _last(trial.table, "trial_id"))
+        )
         status = _status(owner, rays, trial)
         if not rays and first_opened.get("trial_id") and experiment.has_forgotten(first_opened.get("time", 0)):
             status = REPLACED
         is_alive = owner.record.is_alive() if status in (RUNNING, PAUSED) else None
         status = INTERRUPTED if is_alive is False else status
-        stamps = (len(owner.folder.stamps), len(experiment.notes))
+        folders = {one.folder for one in (owner, owner.job) if one}
+        stamps = (sum(len(folder.stamps) for folder in folders), len(experiment.notes))
         sources = (status, stamps, len(owner.record.entries), unreadable, trial and id(trial.table))
-        known = self._known.get(run.name)
-        if known and known[0] == sources and (trial is None or self._tables.get(run.name) is trial.table):
+        known = self._known.get(name)
+        if known and known[0] == sources and (trial is None or self._tables.get(name) is trial.table):
             return known[1]
         openings = [entry for entry in owner.record.of_kind(OPENED) if CONFIG in entry]
         opened = openings[-1] if openings else {}
-        info = TrialInfo(run.name, self._sweep(owner), run.folder, status, owner.secrets)
+        is_one_of_a_file = bool(trial and trial.is_one_of_a_file)
+        folder = trial.home.folder if trial and trial.home else run.folder
+        info = TrialInfo(name, self._sweep(home, is_one_of_a_file), folder, status, owner.secrets)
+        info.source, info.doubt, info.is_foreign = run.name, trial.doubt if trial else None, not owner.is_rays
+        info.sweep_folder = folder if is_one_of_a_file or _is_lone_file(home) else home.folder.parent
         info.trial_id = rays.trial_id if rays else opened.get("trial_id")
-        info.run, info.notes = owner, in_order([*experiment.notes, *notes_in(owner.folder)])
+        info.run, info.notes = (
+            owner,
+            in_order([*experiment.notes, *(note for one in folders for note in notes_in(one))]),
+        )
         tags = [*(entry.get("tags") or () for entry in openings), *(note.tags for note in info.notes)]
         info.tags = list(dict.fromkeys(str(tag) for some in tags for tag in some))
         info.rank, info.job = opened.get("rank"), opened.get("job")
@@ -221,7 +234,7 @@ class Statuses:
             _add_progress(info, trial)
             if CONFIG not in opened:
                 info.given_config = with_names_of_objects(info.given_config, info.first_config)
-            self._tables[run.name] = trial.table
+            self._tables[name] = trial.table
         else:
             info.given_config = opened.get(CONFIG) or params_of(run) or info.given_config
             info.first_config = info.config = flat_config(info.given_config)
@@ -239,7 +252,7 @@ class Statuses:
             info.error = with_memory(info.error, info.samples)
         if unreadable:
             info.results, info.error = None, f"cannot be read: {unreadable}"
-        self._known[run.name] = sources, info
+        self._known[name] = sources, info
         return info
 
     def without_logs(self, runs: Iterable[StoredRun], is_wanted: Callable[[StoredPath], bool]) -> Iterator[TrialInfo]:
@@ -247,7 +260,8 @@ class Statuses:
         found = {run.directory: run for run in runs}
         prefixes = {posixpath.dirname(path): posixpath.dirname(run.name) for path, run in found.items()}
         for path, experiment in self._experiments.items():
-            lacking = [name for name in experiment.trials if f"{path}/{name}" not in found]
+            present = (name for name, one in experiment.trials.items() if one.trial_id not in experiment.renamed)
+            lacking = [name for name in present if f"{path}/{name}" not in found]
             for name in lacking if lacking and is_wanted(experiment.folder) else ():
                 rays, folder = experiment.trials[name], experiment.folder / name
                 name_below = valid_text(posixpath.join(prefixes.get(path, ""), name))
@@ -258,7 +272,14 @@ class Statuses:
     def _from_rays_state(self, name: str, sweep_path: str, folder: StoredPath, rays: RayTrial) -> TrialInfo:
         secrets = Secrets(self._mask_secrets)
         config, status = secrets.masked_config(rays.config), _status_without_results(rays)
-        info = TrialInfo(folder.masked(name), self._sweeps[sweep_path], folder, status, secrets, rays.trial_id)
+        info = TrialInfo(
+            folder.masked(name),
+            self._sweeps.get(sweep_path, folder.parent.name),
+            folder,
+            status,
+            secrets,
+            rays.trial_id,
+        )
         info.missing_results, info.given_config = rays.iteration * (rays.status == FINISHED), config
         info.first_config = info.config = flat_config(config)
         info.error = _one_line(last_error(folder), secrets) if rays.status == FAILED else None
@@ -271,8 +292,10 @@ class Statuses:
             self._experiments[path] = Experiment(run.folder.parent)
         return self._experiments[path]
 
-    def _sweep(self, run: StoredRun) -> str:
+    def _sweep(self, run: StoredRun, is_sweep: bool = False) -> str:
         """The directory that holds a run, named as the start of the run's own name where that has it."""
+        if is_sweep:  # Its file holds several seeds.
+            return run.name
         path = run.directory if _is_lone_file(run) else run.directory.rpartition("/")[0]
         if path not in self._sweeps:
             name = (not run.only_file and posixpath.dirname(run.name)) or valid_text(posixpath.basename(path))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,6 +33,9 @@ from tune_loggers.reading.configs import part_of_trial
 from tune_loggers.reading.runs import ERROR_FILE, StoredRun
 from tune_loggers.reading.sources import FileRows, Request, Sources, with_first
 
+#: A column of the steps that another tool logged, for `reading.jobs`, which removes it. No file can have this name.
+OWN_STEP = "\0step"
+
 _MAX_SLICES = 100
 
 
@@ -61,6 +64,15 @@ class Trial(NamedTuple):
     has_hparams: bool = False
     #: Whether later rows were left out.
     is_cut: bool = False
+    #: The names of all its columns, also those that were not read.
+    logged: Collection[str] = ()
+    #: For other tools' logs: the runs that were joined to ``run``, and the job's folder if it has no other trial.
+    others: Sequence[StoredRun] = ()
+    home: StoredRun | None = None
+    #: Whether a ``seed`` column split its file.
+    is_one_of_a_file: bool = False
+    #: Why the files leave it open whether this is one whole trial.
+    doubt: str | None = None
 
     @property
     def steps(self) -> NDArray[Any]:
@@ -101,15 +113,18 @@ def read_trial(run: StoredRun, request: Request) -> Trial | None:
     keep = _current_rows(run, table, found) if may_have_restarts and not request.all_rows else None
     skipped, iterations = _skipped_iterations(run, table, marks, found, is_straight)
     missing = max(sources.missing_rows(), skipped)
+    if run.is_foreign and found[-1].step_key:
+        table = table.append_column(OWN_STEP, table[STEP])
     if request.step_key or request.wall_time:
         table = _with_chosen_axes(table, found, request, sources.names)
     table = with_first(table, TRIAL, pa.repeat(pa.scalar(run.name, pa.string()), table.num_rows))
-    request.names_seen.update(sources.names, table.schema.names)
+    request.names_seen.update(sources.names, filter(OWN_STEP.__ne__, table.schema.names))
     may_be_sub_run = not run.record and (found[0].file == EVENTS or run.other_log)
     part = part_of_trial(run, sources.hparams) if may_be_sub_run else ""
     replayed = 0 if keep is None else int((~keep).sum())
     superseded, step_key = sources.superseded + replayed, request.step_key or found[-1].step_key
     trial = Trial(run.name, table, superseded, part, marks, run, step_key, missing, iterations, bool(sources.hparams))
+    trial = trial._replace(logged=sources.names)
     return trial.only(keep) if keep is not None and replayed else trial
 
 

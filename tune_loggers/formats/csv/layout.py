@@ -41,6 +41,12 @@ class Section(NamedTuple):
 
     names: list[str]
     records: list[bytes]  # each with a cell for every name, and without its line end
+    #: Set if ``records`` is one text of so many rows.
+    joined: int | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.records) if self.joined is None else self.joined
 
 
 class Layout(NamedTuple):
@@ -52,7 +58,7 @@ class Layout(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return sum(len(section.records) for section in self.sections)
+        return sum(section.rows for section in self.sections)
 
 
 def find_layout(data: bytes, warn: Warn, logged: Logged, *, resaved: bool, skipped_lines: int = 0) -> Layout:

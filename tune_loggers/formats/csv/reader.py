@@ -33,7 +33,7 @@ from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.formats.csv.dialect import TEXT, TEXT_OR_VALUE, Dialect, Logged, texts_of, unescape, unquote
 from tune_loggers.formats.csv.layout import Layout, Section, find_layout, whole_records_size
 
-_QUOTED_DECIMAL_COMMA = re.compile(rb'"[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?"')
+_QUOTED_DECIMAL_COMMA = re.compile(rb'"[-+]?[0-9.]+,[0-9,.]+(?:[eE][-+]?[0-9]+)?"')
 
 
 class CsvParser:
@@ -61,14 +61,14 @@ class CsvParser:
         if not end:
             return 0
         text = self._header + data[:end]
-        layout = _plain_layout(text, self._logged())
+        layout = _layout_of_numbers(text, self._logged()) or _plain_layout(text, self._logged())
         if layout is None:
             self._is_plain = False
         if layout is None or not layout.rows:
             return 0
         self._tables.append(self._cells(layout, self._wanted))
         self._header = text[: text.index(b"\n") + 1]
-        self._lines += text.count(b"\n") - 1
+        self._lines += layout.sections[0].joined or text.count(b"\n") - 1
         self._rows += layout.rows
         self._size += end
         return end
@@ -94,9 +94,9 @@ class CsvParser:
         """Restore each cell's type. ``separator`` is given if the cells may have decimal commas."""
         columns, dialect = dict(zip(table.column_names, table.columns, strict=True)), self._dialect
         numeric = {name: text for name, text in columns.items() if not (name in RAY_TEXT_KEYS or name in dialect.kinds)}
-        if separator and has_decimal_commas(numeric, separator, self._warn):
-            pattern = r"^([-+]?[0-9]+),([0-9]+(?:[eE][-+]?[0-9]+)?)$"
-            columns |= {name: pc.replace_substring_regex(text, pattern, r"\1.\2") for name, text in numeric.items()}
+        if separator and (mark := decimal_mark(numeric, separator, self._warn)):
+            is_ours = bool(dialect.escapes)
+            columns |= {name: _as_plain_numbers(text, mark, is_ours) for name, text in numeric.items()}
         for name in filter(lambda name: name.lower() in (ITERATION, SINCE_RESTORE), numeric):  # re-saved as "1.0"
             columns[name] = pc.replace_substring_regex(columns[name], r"^([0-9]+)\.0+$", r"\1")
         numbers = self._first_number + row_numbers(table.num_rows, lost)
@@ -110,7 +110,7 @@ class CsvParser:
             columns = self._text_columns(section, layout.separator, wanted)
             if LATE_COLUMN in columns:
                 columns |= self._late_columns(columns.pop(LATE_COLUMN), section.names, wanted)
-            tables.append(table_with(columns, len(section.records)))
+            tables.append(table_with(columns, section.rows))
         return concatenate(tables)
 
     def _text_columns(self, section: Section, separator: bytes, wanted: Wanted) -> dict[str, Any]:
@@ -164,6 +164,27 @@ def _plain_layout(text: bytes, logged: Logged) -> Layout | None:
             has_short_header = text.count(b'"', 0, text.index(b"\n")) % 2 == 0
             return layout if len(layout.sections) == 1 and has_short_header and not layout.resaved else None
     return None
+
+
+def _layout_of_numbers(text: bytes, logged: Logged) -> Layout | None:
+    """As `_plain_layout`, for rows without quotes that each begin with a number or a gap, and so are no header.
+
+    Most logs are like that. numpy checks all rows at once, outside the interpreter's lock, so more cores help.
+    """
+    start = re.match(rb"[^,\n][^\n]*\n([^\n]+\n)", text)
+    is_simple = start and text.isascii() and b'"' not in text and b"\0" not in text
+    if not (start and is_simple and (layout := _plain_layout(start[0], logged)) and layout.rows):
+        return None
+    names, codes, ends = layout.sections[0].names, np.frombuffer(text, np.uint8), _cell_ends(text)
+    line_ends = ends[codes[ends] == ord("\n")]
+    has_returns = codes[line_ends - 1] == ord("\r")
+    is_sound = (
+        np.array_equal(line_ends, ends[len(names) - 1 :: len(names)])  # Each row has all its cells,
+        and (np.diff(line_ends) - has_returns[1:] > len(names)).all()  # and some value.
+        and np.isin(codes[line_ends[:-1] + 1], list(b"-,0123456789")).all()
+        and np.count_nonzero(codes == ord("\r")) == has_returns.sum()
+    )
+    return Layout(b",", [Section(names, [text[start.start(1) :]], len(line_ends) - 1)], []) if is_sound else None
 
 
 class IntactCsvParser:
@@ -274,13 +295,15 @@ _EXPONENT = r"[eE](?:-[0-9]{1,3}|\+?(?:[0-2]?[0-9]{1,2}|30[0-8]))"
 _NON_FINITE = r"(?i:[-+]?(?:nan|inf|infinity))"
 _FLOAT = f"{_FRACTION}(?:{_EXPONENT})?|{_NON_FINITE}"
 _SAFE_FLOAT = f"-?(?:0|[1-9][0-9]{{0,14}})(?:\\.[0-9]+)?(?:{_EXPONENT})?|nan|-?inf"
-_WITH_COMMA = r"[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?"
-_WITH_POINT = r"[-+]?[0-9]+\.[0-9]+(?:[eE][-+]?[0-9]+)?"
+_DECIMAL = r"[-+]?[0-9]+[%s][0-9]+(?:[eE][-+]?[0-9]+)?"
+#: By decimal mark, what may separate the thousands.
+_THOUSANDS = {".": ",' \xa0\u202f\u2019", ",": ".' \xa0\u202f\u2019"}
 _MAYBE_THOUSANDS = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 _FORMATTED = re.compile(
     r"[-+]?[1-9]\d{0,2}([,.' \xa0\u202f\u2019]\d{3})+([.,]\d+)?|[-+]?[\d.,]+\s?[%$€£-]|[-+]?[$€£]\s?[-\d.,]+"
     r"|\([\d.,]+\)|\u2212[\d.,]+|#[A-Z/0]+[!?]?"
 )
+_MISSING = "NA"  # as Keras and R write it among numbers
 _FLAGS = {"True": True, "False": False, "TRUE": True, "FALSE": False}
 
 
@@ -288,27 +311,44 @@ def _matches(column: Any, pattern: str) -> Any:
     return pc.match_substring_regex(column, f"^(?:{pattern})$")
 
 
-def has_decimal_commas(columns: dict[str, Any], separator: bytes, warn: Warn) -> bool:
-    """Decided for the whole file, by the cells that can be read only one way."""
+def _grouped(mark: str) -> str:
+    """A number with thousands separators, given its decimal mark."""
+    return rf"[-+]?[1-9][0-9]{{0,2}}(?:[{_THOUSANDS[mark]}][0-9]{{3}})+(?:[{mark}][0-9]+)?"
+
+
+def decimal_mark(columns: dict[str, Any], separator: bytes, warn: Warn) -> str | None:
+    """Decided for the whole file, by the cells that can be read only one way. None if that is open, or needless."""
     cells = pa.chunked_array([c for column in columns.values() for c in column.chunks], pa.string())
-    commas = cells.filter(_matches(cells, _WITH_COMMA))
-    if separator != b";" and not len(commas):
-        return False
-    points = cells.filter(_matches(cells, _WITH_POINT))
-    sure_commas, sure_points = (c.filter(pc.invert(_matches(c, _MAYBE_THOUSANDS))) for c in (commas, points))
+    commas, points = (cells.filter(_matches(cells, f"{_DECIMAL % mark}|{_grouped(mark)}")) for mark in ",.")
+    if not len(commas) and not pc.any(_matches(points, _grouped("."))).as_py():
+        return None
+    only = f"{_MAYBE_THOUSANDS}|[^.,]*"  # Those can be read either way.
+    sure_commas, sure_points = (c.filter(pc.invert(_matches(c, only))) for c in (commas, points))
     advice = "save it without thousands separators, and with one kind of decimal mark"
-    if len(sure_points) or (separator == b"," and len(points)):
-        if separator == b";" and len(sure_commas):
-            raise UnreadableError(f"it has both '{sure_commas[0]}' and '{sure_points[0]}'; {advice}")
-        return False
-    if len(points) or (len(commas) and not len(sure_commas)):
-        unclear = points[0] if len(points) else commas[0]
+    if separator == b";" and len(sure_commas) and len(sure_points):
+        raise UnreadableError(f"it has both '{sure_commas[0]}' and '{sure_points[0]}'; {advice}")
+    unclear = points.filter(_matches(points, _MAYBE_THOUSANDS))
+    has_only_points = not pc.any(pc.match_substring(unclear, ",")).as_py()
+    # Between commas, a cell such as 1.234 is a decimal: a spreadsheet with decimal commas does not save it so.
+    if len(sure_points) or (separator == b"," and pc.any(pc.match_substring(unclear, ".")).as_py()):
+        return "."
+    if len(sure_commas):
         if separator == b",":
-            return False  # It stays text, with a warning.
-        raise UnreadableError(f"'{unclear}' may be a decimal or have a thousands separator; {advice}")
+            warn(f"has no decimal points, so cells such as '{sure_commas[0]}' are read as numbers with a decimal comma")
+        return ","
+    if not len(unclear) or (separator != b";" and has_only_points):
+        return "."
     if separator == b",":
-        warn(f"has no decimal points, so cells such as '{commas[0]}' are read as numbers with a decimal comma")
-    return bool(len(commas))
+        return None  # It stays text, with a warning.
+    raise UnreadableError(f"'{unclear[0]}' may be a decimal or have a thousands separator; {advice}")
+
+
+def _as_plain_numbers(cells: Any, mark: str, is_numeric: bool) -> Any:
+    """Unless a column is known to be numeric, it stays as it is if each cell may be a list, such as "64,128"."""
+    if is_numeric or not pc.all(_matches(cells, "[0-9]+(?:,[1-9][0-9]*)+")).as_py():
+        bare = pc.replace_substring_regex(cells, f"[{_THOUSANDS[mark]}]", "")
+        cells = pc.if_else(_matches(cells, _grouped(mark)), bare, cells)
+    return pc.if_else(_matches(cells, _DECIMAL % mark), pc.replace_substring(cells, mark, "."), cells)
 
 
 def typed(name: str, column: Any, dialect: Dialect, numbers: NDArray[np.int64], warn: Warn) -> Any:
@@ -337,6 +377,12 @@ def typed(name: str, column: Any, dialect: Dialect, numbers: NDArray[np.int64], 
     cells = list(zip(column.to_pylist(), is_text.tolist(), is_escaped.tolist(), strict=True))
     values = {cell: _value(*cell) for cell in set(cells) if cell[0] is not None}
     if not (is_id or name in dialect.kinds):
+        if (
+            {value for value in values.values() if type(value) not in (int, float)}
+            == {_MISSING}
+            != set(values.values())
+        ):
+            values = {cell: value for cell, value in values.items() if value != _MISSING}
         words = sorted(value for value in values.values() if isinstance(value, str) and not value.startswith("["))
         has_numbers = any(type(value) in (int, float) for value in values.values())
         if formatted := [word for word in words if has_numbers or _FORMATTED.fullmatch(word)]:

@@ -2,15 +2,18 @@
 
 A tag that is logged several times in a row at one step, or that never has a step, gets a row for each value.
 Otherwise a value is superseded by a later one of its tag and step, and by a restart marker at or below its step,
-unless the restart came with a new config. Unlike in TensorBoard, a step that merely goes back drops nothing.
+unless the restart came with a new config, or the two files were written at the same time.
+Unlike in TensorBoard, a step that merely goes back drops nothing.
 """
 
 from __future__ import annotations
 
 import io
+import json
 import struct
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,6 +44,8 @@ EVENT = np.dtype([("step", "i8"), ("time", "f8"), ("number", "i8"), ("iteration"
 #: The kinds of event: two restart markers, and the one that ``add_hparams`` writes just before its metrics.
 OTHER, REPLAY, NEW_CONFIG, HPARAMS_END = range(4)
 
+#: Hugging Face's Trainer logs its config as JSON text. By tag, the key that each part goes under.
+_TRAINERS_CONFIGS = {"args/text_summary": None, "model_config/text_summary": "model"}
 _BLANK = np.array((0, np.nan, -1, np.nan, OTHER), EVENT)
 
 
@@ -145,6 +150,10 @@ class EventParser:
         for place, value in enumerate(values):
             if value.tag == hparams.START_TAG:
                 self._found.hparams = self._found.hparams or hparams.read_hparams(value)
+            elif value.tag in _TRAINERS_CONFIGS:
+                with suppress(ValueError, IndexError, TypeError):
+                    config, key = dict(json.loads(value.tensor.string_val[0])), _TRAINERS_CONFIGS[value.tag]
+                    self._found.hparams = (self._found.hparams or {}) | ({key: config} if key else config)
             elif value.tag == hparams.END_TAG:
                 kind = HPARAMS_END
             elif (number := self._number(value)) is not None:
@@ -229,7 +238,7 @@ def event_table(files: Sequence[Scalars], all_rows: bool, has_record: bool) -> E
             layer = nth = np.zeros(len(own), np.int64)
         else:
             layer, nth = _layers(slot, file_of[own] * events["step"][own].any(), is_result[slot])
-            layer = nth if all_rows else layer
+            layer = nth if all_rows or _overlap(events["time"][own], file_of[own]) else layer
         if not all_rows:
             layer = np.where(slots.is_purged[slot], -1, layer)
         np.maximum.at(heights, slot, layer + 1)
@@ -336,6 +345,14 @@ def _slots(events: NDArray[Any], tags: dict[str, TagValues]) -> _Slots:
     firsts = np.array(first_event, np.int64)
     is_purged = np.isin(np.arange(len(firsts)), purged) & ~is_result[firsts]
     return _Slots(of_event, firsts, is_purged, len(open_slots) < len(firsts))
+
+
+def _overlap(times: NDArray[np.float64], file: _Indices) -> bool:
+    """Whether files were written at the same time, as by two ranks. Then neither supersedes the other."""
+    starts = np.flatnonzero(np.diff(file, prepend=-1))
+    firsts, lasts = np.minimum.reduceat(times, starts), np.maximum.reduceat(times, starts)
+    order = np.argsort(firsts)
+    return bool((firsts[order][1:] < np.maximum.accumulate(lasts[order])[:-1]).any())
 
 
 def _layers(slot: _Indices, file: _Indices, in_result: NDArray[np.bool_]) -> tuple[_Indices, _Indices]:
