@@ -41,6 +41,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 LONGEST = {"test_docs", "test_examples", "test_distributed", "test_default_rates", "test_driver_restarts"}
+LONGEST |= {"test_report_in_browser", "test_report_in_both_browsers"}
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -145,7 +145,8 @@ def test_the_goal_the_space_and_the_origin_but_no_diff(tmp_path):
     assert about.count("uncommitted changes") == 1
     assert "xyz" not in about
     assert "private code" not in report.html
-    assert section(report, "next") is section(report, "environments") is None
+    assert "2 trials with a value are too few" in section(report, "next")
+    assert section(report, "environments") is None
 
 
 def test_what_to_try_next_is_what_suggest_says(tmp_path):

@@ -1,8 +1,7 @@
-"""The report as its readers use it. One file, so that its tests share one browser."""
+"""The report as its readers use it, in Chromium. ``test_report_in_both_browsers.py`` also has Firefox."""
 
 import csv
 import io
-import json
 import math
 import subprocess
 import sys
@@ -12,12 +11,13 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from support.answers import rays_trial, trial
 from support.pages import (
     SCREENS,
     download,
     drag,
+    launched_chromium,
     legend,
     names,
     open_page,
@@ -40,9 +40,8 @@ FIRST_COLOUR = pytest.approx([0x00, 0x72, 0xB2], abs=12)
 
 @pytest.fixture(scope="module")
 def chromium():
-    path = program("chromium", "chromium-browser")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+    with launched_chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
@@ -102,46 +101,6 @@ def test_the_main_path(screen, report, opened):
         assert (ranges(page), page.locator("input:checked").count()) == (whole, 0)
 
 
-def test_the_main_path_in_firefox(report, tmp_path):
-    """Playwright drives only its own build of Firefox."""
-    firefox, geckodriver = program("firefox-esr", "firefox"), program("geckodriver")
-    from selenium import webdriver
-    from selenium.webdriver.support.wait import WebDriverWait
-
-    def element(selector):
-        return driver.find_element("css selector", selector)
-
-    def wait_for(selector, texts):
-        script = "return [...document.querySelectorAll(arguments[0])].map(one => one.textContent)"
-        WebDriverWait(driver, 30, 0.1).until(lambda _: driver.execute_script(script, selector) == texts)
-
-    def drag_from_the_middle(selector, start, end):
-        driver.execute_script("arguments[0].scrollIntoView({block: 'center'})", target := element(selector))
-        pointer = webdriver.ActionChains(driver, duration=50).move_to_element_with_offset(target, *start)
-        pointer.click_and_hold().move_to_element_with_offset(target, *end).release().perform()
-
-    options, rows = webdriver.FirefoxOptions(), "#table td > button"
-    options.binary_location = firefox
-    options.add_argument("--headless")
-    (tmp_path / "page.html").write_text(report.html, encoding="utf-8")
-    with webdriver.Firefox(options, webdriver.FirefoxService(geckodriver)) as driver:
-        driver.get((tmp_path / "page.html").as_uri())
-        assert "(trial t00) did best" in element("#answer").text
-        element("[aria-label='Highlight t08']").click()
-        element("#search").send_keys("lr<0.5 seed=0,1")
-        wait_for(rows, ["t03", "t04", "t06", "t07", "t09", "t10"])
-        wait_for("#legend li", ["t08: lr=0.01, seed=2", "6 more"])
-        whole = element("#plot").get_attribute("data-ranges")
-        drag_from_the_middle("#plot", (-100, -50), (100, 50))
-        element("#log").click()
-        drag_from_the_middle("[aria-label^='Filter by lr']", (0, 142), (0, 90))
-        wait_for(rows, ["t09", "t10"])
-        assert np.ptp(json.loads(element("#plot").get_attribute("data-ranges"))["x"]) < 1
-        element("#parameters .reset").click()
-        wait_for(rows, [f"t{n:02d}" for n in range(10)])
-        WebDriverWait(driver, 30, 0.1).until(lambda _: element("#plot").get_attribute("data-ranges") == whole)
-
-
 def test_the_answer_links_to_what_it_speaks_of(report, sweep, opened):
     with opened(report) as page:
         answer = page.inner_text("#answer")
@@ -186,67 +145,6 @@ def test_the_table_by_keyboard(report, sweep, opened, tmp_path):
         )
         page.get_by_label("Filter by lr").press("ArrowUp")
         expect(names(page)).to_have_text(["t00", "t01", "t02", "crashed1", "crashed2", "never"])
-
-
-@pytest.fixture(scope="module")
-def mixed(tmp_path_factory):
-    root = tmp_path_factory.mktemp("mixed")
-    keys = ("lr", "actor_lr", "layers", "opt", "clip", "max", "sizes", "fast", "my note")
-    rows = {
-        "a": (0.1, 0.3, 1, "adam", None, 0.1, [64, 32], True, "big net"),
-        "b": (0.15, 0.1, 12, "adamw", 0.5, 0.5, [64], False, "big"),
-        "c": (1e-4, 0.1, 1, "sgd", None, 0.25, [32, 32], True, "a, b"),
-        "d": (0.0123456789, 0.2, 2**70 + 1, "adam", 1, "sqrt", [8], 1, "1"),
-        "e": (math.nan, 0.2, 2**70, "Adam", 2.0, 0.5, [], False, "it's"),
-    }
-    for place, (name, values) in enumerate(rows.items()):
-        losses = [9, 8 - place % 4] + [math.nan] * (name == "b")
-        error, tags = ValueError("lr=0.15 is too high") if name == "e" else None, ["base"] * (name == "a")
-        trial(root / name, losses, dict(zip(keys, values, strict=True), env="Pong"), error=error, tags=tags)
-    return root, report_results(root, "loss", "min", over=None)
-
-
-CONDITIONS = """
-    lr=0.1 | layers=1 | opt=adam | lr=1e-4 | clip=None | clip!=none | env=Pong | lr < 0.12 | lr>=0.15 | lr==nan | clip=2
-    config/lr=0.1,0.15 | opt=adam, sgd | opt=adam* | opt=[as]?? | opt!=adam,sgd | max=sqrt | max>0.2 | sizes=[64, 32]
-    sizes/0=64 | sizes/1!=32 | sizes=[] | fast=true | fast=1 | my note=big net | my note='a, b' | my note=it's
-    my note=1 | layers=1180591620717411303425 | layers>1180591620717411303424 | status=failed | status!=fail*
-    tag=base | tag!=base | trial=a,c | loss<7 | best<=7 | last=8 | step=3 | results>2 | diverged=true
-    stopped_early=false | missing_results=0
-"""
-
-
-def test_the_search_agrees_with_where(mixed, opened):
-    root, report = mixed
-    with opened(report) as page:
-        for condition in (text.strip() for line in CONDITIONS.strip().splitlines() for text in line.split("|")):
-            expected = summarize_results(root, "loss", "min", where=condition, over=None)["trial"].tolist()
-            assert search(page, condition) == expected, condition
-
-
-def test_free_words_pasted_text_and_sorting(mixed, opened):
-    with opened(mixed[1]) as page:
-        copied = page.inner_text(".lead").partition(" did best")[0]
-        assert "lr=0.0123457" in copied
-        queries = {
-            copied: "d",
-            "lr=0.1": "a",
-            "opt=adam and layers=1": "a",
-            "my note=big net finished": "a",
-            "pong SGD": "c",
-            "0.15": "be",
-            "diverged": "b",
-            "ValueError: lr=0.15 is too high": "e",
-            "r=0.3": "",
-        }
-        assert {query: "".join(search(page, query)) for query in queries} == queries
-        expect(page.locator("#shown")).to_contain_text("no config key or metric “r”")
-        page.click("#leaderboard .reset")
-        page.locator("th button", has_text="max").click()
-        assert "".join(names(page).all_inner_texts()) == "acbed"
-        clip = page.locator("#scatter figure", has_text="clip")
-        assert "None" in clip.text_content()
-        assert clip.locator("circle").count() == 5
 
 
 def test_every_seed_can_be_reached(seeds_report, sweep, opened, tmp_path):
@@ -366,7 +264,7 @@ def test_other_metrics_and_the_log_scale(report, opened):
         steps = ranges(page)["x"]
         page.check("#log")
         page.select_option("#metric", "acc")
-        assert ranges(page) == {"x": steps, "y": pytest.approx([0.05, 1.1], rel=0.1)}
+        assert ranges(page) == {"x": steps, "y": pytest.approx([0.05, 1], rel=0.1)}
         expect(page.locator("#outside")).to_contain_text("14 points at or below 0")
         page.press("#plot", "ArrowRight")
         assert ranges(page)["x"][0] > steps[0]
@@ -376,7 +274,7 @@ def test_sweeps_are_told_apart(tmp_path, opened):
     for name, loss in [("old", 2), ("new", 1)]:
         trial(tmp_path / name / "t", [3, loss])
     with opened(report_results([tmp_path / "old", tmp_path / "new"], "loss", "min")) as page:
-        assert legend(page) == ["old", "new"]
+        assert legend(page) == ["old", "new", "1. new/t", "2. old/t"]
         assert painted(page, 1.5, 2.5) == FIRST_COLOUR != painted(page, 1.5, 2)
 
 

@@ -6,7 +6,7 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=30_000)
 
@@ -31,6 +31,13 @@ def program(*names):
         return path
     in_ci = os.environ.get("CI") or os.environ.get("__TOX_ENVIRONMENT_VARIABLE_ORIGINAL_CI")  # Tox renames it.
     return (pytest.fail if in_ci else pytest.skip)(f"There is no {names[0]} on PATH.")
+
+
+@contextmanager
+def launched_chromium():
+    path = program("chromium", "chromium-browser")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
 
 
 @contextmanager

@@ -28,6 +28,7 @@ from tune_loggers.formats.record import FAILED
 #: By a parameter's name, its value in each trial. None is where it is not set.
 Columns = dict[str, list[Any]]
 
+_GROUPS = 5
 _MIN_TRIALS, _FEW_TRIALS = 4, 10
 _MAX_CATEGORIES = 20
 _FOLDS, _TREES, _SHUFFLES = 5, 30, 8
@@ -108,6 +109,23 @@ def importance(scores: Sequence[TrialScore], criterion: Criterion, grouping: Gro
     names = pa.array(list(features), pa.string()).take(order)
     table = pa.table({"parameter": names, "importance": shares[order], "evident": evident[order]})
     return Importance(table, _verdict(table, causes, criterion.metric, untested), notes, not untested)
+
+
+def most_telling(columns: Columns, count: int) -> list[str]:
+    """The parameters of ``count`` rows that are in order of rank, by how much of that order each explains alone.
+
+    It is a quick estimate, for the order of names in a label: the rows are split into a few groups by the parameter.
+    """
+
+    def explained(values: Sequence[Any]) -> float:
+        groups: Any = list(map(repr, values))
+        if len(set(groups)) > _GROUPS and all(type(value) in (int, float) for value in values):
+            groups = floats_of(column_of(values)).argsort().argsort() * _GROUPS // count
+        _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        within = np.arange(count) - (np.bincount(group, np.arange(count)) / sizes)[group]
+        return -float(within @ within) / (count - len(sizes)) if len(sizes) < count else -math.inf
+
+    return sorted(columns, key=lambda name: -explained(columns[name]))
 
 
 def _verdict(table: pa.Table, causes: Sequence[Cause], metric: str, untested: str | None) -> str:

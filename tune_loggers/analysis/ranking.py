@@ -11,9 +11,9 @@ from itertools import islice
 from typing import Any, NamedTuple, cast
 
 from tune_loggers.analysis.confirmation import Confirmation, separate_fresh_seeds
-from tune_loggers.analysis.importance import Importance, importance
+from tune_loggers.analysis.importance import Importance, importance, most_telling
 from tune_loggers.analysis.leaderboard import Candidate, Leaderboard, mark_those_cut_short, prepare_seeds
-from tune_loggers.analysis.names import short_names, totals
+from tune_loggers.analysis.names import label, short_names, totals
 from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite
 from tune_loggers.analysis.seeds import SWEEP, Combining, Grouping, Keys, as_keys, is_seed, job_of, varying_keys
 from tune_loggers.analysis.statistics import LEVEL
@@ -28,7 +28,8 @@ from tune_loggers.formats.record import FAILED
 from tune_loggers.reading.checkpoints import Checkpoint, existing
 from tune_loggers.reading.statuses import LIVE, FlatConfig, TrialInfo
 
-_MAX_LABEL, _MAX_QUESTIONS = 120, 5
+_MAX_LABEL, _FEW_KEYS, _KEYS_NAMED = 120, 4, 3
+_MAX_QUESTIONS = 5
 
 
 class Caveat(NamedTuple):
@@ -66,6 +67,7 @@ class Ranking:
     def __init__(self, reader: TrialReader, combining: Combining) -> None:
         self.reader, self.combining = reader, combining
         self._training_runs: set[TrialInfo] = set()
+        self._are_distinct: dict[tuple[str, ...], bool] = {}
 
     @classmethod
     def of_scores(
@@ -227,12 +229,39 @@ class Ranking:
 
     def name_of(self, row: Candidate) -> str:
         """A row's name in a sentence."""
+        keys = self.board.keys.of(row.members[0].trial)
+        whole = label(row.config, keys)
         if self.grouping:
-            return row.name
-        (score,), name = row.members, self.short_names[row.name]
-        label = self.board.keys.label(score.trial, row.config)
-        is_useful = label and len(label) <= _MAX_LABEL and not score.has_exploits  # Under PBT it had many configs.
-        return f"{label} (trial {name})" if is_useful else f"Trial {name}"
+            return row.name.replace(whole, self._short_label(row, keys)) if len(keys) > _FEW_KEYS else row.name
+        text, name = self._short_label(row, keys) if len(keys) > _FEW_KEYS else whole, self.short_names[row.name]
+        is_useful = (
+            text and len(text) <= 2 * _MAX_LABEL and not row.members[0].has_exploits
+        )  # PBT gave it many configs.
+        return f"{text} (trial {name})" if is_useful else f"Trial {name}"
+
+    @cached_property
+    def telling_keys(self) -> list[str]:
+        """The config columns that vary. Where they are many, those that seem to decide the ranking come first."""
+        keys, rows = self.board.keys.all, self.board.rows
+        columns = {key: [row.config.get(key) for row in rows] for key in keys}
+        return most_telling(columns, len(rows)) if len(keys) > _FEW_KEYS else keys
+
+    def _short_label(self, row: Candidate, keys: Sequence[str]) -> str:
+        """With the parameters that matter first. A long one has only those, and as many more as tell configs apart."""
+        keys = [key for key in self.telling_keys if key in keys and key in row.config]
+        if len(whole := label(row.config, keys)) <= _MAX_LABEL:
+            return whole
+        count = next((n for n in range(_KEYS_NAMED, len(keys)) if self._tells_apart(tuple(keys[:n]))), len(keys))
+        return label(row.config, keys[:count]) + f" and {counted(len(keys) - count, 'more setting')}" * (
+            count < len(keys)
+        )
+
+    def _tells_apart(self, keys: tuple[str, ...]) -> bool:
+        """A single trial needs no more, since it is named too."""
+        if self.grouping and keys not in self._are_distinct:
+            labels = {(row.sweep, label(row.config, keys)) for row in self.board.rows}
+            self._are_distinct[keys] = len(labels) == len(self.board.rows)
+        return self._are_distinct.get(keys, True)
 
     @property
     def totals(self) -> str:

@@ -123,7 +123,10 @@ class ShownKeys:
         self.all = list(dict.fromkeys(key for keys in self._of_sweep.values() for key in keys))
 
     def label(self, trial: TrialInfo, config: FlatConfig) -> str:
-        return label(config, self._of_sweep.get(trial.sweep, self.all))
+        return label(config, self.of(trial))
+
+    def of(self, trial: TrialInfo) -> list[str]:
+        return self._of_sweep.get(trial.sweep, self.all)
 
 
 def _differing_keys(pairs: Sequence[tuple[TrialInfo, FlatConfig]]) -> list[str]:

@@ -239,6 +239,8 @@ class Verdict:
         self.unfair: list[Match] = []
         #: The rows that have no rank, since they failed, but had done better than the leader by then.
         self.better_but_failed: list[Candidate] = []
+        #: If the leader lost seeds: the best row that lost none, unless it cannot be told from the leader anyway.
+        self.beaten_but_intact: Candidate | None = None
         if not (leader := rows[0]).is_ranked:
             self.text = f"There is no winner: {self._why_none()}."
             return
@@ -255,6 +257,7 @@ class Verdict:
         lost = lost_seeds(leader, criterion)
         intact = next((m.rival for m in matches if m.rival.is_ranked and not lost_seeds(m.rival, criterion)), None)
         if lost and intact:  # The lead is only that of the seeds that survived.
+            self.beaten_but_intact = None if intact in self.contenders else intact
             self.contenders = [row for row in rows if row is intact or row in self.contenders]
         self.is_clear = bool(matches) and not (undecided or lost or self.better_but_failed or self._is_open)
         if is_finite(leader.value) and not grouping.has_tasks:

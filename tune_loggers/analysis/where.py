@@ -30,7 +30,7 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _OWN_KEYS = ("status", "tag", "sweep", "trial")
 # A config key or a metric of the same name takes precedence over these.
-_FACTS = (STEP, "results", "missing_results", "stopped_early", "diverged", "rank", "seconds", "excluded")
+FACTS = (STEP, "results", "missing_results", "stopped_early", "diverged", "rank", "seconds", "excluded")
 _FLAGS = ("diverged", "stopped_early", "excluded")
 _SCORE_FACTS = ("best", "last")
 _MAX_ELEMENTS = 16
@@ -60,11 +60,11 @@ class Filter:
 
     @property
     def _facts(self) -> tuple[str, ...]:
-        return _FACTS + _SCORE_FACTS * self._has_scores
+        return FACTS + _SCORE_FACTS * self._has_scores
 
     def needs(self, name: str, has_metric: bool) -> bool:
         """Whether a condition may be about this column or flag. With no metric, ``diverged`` is about every column."""
-        return name in self._keys or ("diverged" in self._keys and not has_metric and name not in _FACTS)
+        return name in self._keys or ("diverged" in self._keys and not has_metric and name not in FACTS)
 
     def __call__(self, info: TrialInfo, trial: Trial | None, score: TrialScore | None) -> bool:
         if not self._conditions:
@@ -222,5 +222,8 @@ def _is(value: Any, text: str) -> bool:
             return bool(_parsed(value) == wanted)
         return value == text or fnmatch.fnmatchcase(value, text)
     if _is_number(value):
-        return _is_number(wanted) and (value == wanted or repr(value) == repr(wanted))  # The latter is for NaN.
+        # A number of five or six digits may have been copied from a verdict or a table, which round to six.
+        may_be_rounded = type(value) is type(wanted) is float and value % 1 and float(f"{wanted:.4g}") != wanted
+        shown = float(f"{value:g}") if may_be_rounded else value
+        return _is_number(wanted) and (wanted in (value, shown) or repr(value) == repr(wanted))  # The last is for NaN.
     return value is wanted

@@ -178,7 +178,7 @@ def _is_entry(line: dict[str, Any]) -> bool:
     return isinstance(line.get("entry"), str) and isinstance(rows, dict) and all(type(n) is int for n in rows.values())
 
 
-_MAX_MESSAGE_CHARS = 2000
+MAX_MESSAGE_CHARS = 2000
 _MAX_TRACEBACK_CHARS = 50_000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # The line after a traceback's last frame. Frames are indented, and that line is not.
@@ -194,7 +194,7 @@ def describe_error(error: BaseException) -> dict[str, str]:
     text = describe(error)
     if _AFTER_FRAMES.search(without_colours(text)):
         return error_in_traceback(text)
-    return {"type": type(error).__name__, "message": text[:_MAX_MESSAGE_CHARS]}
+    return {"type": type(error).__name__, "message": text[:MAX_MESSAGE_CHARS]}
 
 
 def traceback_text(error: BaseException) -> str:
@@ -215,4 +215,4 @@ def error_in_traceback(text: str) -> dict[str, str]:
     text = without_colours(text)
     found = list(_AFTER_FRAMES.finditer(text))
     kind, message = (found[-1][1].rpartition(".")[2], text[found[-1].end() :]) if found else ("Error", text)
-    return {"type": kind, "message": message.strip()[:_MAX_MESSAGE_CHARS]}
+    return {"type": kind, "message": message.strip()[:MAX_MESSAGE_CHARS]}

@@ -26,6 +26,7 @@ from tune_loggers.formats.record import (
     FAILED,
     FINISHED,
     INTERRUPTED,
+    MAX_MESSAGE_CHARS,
     OPENED,
     PAUSED,
     REPLACED,
@@ -375,6 +376,7 @@ def _one_line(error: Any, secrets: Secrets) -> str | None:
     if not isinstance(error, dict):
         return None
     message = " ".join(secrets.masked_text(str(error.get("message", ""))).split())
+    message += " [...]" * (len(str(error.get("message"))) >= MAX_MESSAGE_CHARS)
     return valid_text(f"{error.get('type', 'Error')}: {message}".removesuffix(": "))
 
 

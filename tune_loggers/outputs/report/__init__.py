@@ -26,6 +26,7 @@ from tune_loggers.outputs.destination import OutputFile
 from tune_loggers.outputs.report import sections
 from tune_loggers.outputs.report.content import MAX_AXES, Content
 from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves, read_curves
+from tune_loggers.outputs.report.terms import terms_in
 from tune_loggers.outputs.terminal import cell
 from tune_loggers.reading.statuses import TrialInfo
 from tune_loggers.storage.location import StrPath
@@ -89,7 +90,7 @@ def _render(ranking: Ranking, curves: Curves, title: str | None, warnings: Seque
     # Every value is shown as a table's cell would be, and escaped. Only what is marked safe is not.
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.finalize = lambda value: value if hasattr(value, "__html__") else cell(value)
-    functions = (counted, domain_text, param_space_source)
+    functions = (counted, domain_text, param_space_source, terms_in)
     environment.globals.update({function.__name__: function for function in functions})
     return environment.from_string(_text(_HERE / "page.html")).render(
         title=title or listed(sorted({trial.sweep for trial in ranking.trials})),
@@ -99,9 +100,10 @@ def _render(ranking: Ranking, curves: Curves, title: str | None, warnings: Seque
         caveats=[
             (one.text, [content.indices[n] for n in one.trials if n in content.indices]) for one in ranking.caveats
         ],
-        notes=_notes(ranking, warnings),
+        notes=[*(f"Note: {note.text}" for note in content.shared_notes if note.text), *_notes(ranking, warnings)],
         importance=[row for row in ranking.importance.table.to_pylist() if not math.isnan(row["importance"])],
-        failures=_failures(ranking),
+        failures=_failures(content),
+        finalists=sections.finalists(ranking),
         goals=sections.recorded_goals(ranking),
         search_space=sections.search_space(ranking),
         origins=sections.origins(ranking),
@@ -140,10 +142,11 @@ def _notes(ranking: Ranking, warnings: Sequence[str]) -> list[str]:
     return notes[:_MAX_NOTES] + [f"There were {len(notes) - _MAX_NOTES:,} more warnings."] * (len(notes) > _MAX_NOTES)
 
 
-def _failures(ranking: Ranking) -> list[list[TrialInfo]]:
-    """Errors that differ only in their numbers, such as sizes and addresses, are one kind. The commonest first."""
+def _failures(content: Content) -> list[list[TrialInfo]]:
+    """Errors from one line that differ only in their numbers, such as sizes, are one kind. The commonest first."""
     kinds = defaultdict(list)
-    for trial in ranking.trials:
+    for trial in content.ranking.trials:
         if trial.status == FAILED:
-            kinds[re.sub(r"0x[0-9a-f]+|\d+(\.\d+)?", "0", trial.error or "")].append(trial)
+            place = next((line for line in content.traceback_of(trial)[::-1] if line.startswith('  File "')), "")
+            kinds[place, re.sub(r"0x[0-9a-f]+|\d+(\.\d+)?", "0", trial.error or "")].append(trial)
     return sorted(kinds.values(), key=len, reverse=True)

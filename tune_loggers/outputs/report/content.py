@@ -4,29 +4,41 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from tune_loggers.analysis.importance import is_log_scaled, parameter_columns
 from tune_loggers.analysis.leaderboard import MEAN_RANK, Candidate
 from tune_loggers.analysis.lineage import Stage, read_family, schedule
-from tune_loggers.analysis.names import names_of
+from tune_loggers.analysis.names import label, names_of, prominence
 from tune_loggers.analysis.ranking import Ranking
+from tune_loggers.analysis.scores import TrialScore
 from tune_loggers.analysis.seeds import SWEEP, identity, varying_keys
-from tune_loggers.analysis.text import escape_controls
-from tune_loggers.analysis.where import with_elements
-from tune_loggers.core.columns import CONFIG_PREFIX, STEP
+from tune_loggers.analysis.text import duration, escape_controls, file_size
+from tune_loggers.analysis.where import FACTS, with_elements
+from tune_loggers.core.columns import CONFIG_PREFIX
+from tune_loggers.outputs.describe import whole_error
 from tune_loggers.outputs.destination import write_csv
 from tune_loggers.outputs.export import with_metric_named
-from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves
+from tune_loggers.outputs.report.curves import GPU_MEMORY, MEMORY, SMOOTHING_WEIGHTS, Curves
 from tune_loggers.outputs.report.pictures import Pictures
-from tune_loggers.reading.statuses import FlatConfig
+from tune_loggers.reading.notes import Note, texts_of
+from tune_loggers.reading.statuses import STATUSES, FlatConfig, TrialInfo
 
 MAX_AXES = 12
+_MAX_SWEEP_COLOURS = 7
+_LEADING_PARAMETERS, _MAX_TRAILING_PARAMETERS = 2, 4
+_MAX_LISTED, _MIN_GAP = 10, 0.16  # as a share of the axis; the page labels no closer values
+# All in characters.
+_ROOM_FOR_LAST_VALUES, _ROOM_PER_TRIAL, _MAX_LAST_VALUE = 600_000, 3000, 2000
+_ROOM_FOR_TRACEBACKS, _END_OF_TRACEBACK = 300_000, 400
+_PEAKS = {"most memory": MEMORY, "most GPU memory": GPU_MEMORY}
 _MAX_EXACT_INTEGER = 2**53 - 1  # in JavaScript
 
 
@@ -38,7 +50,14 @@ class Content:
         self.indices = {trial.name: index for index, trial in enumerate(ranking.trials)}
         self.lineage = Lineage(ranking) if any(score.has_exploits for score in ranking.scores) else None
         # Single trials cannot be tested, so marking all of them would say nothing.
-        self.contenders = ranking.verdict.contenders if ranking.grouping and len(ranking.verdict.contenders) > 1 else []
+        verdict = ranking.verdict
+        self.lost_no_seed = verdict.beaten_but_intact
+        tied = [row for row in verdict.contenders if row is not self.lost_no_seed]
+        self.contenders = tied if ranking.grouping and len(tied) > 1 else []
+        #: The config columns, those that matter most first.
+        self._keys = [CONFIG_PREFIX + name for name in ranking.importance.table["parameter"].to_pylist()]
+        self._keys = self._keys if any(ranking.importance.table["evident"].to_pylist()) else ranking.telling_keys
+        self._tracebacks, self._traceback_numbers = _tracebacks(ranking.trials)
         self.pareto_front = [row for row in ranking.board.rows if row.flags.get("pareto")]
 
     def data(self) -> dict[str, Any]:
@@ -62,10 +81,15 @@ class Content:
         return {
             "xLabel": ranking.x_label,
             "grouped": bool(ranking.grouping),
-            "columns": self._columns(),
+            "columns": self._columns,
             "rows": self._rows(),
             "trials": self._trials(),
             "facts": self._facts(),
+            "lastValues": self._last_values(),
+            "statuses": STATUSES,
+            "tracebacks": self._tracebacks,
+            "tasks": self.curves.tasks,
+            "sweeps": self._coloured_sweeps(),
             "configs": _shared_and_own(configs),
             "latestConfigs": _shared_and_own(unseen),
             "smoothingWeights": SMOOTHING_WEIGHTS,
@@ -81,6 +105,22 @@ class Content:
         sweeps = {"leaderboard.csv": self.ranking} | ({"trials.csv": self.by_trial} if self.ranking.grouping else {})
         return {name: _csv(with_metric_named(ranking)) for name, ranking in sweeps.items()}
 
+    def _in_order(self, keys: Iterable[str]) -> list[str]:
+        return sorted(keys, key=lambda key: self._keys.index(key) if key in self._keys else len(self._keys))
+
+    def label(self, ranking: Ranking, trial: TrialInfo, config: FlatConfig) -> str:
+        return label(config, self._in_order(ranking.board.keys.of(trial)))
+
+    def traceback_of(self, trial: TrialInfo) -> list[str]:
+        return self._tracebacks[self._traceback_numbers[trial]] if trial in self._traceback_numbers else []
+
+    def _coloured_sweeps(self) -> list[str]:
+        """A few sweeps each get a colour, unless a row mixes them, or one only confirms the other."""
+        of_rows = [{member.trial.sweep for member in row.members} for row in self.ranking.board.rows]
+        sweeps = list(dict.fromkeys(trial.sweep for trial in self.ranking.trials))
+        is_by_sweep = 1 < len(sweeps) <= _MAX_SWEEP_COLOURS and max(map(len, of_rows)) == 1
+        return sweeps if is_by_sweep and not self.ranking.confirmation else []
+
     def trials_of(self, rows: Sequence[Candidate]) -> list[int]:
         return [
             self.indices[member.trial.name]
@@ -93,24 +133,50 @@ class Content:
         rows, rank, contenders = [], 0, set(self.contenders)
         for row in self.ranking.board.rows:
             rank += row.is_ranked
+            marks = {"contender": row in contenders, "lost no seed": row is self.lost_no_seed}
+            marks |= {"pareto": row.flags.get("pareto", False), "note": any(map(self._own_note, row.members))}
+            stretches = [seed.stretch for seed in row.ranked if seed.stretch_share and seed.stretch]
+            has_stretch = stretches and not self.ranking.grouping.has_tasks
             rows.append(
                 {
-                    "name": self.ranking.short_names.get(row.name, row.name),
+                    "name": self.ranking.name_of(row) if self.ranking.grouping else self.ranking.short_names[row.name],
                     "rank": rank if row.is_ranked else None,
                     "trials": self.trials_of([row]),
-                    "marks": ["contender"] * (row in contenders) + ["pareto"] * row.flags.get("pareto", False),
+                    "marks": [mark for mark, has_it in marks.items() if has_it],
+                    "value": row.value,
+                    "stretch": np.median(stretches, axis=0).tolist() if has_stretch else None,
                 }
             )
         return rows
 
+    def _own_note(self, score: TrialScore) -> str | None:
+        """Without the notes that all trials have, which are at the top of the page."""
+        return texts_of(note for note in score.trial.notes if note not in self.shared_notes)
+
+    @cached_property
+    def shared_notes(self) -> list[Note]:
+        trials = self.ranking.trials
+        return [note for note in trials[0].notes if all(note in trial.notes for trial in trials)]
+
+    def _usage(self, score: TrialScore) -> dict[str, float | None]:
+        """In seconds and bytes."""
+        curves = {title: self.curves.usage.get(name, {}).get(score) for title, name in _PEAKS.items()}
+        peaks = {title: float(curve.values.max()) * 2**30 if curve else None for title, curve in curves.items()}
+        return {"duration": score.trial.seconds, **peaks}
+
     def _trials(self) -> list[dict[str, Any]]:
-        board = self.by_trial.board
+        board, tasks = self.by_trial.board, {task: at for at, task in enumerate(self.curves.tasks)}
         checkpoints = dict(zip((row.name for row in board.rows), board.checkpoints(board.rows), strict=True))
         return [
             {
                 "name": self.ranking.short_names[trial.name],
                 "names": names_of(trial),
-                "label": board.keys.label(trial, score.config),
+                "label": self.label(self.by_trial, trial, score.config),
+                "task": tasks.get(self.ranking.grouping.task_of(trial)),
+                "note": self._own_note(score),
+                "stretch": score.stretch if score.stretch_share else None,
+                "usage": {title: _usage_text(title, value) for title, value in self._usage(score).items()},
+                "traceback": self._traceback_numbers.get(trial),
                 "sweep": trial.sweep,
                 "status": trial.status,
                 "error": trial.error,
@@ -124,41 +190,73 @@ class Content:
         ]
 
     def _facts(self) -> list[tuple[str, list[Any]]]:
-        """Further keys of --where, each with every trial's value. A metric's is its last."""
-        scores, trials = self.ranking.scores, self.ranking.trials
-        facts = {name: [getattr(t, name) for t in trials] for name in (STEP, "results", "missing_results")}
-        facts |= {name: [getattr(score, name) for score in scores] for name in ("best", "last")}
-        for name in (metric["name"] for metric in self.curves.metrics):
-            curves = (self.curves.by_trial[score].get(name) for score in scores)
-            facts[name] = [curve.values[-1].item() if curve and curve.values.size else None for curve in curves]
-        return list(facts.items())
+        """The keys of --where that are no metric and no config key, each with every trial's value."""
+        scores, of_scores = self.ranking.scores, ("best", "last", "diverged")
+        owners = {name: scores if name in of_scores else self.ranking.trials for name in (*FACTS, *of_scores)}
+        return [(name, [getattr(one, name) for one in own]) for name, own in owners.items()]
 
+    def _last_values(self) -> list[tuple[str, list[int] | None, list[Any] | None]]:
+        """For each metric: its name, the trials that have it unless all do, and their last values if there is room."""
+        by_name: dict[str, dict[int, Any]] = defaultdict(dict)
+        for index, trial in enumerate(self.ranking.trials):
+            for name, value in self.curves.last_values.get(trial, {}).items():
+                by_name[name][index] = value
+        found, room = [], _ROOM_FOR_LAST_VALUES + _ROOM_PER_TRIAL * len(self.ranking.trials)
+        for name in sorted(by_name, key=lambda name: (name not in self.ranking.criterion.metrics, *prominence(name))):
+            trials, values = list(by_name[name]), list(by_name[name].values())
+            size = sum(len(value) if isinstance(value, str) else 20 for value in values)
+            fits = size <= min(room, _MAX_LAST_VALUE * len(values))
+            room -= size * fits
+            found.append(
+                (name, trials if fits and len(trials) < len(self.ranking.trials) else None, values if fits else None)
+            )
+        return found
+
+    @property
+    def column_titles(self) -> list[str]:
+        return [column["title"] for column in self._columns if not column["isConfig"]]
+
+    @cached_property
     def _columns(self) -> list[dict[str, Any]]:
         """The leaderboard's columns after the name: only those that people read, since the download has all."""
-        rows, ranked_by = self.ranking.board.rows, self.ranking.criterion.column
+        ranking, rows, ranked_by = self.ranking, self.ranking.board.rows, self.ranking.criterion.column
         figures = list(rows[0].figures)
-        if self.ranking.grouping:
+        if ranking.grouping:
             spare = ("/std", "/ci_low", "/ci_high", "best_step/mean")
             interval = (f"{ranked_by}/ci_low", f"{ranked_by}/ci_high")
             figures = [name for name in figures if name in interval or not name.endswith(spare)]
         figures.sort(key=lambda name: (name != MEAN_RANK, name.partition("/")[0] != ranked_by))
         columns = [(_plain_title(name), [row.figures[name] for row in rows]) for name in figures]
-        columns.append(("status", [row.status for row in rows]))
-        flags = {name: [row.flags[name] for row in rows] for name in rows[0].flags if name != "pareto"}
+        columns.append(("status", [row.status + _how_many_diverged(row) for row in rows]))
+        flags = {
+            name: [row.flags[name] for row in rows] for name in rows[0].flags if name not in ("pareto", "diverged")
+        }
         columns += [(name, values) for name, values in flags.items() if any(values)]
         columns += [(SWEEP, [row.sweep for row in rows])] * any(row.sweep for row in rows)
         own = [{"title": title, "values": values, "isConfig": False} for title, values in columns]
-        return own + [
+        configs = [
             {"title": _name(key), "values": [row.config.get(key) for row in rows], "isConfig": True}
-            for key in self.ranking.board.keys.all
+            for key in self._in_order(ranking.board.keys.all)
         ]
+        # Of many parameters, those that matter most would otherwise be off the screen. A config's name has them.
+        first = _LEADING_PARAMETERS if len(configs) > _MAX_TRAILING_PARAMETERS and not ranking.grouping else 0
+        return [*configs[:first], *own, *configs[first:], *self._usage_columns()]
+
+    def _usage_columns(self) -> Iterator[dict[str, Any]]:
+        """A config has the most that any of its seeds took."""
+        usages = [list(map(self._usage, row.members)) for row in self.ranking.board.rows]
+        for title in ("duration", *_PEAKS):
+            values = [max(filter(None, (usage[title] for usage in own)), default=None) for own in usages]
+            if any(value and value >= 1 for value in values):
+                shown = [_usage_text(title, value) for value in values]
+                yield {"title": title, "values": values, "shown": shown, "isConfig": False}
 
     @cached_property
     def axes(self) -> list[dict[str, Any]]:
         """One for each parameter that varies, the most important first."""
         columns = parameter_columns(self.ranking.scores, self.ranking.grouping)
         order = self.ranking.importance.table["parameter"].to_pylist()
-        return [_axis(name, columns[name]) for name in dict.fromkeys([*order, *columns]) if name in columns]
+        return [_parameter_axis(name, columns[name]) for name in dict.fromkeys([*order, *columns]) if name in columns]
 
     def _pareto_axes(self) -> list[dict[str, Any]]:
         """Each row's value of what it is ranked by, and of each further metric."""
@@ -219,6 +317,39 @@ def _plain_title(column: str) -> str:
 def _axis(name: str, values: Sequence[Any]) -> dict[str, Any]:
     numbers = [value for value in values if type(value) in (int, float)]
     return {"name": name, "values": list(values), "isLog": bool(numbers) and is_log_scaled(numbers)}
+
+
+def _parameter_axis(name: str, values: Sequence[Any]) -> dict[str, Any]:
+    """A few listed values, such as 0.9, 0.999 and 0.9999, are spaced evenly if they would be too close to label."""
+    axis = _axis(name, values)
+    numbers = sorted({value for value in values if type(value) in (int, float) and abs(value) < 1e300})
+    if not 2 < len(numbers) <= _MAX_LISTED:
+        return axis
+    places = np.log(np.array(numbers, float)) if axis["isLog"] else np.array(numbers, float)
+    is_crowded = np.diff(places).min() <= _MIN_GAP * np.ptp(places)
+    return axis | {"isLog": False, "isListed": True} if is_crowded else axis
+
+
+def _how_many_diverged(row: Candidate) -> str:
+    count = row.flags["diverged"]
+    return ", diverged" if count is True else f", {count} diverged" if count else ""
+
+
+def _usage_text(title: str, value: float | None) -> str | None:
+    return None if value is None else duration(value) if title == "duration" else file_size(value)
+
+
+def _tracebacks(trials: Sequence[TrialInfo]) -> tuple[list[list[str]], dict[TrialInfo, int]]:
+    """The distinct ones as lines, and which each trial has. Where there are very many, the later ones are cut."""
+    numbers: dict[str, int] = {}
+    of_trials, room = {}, _ROOM_FOR_TRACEBACKS
+    for trial in trials:
+        if (text := whole_error(trial)) and text != trial.error:
+            if text not in numbers and len(text) > max(room, _END_OF_TRACEBACK):
+                text = f"[... 'tune-loggers show' prints all of it]\n{text[-_END_OF_TRACEBACK:]}"
+            room -= len(text) * (text not in numbers)
+            of_trials[trial] = numbers.setdefault(text, len(numbers))
+    return [text.expandtabs().splitlines() for text in numbers], of_trials
 
 
 def _shared_and_own(configs: Sequence[FlatConfig]) -> dict[str, Any]:

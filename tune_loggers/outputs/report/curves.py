@@ -20,13 +20,23 @@ from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import Curve, TrialScore, curves_of, measured_rows
 from tune_loggers.analysis.statistics import Moments
 from tune_loggers.analysis.text import counted
-from tune_loggers.core.columns import concatenate, is_metric, numeric_metrics
+from tune_loggers.core.columns import concatenate, everything, is_metric, numeric_metrics, value_at
 from tune_loggers.core.options import Globs, TagFilter, as_globs
 from tune_loggers.core.problems import log
 from tune_loggers.formats.record import REPLACED
+from tune_loggers.reading.statuses import TrialInfo
 
 #: The page cannot smooth a thinned curve or a mean itself, so those are stored once for each of these weights.
 SMOOTHING_WEIGHTS = (0, 0.6, 0.9, 0.99)
+
+MEMORY, GPU_MEMORY = "machine: memory (GB)", "machine: GPU memory (GB)"
+# By a sample's field: its curve's name and unit.
+_USAGE = {
+    "memory_bytes": (MEMORY, 2**30),
+    "cpu_percent": ("machine: CPU (%)", 1),
+    "gpu_memory_bytes": (GPU_MEMORY, 2**30),
+    "gpu_percent": ("machine: GPU (%)", 1),
+}
 
 _MAX_DEFAULT_METRICS, _TRIALS_SAMPLED = 6, 5
 # What a browser redraws without a noticeable wait, and what a screen can show of one curve.
@@ -34,9 +44,9 @@ _POINTS_PER_METRIC = 200_000
 _MIN_POINTS, _MAX_POINTS = 20, 2000
 # Room for curves: a report of up to so many results stays under 8 MB, and a larger one under 25 MB.
 _SMALL_SWEEP_RESULTS = 200_000
-_SMALL_ROOM, _LARGE_ROOM = 6_500_000, 16_000_000
-# Binary digits to keep of a value: enough for a tooltip's six decimal ones, or of a smoothed value for three.
-_LOGGED_BITS, _SMOOTHED_BITS = 22, 12
+_SMALL_ROOM, _LARGE_ROOM = 5_500_000, 15_000_000
+# Binary digits to keep of a value: enough for a tooltip's six decimal ones, or of a smoothed value for four.
+_LOGGED_BITS, _SMOOTHED_BITS = 22, 16
 # How many points are worked on at once. So many stay in the processor's cache.
 _BATCH_POINTS = 100_000
 # Few, since each thread holds several copies of a whole metric.
@@ -46,12 +56,13 @@ _THREADS = 2
 def read_curves(ranking: Ranking, include: Globs) -> Curves:
     reader, patterns = ranking.reader, as_globs("include", include) or ()
     is_included = TagFilter(patterns, None)
-    # The first few trials, read whole, tell which metrics are worth showing. The others then need not be read whole.
+    # The first few trials tell which metrics are worth showing. Of the others, only the last values are kept.
     sample = concatenate([trial.table for trial in reader.sample(_TRIALS_SAMPLED)] or [pa.table({})])
     optional = _default_metrics(sample, reader.metrics)
     is_wanted = cache(lambda name: name not in reader.metrics and (name in optional or is_included(name)))
-    further = {}
-    for info, trial in reader.tables(is_wanted):
+    further, last_values = {}, {}
+    for info, trial in reader.tables(everything):
+        last_values[info] = _last_values(trial.table)
         rows = {name: measured_rows(trial, name) for name in numeric_metrics(trial.table) if is_wanted(name)}
         further[info] = curves_of(trial, rows)
     by_trial = {score: score.curves | further.get(score.trial, {}) for score in ranking.scores}
@@ -64,7 +75,15 @@ def read_curves(ranking: Ranking, include: Globs) -> Curves:
     asked = list(dict.fromkeys([*reader.metrics, *filter(is_included, found)]))
     numbers = names - {field.name for field in sample.schema if field.type == pa.string()}
     total = len({*asked, *(name for name in numbers if is_metric(name) and not is_bookkeeping(name))})
-    return Curves(ranking, by_trial, asked, [name for name in optional if name not in asked], total)
+    return Curves(ranking, by_trial, asked, [name for name in optional if name not in asked], total, last_values)
+
+
+def _last_values(table: pa.Table) -> dict[str, Any]:
+    columns = zip(table.schema.names, table.columns, strict=True)
+    logged = (
+        (name, column.drop_null() if column.null_count else column) for name, column in columns if is_metric(name)
+    )
+    return {name: value_at(column, -1) for name, column in logged if len(column)}
 
 
 def _default_metrics(table: pa.Table, asked: Sequence[str]) -> list[str]:
@@ -92,26 +111,31 @@ class Curves:
         asked: Sequence[str],
         optional: Sequence[str],
         total: int,
+        last_values: dict[TrialInfo, dict[str, Any]],
     ) -> None:
+        #: By trial, the last value of every metric, for the search.
+        self.last_values = last_values
         self._ranking, self.by_trial, self._total, self._is_thinned = ranking, by_trial, total, False
         self._groups = ranking.board.rows if ranking.grouping else []
-        #: A mean over tasks would be that of the largest, so the means are of this one. Empty if there are no tasks.
-        self.task_of_means = min(ranking.grouping.task_of(trial) for trial in ranking.trials if trial.results)
-        lines = len(ranking.scores) + len(self._groups)
+        #: Each has its own scale, and so its own means. A sweep without tasks has one, whose name is empty.
+        self.tasks = sorted({ranking.grouping.task_of(trial) for trial in ranking.trials if trial.results})
+        #: By name, each trial's curve of its memory, CPU or GPU, against its time.
+        self.usage = _usage_curves(ranking.scores)
+        lines = len(ranking.scores) + len(self._groups) * len(self.tasks)
         self._limit = int(np.clip(_POINTS_PER_METRIC // lines, _MIN_POINTS, _MAX_POINTS))
         is_small = sum(trial.results or 0 for trial in ranking.trials) <= _SMALL_SWEEP_RESULTS
         room = _SMALL_ROOM if is_small else _LARGE_ROOM
         self.metrics: list[dict[str, Any]] = []
         with ThreadPoolExecutor(_THREADS) as pool:  # numpy and zlib release the interpreter.
-            for metric in filter(None, pool.map(self._metric, [*asked, *optional])):
+            for metric in filter(None, pool.map(self._metric, [*asked, *optional, *self.usage])):
                 room -= sum(map(len, metric["trials"] + metric["means"]))
-                if room < 0 and metric["name"] not in asked:
-                    break
+                if room < 0 and metric["name"] not in asked and metric["name"] != MEMORY:
+                    continue
                 self.metrics.append(metric)
 
     @property
     def note(self) -> str:
-        shown = len(self.metrics)
+        shown = sum(metric["name"] not in self.usage for metric in self.metrics)
         chosen = f"This file has the curves of {shown} of {counted(self._total, 'metric')}; --include adds more."
         thinned = (
             f"Long curves are thinned to about {self._limit:,} points, and smoothed ones to fewer, keeping their highs "
@@ -121,7 +145,8 @@ class Curves:
 
     def _metric(self, name: str) -> dict[str, Any] | None:
         scores = self._ranking.scores
-        curves = [self.by_trial[s].get(name, Curve()) if s.trial.status != REPLACED else Curve() for s in scores]
+        own = self.usage.get(name) or {score: self.by_trial[score].get(name, Curve()) for score in scores}
+        curves = [own.get(score, Curve()) if score.trial.status != REPLACED else Curve() for score in scores]
         if not any(np.isfinite(curve.values).any() for curve in curves):
             return None
         batches, trials, means = [JoinedCurves(curves[batch]) for batch in _batches(curves)], [], []
@@ -135,12 +160,21 @@ class Curves:
                 smoothed += batch.curves_with(values) if self._groups else []
             trials.append(self._packed(parts))
             means.append(self._packed(list(self._means(dict(zip(scores, smoothed, strict=False)), limit, bits))))
-        return {"name": name, "mode": self._ranking.criterion.modes.get(name), "trials": trials, "means": means}
+        criterion = self._ranking.criterion
+        about = {"name": name, "mode": criterion.modes.get(name), "isRankedBy": name == criterion.metric}
+        return about | {
+            "xLabel": "seconds since its start" if name in self.usage else None,
+            "trials": trials,
+            "means": means,
+        }
 
     def _means(self, curves: dict[TrialScore, Curve], limit: int, bits: int) -> Iterator[LinePoints]:
-        task_of, shown = self._ranking.grouping.task_of, self.task_of_means
-        seeds = ([m for m in row.members if m.trial.is_sound and task_of(m.trial) == shown] for row in self._groups)
-        means = [_mean([curves[member] for member in members]) for members in seeds]
+        task_of = self._ranking.grouping.task_of
+        means = [
+            _mean([curves[seed] for seed in row.members if seed.trial.is_sound and task_of(seed.trial) == task])
+            for task in self.tasks
+            for row in self._groups
+        ]
         for batch in _batches([mean for mean, _, _ in means]):
             lines, *further = zip(*means[batch], strict=True)
             joined = JoinedCurves(lines)
@@ -150,6 +184,18 @@ class Curves:
         if any(part.is_thinned for part in parts):
             self._is_thinned = True
         return packed(parts)
+
+
+def _usage_curves(scores: Sequence[TrialScore]) -> dict[str, dict[TrialScore, Curve]]:
+    found: dict[str, dict[TrialScore, Curve]] = {}
+    for score in scores:
+        samples = score.trial.samples
+        for field, (name, unit) in _USAGE.items():
+            if points := [(sample["time"], sample[field] / unit) for sample in samples if field in sample]:
+                times, values = np.array(points).T
+                seconds = (times - min(score.trial.started or times[0], times[0])).round()
+                found.setdefault(name, {})[score] = Curve(seconds, values, np.zeros(len(times), np.int32))
+    return found
 
 
 def _batches(curves: Sequence[Curve]) -> list[slice]:
@@ -287,7 +333,8 @@ def _rounded(values: _Floats, firsts: _Indices, bits: int) -> _Floats:
         scale = (2.0 ** (bits + np.floor(np.log2(size / (high - low))))).repeat(np.diff(firsts, append=len(values)))
         fractions, exponents = np.frexp(values)
         rounded = np.ldexp(np.round(fractions * scale) / scale, exponents)
-    return np.where(np.isfinite(rounded), rounded, values)
+        is_count = values % 1 == 0  # Those stay exact.
+    return np.where(np.isfinite(rounded) & ~is_count, rounded, values)
 
 
 def packed(parts: Sequence[LinePoints]) -> str:

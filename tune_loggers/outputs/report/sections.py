@@ -1,4 +1,4 @@
-"""The sections that repeat what ``show``, ``suggest`` and ``table`` say. Each is empty if it has nothing to say."""
+"""The sections that repeat what ``show``, ``suggest``, ``table`` and the verdict say."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from tune_loggers.analysis.names import domain_text
 from tune_loggers.analysis.ranking import Ranking
-from tune_loggers.analysis.suggest import KEEP, Suggestion, suggest
+from tune_loggers.analysis.scores import is_finite
+from tune_loggers.analysis.suggest import Suggestion, suggest
 from tune_loggers.analysis.table import Table
+from tune_loggers.analysis.text import figure
 from tune_loggers.reading.statuses import goal_in, origins_in, search_space_in
 
 _MAX_TABLE_COLUMNS = 24
@@ -66,13 +68,37 @@ def _origin_facts(origin: dict[str, Any]) -> dict[str, str]:
     return {name: str(value) for name, value in facts.items() if value}
 
 
-def next_sweep(ranking: Ranking) -> Suggestion | None:
-    """None unless it changes something."""
+def next_sweep(ranking: Ranking) -> Suggestion:
     try:
-        suggestion = suggest(ranking)
-    except ValueError:  # The sweeps are unrelated.
-        return None
-    return None if all(advice.action == KEEP for advice in suggestion.advice) else suggestion
+        return suggest(ranking)
+    except ValueError as error:  # The sweeps are unrelated.
+        return Suggestion([], {}, {}, f"There is no advice. {error}", [])
+
+
+class Finalist(NamedTuple):
+    name: str
+    searched: Any
+    value: Any
+    interval: str | None
+    seeds: int
+    outcome: str
+
+
+def finalists(ranking: Ranking) -> list[Finalist]:
+    """The configs that were rerun to confirm a search, the best first."""
+    if not (confirmation := ranking.confirmation):
+        return []
+    found, contenders = [], ranking.verdict.contenders
+    for row in (row for row in ranking.board.rows if row.name in confirmation.finalists):
+        ends = [row.figures.get(f"{ranking.criterion.column}/{end}") for end in ("ci_low", "ci_high")]
+        interval = " to ".join(map(figure, ends)) if all(map(is_finite, ends)) else None
+        outcome = "cannot be told from the leader" if row in contenders else "behind"
+        outcome = (
+            "leads" if row is ranking.board.winner else outcome + ", and dropped" * (row.name in confirmation.dropped)
+        )
+        searched = confirmation.finalists[row.name]
+        found.append(Finalist(ranking.name_of(row), searched, row.value, interval, row.figures["count"], outcome))
+    return found
 
 
 def table_by_environment(ranking: Ranking) -> Table | None:

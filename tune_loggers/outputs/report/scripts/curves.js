@@ -3,23 +3,17 @@
 
 import { data } from "./data.js";
 import { byId, cssColour, html, oncePerFrame, whenWidthChanges } from "./dom.js";
-import { backLines, extentOf, frontLines, loadLines, outlierTest } from "./lines.js";
+import { backLines, frontLines, loadLines } from "./lines.js";
 import { curveAxes, paintLines, SYMBOLS } from "./paint.js";
+import { extentOf, isWide, outlierTest, padded, unionOf, valueRanges, valuesBetween } from "./ranges.js";
 import { numberScale, withinFloats } from "./scales.js";
-import { listen } from "./selection.js";
-import { counted, figure, shortenedApart, stepText } from "./values.js";
+import { filters, listen } from "./selection.js";
+import { counted, figure, hoverText, shortenedApart, stepText } from "./values.js";
 
 const HOVER_PIXELS = 40;
+// A drag of less than this share of the height is meant to go only sideways.
+const DRIFT = 0.12;
 const FAR_PIXELS = 1e5; // A canvas drops points that are much further out.
-
-function padded(extent, isLog) {
-  if (!extent) return [1, 10];
-  const [low, high] = extent;
-  // Smoothing a constant leaves rounding errors, which must not fill the chart.
-  if (high - low > 1e-12 * Math.abs(high))
-    return [-0.03, 1.03].map(numberScale(extent, isLog).valueAt).map(withinFloats);
-  return isLog ? [low / 2, low * 2] : [low - (Math.abs(low) / 20 || 1), low + (Math.abs(low) / 20 || 1)];
-}
 
 function viewOf(ranges, isLog) {
   const { clientWidth: width, clientHeight: height } = byId("plot");
@@ -34,7 +28,9 @@ function viewOf(ranges, isLog) {
   function pixelsOf(line) {
     if (!known.has(line)) {
       const ys = line.values.map(y);
-      known.set(line, { xs: line.steps.map(x), ys, isCut: ys.some((top) => top < 0 || top > height) });
+      const xs = line.steps.map(x);
+      const isCut = ys.some((top, at) => (top < 0 || top > height) && xs[at] >= 0 && xs[at] <= width);
+      known.set(line, { xs, ys, isCut });
     }
     return known.get(line);
   }
@@ -42,20 +38,31 @@ function viewOf(ranges, isLog) {
 }
 
 function legendItems(back, front, symbols) {
-  const item = (colour, text) => html("li", {}, html("span", { class: "swatch", style: `color: ${colour}` }), text);
+  const item = (colour, text, isDashed) =>
+    html("li", {}, html("span", { class: isDashed ? "swatch dashed" : "swatch", style: `color: ${colour}` }), text);
   const named = front.filter(({ isNamed }) => isNamed);
-  const shortened = (field) =>
-    shortenedApart(
-      named.map(({ line }) => line[field] ?? ""),
-      80,
-    );
-  const labels = shortened("label");
-  const texts = shortened("name").map((name, at) => (labels[at] ? `${name}: ${labels[at]}` : name));
+  // A label has the parameters that matter first, and the tooltip has all of it.
+  const start = (parts) => (parts.length > 4 ? [...parts.slice(0, 2), "…"] : parts).join(", ");
+  const labels = shortenedApart(
+    named.map(({ line }) => start((line.label ?? "").split(", "))),
+    80,
+  );
+  const names = shortenedApart(
+    named.map(({ line }) => line.name),
+    labels.some(Boolean) ? 40 : 80,
+  );
+  const texts = names.map((name, at) => (labels[at] ? `${name}: ${labels[at]}` : name));
   const inFront = new Set(front.map(({ line }) => line));
   const others = back.shown.filter(({ line }) => !inFront.has(line)).length;
   return [
-    ...named.map(({ line, colour }, at) => item(colour, line.steps.length ? texts[at] : `${texts[at]} (no curve)`)),
     ...back.sweeps.map(({ name, colour }) => item(colour, name)),
+    ...named.map(({ line, colour, number }, at) =>
+      item(
+        colour,
+        `${number ? `${number}. ` : ""}${texts[at]}${line.steps.length ? "" : " (no curve)"}`,
+        line.isDashed,
+      ),
+    ),
     ...(others && !back.sweeps.length ? [item(cssColour("faint"), `${others.toLocaleString("en")} more`)] : []),
     ...[...symbols].map((symbol) => html("li", { class: "quiet" }, `${symbol} ${SYMBOLS[symbol]}`)),
   ];
@@ -76,14 +83,18 @@ function nearestPoint(view, lines, [x, y]) {
   return nearest;
 }
 
+const chosenMetric = () => data.metrics[byId("metric").selectedIndex];
+const xLabel = () => chosenMetric().xLabel ?? data.xLabel;
+
 function showTooltip(view, { line, colour, at, left, top }) {
   byId("dot").hidden = byId("tip").hidden = !line;
   if (!line) return;
   const isSmoothed = byId("smooth").valueAsNumber > 0;
   const margin = Number.isFinite(line.margins?.[at]) ? ` ± ${figure(line.margins[at], 3)}` : "";
   const seeds = line.counts ? `, of ${counted(line.counts[at], "seed")}` : "";
-  const value = figure(line.values[at], isSmoothed ? 3 : 6) + margin + seeds + (isSmoothed ? " (smoothed)" : "");
-  const facts = [`${data.xLabel}: ${stepText(line.steps[at])}`, `${byId("metric").value}: ${value}`];
+  const number = hoverText(line.values[at], [line.values[at - 1], line.values[at + 1]], isSmoothed ? 4 : 6);
+  const value = number + margin + seeds + (isSmoothed ? " (smoothed)" : "");
+  const facts = [`${xLabel()}: ${stepText(line.steps[at])}`, `${byId("metric").value}: ${value}`];
   byId("tip").textContent = [line.name, line.label, ...facts].filter(Boolean).join("\n");
   byId("dot").style.cssText = `left: ${left}px; top: ${top}px; background: ${colour ?? "var(--faint)"}`;
   const side = left < view.width / 2 ? `left: ${left + 12}px` : `right: ${view.width - left + 12}px`;
@@ -118,24 +129,15 @@ function watchDrags(plot, box, onDrag) {
 
 export function showCurves() {
   const plot = byId("plot");
-  let [lines, isOutlier, usual, whole, view, back, backSymbols] = [];
+  let [lines, isOutlier, allSteps, values, view, back, backSymbols, lastXLabel] = [];
   let [zoom, front, isViewStale, isBackStale, loads] = [{}, [], true, true, 0];
-
-  // The ranges are those of all trials, so that neither a filter nor a tick moves the axes.
-  function fitRanges() {
-    const [all, isLog] = [[...new Set([...lines.trials, ...lines.rows])], byId("log").checked];
-    const fits = (value) => !isLog || value > 0;
-    const inner = extentOf(all, "values", (value, line) => fits(value) && !isOutlier(value, line));
-    whole = { x: padded(extentOf(all, "steps")), y: padded(extentOf(all, "values", fits), isLog) };
-    usual = { x: whole.x, y: inner ? padded(inner, isLog) : whole.y };
-  }
 
   function outsideNote() {
     const cut = zoom.y ? [] : lines.trials.filter((line) => view.pixelsOf(line).isCut);
-    const furthest = extentOf(cut, "values")?.sort((a, b) => Math.abs(b) - Math.abs(a))[0];
+    const furthest = unionOf(cut.map((line) => extentOf(line.values)))?.sort((a, b) => Math.abs(b) - Math.abs(a))[0];
     const countUnfit = (sum, { values }) => sum + values.filter((value) => value <= 0 && Number.isFinite(value)).length;
     const unfit = view.isLog ? back.shown.map(({ line }) => line).reduce(countUnfit, 0) : 0;
-    byId("outliers").hidden = !cut.length || String(usual.y) === String(whole.y);
+    byId("outliers").hidden = !cut.length || String(view.ranges.y) === String(values.whole);
     return [
       cut.length &&
         `The range leaves out outliers of ${counted(cut.length, "trial")}, as far as ${figure(furthest, 3)}.`,
@@ -143,13 +145,18 @@ export function showCurves() {
     ];
   }
 
-  function drawAxes() {
-    const isLog = byId("log").checked;
+  // The values are fitted to the steps in view, unless the reader has chosen them. A filter or a tick only widens them.
+  function drawAxes(chosen) {
+    const [isLog, x] = [byId("log").checked, zoom.x ?? allSteps];
+    if (isViewStale) values = valueRanges(lines, x, isLog, isOutlier);
+    const fitted = values.showing(chosen);
     // A log scale can keep only the part of a zoom that is above zero.
-    const y = zoom.y && isLog && zoom.y[0] <= 0 ? [usual.y[0], zoom.y[1]] : zoom.y;
-    view = viewOf({ x: zoom.x ?? usual.x, y: y && y[0] < y[1] ? y : usual.y }, isLog);
-    byId("axes").replaceChildren(curveAxes(view, data.xLabel));
-    plot.dataset.ranges = JSON.stringify(view.ranges); // Tests and benchmarks read this.
+    const y = zoom.y && isLog && zoom.y[0] <= 0 ? [fitted[0], zoom.y[1]] : zoom.y;
+    const ranges = { x, y: y && y[0] < y[1] ? y : fitted };
+    if (!isViewStale && plot.dataset.ranges === JSON.stringify(ranges)) return;
+    [view, isBackStale] = [viewOf(ranges, isLog), true];
+    byId("axes").replaceChildren(curveAxes(view, xLabel()));
+    plot.dataset.ranges = JSON.stringify(ranges); // Tests and benchmarks read this too.
   }
 
   function drawBack() {
@@ -160,11 +167,11 @@ export function showCurves() {
 
   const drawSoon = oncePerFrame(() => {
     if (!lines) return;
-    if (isViewStale) drawAxes();
-    if (isViewStale || isBackStale) drawBack();
-    [isViewStale, isBackStale] = [false, false];
-    const chosen = frontLines(lines, back);
+    const chosen = frontLines(lines);
     front = chosen.front;
+    drawAxes(chosen.hasTicks || filters.size ? front.map(({ line }) => line) : []);
+    if (isBackStale) drawBack();
+    [isViewStale, isBackStale] = [false, false];
     const symbols = new Set([...backSymbols, ...paintLines(byId("front"), view, front, true)]);
     byId("back").classList.toggle("dimmed", chosen.hasTicks);
     byId("legend").replaceChildren(...legendItems(back, front, symbols));
@@ -178,25 +185,30 @@ export function showCurves() {
   }
 
   async function load() {
-    const [metric, level] = [data.metrics[byId("metric").selectedIndex], byId("smooth").valueAsNumber];
+    const [metric, level] = [chosenMetric(), byId("smooth").valueAsNumber];
     const number = ++loads;
     byId("weight").textContent = data.smoothingWeights[level];
     byId("smooth").setAttribute("aria-valuetext", data.smoothingWeights[level]);
     plot.setAttribute("aria-busy", true);
     lines = null;
-    const loaded = await loadLines(metric, level);
+    const loaded = await loadLines(metric, level, byId("task")?.selectedIndex ?? 0);
     if (number !== loads) return; // The reader has chosen something else meanwhile.
     [lines, isOutlier] = [loaded, outlierTest(loaded, metric.mode)];
-    fitRanges();
+    allSteps = padded(unionOf([...lines.trials, ...lines.rows].map((line) => extentOf(line.steps))));
+    lastXLabel = xLabel();
     drawAll();
   }
 
   // Places are shares of the present view, from its left and its bottom.
   function zoomTo(places) {
     for (const [axis, ends] of Object.entries(places)) {
-      const [low, high] = ends.map(view.scales[axis].valueAt).map(withinFloats);
-      if (high - low > 1e-12 * Math.abs(high)) zoom[axis] = [low, high];
+      const range = ends.map(view.scales[axis].valueAt).map(withinFloats);
+      if (isWide(range)) zoom[axis] = range;
     }
+    // A box that no line passes through would give an empty chart.
+    const isInside = (extent) => extent && extent[0] <= zoom.y[1] && extent[1] >= zoom.y[0];
+    const isInBox = ({ line }) => isInside(extentOf(valuesBetween(line, zoom.x ?? allSteps)));
+    if (zoom.y && ![...front, ...back.shown].some(isInBox)) zoom.y = null;
     drawAll();
   }
 
@@ -221,23 +233,33 @@ export function showCurves() {
     zoomTo(move[event.key]);
   });
   watchDrags(plot, byId("zoom-box"), (left, right, top, bottom) => {
-    if (right - left > 8) zoomTo({ x: [left / view.width, right / view.width] });
-    if (bottom - top > 8) zoomTo({ y: [1 - bottom / view.height, 1 - top / view.height] });
+    const [x, y] = [
+      [left / view.width, right / view.width],
+      [1 - bottom / view.height, 1 - top / view.height],
+    ];
+    const [isAcross, isUp] = [right - left > 8, y[1] - y[0] > DRIFT];
+    if (isAcross && !isUp) zoom.y = null;
+    if (isAcross || isUp) zoomTo({ ...(isAcross && { x }), ...(isUp && { y }) });
   });
-  byId("zoom-in").addEventListener("click", () => zoomTo({ x: [1 / 6, 5 / 6], y: [1 / 6, 5 / 6] }));
-  byId("zoom-out").addEventListener("click", () => zoomTo({ x: [-0.25, 1.25], y: [-0.25, 1.25] }));
+  for (const [id, x] of Object.entries({ "zoom-in": [1 / 6, 5 / 6], "zoom-out": [-0.25, 1.25] })) {
+    byId(id).addEventListener("click", () => {
+      zoom.y = null;
+      zoomTo({ x });
+    });
+  }
   byId("zoom-reset").addEventListener("click", () => setZoom({}));
-  byId("outliers").addEventListener("click", () => setZoom({ ...zoom, y: whole.y }));
+  byId("outliers").addEventListener("click", () => setZoom({ ...zoom, y: values.whole }));
   byId("metric").append(...data.metrics.map(({ name }) => html("option", { value: name }, name)));
   byId("metric").addEventListener("change", () => {
-    zoom = { x: zoom.x }; // Another metric has the same steps, but other values.
+    zoom = xLabel() === lastXLabel ? { x: zoom.x } : {}; // Another metric has the same steps, but other values.
+    load();
+  });
+  byId("task")?.addEventListener("change", () => {
+    zoom = {};
     load();
   });
   byId("smooth").addEventListener("input", load);
-  byId("log").addEventListener("change", () => {
-    if (lines) fitRanges();
-    drawAll();
-  });
+  byId("log").addEventListener("change", drawAll);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
   whenWidthChanges(plot, drawAll);
   listen(["filter"], () => {

@@ -3,7 +3,7 @@
 import { data } from "./data.js";
 import { html } from "./dom.js";
 import { isMatching, setTick, ticked } from "./selection.js";
-import { exactText, textOf } from "./values.js";
+import { exactText, stepText, textOf } from "./values.js";
 
 export function tickBox(ticks, index, name) {
   const onchange = (event) => setTick(ticks, index, event.target.checked);
@@ -20,13 +20,20 @@ function pairList(pairs) {
   return html("dl", {}, items);
 }
 
+export const isLost = ({ status, diverged }) => status === "failed" || diverged;
+
 const errorBlock = ({ error }) => (error ? html("code", { class: "error" }, error) : null);
+const tracebackBlock = ({ traceback }) =>
+  traceback === null ? null : html("pre", { class: "traceback", tabindex: 0 }, data.tracebacks[traceback].join("\n"));
 
 function factsAndConfig(trial) {
-  const { names, checkpoint, tags } = data.trials[trial];
-  const facts = Object.entries({ trial: names[0], checkpoint, tags: tags.join(", ") }).filter(([, text]) => text);
+  const { names, checkpoint, tags, note, usage, stretch } = data.trials[trial];
+  const rankedBy = stretch && `the mean from ${data.xLabel} ${stretch.map(stepText).join(" to ")}`;
+  const all = { trial: names[0], note, tags: tags.join(", "), "ranked by": rankedBy, ...usage, checkpoint };
+  const facts = pairList(Object.entries(all).filter(([, text]) => text));
   const config = [...data.configs.own[trial], ...data.configs.shared];
-  return [pairList(facts), ...(config.length ? [html("strong", {}, "Config"), pairList(config)] : [])];
+  const parts = [tracebackBlock(data.trials[trial]), facts].filter(Boolean);
+  return [...parts, ...(config.length ? [html("strong", {}, "Config"), pairList(config)] : [])];
 }
 
 function seedItem(trial) {
@@ -37,7 +44,7 @@ function seedItem(trial) {
     {},
     html("strong", {}, seed.name),
     ` ${seed.label} · `,
-    html("span", { class: seed.status === "failed" || seed.diverged ? "bad" : null }, statusText(seed)),
+    html("span", { class: isLost(seed) ? "bad" : null }, statusText(seed)),
     score === null ? null : ` · ${data.score.name} ${textOf(score)}`,
   );
   // Filled when it is first opened, since a config may have hundreds of keys.

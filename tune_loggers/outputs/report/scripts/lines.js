@@ -1,10 +1,9 @@
-// The lines of a metric, unpacked from what points.py wrote: their points, their range, and which stand out.
+// The lines of a metric, unpacked from what curves.py wrote: their points, their colours, and which stand out.
 // A value that is not finite parts a line: NaN where the log had no finite value, and infinity at an exploit.
 
 import { allRows, allTrials, data } from "./data.js";
-import { statusText } from "./details.js";
-import { quantile, usualSize, withinFloats } from "./scales.js";
-import { isMatching, isRowMatching, seriesColours, ticked } from "./selection.js";
+import { isLost, statusText } from "./details.js";
+import { isMatching, isRowMatching, seriesColour, seriesColours, ticked } from "./selection.js";
 
 async function unpackNumbers(text) {
   const characters = atob(text);
@@ -47,84 +46,78 @@ function smoothed(values, weight) {
   });
 }
 
-// `level` is an index into data.smoothingWeights. The result has a line for each trial and, with --over, each row.
-export async function loadLines(metric, level) {
+// `level` is an index into data.smoothingWeights, and `task` one into data.tasks. The result has a line for each trial
+// and each row. Those of other tasks are empty, since each task has its own scale.
+export async function loadLines(metric, level, task) {
   const ofTrials = (level) => unpackLines(metric.trials[level], allTrials.length, ["steps", "values"]);
   const [logged, stored] = [await ofTrials(0), level ? await ofTrials(level) : null];
+  const peakOf = (stretch, value) => (metric.isRankedBy && stretch ? { stretch, value } : null);
   const trials = logged.map((line, trial) => {
-    const { name, label, status, hasExploits, diverged } = data.trials[trial];
-    const fate = status === "failed" || diverged ? ` (${statusText(data.trials[trial])})` : "";
-    const about = { trial, name: name + fate, label: hasExploits ? "" : label, isDashed: status === "failed" };
+    const own = data.trials[trial];
+    const about = {
+      name: own.name + (isLost(own) ? ` (${statusText(own)})` : ""),
+      label: own.hasExploits ? "" : own.label,
+      sweep: own.sweep,
+      isDashed: isLost(own),
+    };
+    if (own.task !== task) return { steps: new Float64Array(), values: new Float64Array(), ...about };
+    about.peak = peakOf(own.stretch, data.score.values[trial]);
     if (!level) return { ...line, ...about };
     if (stored[trial].steps.length) return { ...stored[trial], ...about };
     return { steps: line.steps, values: smoothed(line.values, data.smoothingWeights[level]), ...about };
   });
   if (!data.grouped) return { trials, rows: data.rows.map((row) => trials[row.trials[0]]) };
-  const means = await unpackLines(metric.means[level], allRows.length, ["steps", "values", "margins", "counts"]);
-  return { trials, rows: means.map((line, row) => ({ ...line, name: data.rows[row].name })) };
+  const fields = ["steps", "values", "margins", "counts"];
+  const means = await unpackLines(metric.means[level], allRows.length * data.tasks.length, fields);
+  const rows = data.rows.map(({ name, trials: seeds, stretch, value }, row) => {
+    const line = means[task * allRows.length + row];
+    const diverged = seeds.filter((seed) => data.trials[seed].diverged).length;
+    return {
+      ...line,
+      name: name + (diverged ? ` (${diverged} diverged)` : ""),
+      sweep: data.trials[seeds[0]]?.sweep,
+      isDashed: diverged > 0,
+      fullCount: line.counts.reduce((most, count) => Math.max(most, count), 0),
+      peak: peakOf(stretch, value),
+    };
+  });
+  return { trials, rows };
 }
 
-// The lowest and highest of a field's finite values that `accepts` takes. It gets each value and its line.
-export function extentOf(lines, field, accepts = () => true) {
-  let [low, high] = [Infinity, -Infinity];
-  for (const line of lines) {
-    for (const value of line[field]) {
-      if ((value < low || value > high) && Number.isFinite(value) && accepts(value, line)) {
-        [low, high] = [Math.min(low, value), Math.max(high, value)];
-      }
-    }
-  }
-  return low <= high ? [low, high].map(withinFloats) : null;
-}
+// With a few sweeps, a line's colour is always that of its sweep.
+const sweepColour = ({ sweep }) => (data.sweeps.length ? seriesColour(data.sweeps.indexOf(sweep)) : null);
 
-// A function that tells whether a line's value is an outlier, which would flatten the other curves.
-// A line has outliers if it grows to ten times the usual size. No value is one for being good.
-export function outlierTest({ trials, rows }, mode) {
-  const sizesOf = ({ values }) => values.filter(Number.isFinite).map(Math.abs);
-  const lineSizes = trials.map(sizesOf).map((sizes) => Math.max(sizes[0], quantile(sizes.sort(), 0.9)));
-  const usual = Math.max(usualSize(lineSizes), quantile(sizesOf(rows[0]).sort(), 0.25) ?? 0);
-  const isGood = (value) => (mode === "max" && value > 0) || (mode === "min" && value < 0);
-  const isBeyond = (value, factor) => Math.abs(value) > factor * usual && Number.isFinite(value) && !isGood(value);
-  const exploding = new Set([...trials, ...rows].filter((line) => line.values.some((value) => isBeyond(value, 10))));
-  return (value, line) => exploding.has(line) && isBeyond(value, 2);
-}
-
-// The lines of the rows that match the filters, with the colour of their sweep if there are a few.
+// The lines of the rows that match the filters.
 export function backLines(lines) {
-  const [colours, sweeps] = [seriesColours(), [...new Set(data.trials.map((trial) => trial.sweep))]];
-  const isBySweep = !data.grouped && sweeps.length > 1 && sweeps.length <= colours.length;
   const shown = allRows.filter(isRowMatching).map((row) => lines.rows[row]);
-  const colourOf = (line) => (isBySweep ? colours[sweeps.indexOf(data.trials[line.trial].sweep)] : null);
+  const colours = new Map(data.sweeps.map((sweep) => [sweep, sweepColour({ sweep })]));
   return {
-    shown: shown.filter((line) => line.steps.length).map((line) => ({ line, colour: colourOf(line) })),
-    sweeps: isBySweep ? sweeps.map((name, at) => ({ name, colour: colours[at] })) : [],
+    shown: shown.filter((line) => line.steps.length).map((line) => ({ line, colour: colours.get(line.sweep) })),
+    sweeps: [...colours].map(([name, colour]) => ({ name, colour })),
   };
 }
 
 // The lines to draw on top: the ticked ones, whatever the filters say, or else the best that match.
-export function frontLines(lines, back) {
-  const colours = seriesColours();
+// Where colour says the sweep, the lines that the legend names are told apart by a number.
+export function frontLines(lines) {
   const hasTicks = ticked.rows.size + ticked.seeds.size > 0;
   const isDrawn = (row) =>
     [lines.rows[row], ...data.rows[row].trials.map((t) => lines.trials[t])].some((line) => line.steps.length);
-  const best = allRows.filter((row) => isRowMatching(row) && isDrawn(row)).slice(0, colours.length);
-  const sweepColours = new Map(back.shown.map(({ line, colour }) => [line, colour]));
-  const front = [];
-  for (const [row, number] of hasTicks ? ticked.rows : best.map((row, place) => [row, place])) {
-    const [line, seeds] = [lines.rows[row], data.grouped ? data.rows[row].trials : []];
-    const sweepColour = hasTicks ? null : sweepColours.get(line);
-    const colour = sweepColour ?? colours[number % colours.length];
-    front.push({ line, colour, width: hasTicks ? 2.5 : 2, isNamed: !sweepColour });
-    // A ticked config shows its seeds, and so does one of which a filter has picked some, or that has no mean.
-    const isSplit = !seeds.every(isMatching) || !line.steps.length;
-    const shownSeeds = hasTicks ? seeds : isSplit ? seeds.filter(isMatching) : [];
-    front.push(...shownSeeds.map((seed) => ({ line: lines.trials[seed], colour, width: 1 })));
-  }
-  const seeds = [...ticked.seeds].map(([seed, number]) => ({
-    line: lines.trials[seed],
-    colour: colours[number % colours.length],
-    width: 2.5,
+  const best = allRows.filter((row) => isRowMatching(row) && isDrawn(row)).slice(0, seriesColours().length);
+  const named = (line, number) => ({
+    line,
+    colour: sweepColour(line) ?? seriesColour(number),
+    width: hasTicks ? 2.5 : 2,
     isNamed: true,
-  }));
-  return { front: [...seeds, ...front], hasTicks };
+    number: data.sweeps.length ? number + 1 : null,
+  });
+  const front = [...ticked.seeds].map(([seed, number]) => named(lines.trials[seed], number));
+  for (const [row, number] of hasTicks ? ticked.rows : best.map((row, place) => [row, place])) {
+    const [own, seeds] = [named(lines.rows[row], number), data.grouped ? data.rows[row].trials : []];
+    // A ticked config shows its seeds, and so does one of which a filter has picked some, or that has no mean.
+    const isSplit = !seeds.every(isMatching) || !own.line.steps.length;
+    const shownSeeds = hasTicks ? seeds : isSplit ? seeds.filter(isMatching) : [];
+    front.push(own, ...shownSeeds.map((seed) => ({ line: lines.trials[seed], colour: own.colour, width: 1 })));
+  }
+  return { front, hasTicks };
 }

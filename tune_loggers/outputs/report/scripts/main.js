@@ -1,13 +1,14 @@
 // Start each section that the page has, and the links and buttons that they share.
-// page.py joins all modules into one, so their top-level names must differ.
+// __init__.py joins all modules into one, so their top-level names must differ.
 
 import { showCurves } from "./curves.js";
 import { data } from "./data.js";
 import { byId, html } from "./dom.js";
 import { showLineage } from "./lineage.js";
-import { showParameters, showParetoFront } from "./parameters.js";
+import { showParameters } from "./parameters.js";
+import { showParetoFront } from "./pareto.js";
 import { showPictures } from "./pictures.js";
-import { resetEverything, showOnly } from "./selection.js";
+import { filters, resetEverything, showOnly } from "./selection.js";
 import { showLeaderboard } from "./table.js";
 
 function onClick(selector, listener) {
@@ -17,6 +18,9 @@ function onClick(selector, listener) {
 }
 
 onClick(".reset", resetEverything);
+// So that Back returns to the link, and does not leave the report. A notebook's history is left alone.
+onClick("a[href^='#']", () => top === window && history.pushState(null, ""));
+addEventListener("popstate", () => filters.has("link") && showOnly(null));
 onClick("[data-trials]", (link) => showOnly(link.dataset.trials.split(" ").map(Number)));
 // In a notebook's frame, the browser would take such a link to mean the notebook's own address.
 onClick("a[href^='#']", (link, event) => {

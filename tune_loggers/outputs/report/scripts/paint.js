@@ -24,19 +24,40 @@ function piecesOf(count, isDrawn) {
 
 function paintLine(context, view, line, dotSize) {
   const { xs, ys } = view.pixelsOf(line);
-  context.setLineDash(line.isDashed ? [6, 4] : []);
-  context.beginPath();
-  for (const [first, last] of piecesOf(ys.length, (at) => !Number.isNaN(ys[at]))) {
-    const x = xs[first];
-    if (first === last) context.fillRect(x - dotSize / 2, ys[first] - dotSize / 2, dotSize, dotSize);
-    context.moveTo(x, ys[first]);
-    for (let at = first + 1; at <= last; at++) context.lineTo(xs[at], ys[at]);
+  // Where a mean lacks some of its seeds, as after one has ended, it may jump. That part is dotted.
+  const isWhole = (at) => !line.counts || line.counts[at] === line.fullCount;
+  const parts = [[line.isDashed ? [6, 4] : [], isWhole], ...(hasFewerSeeds(line) ? [[[1, 4], () => true]] : [])];
+  for (const [dashes, isIncluded] of parts) {
+    context.setLineDash(dashes);
+    context.beginPath();
+    for (const [first, last] of piecesOf(ys.length, (at) => !Number.isNaN(ys[at]) && isIncluded(at))) {
+      const x = xs[first];
+      if (first === last) context.fillRect(x - dotSize / 2, ys[first] - dotSize / 2, dotSize, dotSize);
+      context.moveTo(x, ys[first]);
+      for (let at = first + 1; at <= last; at++) context.lineTo(xs[at], ys[at]);
+    }
+    context.stroke();
   }
-  context.stroke();
 }
 
-function paintBand(context, view, { steps, values, margins }) {
-  const isKnown = (at) => !Number.isNaN(view.y(values[at])) && Number.isFinite(margins[at]);
+const hasFewerSeeds = ({ counts, fullCount }) => counts?.some((count) => count > 0 && count < fullCount);
+
+// A bar at the value that a line is ranked by, over the steps that this is the mean of.
+function paintPeak(context, view, { stretch, value }) {
+  const [left, right] = stretch.map(view.x);
+  context.fillRect(left, view.y(value) - 4, right - left, 8);
+}
+
+function paintNumber(context, view, line, number) {
+  const { xs, ys } = view.pixelsOf(line);
+  const last = ys.findLastIndex((y, at) => y >= 0 && y <= view.height && xs[at] >= 0 && xs[at] <= view.width);
+  context.font = "bold 12px system-ui, sans-serif";
+  // Each is a little further left, since the best lines often end close together.
+  if (last >= 0) context.fillText(number, xs[last] - 12 * ((number - 1) % 8), Math.max(ys[last] - 9, 6));
+}
+
+function paintBand(context, view, { steps, values, margins, counts, fullCount }) {
+  const isKnown = (at) => !Number.isNaN(view.y(values[at])) && Number.isFinite(margins[at]) && counts[at] === fullCount;
   // On a log scale, an interval that reaches below zero runs off the bottom.
   const edge = (at, side) => [view.x(steps[at]), view.y(values[at] + side * margins[at]) || view.height];
   for (const [first, last] of piecesOf(steps.length, isKnown)) {
@@ -52,6 +73,8 @@ export const SYMBOLS = {
   "▼": "below the range",
   "×": "NaN or infinity follows",
   "◆": "went on from other weights",
+  "▬": "the stretch that it is ranked by",
+  "⋯": "a mean of fewer seeds",
 };
 
 // Where a line leaves the range, and where it is parted. Each symbol that is painted is added to `used`.
@@ -84,9 +107,15 @@ export function paintLines(canvas, view, lines, isFront) {
     context.fillStyle = colour;
     paintBand(context, view, line);
   }
+  context.globalAlpha = 0.35;
+  for (const { line, colour } of lines.filter(({ line, isNamed }) => isNamed && line.peak)) {
+    context.fillStyle = colour;
+    paintPeak(context, view, line.peak);
+    used.add("▬");
+  }
   context.globalAlpha = 1;
   // Lines of one device pixel are painted many times faster than wider ones.
-  for (const { line, colour, width = 1 / devicePixelRatio } of lines.toReversed()) {
+  for (const { line, colour, number, width = 1 / devicePixelRatio } of lines.toReversed()) {
     if (width > 2) {
       Object.assign(context, { strokeStyle: page, fillStyle: page, lineWidth: width + 2 });
       paintLine(context, view, line, 0); // A rim, which sets a ticked line off from the others.
@@ -95,6 +124,8 @@ export function paintLines(canvas, view, lines, isFront) {
     paintLine(context, view, line, 3 + 2 * Math.floor(width));
     context.fillStyle = colour ?? text;
     paintSymbols(context, view, line, used, isFront);
+    if (number) paintNumber(context, view, line, number);
+    if (hasFewerSeeds(line)) used.add("⋯");
   }
   return used;
 }

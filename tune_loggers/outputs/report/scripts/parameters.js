@@ -1,9 +1,10 @@
-// Parallel coordinates that filter, the result against each parameter, and the Pareto front.
+// Parallel coordinates that filter, and the result against each parameter. Here colour says only how well a trial did.
 
-import { allRows, allTrials, data } from "./data.js";
-import { byId, oncePerFrame, svg, whenWidthChanges } from "./dom.js";
+import { allTrials, data } from "./data.js";
+import { isLost, statusText } from "./details.js";
+import { byId, html, oncePerFrame, svg, whenWidthChanges } from "./dom.js";
 import { axisTitle, isOnNumberLine, scaleOf, smallChart, tickLabel, usualSize, withinFloats } from "./scales.js";
-import { filters, isMatching, listen, seriesColours, setFilter, tickedTrials } from "./selection.js";
+import { filters, isMatching, listen, setFilter, tickedTrials } from "./selection.js";
 import { matchCount } from "./table.js";
 import { compareValues, figure, shortenedApart, textOf } from "./values.js";
 
@@ -22,8 +23,8 @@ function scoreAxis() {
 function coloursByScore() {
   const { values } = data.score;
   const shown = allTrials.filter((trial) => data.trials[trial].status !== "replaced");
-  const hasFailed = (trial) => data.trials[trial].status === "failed";
-  const isRanked = (trial) => isOnNumberLine(values[trial]) && !hasFailed(trial);
+  const wasLost = (trial) => isLost(data.trials[trial]);
+  const isRanked = (trial) => isOnNumberLine(values[trial]) && !wasLost(trial);
   const ranked = shown
     .filter(isRanked)
     .sort((a, b) => compareValues(values[a], values[b]) * (data.lowerIsBetter ? -1 : 1));
@@ -35,7 +36,7 @@ function coloursByScore() {
   }
   const unranked = shown.filter((trial) => !isRanked(trial));
   return new Map([
-    ...unranked.map((trial) => [trial, hasFailed(trial) ? "var(--bad)" : "var(--faint)"]),
+    ...unranked.map((trial) => [trial, wasLost(trial) ? "var(--bad)" : "var(--faint)"]),
     ...ranked.map((trial) => [trial, shade(trial)]),
   ]);
 }
@@ -45,22 +46,24 @@ function coloursByScore() {
 // `shape` gives the attributes of a trial's mark, and whether it is ticked.
 function trialMarks(tag, colours, shape) {
   function mark(trial, color, isTicked) {
-    const { name, status } = data.trials[trial];
-    const title = svg("title", {}, `${name} (${status}), ${data.score.name}: ${textOf(data.score.values[trial])}`);
-    return svg(tag, { class: status === "failed" ? "trial failed" : "trial", color, ...shape(trial, isTicked) }, title);
+    const own = data.trials[trial];
+    const result = `${own.name} (${statusText(own)}), ${data.score.name}: ${textOf(data.score.values[trial])}`;
+    const title = svg("title", {}, `${result}\n${own.label}`);
+    return svg(tag, { class: isLost(own) ? "trial lost" : "trial", color, ...shape(trial, isTicked) }, title);
   }
   const marks = new Map([...colours].map(([trial, colour]) => [trial, mark(trial, colour, false)]));
   const onTop = svg("g", { class: "ticked" });
   function refresh() {
     for (const [trial, element] of marks) element.classList.toggle("filtered", !isMatching(trial));
-    const [series, own] = [seriesColours(), [...tickedTrials()].filter(([trial]) => marks.has(trial))];
-    onTop.replaceChildren(...own.map(([trial, number]) => mark(trial, series[number % series.length], true)));
+    const own = [...tickedTrials()].filter((trial) => marks.has(trial));
+    onTop.replaceChildren(...own.map((trial) => mark(trial, colours.get(trial), true)));
+    onTop.parentNode?.classList.toggle("has-ticks", own.length > 0);
   }
   return { layers: [svg("g", { class: marks.size > 200 ? "many" : null }, [...marks.values()]), onTop], refresh };
 }
 
 // Only what is on the screen is brought up to date at once, which keeps a large sweep quick.
-function keepUpToDate(element, refresh) {
+export function keepUpToDate(element, refresh) {
   let [isVisible, isStale] = [false, true];
   const update = oncePerFrame(() => {
     if (isVisible && isStale) refresh();
@@ -77,7 +80,7 @@ function keepUpToDate(element, refresh) {
 }
 
 function showParallelCoordinates(colours, score) {
-  const [TOP, BOTTOM, HEIGHT] = [34, 310, 324];
+  const [TOP, BOTTOM, HEIGHT] = [62, 338, 352];
   const axes = [...data.axes, score].map((axis) => {
     const scale = scaleOf(axis);
     return { title: axisTitle(axis), scale, places: axis.values.map(scale.at), brush: null };
@@ -142,35 +145,38 @@ function showParallelCoordinates(colours, score) {
   }
 
   function draw() {
-    const width = Math.max(byId("parallel").clientWidth, 110 * axes.length);
+    const width = Math.max(byId("parallel").clientWidth, 96 * axes.length);
     const gap = (width - 170) / (axes.length - 1);
     const across = (index) => 100 + index * gap;
     marks = trialMarks("path", colours, (trial) => {
       const points = axes.map((axis, index) => `${across(index).toFixed(1)},${up(axis.places[trial]).toFixed(1)}`);
       return { d: `M${points.join("L")}` };
     });
+    const titleWidth = Math.min(gap - 6, 138);
     const titles = shortenedApart(
       axes.map((axis) => axis.title),
-      Math.floor(Math.min(gap, 200) / 7.5),
+      3 * Math.floor(titleWidth / 11),
     );
     const drawnAxes = axes.flatMap((axis, index) => {
       const [x, isLast] = [across(index), index === axes.length - 1];
-      const isTooWide = isLast && titles[index].length > 16;
-      const titlePlace = isTooWide ? { x: width - 2, "text-anchor": "end" } : { x, "text-anchor": "middle" };
+      // As HTML, so that a long title wraps within its own room.
+      const titlePlace = { x: x - titleWidth / 2, y: 0, width: titleWidth, height: TOP - 12 };
+      const words = titles[index].split(/(?<=[/_])/).flatMap((word) => [word, html("wbr")]);
+      const title = html("div", { class: "axis-title", title: axis.title }, html("span", {}, words));
       const tickPlace = isLast ? { x: x + 6 } : { x: x - 6, "text-anchor": "end" };
       const ticks = [...axis.scale.ticks, ...axis.scale.wordTicks(14)];
       axis.box = svg("rect", { class: "brush", x: x - 8, width: 16 });
       showBrush(axis);
       return [
         svg("line", { class: "axis", x1: x, x2: x, y1: TOP, y2: BOTTOM }),
-        tickLabel({ class: "name", y: 16, ...titlePlace }, titles[index], axis.title),
+        svg("foreignObject", titlePlace, title),
         ...ticks.map(([place, ...texts]) => tickLabel({ y: up(place) + 4, ...tickPlace }, ...texts)),
         axis.box,
         handle(axis, x),
       ];
     });
-    marks.refresh();
     byId("parallel").replaceChildren(svg("svg", { width, height: HEIGHT }, marks.layers, drawnAxes));
+    marks.refresh();
   }
 
   listen(["clearFilters"], () => {
@@ -191,7 +197,8 @@ function showScatter(colours, score) {
   byId("scatter-title").textContent = `The ${axisTitle(score)} against each parameter`;
   for (const axis of data.axes) {
     // The trials of one category are spread a little, so that they do not hide each other.
-    const nudge = (trial) => (isOnNumberLine(axis.values[trial]) ? 0 : 14 * (((trial * 0.618) % 1) - 0.5));
+    const nudge = (trial) =>
+      isOnNumberLine(axis.values[trial]) && !axis.isListed ? 0 : 14 * (((trial * 0.618) % 1) - 0.5);
     let marks;
     const chart = smallChart(axis, scores, axisTitle(axis), (across, up) => {
       marks = trialMarks("circle", scored, (trial, isTicked) => ({
@@ -210,24 +217,4 @@ export function showParameters() {
   const [colours, score] = [coloursByScore(), scoreAxis()];
   showParallelCoordinates(colours, score);
   showScatter(colours, score);
-}
-
-export function showParetoFront() {
-  const [first, ...others] = data.pareto;
-  const isInFront = (row) => data.rows[row].marks.includes("pareto");
-  for (const other of others) {
-    const rows = allRows.filter((row) => [first, other].every((axis) => isOnNumberLine(axis.values[row])));
-    const ofRows = (axis) => ({ ...axis, values: rows.map((row) => axis.values[row]) });
-    const points = (across, up) =>
-      rows
-        .toSorted((a, b) => isInFront(a) - isInFront(b))
-        .map((row) => {
-          const [x, y] = [other.values[row], first.values[row]];
-          const title = svg("title", {}, `${data.rows[row].name}: ${textOf(y)}, ${textOf(x)}`);
-          const look = isInFront(row) ? { class: "front", r: 4 } : { class: "beaten", r: 2.2 };
-          return svg("circle", { cx: across(x), cy: up(y), ...look }, title);
-        });
-    const caption = `${axisTitle(first)} against ${axisTitle(other)}`;
-    byId("pareto-charts").append(smallChart(ofRows(other), ofRows(first), caption, points));
-  }
 }

@@ -38,7 +38,7 @@ export function showPictures() {
     const step = steps[slider.valueAsNumber];
     const candidates = (row) => data.rows[row].trials.filter((trial) => isMatching(trial) && pictures.has(trial));
     const best = allRows.flatMap((row) => candidates(row).slice(0, 1)).slice(0, UNTICKED_PICTURES);
-    const ticks = [...tickedTrials().keys()];
+    const ticks = [...tickedTrials()];
     const trials = ticks.length ? ticks : best;
     const labels = shortenedApart(
       trials.map((trial) => data.trials[trial].label),

@@ -54,9 +54,11 @@ export function numberScale([low, high], isLog) {
 export const isOnNumberLine = (value) => typeof value === "bigint" || Number.isFinite(value);
 
 // For an axis of content.py. Numbers are placed by size. Each other value, such as None, gets a place beside them.
-export function scaleOf({ values, isLog, hasWordsAbove }, tickCount = 6) {
-  const numbers = [...new Set(values.filter(isOnNumberLine).map(withinFloats))].sort(compareValues);
-  const words = [...new Set(values.filter((value) => !isOnNumberLine(value)).map(textOf))].sort(compareValues);
+// So does each number of an axis that `isListed`: a few values, of which some would otherwise coincide.
+export function scaleOf({ values, isLog, isListed, hasWordsAbove }, tickCount = 6) {
+  const isBySize = (value) => !isListed && isOnNumberLine(value);
+  const numbers = [...new Set(values.filter(isBySize).map(withinFloats))].sort(compareValues);
+  const words = [...new Set(values.filter((value) => !isBySize(value)).map(textOf))].sort(compareValues);
   const wordShare = numbers.length ? Math.min(0.12 * words.length, 0.5) : 1;
   const numberShare = 1 - wordShare - (words.length ? 0.1 : 0);
   const [wordStart, numberStart] = hasWordsAbove ? [1 - wordShare, 0] : [0, 1 - numberShare];
@@ -68,7 +70,7 @@ export function scaleOf({ values, isLog, hasWordsAbove }, tickCount = 6) {
     if (!marked.length || numberPlace(value) - numberPlace(marked.at(-1)) > 0.8 / tickCount) marked.push(value);
   }
   return {
-    at: (value) => (isOnNumberLine(value) ? numberPlace(value) : wordPlaces.get(textOf(value))),
+    at: (value) => (isBySize(value) ? numberPlace(value) : wordPlaces.get(textOf(value))),
     ticks: tickTexts(marked).map((text, at) => [numberPlace(marked[at]), text]),
     // The ticks of the other values, which may need shortening.
     wordTicks(length) {
@@ -83,14 +85,14 @@ export const axisTitle = ({ name, isLog }) => (isLog ? `${name} (log)` : name);
 export const tickLabel = (attributes, text, whole = text) => svg("text", attributes, text, svg("title", {}, whole));
 
 // A small chart with its axes drawn. `marks` gets functions from values to coordinates, and returns what to draw.
-export function smallChart(xAxis, yAxis, caption, marks) {
+export function smallChart(xAxis, yAxis, caption, marks, yTitle = null) {
   const [left, right, top, bottom] = [54, 264, 8, 156];
   const [xScale, yScale] = [scaleOf(xAxis, 5), scaleOf(yAxis)];
   const across = (place) => left + place * (right - left);
   const up = (place) => bottom - place * (bottom - top);
   const count = xScale.ticks.length + xScale.wordTicks(Infinity).length;
   // Words take turns on two lines where they would otherwise touch.
-  const words = xScale.wordTicks(Math.max(Math.floor(60 / count), 5));
+  const words = xScale.wordTicks(Math.max(Math.floor(60 / count), xAxis.isListed ? 12 : 5));
   const isCrowded = words.some(([, text]) => text.length > 32 / count);
   const xLabel = ([place, ...texts], line) =>
     tickLabel({ x: across(place), y: bottom + 15 + 12 * line, "text-anchor": "middle" }, ...texts);
@@ -109,5 +111,11 @@ export function smallChart(xAxis, yAxis, caption, marks) {
       (value) => up(yScale.at(value)),
     ),
   );
-  return html("figure", {}, chart, html("figcaption", {}, caption));
+  return html(
+    "figure",
+    {},
+    yTitle && html("p", { class: "y-title" }, `↑ ${yTitle}`),
+    chart,
+    html("figcaption", {}, caption),
+  );
 }

@@ -49,13 +49,16 @@ export function setTick(ticks, index, isTicked) {
   announce("tick");
 }
 
-// By trial, the number of its colour.
+// The first seed of each ticked row, then the second, and so on, so that a short list has every row.
 export function tickedTrials() {
-  const ofRows = [...ticked.rows].flatMap(([row, colour]) => data.rows[row].trials.map((trial) => [trial, colour]));
-  return new Map([...ofRows, ...ticked.seeds]);
+  const ofRows = [...ticked.rows.keys()].flatMap((row) => [...data.rows[row].trials.entries()]);
+  return new Set([...ticked.seeds.keys(), ...ofRows.sort(([a], [b]) => a - b).map(([, trial]) => trial)]);
 }
 
 export const seriesColours = () => cssColour("series").split(/,\s*/);
+
+// After the chosen colours, each further one turns the hue by the golden angle, so that none repeats.
+export const seriesColour = (number) => seriesColours()[number] ?? `hsl(${(137.5 * number) % 360} 70% 45%)`;
 
 export function resetEverything() {
   ticked.rows.clear();

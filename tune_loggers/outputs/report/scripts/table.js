@@ -11,8 +11,8 @@ const FIRST_ROWS = 10;
 const MORE_ROWS = 200;
 
 // A column's width, in characters, suits all its rows. So sorting and filtering do not move the headings.
-function tableColumn({ title, values, isConfig }, roomForMore = 0) {
-  const whole = values.map((value) => ((value === null || value === false) && !isConfig ? "" : textOf(value)));
+function tableColumn({ title, values, isConfig, shown = values }, roomForMore = 0) {
+  const whole = shown.map((value) => ((value === null || value === false) && !isConfig ? "" : textOf(value)));
   const texts = shortenedApart(whole, 80);
   const isNumeric = values.every((value) => value === null || isNumber(value));
   const longest = texts.reduce((most, text) => Math.max(most, text.length), 0);
@@ -32,7 +32,7 @@ function tableColumns() {
 }
 
 function valueCell({ values, texts, isNumeric, isStatus }, row) {
-  const kind = isStatus && texts[row].includes("failed") ? "bad" : isNumeric ? "number" : null;
+  const kind = isStatus && /failed|diverged/.test(texts[row]) ? "bad" : isNumeric ? "number" : null;
   return html("td", { class: kind, title: texts[row] && exactText(values[row]) }, texts[row]);
 }
 
@@ -93,8 +93,9 @@ export function showLeaderboard() {
     function onclick() {
       [sortedBy, direction] = [index, index === sortedBy ? -direction : 1];
       draw();
+      box.scrollTop = 0;
     }
-    const attributes = { scope: "col", class: isNumeric ? "number" : null, style: `width: min(${width}ch, 50vw)` };
+    const attributes = { scope: "col", class: isNumeric ? "number" : null, style: `width: min(${width}ch, 38vw)` };
     return html("th", attributes, html("button", { onclick }, title));
   });
   byId("table").tHead.append(html("tr", {}, headers));

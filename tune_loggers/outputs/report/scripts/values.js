@@ -12,6 +12,14 @@ export function figure(number, digits = 6) {
   return `${Number(fraction)}e${power[0]}${power.slice(1).padStart(2, "0")}`;
 }
 
+// With at least `digits`, and with more where that tells it from its neighbours or from a whole number.
+export function hoverText(value, neighbours, digits) {
+  if (Number.isInteger(value) && Math.abs(value) < 1e12) return value.toLocaleString("en");
+  const others = [Math.round(value), ...neighbours].filter((other) => Number.isFinite(other) && other !== value);
+  const tellsApart = (count) => others.every((other) => figure(other, count) !== figure(value, count));
+  return figure(value, [digits, digits + 1, digits + 2, digits + 3].find(tellsApart) ?? digits);
+}
+
 export function exactText(value) {
   const words = { null: "None", true: "True", false: "False", Infinity: "inf", "-Infinity": "-inf" };
   return typeof value === "string" ? value : (words[value] ?? String(value));
@@ -22,8 +30,12 @@ export const textOf = (value) =>
 
 const wordOrder = new Intl.Collator("en", { numeric: true });
 
+// YAML reads 1e-3 as text.
+const asNumber = (value) => (typeof value === "string" && /^[-+]?[\d.]+(e[-+]?\d+)?$/i.test(value) ? +value : value);
+
 // Numbers in order, and then words.
-export function compareValues(a, b) {
+export function compareValues(first, second) {
+  const [a, b] = [first, second].map((value) => (Number.isNaN(asNumber(value)) ? value : asNumber(value)));
   const [isNumberA, isNumberB] = [a, b].map((value) => isNumber(value) && !isMissing(value));
   if (isNumberA && isNumberB) return (a > b) - (a < b);
   return isNumberB - isNumberA || wordOrder.compare(exactText(a), exactText(b));

@@ -1,9 +1,15 @@
-// The keys and values of --where, by the rules of analysis/where.py. A test holds the two to the same answers.
+// The keys and values of --where, by the rules of analysis/where.py. Both are tested against one table of conditions.
 
 import { allTrials, data, rowOf } from "./data.js";
 import { figure, isNumber } from "./values.js";
 
-// `shown` is the value in the table. Under PBT, --where goes by a later one.
+// Its message is for the reader.
+export class NotUnderstood extends Error {}
+
+const OWN_KEYS = ["status", "tag", "sweep", "trial"];
+const NEED_NOT_OCCUR = ["status", "diverged", "stopped_early", "excluded"];
+
+// Under PBT, --where goes by a later value than the table shows.
 function configKeys() {
   const maps = ({ shared, own }) => [new Map(shared), own.map((pairs) => new Map(pairs))];
   const [[shared, own], [latestShared, latestOwn]] = [maps(data.configs), maps(data.latestConfigs)];
@@ -12,7 +18,6 @@ function configKeys() {
     const first = (...sources) => sources.find((source) => source.has(name))?.get(name) ?? null;
     const key = {
       values: (trial) => [first(latestOwn[trial], latestShared, own[trial], shared)],
-      shown: (trial) => first(own[trial], shared),
       hasChanged: () => own.some((config, trial) => config.has(name) && latestOwn[trial].has(name)),
     };
     return [name, `config/${name}`].map((spelling) => [spelling, key]);
@@ -23,12 +28,15 @@ function configKeys() {
 export function searchKeys() {
   const key = (value) => ({ values: (trial) => [value(trial) ?? null] });
   const hasMark = (mark) => key((trial) => data.rows[rowOf.get(trial)]?.marks.includes(mark));
+  function lastValues(trials, values) {
+    const byTrial = new Map(trials?.map((trial, at) => [trial, values[at]]));
+    return values ? key((trial) => (trials ? byTrial.get(trial) : values[trial])) : { isLeftOut: true };
+  }
   return new Map([
     ...data.columns.map(({ title, values }) => [title, key((trial) => values[rowOf.get(trial)])]),
     ...["contender", "pareto"].map((mark) => [mark, hasMark(mark)]),
-    ["diverged", key((trial) => data.trials[trial].diverged)],
-    ["stopped_early", key((trial) => data.trials[trial].stoppedEarly)],
     ...data.facts.map(([name, values]) => [name, key((trial) => values[trial])]),
+    ...data.lastValues.map(([name, trials, values]) => [name, lastValues(trials, values)]),
     ...configKeys(),
     ["status", key((trial) => data.trials[trial].status)],
     ["sweep", key((trial) => data.trials[trial].sweep)],
@@ -79,36 +87,66 @@ function globPattern(glob) {
   }
 }
 
-// A function that tells whether a value is the one that someone typed.
+// A function that tells whether a value is the one that someone typed, perhaps as it is shown, with six digits.
 function matcherOf(text) {
   const [wanted, pattern] = [parsedValue(text), globPattern(text)];
+  const mayBeRounded = Number.isFinite(wanted) && Number(figure(wanted, 4)) !== wanted;
+  const roundsToIt = (value) => mayBeRounded && value % 1 !== 0 && Number.isFinite(value) && +figure(value) === wanted;
+  const isEqual = (value) => Object.is(value, wanted) || (value <= wanted && value >= wanted);
   return (value) => {
-    if (isNumber(value)) return isNumber(wanted) && (Object.is(value, wanted) || (value <= wanted && value >= wanted));
+    if (isNumber(value))
+      return isNumber(wanted) && (isEqual(value) || (typeof value === "number" && roundsToIt(value)));
     if (typeof value !== "string") return value === wanted;
     if (Array.isArray(wanted)) return value[0] === "[" && JSON.stringify(parsedValue(value)) === JSON.stringify(wanted);
     return value === text || pattern.test(value);
   };
 }
 
-// The trials that have exactly this value. If none has, those that the page shows with it, rounded to six digits.
-export function trialsWithValue(key, text) {
-  const matches = matcherOf(text);
-  const exactly = allTrials.filter((trial) => key.values(trial).some(matches));
-  const shown = key.shown ?? ((trial) => key.values(trial)[0]);
-  const rounded = (value) => (Number.isFinite(value) && !Number.isInteger(value) ? Number(figure(value)) : value);
-  const looksEqual = (trial) =>
-    key.values(trial)[0] !== null && shown(trial) !== null && matches(rounded(shown(trial)));
-  return exactly.length ? exactly : allTrials.filter(looksEqual);
+const ORDERS = { "<": (a, b) => a < b, "<=": (a, b) => a <= b, ">": (a, b) => a > b, ">=": (a, b) => a >= b };
+
+// The parts of a condition, if --where would take it.
+function checkedCondition(text, keys) {
+  const [, name, sign, value] = text.match(/^([^=!<>]*[^=!<>\s])\s*(==|!=|<=|>=|=|<|>)(?![=<>])\s*(.*)$/s) ?? [];
+  const [key, refuse] = [keys.get(name), (message) => new NotUnderstood(message)];
+  if (!name) throw refuse(`Cannot read the condition '${text}': write KEY=VALUE, or use != < <= > or >=.`);
+  if (sign in ORDERS && (OWN_KEYS.includes(name) || !isNumber(parsedValue(value)))) {
+    throw refuse(`In '${text}', ${sign} needs a numeric key on its left and a number on its right.`);
+  }
+  if (!key) throw refuse(`No trial has the config key or metric '${name}'.`);
+  if (key.isLeftOut) throw refuse(`This file has no room for the last values of '${name}'; --where can search them.`);
+  if (allTrials.some((trial) => key.values(trial)[0] === "***")) {
+    throw refuse(`'${name}' is masked as a credential, so it can be compared only with --no-mask-secrets.`);
+  }
+  const choices = name === "trial" && /^[^'"].*=/s.test(value) ? [value] : choicesOf(value);
+  for (const status of name === "status" ? choices : []) {
+    if (!data.statuses.some((one) => globPattern(status).test(one))) {
+      throw refuse(`There is no status '${status}'. Choose from ${data.statuses.join(", ")}.`);
+    }
+  }
+  return { name, key, sign, value, choices };
 }
 
-export const ORDERS = { "<": (a, b) => a < b, "<=": (a, b) => a <= b, ">": (a, b) => a > b, ">=": (a, b) => a >= b };
-
-export function trialsMeeting({ key, sign, value }) {
+// The trials that meet a condition, and what --where would warn of.
+export function meaningOf(text, keys) {
+  const { name, key, sign, value, choices } = checkedCondition(text, keys);
+  const remarks = key.hasChanged?.()
+    ? [`${name} changed during some trials; the search goes by its latest value.`]
+    : [];
   if (sign in ORDERS) {
-    const bound = parsedValue(value);
-    const holds = ([own]) => isNumber(own) && isNumber(bound) && ORDERS[sign](own, bound);
-    return allTrials.filter((trial) => holds(key.values(trial)));
+    const [bound, values] = [parsedValue(value), allTrials.map((trial) => key.values(trial)[0])];
+    const word = values.findLast((own) => typeof own === "string");
+    if (word !== undefined) remarks.push(`${text} leaves out trials whose value is text, such as '${word}'.`);
+    return {
+      remarks,
+      found: allTrials.filter((trial) => isNumber(values[trial]) && ORDERS[sign](values[trial], bound)),
+    };
   }
-  const equal = new Set(choicesOf(value).flatMap((choice) => trialsWithValue(key, choice)));
-  return allTrials.filter((trial) => equal.has(trial) !== (sign === "!="));
+  const equal = new Set();
+  for (const choice of choices) {
+    const matches = matcherOf(choice);
+    const own = allTrials.filter((trial) => key.values(trial).some(matches));
+    if (!own.length && !NEED_NOT_OCCUR.includes(name)) remarks.push(`In ${text}, '${choice}' matches no trial.`);
+    for (const trial of own) equal.add(trial);
+  }
+  return { remarks, found: allTrials.filter((trial) => equal.has(trial) !== (sign === "!=")) };
 }
