@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tune_loggers.core.config import HParamColumns
 from tune_loggers.core.names import is_of_this_run
 from tune_loggers.core.options import OptionKeywords, Options, checked_tags
+from tune_loggers.core.origin import rank_in_job
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.event_file import first_hparams
 from tune_loggers.loggers.record_writer import Description, checked_description
@@ -53,7 +54,8 @@ def tf2_logger_creator_factory(
         local_dir: A local directory, or a ``pyarrow.fs`` URI such as ``s3://bucket/runs``. The default is
             ``~/ray_results``. With a URI, ``logger.logdir`` is a local copy whose files are uploaded.
         loggers: The formats: `LOGGERS`, `JsonLogger`, or classes of your own.
-        unique: False continues ``<local_dir>/<identifier>`` instead, also from another machine.
+        unique: False continues ``<local_dir>/<identifier>`` instead, also from another machine. In a distributed
+            job, each rank but the first adds ``_rank<N>``.
         start_server: Serve ``local_dir`` in TensorBoard until this process ends. The server is ``creator.server``.
         tags: Labels for the runs. They go into the run record, where ``--where`` finds them, and into
             TensorBoard as text.
@@ -117,7 +119,7 @@ class LoggerCreator:
 
     def __call__(self, config: Any = None) -> UnifiedLogger:
         options, columns = Options(self._options), HParamColumns()
-        name = f"{self._name}_{unique_stamp(random_bytes=4)}" if self._unique else self._name
+        name = f"{self._name}_{unique_stamp(random_bytes=4)}" if self._unique else self._fixed_name
         latest: list[str] = []
         if location := self._destination():
             wanted = None if self._unique else is_of_this_run
@@ -136,6 +138,11 @@ class LoggerCreator:
         run.describe(self._description, latest[::-1])
         return logger
 
+    @property
+    def _fixed_name(self) -> str:
+        """The ranks of a distributed job must not mix their rows in one curve."""
+        return f"{self._name}_rank{rank}" if (rank := rank_in_job().get("rank")) else self._name
+
     def _destination(self) -> Location | None:
         """Where to upload to, if anywhere. The first call also stores what killed runs left of that place."""
         location = checked_destination(self.local_dir, self._filesystem)
@@ -143,7 +150,7 @@ class LoggerCreator:
             from tune_loggers.storage.uploaded import store_leftovers
 
             self._has_stored_leftovers = True
-            store_leftovers(location, but_for=() if self._unique else [self._name])  # That one is continued instead.
+            store_leftovers(location, but_for=() if self._unique else [self._fixed_name])  # That is continued.
         return location
 
     def __getstate__(self) -> dict[str, Any]:

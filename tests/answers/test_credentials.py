@@ -136,3 +136,18 @@ def test_a_run_that_was_stored_unmasked_goes_on_without_a_new_config(tmp_path):
                 logger.on_result({"training_iteration": step})
     assert list(read_results(tmp_path)["step"]) == [1, 2, 3]
     assert files.params(tmp_path / "run")["wandb"]["api_key"] == "***"
+
+
+def test_well_known_credentials_in_the_text_of_a_result(tmp_path):
+    from support.answers import rays_trial
+    from support.logs import log
+
+    from tune_loggers import Sweep
+
+    result = {"loss": 1, "db": "postgres://bob:hunter2pass@host/db", "said": "sk-abcdefghijklmnopqrstuvwx1234 ok"}
+    result["sample"] = "The task-specific password: swordfish"
+    rays_trial(tmp_path / "rays", [result], {})
+    written = b"".join(path.read_bytes() for path in log(tmp_path / "ours", [result]).iterdir()).decode("latin-1")
+    sweep = Sweep(tmp_path, "loss", "min")
+    for text in (written, sweep.results().to_csv(), sweep.report().html):
+        assert ("hunter2" in text, "abcdefghij" in text, "password: swordfish" in text) == (False, False, True)

@@ -155,7 +155,7 @@ def test_a_task_is_never_important_or_narrowed_in_any_output(study, tmp_path):
     ]
     report = found.report()
     assert [row["name"] for row in page_data(report)["rows"]] == ["algo=A", "algo=B"]
-    assert all(text in report.html for text in ("ahead in 4 of 5", "means on Ant", 'id="environments"'))
+    assert all(text in report.html for text in ("ahead in 4 of 5", "<option>Ant", 'id="environments"'))
     found.export(tmp_path / "out.xlsx")
     assert Sweep(study, "score", "max", across=None).verdict.startswith("algo=B, env=Humanoid")
 

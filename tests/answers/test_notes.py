@@ -43,8 +43,10 @@ def test_a_sweeps_note_holds_for_its_trials_and_ls_shows_it_with_the_size(sweep)
     assert (row["note"], row["bytes"]) == ("Old tokenizer, key ***", sum(map(len, contents(sweep).values())))
     assert " kB  Old tokenizer" in command("ls", sweep.parent).stdout
     add_note(sweep, "Wrong data", exclude=True)
-    with pytest.raises(ValueError, match=r"Every trial is excluded \(Wrong data\)"):
-        Sweep(sweep, "loss", "min").leaderboard()
+    assert Sweep(sweep, "loss", "min").verdict.startswith("A note excludes all of these trials (Wrong data).")
+    add_note(sweep / "0.1_0", "Its own fault", exclude=True)
+    add_note(sweep, "Right after all", exclude=False)
+    assert read_trials(sweep)["excluded"].tolist() == [True, False, False]
 
 
 def test_bad_notes_get_a_message_and_write_nothing(sweep):

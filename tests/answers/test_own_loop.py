@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from types import SimpleNamespace
 
 import openpyxl
@@ -17,7 +18,16 @@ from support.answers import command, trial
 from support.files import ROOT
 from support.logs import ALL, log
 
-from tune_loggers import Sweep, UnifiedLogger, export_results, read_results, read_trials, tf2_logger_creator_factory
+from tune_loggers import (
+    Sweep,
+    UnifiedLogger,
+    add_note,
+    export_results,
+    list_sweeps,
+    read_results,
+    read_trials,
+    tf2_logger_creator_factory,
+)
 from tune_loggers.core import machine
 
 GB = 2**30
@@ -28,6 +38,8 @@ GB = 2**30
     [
         ([{"step": 0, "epoch": 1}, {"step": 100, "epoch": 1}, {"epoch": 2}], [0, 100, 100]),
         ([{"global_step": 7, "step": 1}, {"global_step": 9, "step": 2}], [7, 9]),
+        ([{"epoch": 0.5}, {"epoch": 1.0}, {"epoch": 1.5}], [1, 2, 3]),
+        ([{"global_step": 7, "epoch": 0.5}, {"global_step": 9, "epoch": 1.0}], [7, 9]),
         ([{"epoch": 3}, {"epoch": 4}], [3, 4]),
         ([{"step": 100, "training_iteration": 1}], [1]),
         ([{"step": "warmup"}, {"step": "main"}], [1, 2]),
@@ -49,6 +61,51 @@ def test_a_continued_run_keeps_its_axis(tmp_path):
     log(tmp_path / "epochs", [{"epoch": 1, "loss": 0.5}])
     log(tmp_path / "epochs", [{"epoch": 2, "step": 900, "loss": 0.4}])
     assert [step for step, _ in files.scalars(tmp_path / "epochs")["loss"]] == [1, 2]
+
+
+@pytest.mark.parametrize("first_epochs", [1, 3])
+def test_a_step_that_starts_again_in_each_epoch_is_no_replay(tmp_path, first_epochs):
+    for epochs in (range(first_epochs), range(first_epochs, 4)):
+        log(tmp_path, [{"epoch": epoch, "step": step, "loss": 1.0} for epoch in epochs for step in range(3)])
+    frame = read_results(tmp_path)
+    assert (frame["step"].tolist(), frame["step (2)"][3:].tolist()) == (list(range(12)), [0, 1, 2] * 3)
+
+
+def test_the_ranks_of_a_job_share_its_failure_and_its_notes_and_count_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for lr, rank in ((1, 0), (1, 1), (2, 0), (2, 1), (3, 0), (3, 1)):
+        monkeypatch.setenv("RANK", str(rank))
+        creator = tf2_logger_creator_factory(f"lr{lr}", tmp_path, unique=False, metric="loss", mode="min")
+        with suppress(MemoryError), creator({"lr": lr, "is_main": rank == 0}) as logger:
+            logger.on_result({"loss": lr - rank / 10})
+            if (lr, rank) == (1, 1):
+                raise MemoryError("full")
+    add_note(tmp_path / "lr2_rank1", "Bad node", exclude=True)
+    sweep = Sweep(tmp_path)
+    assert (sweep.best_config["lr"], sweep.describe("lr1")["error"]) == (3, "rank 1: MemoryError: full")
+    assert command("status", tmp_path).stdout.startswith("3 trials: 2 finished, 1 failed")
+    assert list_sweeps(tmp_path)[["trials", "failed", "best"]].to_numpy().tolist() == [[3, 1, 3]]
+
+
+def test_a_failed_launch_does_not_fail_the_next_seeds(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for seed, rank in ((0, 0), (0, 1), (1, 0), (1, 1)):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setattr("tune_loggers.formats.record.time", SimpleNamespace(time=lambda at=60 * seed + 1: at))
+        trial(tmp_path / f"{seed}_{rank}", [1], {"seed": seed}, error=OSError() if (seed, rank) == (0, 1) else None)
+    assert read_trials(tmp_path)["status"].tolist() == ["failed", "failed", "finished", "finished"]
+
+
+def test_a_killed_attempt_keeps_its_time_and_its_memory_is_not_blamed_later(tmp_path, monkeypatch):
+    clock = SimpleNamespace(time=lambda: now)
+    monkeypatch.setattr("tune_loggers.formats.record.time", clock)
+    now = 1000
+    UnifiedLogger({}, tmp_path).on_result({"loss": 1.0})
+    (tmp_path / "system.jsonl").write_text('{"time": 1300, "memory_bytes": 99, "memory_limit_bytes": 100}\n')
+    now = 5000
+    with suppress(KeyError), UnifiedLogger({}, tmp_path):
+        raise KeyError("data")
+    assert read_trials(tmp_path)[["seconds", "error"]].to_numpy().tolist() == [[300, "KeyError: 'data'"]]
 
 
 def test_a_creator_samples_as_it_logs_without_a_thread_or_a_column(tmp_path):
@@ -119,7 +176,8 @@ def test_only_the_gpus_that_the_run_uses_count(monkeypatch):
 def with_memory(directory, gigabytes, error=None, config=None):
     trial(directory, [0.5], config, error=error)
     samples = (
-        {"time": at, "memory_bytes": size * GB, "memory_limit_bytes": 16 * GB} for at, size in enumerate(gigabytes)
+        {"time": time.time() + at, "memory_bytes": size * GB, "memory_limit_bytes": 16 * GB}
+        for at, size in enumerate(gigabytes)
     )
     (directory / "system.jsonl").write_text("".join(json.dumps(sample) + "\n" for sample in samples) + '{"time": 9')
     return directory

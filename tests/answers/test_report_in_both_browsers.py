@@ -258,14 +258,16 @@ def test_a_beaten_config_that_lost_no_seed_has_its_own_badge(page, show, tmp_pat
 def test_the_pareto_chart_follows_ticks_and_filters(page, show, tmp_path):
     for name, (loss, size) in {"a": (1, 9), "b": (2, 10), "c": (5, 1)}.items():
         trial(tmp_path / name, [loss], {"net": name}, size=[size])
+    trial(tmp_path / "d", [0.5, math.nan], {"net": "d"}, size=[20, 20])
     show(metric=["loss", "size"], mode=["min", "min"])
+    assert page.text("#pareto .lost").startswith("d (finished, diverged)")
     page.tick("b")
     page.search("net=a")
     page.box("#pareto", scrolls=True)
     page.settle()
 
     assert page.texts("#pareto circle.ticked") == ["b\nnet=b\nlowest loss: 2\nsize (min): 10"]
-    assert [text[0] for text in page.texts("#pareto circle.filtered")] == ["c"]
+    assert [text[0] for text in page.texts("#pareto circle.filtered")] == ["d", "c"]
     assert page.texts("#pareto :is(.y-title, figcaption)") == ["↑ lowest loss", "size (min) →"]
 
 
@@ -300,6 +302,10 @@ def test_each_task_has_its_own_means(page, show, tmp_path):
     show()
     assert page.texts("#environments tbody th") == ["Ant", "Hopper"]
     assert page.ranges()["y"][1] < 3
+    assert page.texts(".axis-title")[-1].startswith("place with")
+    page.search("env=Hopper")
+    assert page.ranges()["y"][1] > 200
+    page.search("")
     page.set("#task", "Hopper")
     assert page.tooltip(2, 110)[-1].startswith("loss: 110 ± ")
 

@@ -248,7 +248,7 @@ def test_damaged_and_blank_rows_do_not_shift_the_config(logger, name, tmp_path):
     assert frame[["n", "config/last"]].to_numpy().tolist() == [[1, 3], [3, 3], [5, 5], [6, 7], [7, 7]]
 
 
-@pytest.mark.parametrize("cell", ["1,234", "50%", "#NAME?"])
+@pytest.mark.parametrize("cell", ["64,128", "50%", "#NAME?"])
 def test_a_formatted_number_stays_text_with_a_warning(cell, tmp_path, warned):
     (tmp_path / "progress.csv").write_text(f'a,b\n"{cell}",0.5\n')
     assert read_results(tmp_path)["a"][0] == cell

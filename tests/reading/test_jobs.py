@@ -126,9 +126,64 @@ def test_a_run_that_goes_on_from_an_earlier_checkpoint_supersedes(tmp_path):
     assert len(read_results(tmp_path, all_rows=True)) == 14
 
 
-def test_runs_that_only_log_at_other_rates_stay_apart(tmp_path):
-    versions(tmp_path, range(10, 200, 10), range(50, 200, 50), config="lr: 1")
+@pytest.mark.parametrize("runs", [(range(10, 200, 10), range(50, 200, 50)), (range(4, 10, 5), range(49, 200, 50))])
+def test_runs_that_only_log_at_other_rates_stay_apart(tmp_path, runs):
+    versions(tmp_path, *runs, config="lr: 1")
     assert len(read_trials(tmp_path)) == 2
+
+
+@pytest.mark.parametrize(
+    ("key", "trials"), [("model_checkpoint", 2), ("data_dir", 2), ("ckpt_path", 1), ("out_dir", 1)]
+)
+def test_only_where_a_run_resumes_and_writes_may_differ(tmp_path, key, trials):
+    for name, steps in (("a", range(4)), ("b", range(4, 9))):
+        write(tmp_path / name, {"config.yaml": f"lr: 1\n{key}: {name}", "metrics.csv": curve(steps)})
+    assert len(read_trials(tmp_path)) == trials
+
+
+def test_a_test_after_training_is_part_of_that_trial(tmp_path):
+    versions(tmp_path, range(4), range(4, 9))
+    write(tmp_path / "version_2", {"hparams.yaml": "lr: 1\nseed: 0", "metrics.csv": "step,test_loss\n0,0.3\n"})
+    for include in (None, "*loss"):
+        frame = read_results(tmp_path, include=include)
+        assert (set(frame["trial"]), frame["loss"].count(), frame["test_loss"].max()) == ({"version_0"}, 9, 0.3)
+
+
+def events(directory, value):
+    with SummaryWriter(directory) as writer:
+        for step in range(3):
+            writer.add_scalar("loss", value, step)
+
+
+def test_runs_of_different_loggers_below_one_config_all_stay(tmp_path):
+    write(tmp_path, {"config.yaml": "data: a", "adam/metrics.csv": curve(range(3))})
+    events(tmp_path / "sgd", 0.1)
+    assert sorted(read_trials(tmp_path)["trial"]) == ["adam", "sgd"]
+
+
+def test_earlier_runs_in_a_jobs_folder_are_trials_of_their_own(tmp_path):
+    shutil.copytree(SAMPLES / "hugging_face/plain", tmp_path / "out")
+    shutil.copytree(SAMPLES / "hugging_face/best/runs", tmp_path / "out/runs", dirs_exist_ok=True)
+    sweep = Sweep(tmp_path, "eval/loss", "min")
+    assert sweep.leaderboard()["config/learning_rate"].tolist() == [0.05, 0.0001]
+    assert (sweep.leaderboard()["trial"][1], sweep.checkpoint) == ("out", None)
+    assert sweep.top(1).results()["eval/loss"].count() == 3
+
+
+def test_keras_with_both_loggers(tmp_path):
+    shutil.copytree(SAMPLES / "keras/csv", tmp_path / "job")
+    shutil.copytree(SAMPLES / "keras/tensorboard", tmp_path / "job/tb")
+    assert Sweep(tmp_path, "val_loss", "min").leaderboard()["trial"].tolist() == ["job"]
+
+
+def test_a_replayed_epoch_costs_only_itself_where_steps_start_again_in_each(tmp_path):
+    log = "epoch,step,loss\n" + "".join(f"{epoch},{step},1\n" for epoch in (0, 1, 2, 2, 3) for step in range(3))
+    assert read_results(write(tmp_path, {"metrics.csv": log}))["epoch"].tolist() == sorted([0, 1, 2, 3] * 3)
+
+
+def test_seeds_whose_episodes_end_at_different_steps(tmp_path):
+    log = "seed,step,r\n" + "".join(f"{seed},{10 * n + seed},1\n" for seed in range(3) for n in range(4))
+    assert read_trials(write(tmp_path, {"metrics.csv": log}))["results"].tolist() == [4, 4, 4]
 
 
 def test_a_watched_run_is_joined_as_it_appears(tmp_path):
@@ -191,7 +246,12 @@ def test_a_step_that_goes_back_supersedes(tmp_path, epochs, kept):
 
 
 @pytest.mark.parametrize(
-    "log", ["epoch,step,loss\n0,1,4\n0,2,3\n1,1,2\n1,2,1\n", "step,loss,test\n0,4,\n1,3,\n2,2,\n0,,1\n"]
+    "log",
+    [
+        "epoch,step,loss\n0,1,4\n0,2,3\n1,1,2\n1,2,1\n",
+        "step,loss,test\n0,4,\n1,3,\n2,2,\n0,,1\n",
+        "step,loss,val\n5,4,\n1,,3\n10,2,\n2,,1\n",
+    ],
 )
 @pytest.mark.parametrize("include", [None, "loss"])
 def test_a_step_within_an_epoch_or_of_another_metric_supersedes_nothing(tmp_path, log, include, warned):
@@ -236,6 +296,8 @@ def test_rays_renamed_folders_are_matched_by_id(tmp_path):
     [
         (["mlruns/0/meta.yaml", "mlruns/0/ab/metrics/loss"], "MLflow's"),
         (["mlflow.db"], "MLflow's"),
+        (["mlruns/0/meta.yaml", "mlruns/0/ab/artifacts/config.json", "mlruns/0/ab/artifacts/a.csv"], "MLflow's"),
+        ([f"run-1_2-ab/{name}" for name in ("a.wandb", "files/config.yaml", "files/wandb-events.jsonl")], "W&B's"),
         (["wandb/run-1-ab/run-ab.wandb", "wandb/run-1-ab/files/config.yaml"], "W&B's"),
         (["1/metrics.json", "1/config.json", "1/run.json", "1/cout.txt"], "Sacred's"),
     ],
@@ -283,7 +345,12 @@ def test_thousands_separators(tmp_path, text, warned):
     assert not warned()
 
 
+def test_thousands_without_decimals(tmp_path):
+    write(tmp_path, {"a/metrics.csv": 'step,n\n500,1\n"1,500",2\n', "b/metrics.csv": 'step,n,x\n1,"1,234",0.5\n'})
+    assert rows(read_results(tmp_path), "step", "n") == [[500, 1], [1500, 2], [1, 1234]]
+
+
 def test_cells_that_may_be_lists_stay_text(tmp_path, warned):
-    frame = read_results(write(tmp_path, {"metrics.csv": 'step,loss,sizes,region\n1,0.5,"64,128",NA\n'}))
-    assert rows(frame, "sizes", "region") == [["64,128", "NA"]]
+    frame = read_results(write(tmp_path, {"metrics.csv": 'step,loss,sizes,region\n1,0.5,"64,128",NA\n2,0.5,64,NA\n'}))
+    assert rows(frame, "sizes", "region") == [["64,128", "NA"], [64, "NA"]]
     assert "kept as text" in warned()[0]

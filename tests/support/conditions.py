@@ -20,7 +20,7 @@ def make_sweep(root):
         losses = [9, 8 - place % 4] + [math.nan] * (name == "b")
         more = {f"m{n}": [step + n * place for step in range(3)] for n in range(12)}
         more |= {
-            "phase": ["warm", "late run" if place < 2 else "done", None],
+            "phase": ["warm", "run failed" if place < 2 else "done", None],
             "converged": [False, place % 2 == 0, None],
         }
         more |= {"only_c": [None, 0.5, None]} if name == "c" else {}
@@ -47,7 +47,7 @@ FOUND = _table("""
     status=failed -> e ; status!=fail* -> abcd ; tag=base -> a ; tag!=base -> bcde ; trial=a,c -> ac ; loss<7 -> cd
     best<=7 -> bcd ; last=8 -> ae ; step=3 -> b ; results>2 -> b ; diverged=true -> b ; stopped_early=false -> abcde
     missing_results=0 -> abcde ; excluded=false -> abcde ; seconds<1000 -> abcde ; rank=none -> abcde
-    training_iteration>=3 -> b ; m11>20 -> cde ; phase=late run -> ab ; phase!=done -> ab ; converged=true -> ace
+    training_iteration>=3 -> b ; m11>20 -> cde ; phase=run failed -> ab ; phase!=done -> ab ; converged=true -> ace
     only_c=0.5 -> c ; only_c=None -> abde ; env=Pong -> abcde
 """)
 
@@ -57,6 +57,7 @@ REFUSED = {
     "lr<0.01 || opt=adam": "'lr<0.01 || opt=adam' looks like several conditions",
     "status=Failed": "There is no status 'Failed'. Choose from running, paused, pending, finished, failed",
     "r=0.3": "No trial has the config key or metric 'r'.",
+    "actor=0.3": "No trial has the config key or metric 'actor'. Did you mean 'actor_lr'",
     "lr=>1": "Cannot read the condition 'lr=>1': write KEY=VALUE, or use != < <= > or >=.",
     "=1": "Cannot read the condition '=1'",
     "lr<small": "In 'lr<small', < needs a numeric key on its left and a number on its right.",

@@ -1,5 +1,7 @@
 """Samples of Tune's trials, on a real cluster of two nodes."""
 
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -85,21 +87,40 @@ def test_status_before_the_first_trial_starts_and_the_output_of_a_failed_one(tmp
     def train(config):
         for line in range(100):
             print(f"batch {line}", flush=True)
-        raise ValueError("planned")
+        print("using", config["api_key"], flush=True)
+        raise ValueError(f"refused {config['api_key']}")
 
     options = {"storage_path": str(tmp_path), "name": "exp", "verbose": 0, "raise_on_failed_trial": False}
     tune.run(
         tune.with_resources(train, {"near": 1}),
-        config={"lr": 0.1},
+        config={"api_key": "Zx9Qw8Er7Ty6Ui5Op4As"},
         callbacks=logger_callbacks(),
         log_to_file=True,
         **options,
     )
     shown = command("show", tmp_path / "exp").stdout
-    assert "The end of its output\n  stdout:\n  batch 80\n" in shown
-    assert "batch 99\n" in shown
+    assert "The end of its output\n  stdout:\n  batch 81\n" in shown
+    assert "batch 99\n  using ***\n" in shown
+    assert "Zx9Qw8" not in shown
     # As Tune leaves a sweep while its first trial waits for resources.
     (state_file,) = tmp_path.glob("exp/experiment_state*")
     (tmp_path / "waiting").mkdir()
     (tmp_path / "waiting" / state_file.name).write_text(state_file.read_text().replace("ERROR", "PENDING"))
     assert command("status", tmp_path / "waiting").stdout.startswith("1 trial: 1 pending")
+    state_file.unlink()
+    assert Sweep(tmp_path / "exp").describe()["error"].endswith("ValueError: refused ***")
+
+
+def test_a_trial_that_is_killed_gets_one_line_with_its_memory(tmp_path):
+    def train(config):
+        while not list(tmp_path.glob("exp/*/system.jsonl")):
+            time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    options = {"storage_path": str(tmp_path), "name": "exp", "verbose": 0, "raise_on_failed_trial": False}
+    tune.run(train, callbacks=logger_callbacks(system_every=0.3), **options)
+    assert (
+        Sweep(tmp_path / "exp")
+        .trials()["error"][0]
+        .startswith("its process was killed or crashed; this trial last used 0.")
+    )

@@ -19,6 +19,7 @@ from tune_loggers.core.columns import (
     STEP,
     Wanted,
     concatenate,
+    config_at,
     floats_of,
     floats_under,
     nothing,
@@ -31,7 +32,7 @@ from tune_loggers.formats.record import CHECKPOINT, CONTINUED, EXPLOITED, RESET,
 from tune_loggers.reading.axis import config_changes
 from tune_loggers.reading.checkpoints import exploit_rows, resolved, saves
 from tune_loggers.reading.experiment import Experiment, logged_exploits
-from tune_loggers.reading.statuses import FlatConfig, config_at
+from tune_loggers.reading.statuses import FlatConfig
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
 

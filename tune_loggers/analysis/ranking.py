@@ -100,12 +100,9 @@ class Ranking:
             # A sub-run that logged only other metrics takes no part.
             if trial not in self._training_runs and (not trial.part or any(c.steps.size for c in score.curves.values()))
         ]
-        scores = _one_rank_of_each_job(scores, criterion.metric)
-        if not (included := [score for score in scores if not score.trial.excluded]):
-            reasons = listed(list(dict.fromkeys(str(score.trial.exclusion) for score in scores)))
-            raise ValueError(
-                f"Every trial is excluded ({reasons}); 'tune-loggers note PATH TEXT --include' undoes that."
-            )
+        scores = one_rank_of_each_job(scores)
+        # Whoever asks about excluded trials alone gets an answer, which begins by saying so.
+        included = [score for score in scores if not score.trial.excluded] or scores
         return _prepared(criterion, included, self.combining)
 
     @property
@@ -170,6 +167,8 @@ class Ranking:
         verdict = self.verdict_among(self.board.rows)
         if self.criterion.mode and self.board.winner:
             verdict.text = " ".join([verdict.text, *self._collapse(self.board.winner), *self._tunes_choice()])
+        if reasons := list(dict.fromkeys(filter(None, (trial.exclusion for trial in self.trials)))):
+            verdict.text = f"A note excludes all of these trials ({listed(reasons)}). Among them: {verdict.text}"
         return verdict
 
     def verdict_among(self, rows: Sequence[Candidate], comparisons: int = 1) -> Verdict:
@@ -349,7 +348,10 @@ class Ranking:
             yield Caveat(f"{len(names):,} of {counted(len(self.scores), 'trial')} {what}: {shown}.{consequence}", names)
 
     def _exclusions(self) -> Iterator[Caveat]:
-        names, excluded = short_names(self.reader.trials), [one for one in self.reader.trials if one.excluded]
+        names, excluded = (
+            short_names(self.reader.trials),
+            [one for one in self.reader.trials if one.excluded and not one.is_further_rank],
+        )
         for reason in dict.fromkeys(trial.exclusion for trial in excluded):
             own = [names[trial.name] for trial in excluded if trial.exclusion == reason]
             yield Caveat(f"A note excludes {counted(len(own), 'trial')} ({listed(own)}): {reason}")
@@ -493,11 +495,11 @@ def second_against_first(first: Ranking, second: Ranking) -> tuple[str, bool]:
     return f"{answer} {verdict.text[0].upper()}{verdict.text[1:]}", verdict.is_clear
 
 
-def _one_rank_of_each_job(scores: list[TrialScore], metric: str) -> list[TrialScore]:
+def one_rank_of_each_job(scores: list[TrialScore]) -> list[TrialScore]:
     """The ranks of a distributed job are one trial, not seeds. The lowest that logged the metric stands for it."""
     jobs = {score: job_of(score.trial) for score in scores if score.trial.rank is not None}
     chosen: dict[Any, int | None] = {}
-    for score in sorted(jobs, key=lambda score: (not score.curves[metric].steps.size, score.trial.rank)):
+    for score in sorted(jobs, key=lambda score: (score.last is None, score.trial.rank)):
         chosen.setdefault(jobs[score], score.trial.rank)
     return [score for score in scores if score not in jobs or score.trial.rank == chosen[jobs[score]]]
 

@@ -19,6 +19,7 @@ from tune_loggers.core.columns import (
     MIXED,
     STEP,
     as_float,
+    config_at,
     floats_of,
     has_column,
     may_hold_numbers,
@@ -27,7 +28,7 @@ from tune_loggers.core.columns import (
 )
 from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.checkpoints import Candidates, candidates, exploit_rows, saved_checkpoints
-from tune_loggers.reading.statuses import LIVE, FlatConfig, TrialInfo, config_at, nested
+from tune_loggers.reading.statuses import LIVE, FlatConfig, TrialInfo, nested
 from tune_loggers.reading.trial import Trial
 
 Direction = Literal["min", "max"]

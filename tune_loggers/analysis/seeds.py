@@ -30,7 +30,10 @@ _SEED_NAME = re.compile(
     r"(?!(num|n|use|set|fix|no|is|has|max|min)_)(\w+_)?(seed|random_state)(_everything|_value|_id)?|__trial_index__"
 )
 _TASK_NAME = re.compile(r"(env|environment|dataset|data_set|task|game|benchmark)(_?(id|name))?")
-_PROCESS_NAME = re.compile(r"((local|global|node|process)_)?(rank|device|gpu)(_id)?|process_index")
+_PROCESS_NAME = re.compile(
+    r"((local|global|node|process)_)?(rank|device|gpu)(_id)?|(process|shard|worker)_(index|id)|shard|host(name)?|pid"
+    r"|is_(main|master|chief|primary|leader)(_\w+)?"
+)
 _OUTPUT_NAME = re.compile(
     r"(\w+_)?(out|output|log|logging|save|run|work|results?)_?(dir|path)|(run|exp|experiment)_(name|id)"
 )

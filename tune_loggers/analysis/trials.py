@@ -14,12 +14,13 @@ from typing import Any
 
 from tune_loggers.analysis.names import goes_by, metric_suggestion, names_of, prominence, short_names
 from tune_loggers.analysis.scores import Criterion, Metrics, Modes, TrialScore
-from tune_loggers.analysis.seeds import as_keys
+from tune_loggers.analysis.seeds import as_keys, job_of
 from tune_loggers.analysis.text import counted, listed
 from tune_loggers.analysis.where import Filter, Where
 from tune_loggers.core.columns import STEP, Wanted, everything, is_metric, nothing, numeric_metrics
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
+from tune_loggers.formats.record import FAILED
 from tune_loggers.reading.checkpoints import CHECKPOINT_COLUMNS, Candidates, candidates
 from tune_loggers.reading.experiment import flat_config
 from tune_loggers.reading.reader import Reader
@@ -155,7 +156,7 @@ class TrialReader:
         elif chosen := {info.name: info for info in self.trials if info.results}:
             files = self.open(columns, wall_time=wall_time)
             sources = {info.source for info in chosen.values()}
-            files.runs = [run for run in files.runs if run.name in sources]
+            files.runs = [run for run in files.runs if any(one.name in sources for one in (run, *run.second_logs))]
             for whole in files.trials(self.progress, counts_empty=False):
                 if whole.name in chosen and (trial := self._until_at(whole)):
                     yield chosen[trial.name], trial
@@ -210,6 +211,7 @@ class TrialReader:
                 self.latest_checkpoints[info] = known_checkpoints.get(info) or _latest_checkpoints(info, trial)
                 yield info, trial
         self._note_lengths(self.unfiltered)
+        _join_ranks(self.unfiltered, set(self.trials))
         for info in self.trials:
             self._mark_if_stopped_early(info)
         self.files.incomplete = {info.name: info.missing_results for info in self.trials if info.missing_results}
@@ -387,6 +389,29 @@ def _with_results(files: Reader, progress: bool) -> Iterator[Trial]:
     except ValueError:
         if files.column_names:
             raise
+
+
+def _join_ranks(trials: Iterable[TrialInfo], chosen: Collection[TrialInfo]) -> None:
+    """The ranks of a distributed job share its notes, and it has failed if any of them has."""
+    jobs: dict[Any, list[list[TrialInfo]]] = defaultdict(list)
+    for trial in sorted((trial for trial in trials if trial.rank is not None), key=lambda trial: trial.rank or 0):
+        # Launches of one config may share a job's id, so a rank belongs to the launch that began nearest to it.
+        launches = jobs[job_of(trial)]
+        if launches and trial.rank != launches[0][0].rank:
+            min(launches, key=lambda ranks: abs((ranks[0].started or 0) - (trial.started or 0))).append(trial)
+        else:
+            launches.append([trial])
+    for ranks in (ranks for launches in jobs.values() for ranks in launches):
+        failed, lowest = (
+            next((one for one in ranks if one.status == FAILED), None),
+            next(filter(chosen.__contains__, ranks), None),
+        )
+        notes = [note for trial in ranks for note in trial.notes]
+        for trial in ranks:
+            trial.notes = [note for at, note in enumerate(notes) if note not in notes[:at]]
+            trial.is_further_rank = lowest is not None and trial.rank != lowest.rank
+            if failed and trial.status != FAILED and trial.rank != failed.rank:
+                trial.status, trial.error, trial.is_dead = FAILED, f"rank {failed.rank}: {failed.error}", False
 
 
 def _latest_checkpoints(info: TrialInfo, trial: Trial | None) -> Candidates:

@@ -254,6 +254,10 @@ def _with_gaps(parts: Iterable[tuple[int, Any]], nulls: pa.Array) -> pa.ChunkedA
     return pa.chunked_array(chunks, nulls.type)
 
 
+def config_at(table: pa.Table, row: int) -> dict[str, Any]:
+    return {name: value_at(table.column(at), row) for at, name in enumerate(table.schema.names) if is_config(name)}
+
+
 def table_with(columns: dict[str, Any], rows: int) -> pa.Table:
     """Like ``pa.table``, but it keeps its length when it has no columns."""
     return pa.table(columns) if columns else pa.table({"": pa.nulls(rows)}).select([])

@@ -15,7 +15,7 @@ from tune_loggers.core.flatten import Row, flatten, flatten_plain, plain_result
 from tune_loggers.core.json_text import to_json, to_params_json
 from tune_loggers.core.names import CONFIG
 from tune_loggers.core.problems import raise_if_from_signal
-from tune_loggers.core.secrets import Secrets
+from tune_loggers.core.secrets import WELL_KNOWN_HINT, Secrets
 from tune_loggers.core.values import ADDRESS, Simplifier, describe
 
 _Memo = dict[int, tuple[int, Any]]
@@ -72,10 +72,16 @@ def flatten_apart_from_config(result: Mapping[Any, Any], last_config: Config | N
         row.config = last_config if is_same else Config(given, secrets, is_watched=True)
         if row.config and not is_same:
             row.notes = row.notes + row.config.notes
-    for leaf in row.shape.other_leaves if secrets.found else row.shape.suspect_leaves:
+    may_have_one = secrets.found or (row.others and _has_well_known_hint(row.others))
+    for leaf in row.shape.other_leaves if may_have_one else row.shape.suspect_leaves:
         if type(row.others[leaf.slot]) in (str, list):
             row.others[leaf.slot] = secrets.masked_result(row.others[leaf.slot], leaf.tag)
     return row
+
+
+def _has_well_known_hint(values: list[Any]) -> bool:
+    """Ray's own texts, such as its date, are too short to be searched."""
+    return any([WELL_KNOWN_HINT.search(value) for value in values if type(value) is str and len(value) > 19])  # noqa: C419
 
 
 def _with_masks(given: Any, unmasked: Any, masked: Any) -> Any:

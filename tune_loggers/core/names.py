@@ -25,8 +25,10 @@ RAY_PREFIX = "ray/tune/"
 
 #: Ray's keys for the x axis, best first.
 STEP_KEYS = (TIMESTEPS, "num_env_steps_sampled_lifetime", ITERATION)
-#: After those, what a loop of one's own calls its step. Event files store an index into these, so add only at the end.
-AXIS_KEYS = (*STEP_KEYS, "global_step", "step", "epoch")
+#: What a loop of one's own calls its step, best first.
+LOOP_KEYS = ("global_step", "step", "epoch")
+#: Event files store an index into these, so add only at the end.
+AXIS_KEYS = (*STEP_KEYS, *LOOP_KEYS)
 
 #: What Ray adds to a result as text.
 RAY_TEXT_KEYS = frozenset(

@@ -44,6 +44,10 @@ _KNOWN_FORMATS = re.compile(
 )
 # A colon that is followed by a port number does not start a password.
 _URL_LOGIN = re.compile(r"""://([^\s/@:"']*)(?::(?!\d+[/,?])([^\s"']{1,256}))?@""")
+#: A quick test for either of those two, which Arrow can run too.
+WELL_KNOWN_HINT = re.compile(
+    r"://\S*@|sk[-_]|hf_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|wandb_v|AIza|A[KS]IA|eyJ|hooks\.|discord\.|-BEGIN "
+)
 
 # In free text: a word that may name a credential, and then what may be its value.
 _HINT = re.compile(rb"(?:pass|pw|secret|cred|key|token|auth|webhook|wandb|sig|cookie|bearer)[\w-]*")
@@ -124,7 +128,8 @@ class Secrets:
         return self._without_found("".join([*pieces, text[position:]]) if pieces else text)
 
     def masked_result(self, value: Any, tag: str) -> Any:
-        """Mask one plain value of a result. Unless its tag suggests a credential, only known ones are masked.
+        """Mask one plain value of a result. Unless its tag suggests a credential, only known ones are masked:
+        those that were found before, those of a well-known format, and the login in a URL.
 
         >>> Secrets().masked_result("abc", "db/password"), Secrets().masked_result("password: abc", "sample")
         ('***', 'password: abc')
@@ -132,7 +137,8 @@ class Secrets:
         if suggests_credential(tag):
             return self.masked_config(value, tag)
         if type(value) is str:
-            return self._without_found(value)
+            is_well_known = _KNOWN_FORMATS.search(value) or _URL_LOGIN.search(value)
+            return self.masked_text(value) if is_well_known else self._without_found(value)
         if type(value) is list and not {str, list, dict}.isdisjoint(map(type, value)):
             return [self.masked_result(item, tag) for item in value]
         return {key: self.masked_result(item, key) for key, item in value.items()} if type(value) is dict else value

@@ -5,10 +5,12 @@ This is the only place that decides. The loggers read the decision from the row,
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from tune_loggers.core.config import Config
@@ -18,6 +20,7 @@ from tune_loggers.core.names import (
     DONE,
     EVENTS,
     ITERATION,
+    LOOP_KEYS,
     PROGRESS_FILE,
     RAY_PREFIX,
     RECORD_FILE,
@@ -74,12 +77,15 @@ class Position:
     restart: Restart | None = None
     #: The keys that the axis may follow, best first.
     keys: tuple[str, ...] = AXIS_KEYS
+    epoch: float = math.inf
 
 
 def assign_step(row: Row, position: Position, step_key: str | None, config: Config, restart: Restart) -> None:
     """Fill in the row's step and restart, and move the position to that row."""
     get, key, stated = row.get, row.shape.step_key, True
     step = as_step(get(key))
+    if key in LOOP_KEYS and not step_key:
+        _drop_unfit_keys(get, position)
     if step_key or key != position.key or not step:  # Mostly the axis stays as it is.
         key, step, stated = next_step(get, step_key, position.key, position.step, position.keys)
     iteration = step if key == ITERATION and stated else as_step(get(ITERATION))
@@ -100,6 +106,20 @@ def assign_step(row: Row, position: Position, step_key: str | None, config: Conf
     position.config, position.restart = config, restart
     if iteration is not None:
         position.iteration = iteration
+
+
+def _drop_unfit_keys(get: Callable[[str], Any], position: Position) -> None:
+    """A fraction is no step, and nor is a count that starts again in each epoch. The axis then counts results."""
+    values: dict[str, Any] = {key: value for key in LOOP_KEYS if isinstance(value := get(key), Real)}
+    is_later_epoch, position.epoch = (
+        values.get("epoch", -math.inf) > position.epoch,
+        values.get("epoch", position.epoch),
+    )
+    for key, value in values.items():
+        if key == position.key and (value % 1 > 0 or (is_later_epoch and value < position.step)):
+            position.key, position.keys = "", STEP_KEYS
+        elif value % 1 > 0 and key in position.keys:
+            position.keys = tuple(other for other in position.keys if other != key)
 
 
 def _cause(before: Position, row: Row, config: Config, announced: str | None, since_restore: int) -> str:
@@ -171,7 +191,9 @@ class ExistingLogs:
         config = None if self.config is None else Config(self.config, secrets)
         # A run that is continued keeps its axis, even one that counts results, unless Ray's keys turn up.
         keys = tuple(key for key in AXIS_KEYS if key in STEP_KEYS or key == last[0])
-        return Position(True, *last, config=config, keys=keys)
+        epochs = (as_step(result.get("epoch")) for result in self._last_results.values())
+        epoch = max((epoch for epoch in epochs if epoch is not None), default=math.inf)
+        return Position(True, *last, config=config, keys=keys, epoch=epoch)
 
     def _last_step(self, step_key: str | None, prefix: str) -> tuple[str, int, int | None] | None:
         """The step key, step and iteration of the last result, if there is one."""

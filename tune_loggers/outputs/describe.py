@@ -22,7 +22,14 @@ from tune_loggers.core.columns import STEP, everything, has_column, numeric_metr
 from tune_loggers.core.origin import HOST
 from tune_loggers.core.problems import log
 from tune_loggers.core.secrets import MASK
-from tune_loggers.formats.record import ENDED, FAILED, HOLDS_A_CREDENTIAL, RESTARTED, without_colours
+from tune_loggers.formats.record import (
+    ENDED,
+    FAILED,
+    HOLDS_A_CREDENTIAL,
+    RESTARTED,
+    error_in_traceback,
+    without_colours,
+)
 from tune_loggers.outputs.terminal import sparkline
 from tune_loggers.reading.checkpoints import Candidates, existing, saved_checkpoints
 from tune_loggers.reading.experiment import last_failure
@@ -208,7 +215,11 @@ def whole_error(info: TrialInfo) -> str | None:
         return info.error
     text = last_failure(info.folder) or info.record.last(ENDED).get("traceback") or info.error
     memory = info.error.partition(";")[0] + "\n" if info.error.startswith(NEAR_ITS_LIMIT) and text != info.error else ""
-    return memory + info.secrets.masked_text(str(text).strip())
+    text, recorded = info.secrets.masked_text(str(text).strip()), info.record.last(ENDED).get("error") or {}
+    message = error_in_traceback(text)["message"]
+    if MASK in str(recorded.get("message")) and MASK not in message:  # The writer knew a credential that no file shows.
+        text = text[: text.rfind(message)] + str(recorded["message"])
+    return memory + text
 
 
 def _end_of_output(info: TrialInfo) -> str | None:

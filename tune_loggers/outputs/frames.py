@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from tune_loggers.analysis.lineage import joined, lineage_of
 from tune_loggers.analysis.names import metric_suggestion, prominence
-from tune_loggers.analysis.ranking import Ranking
+from tune_loggers.analysis.ranking import Ranking, one_rank_of_each_job
 from tune_loggers.analysis.space import param_space_source
 from tune_loggers.analysis.suggest import suggest
 from tune_loggers.analysis.trials import TrialReader
@@ -149,11 +149,11 @@ def sweeps_frame(reader: TrialReader) -> pd.DataFrame:
         by_sweep[info.sweep].append(info)
     rows = []
     for name, own in by_sweep.items():
-        trials = [info for info in own if not info.part]
+        trials = [info for info in own if not (info.part or info.is_further_rank)] or own
         goals = {(goal.metrics[0], next(iter(goal.modes), None)) for t in own if (goal := reader.goals.get(t.name))}
         metric, mode = goals.pop() if len(goals) == 1 else (None, None)
         counting = [scores[t] for t in own if mode and t.is_sound and not t.excluded and t in scores]
-        values = [score.best for score in counting if score.best is not None]
+        values = [score.best for score in one_rank_of_each_job(counting) if score.best is not None]
         starts = [time for info in trials if (time := info.started or info.updated)]
         updates = [time for info in trials if (time := info.updated or info.started)]
         commits = [origin.get("commit") for info in trials for origin in origins_in(info.record)]

@@ -94,6 +94,7 @@ class StatusView:
         now = time.time()
         columns = [
             Column("trial", [names[trial.name] for trial in shown]),
+            *flag_columns({"rank": [trial.rank for trial in shown]}),
             Column("status", [trial.status for trial in shown]),
             Column("results", [trial.results for trial in shown]),
             Column("step", [trial.step for trial in shown]),
@@ -103,7 +104,9 @@ class StatusView:
             *flag_columns({"stalled": [trial.is_stalled(self._stalled) for trial in shown]}),
             *flag_columns({name: [getattr(trial, name) for trial in shown] for name in _FLAGS}),
         ]
-        _, beside, folding = config_layouts([trial.config for trial in shown], _searched_keys(trials))
+        _, beside, folding = config_layouts(
+            [trial.config for trial in shown], _searched_keys([one for one in trials if not one.is_further_rank])
+        )
         columns = first_that_fits([columns + beside, columns + folding], width)
         lines += table_lines(columns, width, fold=height is None, errors=[trial.error for trial in shown])
         if len(shown) < len(trials):
@@ -153,7 +156,7 @@ class StatusView:
         marks = {trial: "stalled" for trial in reader.trials if trial.is_stalled(self._stalled)}
         marks |= {trial: "diverged" for trial, score in reader.scores.items() if score.diverged and trial.is_sound}
         metric = f". Metric: {escape_controls(reader.criterion.metric)}" if reader.criterion else ""
-        return totals(reader.trials, marks) + metric
+        return totals([trial for trial in reader.trials if not trial.is_further_rank], marks) + metric
 
     def _urgency(self, trial: TrialInfo) -> tuple[bool, int]:
         is_fine = trial.status != "failed" and not (self._reader.criterion and self._reader.scores[trial].diverged)

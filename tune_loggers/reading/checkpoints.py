@@ -91,7 +91,7 @@ def _other_tools_saves(trial: Trial) -> Iterator[tuple[int, StoredPath]]:
     if not trial.run.job or trial.is_one_of_a_file:
         return
     runs = [trial.run, *trial.others, *filter(None, [trial.home])]
-    ends_the_trial = [] if trial.is_cut else [[run for run in runs if run.family][-1], trial.home]
+    ends_the_trial = [] if trial.is_cut else [[trial.run, *(run for run in runs if run.family)][-1], trial.home]
     steps = floats_under(trial.table, STEP) + (0 if trial.step_key in _STEP_COUNTS else np.nan)
     counts = {"step": steps, "steps_done": steps + 1, "epoch": floats_under(trial.table, "epoch")}
     for run in dict.fromkeys(runs):

@@ -20,7 +20,7 @@ from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, from_json
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG, PARAMS_JSON, RESULT_FILE, config_history_of, is_event_file
-from tune_loggers.core.secrets import Secrets, suggests_credential
+from tune_loggers.core.secrets import WELL_KNOWN_HINT, Secrets, suggests_credential
 from tune_loggers.core.values import ADDRESS, valid_text
 from tune_loggers.formats.events.reader import EventParser
 from tune_loggers.formats.json.reader import Damage, parse_lines
@@ -115,7 +115,11 @@ def with_configs(
 def with_text_masked(table: pa.Table, count: int, secrets: Secrets) -> pa.Table:
     """Mask the first ``count`` columns, which are the file's own. The config has by now shown what to look for."""
     for index, (name, kind) in enumerate(zip(table.schema.names[:count], table.schema.types, strict=False)):
-        if kind in _TEXT_TYPES and secrets.enabled and (secrets.found or suggests_credential(name)):
+        if (
+            kind in _TEXT_TYPES
+            and secrets.enabled
+            and (secrets.found or suggests_credential(name) or _has_hint(table.column(index)))
+        ):
             distinct = pc.unique(table.column(index)).drop_null()
             values = [_from_cell(value) for value in values_of(distinct)]
             masked = [secrets.masked_result(value, name) for value in values]
@@ -124,6 +128,10 @@ def with_text_masked(table: pa.Table, count: int, secrets: Secrets) -> pa.Table:
                     index, name, column_of(masked).take(pc.index_in(table.column(index), distinct))
                 )
     return table
+
+
+def _has_hint(column: Any) -> bool:
+    return column.type == MIXED or bool(pc.any(pc.match_substring_regex(column, WELL_KNOWN_HINT.pattern)).as_py())
 
 
 def _from_cell(value: Any) -> Any:

@@ -77,7 +77,7 @@ class Experiment:
         """Read the files that have changed."""
         present = self.folder.names()
         if sum(map(is_note, present)) != len(self.notes):
-            self.notes = notes_in(self.folder)
+            self.notes = [note._replace(is_of_sweep=True) for note in notes_in(self.folder)]
         if CONFIRMATION_FILE in present:
             self._read_confirmation()
         names = sorted(name for name in present if name.startswith(STATE_PREFIX) and name.endswith(".json"))

@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
 from itertools import pairwise
 
 import numpy as np
@@ -20,6 +19,7 @@ from tune_loggers.core.columns import (
     TRIAL,
     as_numpy,
     concatenate,
+    config_at,
     floats_under,
     has_column,
     is_config,
@@ -32,14 +32,18 @@ from tune_loggers.core.flatten import flatten
 from tune_loggers.core.names import CONFIG, EVENTS, ITERATION
 from tune_loggers.reading.axis import COLUMNS_FOR_GUESSES
 from tune_loggers.reading.configs import config_in_files
-from tune_loggers.reading.other_tools import HYDRA, LIGHTNINGS_CONFIG, SEED, configs_among
+from tune_loggers.reading.other_tools import HYDRA, LIGHTNINGS_CONFIG, LOGGERS_FOLDER, SEED, configs_among
 from tune_loggers.reading.runs import StoredRun
 from tune_loggers.reading.sources import Request
 from tune_loggers.reading.trial import OWN_STEP, Trial
 
 # A run that is continued has other values of these.
-_NO_SETTING = re.compile(r"(.*[/_])?((resume|ckpt|checkpoint)\w*|dir|run_name|uuid)")
+_NO_SETTING = re.compile(
+    r"(.*/)?(resume\w*|ckpt(_path)?|checkpoint_path|run_name|uuid|(output|out|log|logging|save|work|run|default_root)_?dir)"
+)
 _KERAS_HALVES = ("train", "validation")
+# Lightning logs this only to give TensorBoard's HParams table a column.
+_PLACEHOLDER = "hp_metric"
 
 
 def assign_jobs(runs: list[StoredRun], folders_above: Callable[[StoredRun], Iterator[StoredRun]]) -> list[StoredRun]:
@@ -57,14 +61,10 @@ def assign_jobs(runs: list[StoredRun], folders_above: Callable[[StoredRun], Iter
             run.parent.children.remove(run)
             run.parent = None
     for job, logs in members.items():
-        tables, events = ([run for run in logs if run.has_table == has_table] for has_table in (True, False))
         if job.is_rays:
             job.second_logs = logs
-        elif len(tables) == len(events):
-            for table, second in zip(tables, events, strict=True):
-                table.second_logs = [second]
-        elif tables and (job.has_table or HYDRA in job.folder.stamps):
-            tables[0].second_logs = events
+        else:
+            _pair_loggers(job, logs)
     _pair_lightnings_loggers([job for job, logs in members.items() if logs == [job]])
     seconds = {second for run in runs for second in run.second_logs}
     for run in runs:
@@ -82,6 +82,25 @@ def assign_jobs(runs: list[StoredRun], folders_above: Callable[[StoredRun], Iter
 def _has_jobs_config(run: StoredRun) -> bool:
     """Lightning's is written by each logger, not by the job."""
     return bool(set(configs_among(run.folder.stamps)) - {LIGHTNINGS_CONFIG})
+
+
+def _pair_loggers(job: StoredRun, logs: list[StoredRun]) -> None:
+    """Event files belong to the table that has their config, if the names or the job show that they are one run's."""
+    tables = defaultdict(list)
+    for run in filter(lambda run: run.has_table, logs):
+        tables[_settings(run)].append(run)
+    for second in filter(lambda run: not run.has_table, logs):
+        alike = tables[_settings(second)]
+        if not (alike or second.own_config):
+            alike = [run for run in logs if run.has_table]
+        is_loggers = (
+            job.has_table
+            or HYDRA in job.folder.stamps
+            or LOGGERS_FOLDER.search(second.directory.removeprefix(job.directory))
+        )
+        owners = [run for run in alike if run.folder.name == second.folder.name] or (alike if is_loggers else [])
+        if len(owners) == 1:
+            owners[0].second_logs.append(second)
 
 
 def _pair_lightnings_loggers(runs: list[StoredRun]) -> None:
@@ -105,7 +124,7 @@ def _half(run: StoredRun) -> str | None:
 
 def read_family(runs: Sequence[StoredRun], read: Callable[..., Trial | None], request: Request) -> list[Trial]:
     """The trials of runs that have one config. ``read(run, request)`` gives a run's own rows."""
-    trials = []
+    trials, earlier_runs = [], []
     for run in runs:
         if (trial := read(run, request)) is None:
             continue
@@ -114,13 +133,30 @@ def read_family(runs: Sequence[StoredRun], read: Callable[..., Trial | None], re
             continue
         if _goes_back(trial):  # Any of its columns may show why.
             trial = read(run, request.with_all_columns()) or trial
-        if len(seeds := _by_seed(trial)) == 1:
-            seconds = _continued(list(filter(None, (read(second, request) for second in run.second_logs))), request)
-            trials.append(reduce(_with_second_log, seconds, _without_restarts(trial, request)))
-        else:
+        if len(seeds := _by_seed(trial)) > 1:
             trials += [_without_restarts(one, request) for one in seeds]
-    trials = _continued(trials, request)
+            continue
+        trial = _without_restarts(trial, request)
+        # A run that is started again in one folder replaces the table, so only the latest events belong to that.
+        logs = sorted(run.second_logs, key=lambda one: (_half(one) or "", max(one.logs.get(EVENTS, [""]))))
+        for second in reversed(_continued([one for log in logs if (one := read(log, request))], request)):
+            is_earlier_run = trial.others and not _half(second.run) and _names(second) <= set(trial.logged)
+            if is_earlier_run:
+                earlier_runs.append(second)
+            else:
+                trial = _with_second_log(trial, second)
+        trials.append(trial)
+    trials = _with_other_stages(_continued(trials, request)) + earlier_runs[::-1]
     return [_finished(trial, trials) if trial.run.is_foreign else trial for trial in trials]
+
+
+def _names(trial: Trial) -> set[str]:
+    """Those of its metrics, whether or not they were read."""
+    return set(filter(_is_measured, trial.logged))
+
+
+def _is_measured(name: str) -> bool:
+    return is_metric(name) and name not in (OWN_STEP, _PLACEHOLDER) and name.lower() not in COLUMNS_FOR_GUESSES
 
 
 def _own_steps(trial: Trial) -> NDArray[np.float64]:
@@ -135,14 +171,14 @@ def _goes_back(trial: Trial) -> bool:
 
 
 def _by_seed(trial: Trial) -> list[Trial]:
-    """A ``seed`` column splits a file, unless it is a seed for each episode: then no two seeds share a step."""
+    """A ``seed`` column splits a file, unless it is a seed for each episode: then the steps go on across seeds."""
     name = next((name for name in trial.table.schema.names if name.lower() == SEED), None)
     if name is None or trial.table[name].null_count:
         return [trial]
     seeds, steps = np.array(values_of(trial.table[name]), object), _own_steps(trial)
     distinct, is_counted = dict.fromkeys(seeds), np.isnan(steps).all()
-    share_steps = len(set(zip(seeds, steps, strict=True))) > len(set(steps))
-    if len(distinct) < 2 or not (len(distinct) <= len(seeds) / 2 if is_counted else share_steps):
+    start_anew = (np.diff(steps) <= 0)[seeds[1:] != seeds[:-1]].any()
+    if len(distinct) < 2 or not (len(distinct) <= len(seeds) / 2 if is_counted else start_anew):
         return [trial]
     trials = []
     for seed in distinct:
@@ -156,8 +192,7 @@ def _by_seed(trial: Trial) -> list[Trial]:
 
 
 def _metrics(table: pa.Table) -> list[str]:
-    names = filter(is_metric, table.schema.names)
-    return [name for name in names if name != OWN_STEP and name.lower() not in COLUMNS_FOR_GUESSES]
+    return list(filter(_is_measured, table.schema.names))
 
 
 def _has_values(table: pa.Table, names: Sequence[str]) -> NDArray[np.bool_]:
@@ -166,24 +201,29 @@ def _has_values(table: pa.Table, names: Sequence[str]) -> NDArray[np.bool_]:
 
 
 def _without_restarts(trial: Trial, request: Request) -> Trial:
-    """Where the step goes back, the later rows supersede the earlier ones of the same metrics from that step on."""
+    """Where a metric's step goes back, the later rows supersede the earlier ones from that step on."""
     if not _goes_back(trial):
         return trial
-    table, steps = trial.table, _own_steps(trial)
-    starts = np.flatnonzero(np.diff(steps) < 0) + 1
-    if (np.diff(floats_under(table, "epoch"))[starts - 1] > 0).all():  # The step starts again with each epoch.
+    table, steps, epochs = trial.table, _own_steps(trial), floats_under(trial.table, "epoch")
+    if ((np.diff(steps) < 0) & (np.diff(epochs) > 0)).any():  # The step starts again with each epoch.
+        steps = steps + np.nan_to_num(epochs) * (np.ptp(steps) + 1)
+    keep, starts, has_values = np.ones(len(steps), bool), list[int](), _has_values(table, _metrics(table))
+    reached = np.full(len(has_values), -np.inf)  # by each metric, since each may have steps of its own
+    for start, end in pairwise([0, *(np.flatnonzero(np.diff(steps) < 0) + 1).tolist(), len(steps)]):
+        own = np.where(has_values[:, start:end], steps[start:end], np.nan)
+        firsts = np.fmin.reduce(own, axis=1)
+        if (goes_back := firsts <= reached).any():
+            if not np.isin(steps[start:end], steps[:start]).any():
+                trial.run.warn(
+                    next(iter(trial.run.logs.values()))[0], "seems to have been sorted, so no row is superseded"
+                )
+                return trial
+            keep[:start] &= steps[:start] < (restart := firsts[goes_back].min())
+            reached, starts = np.minimum(reached, np.nextafter(restart, -np.inf)), [*starts, start]
+        reached = np.fmax(reached, np.fmax.reduce(own, axis=1))
+    if not starts:
         return trial
-    stretches = [slice(start, end) for start, end in pairwise([0, *starts.tolist(), len(steps)])]
-    keep, has_values = np.ones(len(steps), bool), _has_values(table, _metrics(table))
-    for later in stretches[1:]:
-        earlier = slice(later.start)
-        has_its_metrics = has_values[has_values[:, later].any(axis=1), earlier].any(axis=0)
-        if has_its_metrics.any() and not np.isin(steps[later], steps[earlier]).any():
-            trial.run.warn(next(iter(trial.run.logs.values()))[0], "seems to have been sorted, so no row is superseded")
-            return trial
-        keep[earlier] &= ~(has_its_metrics & (steps[earlier] >= steps[later.start]))
-    if keep.all():
-        return trial
+    stretches = [slice(start, end) for start, end in pairwise([0, *starts, len(steps)])]
     for name in _metrics(table) if min(one.stop - one.start for one in stretches) > 1 else ():
         values = [table[name][one].unique().to_pylist() for one in stretches]
         if all(len(own) == 1 for own in values) and values.count(values[0]) < len(values):
@@ -197,8 +237,7 @@ def _without_restarts(trial: Trial, request: Request) -> Trial:
 
 def _with_second_log(trial: Trial, second: Trial) -> Trial:
     """Add what only the second log has: some metrics, or the config."""
-    # Lightning logs this one only to give TensorBoard's HParams table a column.
-    names = [name for name in _metrics(second.table) if name not in trial.logged and name != "hp_metric"]
+    names = [name for name in _metrics(second.table) if name not in trial.logged]
     configs = ([name for name in one.table.schema.names if is_config(name)] for one in (trial, second))
     owner, keys = next(((one, own) for one, own in zip((trial, second), configs, strict=True) if own), (trial, []))
     table = trial.table.drop_columns(keys if owner is trial else [])
@@ -213,7 +252,9 @@ def _with_second_log(trial: Trial, second: Trial) -> Trial:
         table = table.take(np.argsort(floats_under(table, OWN_STEP), kind="stable"))
     for key in keys:
         table = table.append_column(key, repeated(value_at(owner.table[key], 0), table.num_rows))
-    return trial._replace(table=table, logged={*trial.logged, *second.logged}, others=(*trial.others, second.run))
+    return trial._replace(
+        table=table, logged={*trial.logged, *second.logged}, others=(*trial.others, second.run, *second.others)
+    )
 
 
 def _continued(trials: list[Trial], request: Request) -> list[Trial]:
@@ -241,12 +282,27 @@ def _continued(trials: list[Trial], request: Request) -> list[Trial]:
 
 
 def _goes_on_from(later: Trial, earlier: Trial) -> bool:
-    """A run of its own would have logged before this step, unless it merely logs less often."""
+    """A run of its own logs first after one stride, so it is no continuation, however long its stride is."""
     steps, earlier_steps = np.unique(_own_steps(later)), np.unique(_own_steps(earlier))
-    if later.is_one_of_a_file or earlier.is_one_of_a_file or len(steps) + len(earlier_steps) < 3:
+    if later.is_one_of_a_file or earlier.is_one_of_a_file or _names(later).isdisjoint(_names(earlier)):
         return False
-    stride = np.diff(steps).max() if len(steps) > 1 else np.inf
-    return bool(steps[0] > earlier_steps[-1] or steps[0] - earlier_steps[0] > stride)
+    if len(steps) == 1:
+        return bool(0 < steps[0] - earlier_steps[-1] <= np.diff(earlier_steps).max(initial=0))
+    stride = np.diff(steps).max()
+    return bool(steps[0] > stride and (steps[0] > earlier_steps[-1] or steps[0] - earlier_steps[0] > stride))
+
+
+def _with_other_stages(trials: list[Trial]) -> list[Trial]:
+    """Two runs of one config in one place that share no metric, such as a training and its test, are one trial."""
+    places = defaultdict(list)
+    for trial in trials:
+        job = trial.run.job
+        places[job if job and job.logs_below > 1 else trial.run.folder.parent].append(trial)
+    joined = []
+    for own in places.values():
+        are_stages = len(own) == 2 and _names(own[0]).isdisjoint(_names(own[1])) and not own[0].is_one_of_a_file
+        joined += [_with_second_log(*sorted(own, key=lambda trial: -trial.table.num_rows))] if are_stages else own
+    return joined
 
 
 def _finished(trial: Trial, family: Sequence[Trial]) -> Trial:
@@ -254,7 +310,11 @@ def _finished(trial: Trial, family: Sequence[Trial]) -> Trial:
     job, table = trial.run.job, trial.table
     if job and sum(one.job is job and bool(one.family) for one in (trial.run, *trial.others)) == job.logs_below:
         trial = trial._replace(name=job.name + trial.name.removeprefix(trial.run.name), home=job)
-    elif job and sum(one.run.job is job for one in family) > 1 and not trial.is_one_of_a_file:
+    elif (
+        job
+        and (config := config_at(table, 0))
+        and sum(one.run.job is job and config_at(one.table, 0) == config for one in family) > 1
+    ):
         trial = trial._replace(
             doubt=trial.doubt or f"no file tells it from the other logs with the config of {job.name}"
         )

@@ -29,6 +29,7 @@ class Note(NamedTuple):
     tags: list[str]
     #: True leaves the trials out of the answers, False takes them in again, and None does neither.
     exclude: bool | None
+    is_of_sweep: bool = False
 
 
 def is_note(name: str) -> bool:
@@ -39,8 +40,8 @@ def write_note(folder: StoredPath, text: str, tags: list[str], exclude: bool | N
     secrets = Secrets(folder.mask_secrets)
     # It must come after the earlier ones, also if this machine's clock is behind.
     now = max([time.time(), *(note.time + 0.001 for note in notes_in(folder))])
-    note = Note(now, secrets.masked_text(valid_text(text)), list(map(secrets.masked_text, tags)), exclude)
-    name, data = f"note-{now:.0f}-{os.urandom(4).hex()}.json", to_json({"version": 1, **note._asdict()}) + b"\n"
+    fields = {"time": now, "text": secrets.masked_text(valid_text(text)), "tags": list(map(secrets.masked_text, tags))}
+    name, data = f"note-{now:.0f}-{os.urandom(4).hex()}.json", to_json({"version": 1, **fields, "exclude": exclude})
     if folder.location:
         with folder.location.reaching() as filesystem, filesystem.open_output_stream(f"{folder.path}/{name}") as stream:
             stream.write(data)
@@ -74,6 +75,11 @@ def texts_of(notes: Iterable[Note]) -> str | None:
 
 
 def exclusion_in(notes: Iterable[Note]) -> str | None:
-    """The reason, if the latest note that decides it excludes."""
-    deciding = [note for note in in_order(notes) if note.exclude is not None]
-    return deciding[-1].text if deciding and deciding[-1].exclude else None
+    """The reason, if the notes exclude a trial. Including a sweep again leaves its trials' own exclusions in force."""
+    in_force: list[Note] = []
+    for note in in_order(notes):
+        if note.exclude:
+            in_force.append(note)
+        elif note.exclude is not None:
+            in_force = [one for one in in_force if note.is_of_sweep and not one.is_of_sweep]
+    return in_force[-1].text if in_force else None

@@ -82,6 +82,9 @@ CONFIGS = (LIGHTNINGS_CONFIG, "args.yaml", "config.yaml", "config.yml", HYDRA, "
 _ZOOS_CONFIGS = ("args.yml", "config.yml")
 TRAINERS_ARGUMENTS, SEED = "training_args.bin", "seed"
 
+#: What people call the directory of one logger inside a job's folder.
+LOGGERS_FOLDER = re.compile(r"(?i)tensorboard|(?<![a-z])(tb|tboard|events|summar(y|ies))(?![a-z])")
+
 #: Formats that are not read: a file that shows each, and how to get a log from it.
 _NOT_READ = {
     "MLflow's": (r"meta\.yaml|mlflow\.db", "MlflowClient().get_metric_history(run_id, key)"),

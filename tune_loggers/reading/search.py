@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,6 +18,7 @@ from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.reading.experiment import Experiment
 from tune_loggers.reading.jobs import assign_jobs
 from tune_loggers.reading.other_tools import (
+    LOGGERS_FOLDER,
     LOGS,
     MONITOR,
     TRAINER_STATE,
@@ -38,6 +40,7 @@ REQUESTS_AT_ONCE = 32
 
 _CHECKPOINT_PREFIX = "checkpoint_"
 _SAMPLED_DIRECTORIES = 3
+_IN_TRACKER = re.compile(r"/mlruns/\d+/[0-9a-f]+/artifacts(/|$)|/(offline-|dry)?run-\d+_\d+-\w+(/files)?$")
 
 
 def as_list(paths: Paths) -> list[str]:
@@ -218,7 +221,8 @@ def _run_directories(folders: dict[str, StoredPath]) -> list[str]:
     for path, folder in others.items():  # Under Ray's own loggers, a trial that fails at once leaves only its error.
         if ERROR_FILE in folder.stamps and (sweep := folders.get(path.rpartition("/")[0])):
             runs.update([path] * any(name.startswith(STATE_PREFIX) for name in sweep.stamps))
-    likely = {path for path, folder in others.items() if other_logs(folder.stamps)}
+    # MLflow and W&B keep artifacts and system metrics, which are no trial's log.
+    likely = {path for path, folder in others.items() if other_logs(folder.stamps) and not _IN_TRACKER.search(path)}
     # A checkpoint's copy of the log is read as that of the directory above.
     likely -= {
         path for path in likely if is_trainer_checkpoint(folders[path].name) and folders[path].parent.path in likely
@@ -227,7 +231,10 @@ def _run_directories(folders: dict[str, StoredPath]) -> list[str]:
     with_logs = runs | likely
     likely |= {p for p, own in others.items() if PARAMS_JSON in own.stamps and with_logs.isdisjoint(_ancestors(p))}
     # Above other runs, such a file is a summary of them, unless it is a job's log above that job's own events.
-    below = Counter(above for path in runs | likely for above in _ancestors(path)) if likely else Counter()
+    below = defaultdict(list)
+    for path in runs | likely if likely else ():
+        for above in filter(likely.__contains__, _ancestors(path)):
+            below[above].append(path.removeprefix(above))
     runs |= {path for path in likely if not below[path] or _is_jobs_log(folders[path], below[path])}
     for sweep_path in {path.rpartition("/")[0] for path in runs}.intersection(others).difference(runs):
         for name in folders[sweep_path].dangling:
@@ -238,12 +245,10 @@ def _run_directories(folders: dict[str, StoredPath]) -> list[str]:
     return sorted(path for path in runs if (path.rpartition(f"/{_CHECKPOINT_PREFIX}")[0] or None) not in runs)
 
 
-def _is_jobs_log(folder: StoredPath, runs_below: int) -> bool:
+def _is_jobs_log(folder: StoredPath, runs_below: list[str]) -> bool:
     """No user's table has the name of Hugging Face's state, or of a monitor file."""
-    kinds = set(map(kind_of, folder.stamps))
-    return bool(
-        kinds & {TRAINER_STATE, MONITOR} or (runs_below == 1 and configs_among(folder.stamps) and kinds & LOGS.keys())
-    )
+    is_above_its_events = configs_among(folder.stamps) and all(map(LOGGERS_FOLDER.search, runs_below))
+    return bool(is_above_its_events or {TRAINER_STATE, MONITOR}.intersection(map(kind_of, folder.stamps)))
 
 
 def _trials_yet_to_start(folders: dict[str, StoredPath]) -> list[str]:

@@ -210,7 +210,7 @@ class Sources:
                 self._check_has_steps(table, name)
                 axis = guessed_axis(table, run.is_foreign)
             times = self._times(table, numbers, axis, file, segment) if self._request.needs_time else np.empty(0)
-            if axis.key == STEP and has_column(table, STEP) and table[STEP].type != MIXED:  # It is the axis itself.
+            if axis.key == STEP and _is_the_axis(table, STEP, axis.steps):
                 table = table.drop_columns([STEP])
             table = with_first(table, STEP, axis.steps)
             own_columns, has_own_config = table.num_columns, any(config for _, config in rows.configs)
@@ -317,12 +317,19 @@ class Sources:
             prefix = how["prefix"] + "/" if how.get("prefix") else ""
             table = with_recorded_config(_as_logged(table, prefix), numbers, run, EVENTS)
             key = how.get("step_key") or key
-            if key == STEP and has_column(table, own_curve := f"{STEP} (2)"):
+            if key == STEP and _is_the_axis(table, own_curve := f"{STEP} (2)", table[STEP]):
                 table = table.drop_columns([own_curve])
         else:
             table, key, prefix = with_event_config(table, run, self.hparams), key or STEP, ""
         self.names.update(name.removeprefix(prefix) for name in events.names)
         yield FileRows(EVENTS, table, numbers, events.iterations[rows], events.times[rows], key, True)
+
+
+def _is_the_axis(table: pa.Table, name: str, steps: Any) -> bool:
+    """Whether a column only repeats the steps, as far as the float32 of an event can show."""
+    if not has_column(table, name) or table[name].type in (MIXED, pa.string()):
+        return False
+    return not (abs(floats_of(table[name]) - floats_of(steps)) > 1e-7 * abs(floats_of(steps))).any()
 
 
 def _as_logged(table: pa.Table, prefix: str) -> pa.Table:

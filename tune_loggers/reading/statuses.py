@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tune_loggers.core.columns import STEP, floats_of, has_column, is_config, value_at
+from tune_loggers.core.columns import STEP, config_at, floats_of, has_column, value_at
 from tune_loggers.core.machine import Sample
 from tune_loggers.core.names import CONFIG, PARAMS_JSON
 from tune_loggers.core.secrets import Secrets
@@ -108,6 +108,8 @@ class TrialInfo:
     #: Which process of a distributed job wrote it, and an id that the job's processes share.
     rank: int | None = None
     job: str | None = None
+    #: Whether a lower rank of its job has logged too, and stands for the job in counts.
+    is_further_rank: bool = False
     #: See `Experiment.confirmation`.
     confirmation: dict[str, Any] | None = None
     #: None for a trial that has no directory.
@@ -141,7 +143,8 @@ class TrialInfo:
     def seconds(self) -> float | None:
         """How long it has run, without pauses. Ray's clock is the second choice, since PBT hands it down."""
         if self.record:
-            return running_time(self.record, time.time() if self.status == RUNNING else self.updated or 0)
+            end = time.time() if self.status == RUNNING else self.updated or 0
+            return running_time(self.record, end, lambda: self.samples)
         return self.rays_seconds
 
     @property
@@ -173,10 +176,6 @@ def nested(config: FlatConfig) -> dict[str, Any]:
         with suppress(ValueError):  # Lists are JSON text in a flat config.
             inner[name] = json.loads(value) if isinstance(value, str) and value.startswith("[") else value
     return whole
-
-
-def config_at(table: pa.Table, row: int) -> FlatConfig:
-    return {name: value_at(table.column(at), row) for at, name in enumerate(table.schema.names) if is_config(name)}
 
 
 class Statuses:
@@ -230,7 +229,10 @@ class Statuses:
         info.tags = list(dict.fromkeys(str(tag) for some in tags for tag in some))
         info.rank, info.job = opened.get("rank"), opened.get("job")
         info.was_stopped = status == FINISHED and bool(owner.record.last(ENDED).get("stopped"))
-        info.given_config = opened.get(CONFIG) or (rays and owner.secrets.masked_config(rays.config))
+        # Only Ray's state still has the credentials, which Ray's error.txt and the trial's output may quote.
+        is_needed = status == FAILED or ERROR_FILE in owner.folder.stamps or not opened.get(CONFIG)
+        rays_config = owner.secrets.masked_config(rays.config) if rays and is_needed else None
+        info.given_config = opened.get(CONFIG) or rays_config
         if trial:
             _add_progress(info, trial)
             if CONFIG not in opened:
@@ -250,7 +252,7 @@ class Statuses:
         elif status == RUNNING and not is_alive and _silence(info) > max(_LOST_PACES * info.pace, _LOST_SECONDS):
             info.status, info.is_dead, info.error = UNKNOWN, True, "it was never closed, and has long been silent"
         if info.error and (info.is_dead or status == FAILED):
-            info.error = with_memory(info.error, info.samples)
+            info.error = with_memory(info.error, [one for one in info.samples if one["time"] >= opened.get("time", 0)])
         if unreadable:
             info.results, info.error = None, f"cannot be read: {unreadable}"
         self._known[name] = sources, info

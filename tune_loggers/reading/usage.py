@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 
 from tune_loggers.core.machine import Sample
@@ -17,6 +18,7 @@ NEAR_ITS_LIMIT = "memory reached"
 # Memory goes on growing after the last sample, and other processes need some too.
 _NEAR_THE_LIMIT = 0.8
 _RAYS_KILL = re.compile(r"due to the node running low on memory")
+_ACTOR_DIED = re.compile(r"actor died unexpectedly.*SYSTEM_ERROR")
 _RAYS_FIGURES = re.compile(r"was ([\d.]+)GB / ([\d.]+)GB")
 
 
@@ -38,27 +40,34 @@ def gigabytes(size: float) -> str:
 
 def with_memory(error: str, samples: list[Sample]) -> str:
     """The one-line error of a trial that failed or died, which begins with its memory if that may be the cause."""
-    is_rays_kill = _RAYS_KILL.search(error)
-    if is_rays_kill:  # Ray's text goes on for many lines.
+    is_killed = _RAYS_KILL.search(error) or _ACTOR_DIED.search(error)  # Ray's texts for those go on for many lines.
+    if _RAYS_KILL.search(error):
         node = _RAYS_FIGURES.search(error)
         used = f" ({float(node[1]):.3g} of {float(node[2]):.3g} GB)" if node else ""
         error = f"Ray killed it because its node ran low on memory{used}"
+    elif is_killed:
+        error = "its process was killed or crashed"
     memory, limit = (samples[-1]["memory_bytes"], samples[-1]["memory_limit_bytes"]) if samples else (0, 0)
     if memory and memory >= _NEAR_THE_LIMIT * limit:
         return f"{NEAR_ITS_LIMIT} {gigabytes(memory)} of {gigabytes(limit)} GB; {error}"
-    return f"{error}; this trial last used {gigabytes(memory)} GB" if is_rays_kill and memory else error
+    return f"{error}; this trial last used {gigabytes(memory)} GB" if is_killed and memory else error
 
 
-def running_time(record: Record, last_sign_of_life: float) -> float:
-    """The seconds for which a run was open and not paused. One that was never closed counts until that time."""
+def running_time(record: Record, last_sign_of_life: float, samples: Callable[[], list[Sample]]) -> float:
+    """The seconds for which a run was open and not paused. One that is not closed counts until that time."""
+
+    def killed_at(latest_entry: float, next_entry: float) -> float:
+        return max([latest_entry, *(sample["time"] for sample in samples() if sample["time"] < next_entry)])
+
     total, since, latest = 0.0, None, 0.0
     for entry in (entry for entry in record.entries if isinstance(entry.get("time"), (int, float))):
         if since is not None and entry["entry"] == OPENED and "config" in entry:  # The writer before was killed.
-            total, since = total + latest - since, None
+            total, since = total + killed_at(latest, entry["time"]) - since, None
         if entry["entry"] in (OPENED, RESUMED) and since is None:
             since = entry["time"]
         elif entry["entry"] == ENDED and since is not None:
             # An entry without a writer was added afterwards, by a later driver.
-            total, since = total + (entry["time"] if "writer" in entry else latest) - since, None
+            end = entry["time"] if "writer" in entry else killed_at(latest, entry["time"])
+            total, since = total + end - since, None
         latest = entry["time"]
     return max(total + (0 if since is None else max(last_sign_of_life, latest) - since), 0)

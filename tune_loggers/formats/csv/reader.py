@@ -28,7 +28,7 @@ from tune_loggers.core.columns import (
     table_with,
 )
 from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, refuse
-from tune_loggers.core.names import ITERATION, LATE_COLUMN, RAY_TEXT_KEYS, SINCE_RESTORE
+from tune_loggers.core.names import AXIS_KEYS, ITERATION, LATE_COLUMN, RAY_TEXT_KEYS, SINCE_RESTORE
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.formats.csv.dialect import TEXT, TEXT_OR_VALUE, Dialect, Logged, texts_of, unescape, unquote
 from tune_loggers.formats.csv.layout import Layout, Section, find_layout, whole_records_size
@@ -94,9 +94,11 @@ class CsvParser:
         """Restore each cell's type. ``separator`` is given if the cells may have decimal commas."""
         columns, dialect = dict(zip(table.column_names, table.columns, strict=True)), self._dialect
         numeric = {name: text for name, text in columns.items() if not (name in RAY_TEXT_KEYS or name in dialect.kinds)}
-        if separator and (mark := decimal_mark(numeric, separator, self._warn)):
-            is_ours = bool(dialect.escapes)
-            columns |= {name: _as_plain_numbers(text, mark, is_ours) for name, text in numeric.items()}
+        mark = decimal_mark(numeric, separator, self._warn) if separator else None
+        for name, text in numeric.items() if separator else ():
+            is_count = name.lower() in AXIS_KEYS and name.lower() != "epoch"  # So "1,000" is no decimal and no list.
+            if mark or is_count:
+                columns[name] = _as_plain_numbers(text, mark or ".", is_count or bool(dialect.escapes))
         for name in filter(lambda name: name.lower() in (ITERATION, SINCE_RESTORE), numeric):  # re-saved as "1.0"
             columns[name] = pc.replace_substring_regex(columns[name], r"^([0-9]+)\.0+$", r"\1")
         numbers = self._first_number + row_numbers(table.num_rows, lost)
@@ -344,8 +346,8 @@ def decimal_mark(columns: dict[str, Any], separator: bytes, warn: Warn) -> str |
 
 
 def _as_plain_numbers(cells: Any, mark: str, is_numeric: bool) -> Any:
-    """Unless a column is known to be numeric, it stays as it is if each cell may be a list, such as "64,128"."""
-    if is_numeric or not pc.all(_matches(cells, "[0-9]+(?:,[1-9][0-9]*)+")).as_py():
+    """Unless a column is known to be numeric, its commas stay if each cell may be a list of sizes, such as "64,128"."""
+    if is_numeric or mark == "," or not pc.all(_matches(cells, "[0-9]+|[1-9][0-9]+(?:,[1-9][0-9]*)+")).as_py():
         bare = pc.replace_substring_regex(cells, f"[{_THOUSANDS[mark]}]", "")
         cells = pc.if_else(_matches(cells, _grouped(mark)), bare, cells)
     return pc.if_else(_matches(cells, _DECIMAL % mark), pc.replace_substring(cells, mark, "."), cells)

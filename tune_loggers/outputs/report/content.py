@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from tune_loggers.analysis.importance import is_log_scaled, parameter_columns
-from tune_loggers.analysis.leaderboard import MEAN_RANK, Candidate
+from tune_loggers.analysis.leaderboard import MEAN_RANK, Candidate, by_task
 from tune_loggers.analysis.lineage import Stage, read_family, schedule
 from tune_loggers.analysis.names import label, names_of, prominence
 from tune_loggers.analysis.ranking import Ranking
@@ -22,7 +22,7 @@ from tune_loggers.analysis.scores import TrialScore
 from tune_loggers.analysis.seeds import SWEEP, identity, varying_keys
 from tune_loggers.analysis.text import duration, escape_controls, file_size
 from tune_loggers.analysis.where import FACTS, with_elements
-from tune_loggers.core.columns import CONFIG_PREFIX
+from tune_loggers.core.columns import CONFIG_PREFIX, as_float
 from tune_loggers.outputs.describe import whole_error
 from tune_loggers.outputs.destination import write_csv
 from tune_loggers.outputs.export import with_metric_named
@@ -55,8 +55,8 @@ class Content:
         tied = [row for row in verdict.contenders if row is not self.lost_no_seed]
         self.contenders = tied if ranking.grouping and len(tied) > 1 else []
         #: The config columns, those that matter most first.
-        self._keys = [CONFIG_PREFIX + name for name in ranking.importance.table["parameter"].to_pylist()]
-        self._keys = self._keys if any(ranking.importance.table["evident"].to_pylist()) else ranking.telling_keys
+        evident = [CONFIG_PREFIX + row["parameter"] for row in ranking.importance.table.to_pylist() if row["evident"]]
+        self._keys, self._evident = list(dict.fromkeys([*evident, *ranking.telling_keys])), len(evident)
         self._tracebacks, self._traceback_numbers = _tracebacks(ranking.trials)
         self.pareto_front = [row for row in ranking.board.rows if row.flags.get("pareto")]
 
@@ -95,10 +95,20 @@ class Content:
             "smoothingWeights": SMOOTHING_WEIGHTS,
             "axes": self.axes[:MAX_AXES],
             "score": _axis(f"{criterion.column} {criterion.metric}", [score.value for score in ranking.scores]),
+            "rankInTask": self._ranks_in_tasks() if len(self.curves.tasks) > 1 else None,
             "lowerIsBetter": criterion.sign > 0,
             "pareto": self._pareto_axes() if self.pareto_front else None,
             "lineage": self.lineage and self.lineage.data(),
         }
+
+    def _ranks_in_tasks(self) -> dict[str, Any]:
+        """Values of different tasks cannot share an axis, so each trial gets its place in its task, with 1 the best."""
+        ranking, places = self.ranking, dict[TrialScore, int]()
+        for runs in by_task([score for score in ranking.scores if score.is_ranked], ranking.grouping).values():
+            costs = np.array([ranking.criterion.sign * as_float(run.value) for run in runs])
+            places.update(zip(runs, (np.sort(costs).searchsorted(costs) + 1).tolist(), strict=True))
+        name = f"place within its {ranking.grouping.task_noun} (1 is best)"
+        return {"name": name, "values": list(map(places.get, ranking.scores)), "isLog": False}
 
     def _downloads(self) -> dict[str, str]:
         """By file name, the CSV that ``summary`` writes."""
@@ -134,6 +144,7 @@ class Content:
         for row in self.ranking.board.rows:
             rank += row.is_ranked
             marks = {"contender": row in contenders, "lost no seed": row is self.lost_no_seed}
+            marks |= {"diverged": row.flags["diverged"] is True}
             marks |= {"pareto": row.flags.get("pareto", False), "note": any(map(self._own_note, row.members))}
             stretches = [seed.stretch for seed in row.ranked if seed.stretch_share and seed.stretch]
             has_stretch = stretches and not self.ranking.grouping.has_tasks
@@ -239,7 +250,11 @@ class Content:
             for key in self._in_order(ranking.board.keys.all)
         ]
         # Of many parameters, those that matter most would otherwise be off the screen. A config's name has them.
-        first = _LEADING_PARAMETERS if len(configs) > _MAX_TRAILING_PARAMETERS and not ranking.grouping else 0
+        first = (
+            min(self._evident or 1, _LEADING_PARAMETERS)
+            if len(configs) > _MAX_TRAILING_PARAMETERS and not ranking.grouping
+            else 0
+        )
         return [*configs[:first], *own, *configs[first:], *self._usage_columns()]
 
     def _usage_columns(self) -> Iterator[dict[str, Any]]:

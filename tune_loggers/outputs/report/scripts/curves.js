@@ -1,13 +1,13 @@
 // The chart of curves: its controls, zoom, tooltip and legend.
 // All matching lines are on one canvas and those that stand out on another, so that a tick repaints only a few.
 
-import { data } from "./data.js";
+import { allTrials, data } from "./data.js";
 import { byId, cssColour, html, oncePerFrame, whenWidthChanges } from "./dom.js";
 import { backLines, frontLines, loadLines } from "./lines.js";
 import { curveAxes, paintLines, SYMBOLS } from "./paint.js";
 import { extentOf, isWide, outlierTest, padded, unionOf, valueRanges, valuesBetween } from "./ranges.js";
 import { numberScale, withinFloats } from "./scales.js";
-import { filters, listen } from "./selection.js";
+import { filters, isMatching, listen } from "./selection.js";
 import { counted, figure, hoverText, shortenedApart, stepText } from "./values.js";
 
 const HOVER_PIXELS = 40;
@@ -263,6 +263,13 @@ export function showCurves() {
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
   whenWidthChanges(plot, drawAll);
   listen(["filter"], () => {
+    // If the filter leaves no trial of the task that is shown, show one that it does leave.
+    const tasks = allTrials.filter(isMatching).map((trial) => data.trials[trial].task);
+    const other = tasks.find((task) => task !== null);
+    if (byId("task") && other !== undefined && !tasks.includes(byId("task").selectedIndex)) {
+      [byId("task").selectedIndex, zoom] = [other, {}];
+      load();
+    }
     isBackStale = true;
     drawSoon();
   });

@@ -52,8 +52,14 @@ function paintNumber(context, view, line, number) {
   const { xs, ys } = view.pixelsOf(line);
   const last = ys.findLastIndex((y, at) => y >= 0 && y <= view.height && xs[at] >= 0 && xs[at] <= view.width);
   context.font = "bold 12px system-ui, sans-serif";
-  // Each is a little further left, since the best lines often end close together.
-  if (last >= 0) context.fillText(number, xs[last] - 12 * ((number - 1) % 8), Math.max(ys[last] - 9, 6));
+  if (last < 0) return;
+  // Each is further left than the one before, since the best lines often end close together.
+  const at = xs.findLastIndex((x, at) => at <= last && x <= xs[last] - 22 * ((number - 1) % 8));
+  const [x, y] = [xs, ys].map((places) => places[at < 0 ? last : at]);
+  Object.assign(context, { strokeStyle: cssColour("page"), fillStyle: cssColour("text"), lineWidth: 5 });
+  context.setLineDash([]);
+  context.strokeText(number, x, y);
+  context.fillText(number, x, y);
 }
 
 function paintBand(context, view, { steps, values, margins, counts, fullCount }) {
@@ -115,7 +121,7 @@ export function paintLines(canvas, view, lines, isFront) {
   }
   context.globalAlpha = 1;
   // Lines of one device pixel are painted many times faster than wider ones.
-  for (const { line, colour, number, width = 1 / devicePixelRatio } of lines.toReversed()) {
+  for (const { line, colour, width = 1 / devicePixelRatio } of lines.toReversed()) {
     if (width > 2) {
       Object.assign(context, { strokeStyle: page, fillStyle: page, lineWidth: width + 2 });
       paintLine(context, view, line, 0); // A rim, which sets a ticked line off from the others.
@@ -124,9 +130,9 @@ export function paintLines(canvas, view, lines, isFront) {
     paintLine(context, view, line, 3 + 2 * Math.floor(width));
     context.fillStyle = colour ?? text;
     paintSymbols(context, view, line, used, isFront);
-    if (number) paintNumber(context, view, line, number);
     if (hasFewerSeeds(line)) used.add("⋯");
   }
+  for (const { line, number } of lines.toReversed()) if (number) paintNumber(context, view, line, number);
   return used;
 }
 

@@ -8,26 +8,28 @@ import { filters, isMatching, listen, setFilter, tickedTrials } from "./selectio
 import { matchCount } from "./table.js";
 import { compareValues, figure, shortenedApart, textOf } from "./values.js";
 
+// What the charts call a trial's result. A function, since only data.js may run as it loads.
+const result = () =>
+  data.rankInTask ? { ...data.rankInTask, lowerIsBetter: true } : { ...data.score, lowerIsBetter: data.lowerIsBetter };
+
 // Scores that are so bad that they would flatten the others share one place, at the bad end of the axis.
 function scoreAxis() {
-  const { values, isLog } = data.score;
+  const { values, isLog, lowerIsBetter } = result();
   const sizes = values.filter(isOnNumberLine).map((value) => Math.abs(withinFloats(value)));
   const limit = Number((usualSize(sizes) * (isLog ? 1e4 : 100)).toPrecision(1));
-  const isOutlier = (value) => isOnNumberLine(value) && (data.lowerIsBetter ? value > limit : value < -limit);
-  const beyond = () => (data.lowerIsBetter ? `>${figure(limit)}` : `<${figure(-limit)}`);
+  const isOutlier = (value) => isOnNumberLine(value) && (lowerIsBetter ? value > limit : value < -limit);
+  const beyond = () => (lowerIsBetter ? `>${figure(limit)}` : `<${figure(-limit)}`);
   const placed = values.map((value) => (isOutlier(value) ? beyond() : value));
-  return { ...data.score, values: placed, hasWordsAbove: data.lowerIsBetter };
+  return { ...result(), values: placed, hasWordsAbove: lowerIsBetter };
 }
 
 // By trial, its colour. The worst come first, which is the order to draw them in.
 function coloursByScore() {
-  const { values } = data.score;
+  const { values, lowerIsBetter } = result();
   const shown = allTrials.filter((trial) => data.trials[trial].status !== "replaced");
   const wasLost = (trial) => isLost(data.trials[trial]);
   const isRanked = (trial) => isOnNumberLine(values[trial]) && !wasLost(trial);
-  const ranked = shown
-    .filter(isRanked)
-    .sort((a, b) => compareValues(values[a], values[b]) * (data.lowerIsBetter ? -1 : 1));
+  const ranked = shown.filter(isRanked).sort((a, b) => compareValues(values[a], values[b]) * (lowerIsBetter ? -1 : 1));
   const firstPlace = new Map(ranked.map((trial, place) => [values[trial], place]).reverse()); // Ties share a colour.
   function shade(trial) {
     const share = ranked.length > 1 ? (2 * firstPlace.get(values[trial])) / (ranked.length - 1) : 2;
@@ -47,8 +49,8 @@ function coloursByScore() {
 function trialMarks(tag, colours, shape) {
   function mark(trial, color, isTicked) {
     const own = data.trials[trial];
-    const result = `${own.name} (${statusText(own)}), ${data.score.name}: ${textOf(data.score.values[trial])}`;
-    const title = svg("title", {}, `${result}\n${own.label}`);
+    const facts = `${own.name} (${statusText(own)}), ${data.score.name}: ${textOf(data.score.values[trial])}`;
+    const title = svg("title", {}, `${facts}\n${own.label}`);
     return svg(tag, { class: isLost(own) ? "trial lost" : "trial", color, ...shape(trial, isTicked) }, title);
   }
   const marks = new Map([...colours].map(([trial, colour]) => [trial, mark(trial, colour, false)]));

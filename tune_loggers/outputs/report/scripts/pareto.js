@@ -1,6 +1,7 @@
 // The Pareto front: what the rows are ranked by, against each further metric.
 
 import { allRows, data } from "./data.js";
+import { isLost, statusText } from "./details.js";
 import { byId, svg } from "./dom.js";
 import { keepUpToDate } from "./parameters.js";
 import { axisTitle, isOnNumberLine, smallChart } from "./scales.js";
@@ -17,8 +18,13 @@ function paretoChart(xAxis, yAxis) {
     for (const row of rows.toSorted((a, b) => isInFront(a) - isInFront(b))) {
       const { name, trials } = data.rows[row];
       const values = [yAxis, xAxis].map((axis) => `${axis.name}: ${textOf(axis.values[row])}`);
-      const title = [name, data.grouped ? "" : data.trials[trials[0]].label, ...values].filter(Boolean).join("\n");
+      const lost = trials.map((trial) => data.trials[trial]).filter(isLost);
+      const fate = lost.length ? ` (${data.grouped ? `${lost.length} failed or diverged` : statusText(lost[0])})` : "";
+      const title = [name + fate, data.grouped ? "" : data.trials[trials[0]].label, ...values]
+        .filter(Boolean)
+        .join("\n");
       const look = isInFront(row) ? { class: "front", r: 4 } : { class: "beaten", r: 2.2 };
+      if (fate) look.class += " lost";
       const place = { cx: across(xAxis.values[row]), cy: up(yAxis.values[row]) };
       points.set(row, svg("circle", { ...place, ...look }, svg("title", {}, title)));
     }

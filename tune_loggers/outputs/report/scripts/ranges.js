@@ -1,5 +1,6 @@
 // The range of the chart of curves. It is fitted to the leaders, so that one bad trial cannot flatten them.
 
+import { data } from "./data.js";
 import { numberScale, quantile, usualSize, withinFloats } from "./scales.js";
 
 const LEADERS = 10;
@@ -63,9 +64,9 @@ export function valueRanges(lines, steps, isLog, isOutlier) {
     usual.set(line, extentOf(values.filter((value) => !isOutlier(value, line))));
   }
   const drawn = lines.rows.filter((line) => usual.get(line) && !line.isDashed);
-  const leaders = unionOf(
-    drawn.slice(0, Math.min(LEADERS, Math.max(drawn.length / 2, 2))).map((one) => usual.get(one)),
-  );
+  const best = drawn.slice(0, Math.min(LEADERS, Math.max(drawn.length / 2, 2)));
+  const bestOfSweeps = data.sweeps.map((sweep) => drawn.find((line) => line.sweep === sweep));
+  const leaders = unionOf([...best, ...bestOfSweeps].map((line) => usual.get(line)));
   const scale = leaders && isWide(leaders) && numberScale(leaders, isLog);
   const isNear = (extent) => !scale || extent?.every((end) => Math.abs(scale.at(end) - 0.5) <= REACH + 0.5);
   const near = unionOf([...usual.values()].filter(isNear));

@@ -2,15 +2,15 @@
 
 import { allTrials, data, rowOf } from "./data.js";
 import { counted, exactText, figure } from "./values.js";
-import { choicesOf, meaningOf, NotUnderstood, parsedValue, searchKeys, withoutQuoted } from "./where.js";
+import { choicesOf, isKnownValue, meaningOf, NotUnderstood, parsedValue, searchKeys, withoutQuoted } from "./where.js";
 
 const MARKS = ["diverged", "stopped_early", "contender", "pareto"];
 const isState = (word) => [...data.statuses, ...MARKS].includes(word.toLowerCase());
 const isLogic = (word) => /^(or|not|\|\|?|!.*)$/i.test(word);
 
-function endsInWord(condition) {
+function endsInWord(condition, keys) {
   const word = condition.match(/[=<>]\s*\S.*(?<![,\s])\s+(\S+)$/s)?.[1];
-  return word && (isState(word) || isLogic(word));
+  return word && (isState(word) || isLogic(word)) && !isKnownValue(condition, keys);
 }
 
 // Each condition starts at a whole key that a sign follows. Text before the first is free words.
@@ -38,7 +38,7 @@ function parseQuery(query, keys) {
   const conditions = starts.map((start, place) => {
     let text = query.slice(start, starts[place + 1]).trim();
     if (place + 1 < starts.length) text = text.replace(/(,|&&|\sand)$/, "").trimEnd();
-    while (endsInWord(text)) {
+    while (endsInWord(text, keys)) {
       words.push(text.split(/\s+/).at(-1));
       text = text.replace(/\s+\S+$/, "");
     }

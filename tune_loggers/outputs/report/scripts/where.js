@@ -112,7 +112,11 @@ function checkedCondition(text, keys) {
   if (sign in ORDERS && (OWN_KEYS.includes(name) || !isNumber(parsedValue(value)))) {
     throw refuse(`In '${text}', ${sign} needs a numeric key on its left and a number on its right.`);
   }
-  if (!key) throw refuse(`No trial has the config key or metric '${name}'.`);
+  if (!key) {
+    const near = [...keys.keys()].filter((one) => one.includes(name) && !one.startsWith("config/")).sort();
+    const hint = near.length ? ` Did you mean '${near.slice(0, 3).join("' or '")}'?` : "";
+    throw refuse(`No trial has the config key or metric '${name}'.${hint}`);
+  }
   if (key.isLeftOut) throw refuse(`This file has no room for the last values of '${name}'; --where can search them.`);
   if (allTrials.some((trial) => key.values(trial)[0] === "***")) {
     throw refuse(`'${name}' is masked as a credential, so it can be compared only with --no-mask-secrets.`);
@@ -124,6 +128,13 @@ function checkedCondition(text, keys) {
     }
   }
   return { name, key, sign, value, choices };
+}
+
+// Whether some trial has the condition's last value, as with "run failed", whose last word is then no state.
+export function isKnownValue(text, keys) {
+  const [, name, value] = text.match(/^(.*?)\s*[=!]?=\s*(.*)$/s) ?? [];
+  const [key, matches] = [keys.get(name), matcherOf(choicesOf(value ?? "").at(-1))];
+  return key?.values && allTrials.some((trial) => key.values(trial).some(matches));
 }
 
 // The trials that meet a condition, and what --where would warn of.
