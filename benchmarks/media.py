@@ -1,7 +1,6 @@
-"""A result with a video, with arrays="files" beside the default, which spells it out."""
+"""A result with a video, with arrays="files" beside arrays="inline", which spells it out."""
 
 import json
-import logging
 from functools import partial
 
 import numpy as np
@@ -34,9 +33,7 @@ def videos(frames):
 
 
 def run():
-    frames, log = scaled(100), logging.getLogger("tune_loggers")
-    level = log.level
-    log.setLevel(logging.ERROR)  # Each inline run would advise the other side.
+    frames = scaled(100)
     for kind, video in videos(frames).items():
         sides = {arrays: partial(one_result, video, arrays) for arrays in ("files", "inline")}
         medians = compare(sides, check_same, rounds=3)
@@ -44,4 +41,3 @@ def run():
         work = f"{frames} frames of {kind} in files"
         report(work, "inline", inline_seconds, seconds)
         report(f"{work}, on disk", "inline", inline_size, size, lambda count: f"{count / 1e6:.2f} MB")
-    log.setLevel(level)

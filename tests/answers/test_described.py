@@ -368,11 +368,11 @@ def test_other_code_is_recorded_listed_and_compared(repository, tmp_path):
     first, old = repository.git("rev-parse", "HEAD"), repository.train(tmp_path / "all" / "old", options="unique=False")
     second, new = repository.commit({"model.py": b"width = 2\n"}), repository.train(tmp_path / "all" / "new")
     frame = list_sweeps(tmp_path / "all")
-    assert frame.drop(columns=["started", "updated"]).to_numpy().tolist() == [
+    assert frame.drop(columns=["started", "updated", "bytes", "note"]).to_numpy().tolist() == [
         ["new", 2, 0, 0, "loss", "min", 1, second],
         ["old", 1, 0, 0, "loss", "min", 1, first],
     ]
-    assert command("ls", tmp_path / "all").stdout.splitlines()[1].split()[-1] == second[:7]
+    assert command("ls", tmp_path / "all").stdout.splitlines()[1].split()[-3] == second[:7]
     differences = compare_trials(old, new).set_index("key")
     assert list(differences.index) == [
         "config/lr",

@@ -146,4 +146,6 @@ def test_the_command_fits_100_columns_and_names_both_metrics(flags, tmp_path):
     assert max(map(len, shown.stdout.splitlines())) <= 100
     assert "Ranked by the lowest loss." in shown.stderr
     assert "accuracy" in shown.stdout
-    assert "a_long_hyperparameter_6=" in shown.stderr + shown.stdout
+    assert "a_long_hyperparameter_6=" in "".join(
+        line.split()[-1 if not flags else 0] for line in shown.stdout.splitlines()
+    )

@@ -128,6 +128,7 @@ def test_a_space_that_only_optuna_was_given_is_suggested_and_confirmed(tmp_path)
 
 @pytest.mark.full
 def test_rllibs_config_is_suggested_and_shown_in_short_and_confirmed(tmp_path):
+    import tensorflow  # noqa: F401  If RLlib imports it first, the tests that follow run in graph mode.
     from ray.rllib.algorithms.ppo import PPOConfig
 
     def train(config):  # It builds the config as PPO does, which is quicker than training.

@@ -26,9 +26,9 @@ def cluster():
     small = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
     with frameworks.hidden():
         cluster = Cluster(
-            initialize_head=True, head_node_args={**small, "include_dashboard": False, "resources": {"near": 1}}
+            initialize_head=True, head_node_args={**small, "include_dashboard": False, "resources": {"first": 1}}
         )
-        cluster.add_node(**small, resources={"far": 1})
+        cluster.add_node(**small, resources={"second": 1})
         ray.init(address=cluster.address)
         yield
         ray.shutdown()
@@ -40,8 +40,11 @@ def samplers():
 
 
 def test_trials_on_every_node_are_sampled_between_results_with_their_children(tmp_path):
+    # On one machine, the driver may join either node.
+    (own,) = (node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
+
     class Watch(tune.Callback):
-        """Lets the near trial end once the far one has, and that node's sampler has gone."""
+        """Lets the trial on the driver's node end once the other has, and that node's sampler has gone."""
 
         def on_step_end(self, iteration, trials, **info):
             for trial in trials:
@@ -54,7 +57,7 @@ def test_trials_on_every_node_are_sampled_between_results_with_their_children(tm
                 is_alone = (
                     all(other.status == "TERMINATED" for other in trials if other is not trial) and not samplers()
                 )
-                if has_child and (trial.config["node"] == "far" or is_alone):
+                if has_child and (trial.config["node"] not in own["Resources"] or is_alone):
                     (tmp_path / trial.config["node"]).touch()
 
     def train(config):
@@ -70,7 +73,7 @@ def test_trials_on_every_node_are_sampled_between_results_with_their_children(tm
     callbacks = [*logger_callbacks(system_every=0.3), Watch()]
     tune.run(
         placed,
-        config={"node": tune.grid_search(["far", "near"])},
+        config={"node": tune.grid_search(["second", "first"])},
         storage_path=str(tmp_path),
         name="exp",
         callbacks=callbacks,
@@ -92,7 +95,7 @@ def test_status_before_the_first_trial_starts_and_the_output_of_a_failed_one(tmp
 
     options = {"storage_path": str(tmp_path), "name": "exp", "verbose": 0, "raise_on_failed_trial": False}
     tune.run(
-        tune.with_resources(train, {"near": 1}),
+        tune.with_resources(train, {"first": 1}),
         config={"api_key": "Zx9Qw8Er7Ty6Ui5Op4As"},
         callbacks=logger_callbacks(),
         log_to_file=True,

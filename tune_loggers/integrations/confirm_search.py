@@ -101,7 +101,7 @@ class ConfirmSearch(Searcher):
         self._rounds.results[self._trials[trial_id]] = None if error else curve
 
     def save(self, checkpoint_path: str) -> None:
-        """Tune stores this directory with the sweep, so the verdict can learn here how the reruns were chosen."""
+        # Tune stores this directory with the sweep, so the verdict can learn here how the reruns were chosen.
         Path(checkpoint_path).write_bytes(pickle.dumps(vars(self)))
         finalists = [
             {
