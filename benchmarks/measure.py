@@ -64,7 +64,7 @@ def duration(seconds):
 
 
 def report(work, peer, theirs, ours, unit=duration):
-    print(f"{work}: {unit(ours)}; {peer}: {unit(theirs)}; {theirs / ours:.1f}x", flush=True)
+    print(f"{work}: {unit(ours)}; {peer}: {unit(theirs)}; {theirs / ours:.2f}x", flush=True)
 
 
 def require_same(first, second, what):

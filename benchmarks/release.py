@@ -1,6 +1,7 @@
 """This code beside the last release. Each runs in a process of its own, and their quickest turns are compared."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -67,7 +68,9 @@ def sources(scratch):
     root = Path(__file__).parents[1]
     subprocess.run(["git", "-C", root, "archive", "-o", scratch / "release.tar", RELEASE, "tune_loggers"], check=True)
     subprocess.run(["tar", "-xf", "release.tar"], cwd=scratch, check=True)
-    return {"ours": Path(tune_loggers.__file__).parents[1], "release": scratch}
+    # Ours is copied too, since in a git repository it alone would record its origin.
+    shutil.copytree(Path(tune_loggers.__file__).parent, scratch / "ours" / "tune_loggers")
+    return {"ours": scratch / "ours", "release": scratch}
 
 
 def ask(worker, name, directory):

@@ -279,10 +279,12 @@ def _walk(mapping: dict[Any, Any], outline: list[Any], numbers: list[Any], other
             _walk(value, outline, numbers, others, room)
         elif type(value) in _NARROW_FLOATS:
             numbers.append(float(value))
+        elif type(value) in _TENSOR_TYPES and type(number := _item(value)) in _NUMBER_TYPES:
+            numbers.append(number)
         elif type(value) is bool or value is None or (type(value) is str and value.isascii()) or room is None:
             outline.append(_OTHER)
             others.append(value)
-        elif type(plain := (_item if type(value) in _TENSOR_TYPES else _plain)(value)) in _NUMBER_TYPES:
+        elif type(plain := _plain(value)) in _NUMBER_TYPES:
             numbers.append(plain)
         elif type(plain) is dict:
             outline.append(_DICT)
@@ -294,9 +296,11 @@ def _walk(mapping: dict[Any, Any], outline: list[Any], numbers: list[Any], other
 
 
 def _item(tensor: Any) -> Any:
-    if tensor.is_cpu and tensor.numel() == 1 and type(number := tensor.item()) is not complex:
-        return number
-    return _plain(tensor)
+    """The number in a tensor of torch's on the CPU, or None."""
+    try:
+        return tensor.item() if tensor.is_cpu else None
+    except RuntimeError:  # It has several elements, or none.
+        return None
 
 
 def _plain(value: Any) -> Any:

@@ -139,12 +139,14 @@ class _Callback(stock.LoggerCallback):
             self._runs[trial].paused()
         for trial in self._pending.failed_unannounced(trials):
             self.on_trial_error(iteration, trials, trial)
-        if (self._monitor or self._watched) and (every := self._checked_options.system_every):
-            self._monitor = self._monitor or Monitor(every)
-            with ignoring(Exception):  # A sample is never worth a trial.
-                for trial, sample in self._monitor.new_samples(self._watched).items():
-                    if trial in self._watched:
-                        self._runs[trial].sampled(sample)
+        if self._monitor and self._monitor.has_work():
+            self._record_samples(self._monitor)
+
+    def _record_samples(self, monitor: Monitor) -> None:
+        with ignoring(Exception):  # A sample is never worth a trial.
+            for trial, sample in monitor.new_samples(self._watched).items():
+                if trial in self._watched:
+                    self._runs[trial].sampled(sample)
 
     def log_trial_end(self, trial: Any, failed: bool = False) -> None:
         self._end(trial, FAILED if failed else FINISHED)
@@ -210,6 +212,8 @@ class _Callback(stock.LoggerCallback):
         self._runs[trial] = run
         if run.watcher is None or not run.watcher._has_stock("on_step_end"):  # An override may never pass the call on.
             run.watcher = self
+            if every := self._checked_options.system_every:
+                self._monitor = self._monitor or Monitor(every)
         if run.waits_for_storage:
             self._waiting_for_storage.add(run)
         return run

@@ -34,14 +34,17 @@ class Monitor:
         self._sampler = Sampler()
         self._actors: dict[str, Any] = {}  # by node id
 
+    def has_work(self) -> bool:
+        """Whether a round is due, or has ended."""
+        return self._round.done() if self._round else monotonic() >= self._due
+
     def new_samples(self, running: Iterable[Any]) -> dict[Any, Sample]:
-        """Call this at each of Tune's steps. It begins a round when one is due, and returns the last one's by trial."""
-        if self._round and self._round.done():
-            finished, self._round = self._round, None
-            return {} if finished.exception() else finished.result()
-        if self._round is None and monotonic() >= self._due:
-            self._due = monotonic() + self._every
-            self._round = self._thread.submit(self._sample, {trial: ray_private.actor_id(trial) for trial in running})
+        """Call this when it `has_work`. It returns the samples of the round that has ended, or else begins a round."""
+        if finished := self._round:
+            self._round = None
+            return finished.result()
+        self._due = monotonic() + self._every
+        self._round = self._thread.submit(self._sample, {trial: ray_private.actor_id(trial) for trial in running})
         return {}
 
     def _sample(self, actor_ids: dict[Any, str | None]) -> dict[Any, Sample]:
