@@ -184,7 +184,8 @@ class SimulatedBucket(fs.FSSpecHandler):
 
     def get_file_info_selector(self, selector):
         depth = None if selector.recursive else selector.base_dir.count("/") + 2
-        below = [path for path in list(self.objects) if path.startswith(f"{selector.base_dir}/")]
+        prefix = f"{selector.base_dir}/"
+        below = [path for path in list(self.objects) if path.startswith(prefix)]
         paths = dict.fromkeys("/".join(path.split("/")[:depth]) for path in below)
         self._request(1 + len(paths) // 1000)
         return list(map(self._info, paths))

@@ -124,6 +124,16 @@ def test_a_creator_samples_as_it_logs_without_a_thread_or_a_column(tmp_path):
     assert row["memory_bytes"] < row["memory_limit_bytes"] <= psutil.virtual_memory().total
 
 
+def test_the_runs_of_one_process_share_a_sample(tmp_path):
+    loggers = [UnifiedLogger({}, tmp_path / str(n), system_every=1) for n in range(3)]
+    time.sleep(1)
+    for logger in loggers:
+        with logger:
+            logger.on_result({"loss": 1.0})
+    times = Sweep(tmp_path).system()["time"]
+    assert (len(times), times.nunique()) == (3, 1)
+
+
 def test_a_sample_that_fails_costs_nothing_even_under_strict(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "pids", lambda: 1 / 0)
     log(tmp_path, [{"loss": 1.0}] * 3, strict=True, system_every=1e-6)

@@ -12,7 +12,7 @@ import threading
 import time
 import zlib
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from tune_loggers.core import DIRECTORY_AT_IMPORT, processes
@@ -43,7 +43,7 @@ def this_launch(mask_secrets: bool = True) -> dict[str, Any]:
     if _is_ray_worker():
         return launch
     launch["command"] = list(map(valid_text, Secrets(mask_secrets).masked_command(sys.orig_argv)))
-    launch["modules"] = _users_modules()
+    launch["modules"] = _users_modules(len(sys.modules))
     # A launcher, such as a notebook's kernel, is not the user's code.
     if script := launch["modules"].get("__main__"):
         launch["code"] = os.path.dirname(script)
@@ -55,7 +55,8 @@ def this_launch(mask_secrets: bool = True) -> dict[str, Any]:
     return launch
 
 
-def _users_modules() -> dict[str, str]:
+@lru_cache(maxsize=1)  # With torch loaded it takes 10 ms, so it is done again only if there are more modules.
+def _users_modules(module_count: int) -> dict[str, str]:
     """By name, the files of the loaded modules that are not installed with Python."""
     installed = tuple(prefix + os.sep for prefix in (sys.prefix, sys.base_prefix))
     files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}

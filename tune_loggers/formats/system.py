@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from time import monotonic
 
 from tune_loggers.core import processes
@@ -18,13 +19,33 @@ FIELDS = ("time", "memory_bytes", "memory_limit_bytes", "cpu_percent", "gpu_memo
 _SLOW_SAMPLE_SECONDS = 0.05  # 0.5% of the default period
 
 
+class _OwnProcess:
+    """All runs in a process share its samples, so a thousand of them cost no more than one."""
+
+    def __init__(self) -> None:
+        self._sampler = Sampler()
+        self._latest: Sample = {}
+        self._taken_at, self._slowness = -math.inf, 1.0
+
+    def sample(self, every: float) -> tuple[Sample, float]:
+        """The latest, and when the next is due. Training waits for a sample, so after a slow one that is later."""
+        if (now := monotonic()) >= self._taken_at + every * self._slowness:
+            self._latest = self._sampler.sample([processes.pid])[processes.pid]
+            self._taken_at, self._slowness = now, max(1, (monotonic() - now) / _SLOW_SAMPLE_SECONDS)
+        return self._latest, self._taken_at + every * self._slowness
+
+
+@cache
+def _own_process(pid: int) -> _OwnProcess:
+    return _OwnProcess()
+
+
 class SystemFile:
     """Nothing here raises, even under ``strict=True``. Whoever calls a method holds the directory's lock."""
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._file: JsonLines | None = None
-        self._sampler = Sampler()
         self._every = math.inf
         #: When to call `sample_this_process`, by ``time.monotonic``.
         self.due = math.inf
@@ -34,11 +55,10 @@ class SystemFile:
         self.due = monotonic() + self._every
 
     def sample_this_process(self) -> None:
-        """The training waits for this, so where a sample is slow, the next one comes later."""
-        started = monotonic()
+        self.due = monotonic() + self._every
         with ignoring(Exception):
-            self.add(self._sampler.sample([processes.pid])[processes.pid])
-        self.due = started + self._every * max(1, (monotonic() - started) / _SLOW_SAMPLE_SECONDS)
+            sample, self.due = _own_process(processes.pid).sample(self._every)
+            self.add(sample)
 
     def add(self, sample: Sample) -> None:
         with ignoring(OSError):

@@ -38,7 +38,10 @@ class Numbers:
         if self.size <= _CHUNK and len(self._arrays) > 1:  # Many small chunks would be slow.
             self._arrays = [np.concatenate([array.ravel() for array in self._arrays])]
         self.count, self.low, self.high = 0, math.inf, -math.inf
+        self._sums = np.zeros(2)
         for chunk in self.finite_chunks():
+            with np.errstate(all="ignore"):
+                self._sums += (wide := chunk.astype(float, copy=False)).sum(), np.einsum("i,i", wide, wide)
             self.count += chunk.size
             self.low, self.high = min(self.low, float(chunk.min())), max(self.high, float(chunk.max()))
 
@@ -46,8 +49,10 @@ class Numbers:
         for array in self._arrays:
             flat = array.reshape(-1)
             for start in range(0, flat.size, _CHUNK):
-                chunk = np.asarray(flat[start : start + _CHUNK], float)
-                if (finite := chunk[np.isfinite(chunk)]).size:
+                # float32 is sorted twice as fast, and is compared with the edges exactly all the same.
+                chunk = np.asarray(flat[start : start + _CHUNK], flat.dtype if flat.dtype == np.float32 else float)
+                is_finite = np.isfinite(chunk)
+                if (finite := chunk if is_finite.all() else chunk[is_finite]).size:
                     yield finite
 
     def even_edges(self) -> Array:
@@ -65,9 +70,7 @@ class Numbers:
 
     def sums(self) -> tuple[float, float]:
         """That of the finite values, and that of their squares."""
-        with np.errstate(all="ignore"):
-            total, squares = np.sum([(chunk.sum(), chunk.dot(chunk)) for chunk in self.finite_chunks()], axis=0)
-        return total, squares
+        return float(self._sums[0]), float(self._sums[1])
 
 
 class DeviceNumbers(Numbers):
@@ -91,7 +94,7 @@ class DeviceNumbers(Numbers):
             rows.append(module.stack(row))
         table = tensor_to_numpy(module.stack(rows)).astype(float) if rows else np.empty((0, 5))
         counts, lows, highs, sums, squares = table.T
-        self._sums = float(sums.sum()), float(squares.sum())
+        self._sums = np.array([sums.sum(), squares.sum()])
         self.count, self.low, self.high = int(counts.sum()), lows.min(initial=math.inf), highs.max(initial=-math.inf)
 
     def _chunks(self) -> Iterator[Any]:
@@ -121,9 +124,6 @@ class DeviceNumbers(Numbers):
         if not counts:
             return np.zeros(len(edges) - 1, np.int64)
         return np.asarray(tensor_to_numpy(library.module.stack(counts)).sum(axis=0, dtype=np.int64)[1:-1])
-
-    def sums(self) -> tuple[float, float]:
-        return self._sums
 
 
 def _arrays_in(value: Any) -> Iterator[Array]:
@@ -168,7 +168,11 @@ def edges_for(numbers: Numbers, bins: Any) -> Array:
     if np.ndim(bins) or not numbers.count:
         return np.asarray(given, float)
     is_estimated = isinstance(bins, str)  # A number of buckets needs only the range.
-    values = np.concatenate(list(numbers.finite_chunks())) if is_estimated else np.array([numbers.low, numbers.high])
+    values = (
+        np.concatenate(list(numbers.finite_chunks()), dtype=float)
+        if is_estimated
+        else np.array([numbers.low, numbers.high])
+    )
     with np.errstate(all="ignore"):
         if bins in ("auto", "fd"):  # For one outlier, these would fill the memory with narrow buckets.
             width = 2 * np.ptp(np.percentile(values, [25, 75])) / np.cbrt(values.size)
