@@ -268,7 +268,7 @@ def test_the_pareto_chart_follows_ticks_and_filters(page, show, tmp_path):
 
     assert page.texts("#pareto circle.ticked") == ["b\nnet=b\nlowest loss: 2\nsize (min): 10"]
     assert [text[0] for text in page.texts("#pareto circle.filtered")] == ["d", "c"]
-    assert page.texts("#pareto :is(.y-title, figcaption)") == ["↑ lowest loss", "size (min) →"]
+    assert page.texts("#pareto :is(.y-title, figcaption)") == ["↑ lowest loss (log)", "size (min) →"]
 
 
 def test_the_stretch_memory_time_and_notes(page, show, tmp_path):
