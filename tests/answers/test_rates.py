@@ -18,7 +18,7 @@ def judged(values, shares_seeds=True):
     seeds = [(seed,) for seed in range(values.shape[1])] if shares_seeds else ()
     order = np.argsort(values.mean(axis=1))
     leader, *rivals = (Sample(values[at].tolist(), seeds) for at in order)
-    return order[0], [leader, *(rival for rival in rivals if not compare(leader, rival).is_ahead)]
+    return order[0], [leader, *(rival for rival in rivals if not compare(leader, rival).is_ahead_at(0.05))]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_welchs_test_is_scipys():
     assert compare(Sample(one), Sample(other)).p_value == pytest.approx(
         stats.ttest_ind(one, other, equal_var=False).pvalue
     )
-    assert [compare(Sample([1] * 3), Sample([value] * 3)).is_ahead for value in (1, 2)] == [False, True]
+    assert [compare(Sample([1] * 3), Sample([value] * 3)).is_ahead_at(0.05) for value in (1, 2)] == [False, True]
 
 
 @pytest.mark.parametrize("seeds", [2, 3])

@@ -12,8 +12,8 @@ import psutil
 import pytest
 import ray
 from ray import tune
-from ray.cluster_utils import Cluster
-from support import files, frameworks
+from support import files
+from support.clusters import two_nodes
 from support.limits import set_limit
 from support.waiting import wait_for
 
@@ -26,16 +26,8 @@ NEAR, FAR = {"resources": {"near": 1}}, {"resources": {"far": 1}}
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
-    small = {"num_cpus": 2, "object_store_memory": 100 * 2**20}
-    with frameworks.hidden():  # The example and the manual's sample run with them.
-        cluster = Cluster(
-            initialize_head=True, head_node_args={**small, "include_dashboard": False, "resources": {"near": 4}}
-        )
-        cluster.add_node(**small, resources={"far": 4})
-        ray.init(address=cluster.address)
+    with two_nodes(2, {"near": 4}, {"far": 4}):
         yield
-        ray.shutdown()
-        cluster.shutdown()
 
 
 def writer_and_owner(logdir, **options):

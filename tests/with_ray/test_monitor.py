@@ -11,9 +11,8 @@ import pytest
 import ray
 from ray import tune
 from ray._private import state
-from ray.cluster_utils import Cluster
-from support import frameworks
 from support.answers import command
+from support.clusters import two_nodes
 from support.waiting import wait_for
 
 from tune_loggers import Sweep, logger_callbacks
@@ -23,16 +22,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
-    small = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
-    with frameworks.hidden():
-        cluster = Cluster(
-            initialize_head=True, head_node_args={**small, "include_dashboard": False, "resources": {"first": 1}}
-        )
-        cluster.add_node(**small, resources={"second": 1})
-        ray.init(address=cluster.address)
+    with two_nodes(1, {"first": 1}, {"second": 1}):
         yield
-        ray.shutdown()
-        cluster.shutdown()
 
 
 def samplers():

@@ -67,6 +67,11 @@ def has_outcome(score: TrialScore) -> bool:
     return is_lost(score) or (score.trial.is_sound and (score.value is not None or score.left_out == "short"))
 
 
+def ran_to_its_end(score: TrialScore) -> bool:
+    """Whether it shows how its config ends: with a value, or by failing or diverging."""
+    return not score.is_cut_short and (is_lost(score) or score.value is not None)
+
+
 def cut_short_note(scores: Sequence[TrialScore]) -> list[str]:
     count = sum(score.is_cut_short for score in scores)
     reason = "were stopped early or have not finished, since a fast start need not mean a good end"
@@ -81,7 +86,7 @@ def importance(scores: Sequence[TrialScore], criterion: Criterion, grouping: Gro
     notes = cut_short_note(used)
     if unused := sum(score.left_out != "repeat" for score in scores) - len(used):
         notes.append(f"Left out {counted(unused, 'trial')} that failed or had no value.")
-    used = [score for score in used if not score.is_cut_short and (is_lost(score) or score.value is not None)]
+    used = list(filter(ran_to_its_end, used))
     columns = parameter_columns(used, grouping)
     samples = samples_of(columns, len(used))
     features = features_of({name: [values[sample[0]] for sample in samples] for name, values in columns.items()})
@@ -275,9 +280,8 @@ def ranks_by_task(costs: Matrix, scores: Sequence[TrialScore], grouping: Groupin
     tasks: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for index, score in enumerate(scores):
         tasks[tuple(identity(score.trial.first_config.get(key)) for key in keys)].append(index)
-    if (
-        len(tasks) > len(scores) / 3 and not grouping.task_keys
-    ):  # Such as a directory's name, which each trial has to itself.
+    # A key with so many values is no task: it may be a directory's name, which each trial has to itself.
+    if len(tasks) > len(scores) / 3 and not grouping.task_keys:
         return ranks_of(costs)
     ranks = np.zeros(len(costs))
     for own in tasks.values():

@@ -10,9 +10,10 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple, cast
 
+from tune_loggers.analysis.comparable import mark_those_cut_short, prepare_seeds
 from tune_loggers.analysis.confirmation import Confirmation, separate_fresh_seeds
 from tune_loggers.analysis.importance import Importance, importance, most_telling
-from tune_loggers.analysis.leaderboard import Candidate, Leaderboard, mark_those_cut_short, prepare_seeds
+from tune_loggers.analysis.leaderboard import Candidate, Leaderboard
 from tune_loggers.analysis.names import label, short_names, totals
 from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite
 from tune_loggers.analysis.seeds import SWEEP, Combining, Grouping, Keys, as_keys, is_seed, job_of, varying_keys
@@ -233,9 +234,8 @@ class Ranking:
         if self.grouping:
             return row.name.replace(whole, self._short_label(row, keys)) if len(keys) > _FEW_KEYS else row.name
         text, name = self._short_label(row, keys) if len(keys) > _FEW_KEYS else whole, self.short_names[row.name]
-        is_useful = (
-            text and len(text) <= 2 * _MAX_LABEL and not row.members[0].has_exploits
-        )  # PBT gave it many configs.
+        # PBT gives a trial many configs, so no one of them names it.
+        is_useful = text and len(text) <= 2 * _MAX_LABEL and not row.members[0].has_exploits
         return f"{text} (trial {name})" if is_useful else f"Trial {name}"
 
     @cached_property

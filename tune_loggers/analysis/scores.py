@@ -198,9 +198,8 @@ class Criterion:
         """Set the score's values, and return the deciding row."""
         curve, best_row = score.curves[self.metric], None
         score.last, score.diverged = _exact(column, rows[-1]), has_diverged(curve.values, self.mode)
-        if np.isnan(
-            curve.values
-        ).all():  # NaN may only mean that there is no value yet, as before an episode has ended.
+        # NaN may only mean that there is no value yet, as before an episode has ended.
+        if np.isnan(curve.values).all():
             score.diverged = score.trial.status not in LIVE and not is_about_episodes(self.metric)
             score.last = score.last if score.diverged else None
         if self.mode and (best := self._best(curve)) is not None:

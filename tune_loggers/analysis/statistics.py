@@ -91,12 +91,8 @@ class Comparison(NamedTuple):
     p_value: float
     is_paired: bool = False
 
-    @property
-    def is_ahead(self) -> bool:
-        """Whether the first is clearly the lower."""
-        return self.is_ahead_at(LEVEL)
-
     def is_ahead_at(self, level: float) -> bool:
+        """Whether the first is clearly the lower."""
         return self.difference < 0 and self.p_value < level
 
 

@@ -22,6 +22,7 @@ from tune_loggers.analysis.importance import (
     is_log_scaled,
     is_lost,
     is_numeric,
+    ran_to_its_end,
     ranks_by_task,
     samples_of,
 )
@@ -73,7 +74,7 @@ def suggest(ranking: Ranking) -> Suggestion:
     configs = [score.trial.nested_config for score in tried]
     columns = {key: [comparable(value_at(own, key)) for own in configs] for key in searched}
     causes, caveats = find_causes(columns, tried), caveats + cut_short_note(tried)
-    whole = [at for at, s in enumerate(tried) if not s.is_cut_short and (is_lost(s) or s.value is not None)]
+    whole = [at for at, score in enumerate(tried) if ran_to_its_end(score)]
     tried, columns = [tried[at] for at in whole], {key: [own[at] for at in whole] for key, own in columns.items()}
     costs = [math.inf if is_lost(s) else ranking.criterion.sign * sample_of([s.value]).mean for s in tried]
     needed, count = max(_MIN_TRIALS, _TRIALS_PER_PARAMETER * len(searched)), len(samples_of(columns, len(tried)))

@@ -22,11 +22,15 @@ def described_space(config: Any) -> dict[str, Any]:
 
 def inexact_keys(value: Any, key: str = "") -> Iterator[str]:
     """The flat keys whose values the logs cannot give back as they were."""
-    if isinstance(value, dict) and list(value) != ["grid_search"] and all(type(name) is str for name in value):
+    if isinstance(value, dict) and not _is_grid(value) and all(type(name) is str for name in value):
         for name, item in value.items():
             yield from inexact_keys(item, f"{key}/{name}" if key else name)
     elif not _is_plain(value):
         yield key
+
+
+def _is_grid(value: Any) -> bool:
+    return isinstance(value, dict) and list(value) == ["grid_search"]
 
 
 def _is_plain(value: Any) -> bool:
@@ -38,7 +42,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _searched(value: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    if isinstance(value, dict) and list(value) == ["grid_search"]:
+    if _is_grid(value):
         yield key, _one_of("grid", value["grid_search"])
     elif isinstance(value, sample.Categorical):
         yield key, _one_of("choice", value.categories)
@@ -70,7 +74,7 @@ def _range(domain: Any) -> dict[str, Any]:
 
 def _options(value: Any) -> list[Any] | None:
     """Those of a grid or a choice."""
-    if isinstance(value, dict) and list(value) == ["grid_search"]:
+    if _is_grid(value):
         return list(value["grid_search"])
     return value.categories if isinstance(value, sample.Categorical) else None
 

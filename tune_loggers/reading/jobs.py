@@ -242,11 +242,8 @@ def _with_second_log(trial: Trial, second: Trial) -> Trial:
     owner, keys = next(((one, own) for one, own in zip((trial, second), configs, strict=True) if own), (trial, []))
     table = trial.table.drop_columns(keys if owner is trial else [])
     if names:
-        shared = [
-            name
-            for name in second.table.schema.names
-            if name not in _metrics(second.table) and name in table.schema.names
-        ]
+        known = set(table.schema.names)
+        shared = [name for name in second.table.schema.names if name in known and not _is_measured(name)]
         rows = second.table.select([*shared, *names]).filter(_has_values(second.table, names).any(axis=0))
         table = concatenate([table, rows])
         table = table.take(np.argsort(floats_under(table, OWN_STEP), kind="stable"))
