@@ -203,6 +203,13 @@ def test_nan_before_a_first_value_is_no_divergence(tmp_path):
     logger.close()
 
 
+@pytest.mark.parametrize(("metric", "diverged"), [("step_loss", True), ("rollout/ep_rew_mean", False)])
+def test_a_finished_curve_of_only_nan_has_diverged_unless_it_is_about_episodes(tmp_path, metric, diverged):
+    with tf2_logger_creator_factory("t", tmp_path)({}) as logger:
+        logger.on_result({metric: math.nan})
+    assert Sweep(tmp_path, metric, "min").trials()["diverged"].tolist() == [diverged]
+
+
 def test_a_loss_that_explodes_has_diverged_and_counts_read_one_way(tmp_path):
     grid(tmp_path, {1: [[2, 3.9e26]], 2: [[2, math.nan]], 3: [[2, 1, 30]]})
     trial(tmp_path / "failed", [2, math.nan], {"lr": 4}, error=ValueError("NaN"))

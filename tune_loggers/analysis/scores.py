@@ -351,7 +351,7 @@ def has_diverged(values: NDArray[np.float64], mode: Direction | None) -> bool:
 
 def is_about_episodes(metric: str) -> bool:
     """Whether it is an RL metric, which is NaN until the first episode has ended."""
-    return bool(re.search("episode|reward|return|ep_", metric))
+    return bool(re.search("episode|reward|return|(?<![a-z])ep_", metric))
 
 
 def sample_of(values: Sequence[Any], seeds: Sequence[tuple[Any, ...]] = ()) -> Sample:
