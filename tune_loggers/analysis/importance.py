@@ -19,9 +19,9 @@ from tune_loggers.analysis.evidence import Feature, Matrix, Splits, find_evident
 from tune_loggers.analysis.scores import Criterion, TrialScore
 from tune_loggers.analysis.seeds import SWEEP, Grouping, identity, is_seed
 from tune_loggers.analysis.statistics import ranks_of
-from tune_loggers.analysis.text import counted, figure, in_words, listed
 from tune_loggers.analysis.where import with_elements
 from tune_loggers.core.columns import CONFIG_PREFIX, column_of, floats_of
+from tune_loggers.core.text import counted, figure, in_words, listed
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.record import FAILED
 

@@ -23,8 +23,8 @@ from tune_loggers.analysis.statistics import (
     compare_across_tasks,
     running_means,
 )
-from tune_loggers.analysis.text import counted, in_words
 from tune_loggers.core.columns import as_float
+from tune_loggers.core.text import counted, in_words
 from tune_loggers.formats.record import FAILED
 from tune_loggers.reading.statuses import LIVE
 

@@ -19,7 +19,7 @@ from tune_loggers.core.columns import TRIAL, column_of, floats_of, table_of
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.record import FAILED, REPLACED
 from tune_loggers.reading.checkpoints import Checkpoint, existing
-from tune_loggers.reading.statuses import FlatConfig
+from tune_loggers.reading.configs import FlatConfig
 
 #: The column of a config's mean rank within the tasks, from 0 for the worst run to 1 for the best.
 MEAN_RANK = "rank/mean"

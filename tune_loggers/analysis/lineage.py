@@ -31,8 +31,8 @@ from tune_loggers.core.problems import log
 from tune_loggers.formats.record import CHECKPOINT, CONTINUED, EXPLOITED, RESET, RESTARTED, Entry
 from tune_loggers.reading.axis import config_changes
 from tune_loggers.reading.checkpoints import exploit_rows, resolved, saves
+from tune_loggers.reading.configs import FlatConfig
 from tune_loggers.reading.experiment import Experiment, logged_exploits
-from tune_loggers.reading.statuses import FlatConfig
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
 
@@ -221,7 +221,7 @@ class Family:
 def read_family(reader: TrialReader, columns: Wanted = nothing) -> Family:
     """Read all trials, since a donor need not meet the conditions, and all their rows."""
     files = reader.open(lambda name: name in _COLUMNS or name in reader.metrics or columns(name), all_rows=True)
-    return Family(files.trials(counts_empty=False))
+    return Family(files.trials())
 
 
 def lineage_of(ranking: Ranking, wanted: str | None, columns: Wanted = nothing) -> list[RowRange]:

@@ -14,10 +14,10 @@ from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import Curve, TrialScore
 from tune_loggers.analysis.seeds import SWEEP, Group, ShownKeys
 from tune_loggers.analysis.statistics import Moments, on_grid
-from tune_loggers.analysis.text import escape_controls, listed
 from tune_loggers.core.columns import STEP, TRIAL, column_of, floats_of, numeric_metrics
 from tune_loggers.core.names import NOT_PLOTTED
 from tune_loggers.core.problems import log
+from tune_loggers.core.text import escape_controls, listed
 from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.reader import Selection
 from tune_loggers.reading.statuses import TrialInfo

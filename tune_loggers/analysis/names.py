@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from tune_loggers.analysis.text import counted, escape_controls, figure, file_size, in_words
 from tune_loggers.core.columns import CONFIG_PREFIX, is_metric
 from tune_loggers.core.names import AXIS_KEYS, NOT_PLOTTED
 from tune_loggers.core.options import suggestion
-from tune_loggers.reading.statuses import STATUSES, FlatConfig, TrialInfo
+from tune_loggers.core.text import counted, escape_controls, figure, file_size, in_words
+from tune_loggers.reading.configs import FlatConfig
+from tune_loggers.reading.statuses import STATUSES, TrialInfo
 
 _SYNONYMS = {"reward": "return", "rewards": "return", "returns": "return", "acc": "accuracy", "length": "len"}
 _TIMING = re.compile(r"time|perf|throughput|_ms\b|duration")

@@ -18,16 +18,17 @@ from tune_loggers.analysis.names import label, short_names, totals
 from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite
 from tune_loggers.analysis.seeds import SWEEP, Combining, Grouping, Keys, as_keys, is_seed, job_of, varying_keys
 from tune_loggers.analysis.statistics import LEVEL
-from tune_loggers.analysis.text import counted, figure, listed
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.analysis.verdict import Verdict, open_questions
 from tune_loggers.analysis.where import Where
 from tune_loggers.core.columns import CONFIG_PREFIX, STEP, TRIAL
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
+from tune_loggers.core.text import counted, figure, listed
 from tune_loggers.formats.record import FAILED
 from tune_loggers.reading.checkpoints import Checkpoint, existing
-from tune_loggers.reading.statuses import LIVE, FlatConfig, TrialInfo
+from tune_loggers.reading.configs import FlatConfig
+from tune_loggers.reading.statuses import LIVE, TrialInfo
 
 _MAX_LABEL, _FEW_KEYS, _KEYS_NAMED = 120, 4, 3
 _MAX_QUESTIONS = 5

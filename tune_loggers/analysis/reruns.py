@@ -17,9 +17,9 @@ from tune_loggers.analysis.scores import Criterion, Curve, TrialScore
 from tune_loggers.analysis.seeds import Combining, is_output, is_seed
 from tune_loggers.analysis.space import leaves, value_at, varying_leaves, with_values
 from tune_loggers.analysis.statistics import LEVEL, MIN_SEEDS
-from tune_loggers.analysis.text import listed
 from tune_loggers.core.columns import CONFIG_PREFIX, as_float
 from tune_loggers.core.secrets import Secrets
+from tune_loggers.core.text import listed
 from tune_loggers.formats.record import FAILED, FINISHED
 from tune_loggers.reading.statuses import TrialInfo
 from tune_loggers.reading.stored_path import StoredPath

@@ -14,7 +14,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tune_loggers.analysis.statistics import Sample, best_stretch, noise_of, on_grid
-from tune_loggers.analysis.text import figure
 from tune_loggers.core.columns import (
     MIXED,
     STEP,
@@ -26,9 +25,11 @@ from tune_loggers.core.columns import (
     value_at,
     values_of,
 )
+from tune_loggers.core.text import figure
 from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.checkpoints import Candidates, candidates, exploit_rows, saved_checkpoints
-from tune_loggers.reading.statuses import LIVE, FlatConfig, TrialInfo, nested
+from tune_loggers.reading.configs import FlatConfig, nested
+from tune_loggers.reading.statuses import LIVE, TrialInfo
 from tune_loggers.reading.trial import Trial
 
 Direction = Literal["min", "max"]

@@ -10,13 +10,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tune_loggers.analysis.names import label
-from tune_loggers.analysis.text import figure, listed
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
+from tune_loggers.core.text import figure, listed
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.record import REPLACED
-from tune_loggers.reading.statuses import FlatConfig, TrialInfo, origins_in
+from tune_loggers.reading.configs import FlatConfig
+from tune_loggers.reading.statuses import TrialInfo
 
 #: One config key, or several.
 Keys = str | Iterable[str] | None
@@ -317,7 +318,7 @@ class Grouping:
 
 
 def _launch(trial: TrialInfo) -> tuple[Any, ...]:
-    origin: dict[str, Any] = next(reversed(origins_in(trial.record)), {})
+    origin: dict[str, Any] = trial.record.origin
     return trial.tuner, origin.get("commit"), origin.get("diff_id")
 
 

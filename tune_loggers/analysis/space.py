@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from tune_loggers.analysis.importance import is_log_scaled, is_numeric
 from tune_loggers.analysis.seeds import identity, in_order, is_seed
-from tune_loggers.analysis.text import listed
 from tune_loggers.core.columns import CONFIG_PREFIX
-from tune_loggers.reading.statuses import TrialInfo, inexact_keys_in, search_space_in
+from tune_loggers.core.text import listed
+from tune_loggers.reading.statuses import TrialInfo
 
 #: As the run record has it: a ``kind``, and ``low`` and ``high`` or ``values``.
 Domain = dict[str, Any]
@@ -34,7 +34,7 @@ class SearchSpace(NamedTuple):
 
 def search_space_of(trials: Sequence[TrialInfo], repeats: set[str]) -> SearchSpace:
     """The union of the recorded spaces, and whatever else varies. ``repeats`` are the columns combined over."""
-    spaces = dict.fromkeys(json.dumps(space) for trial in trials if (space := search_space_in(trial.record)))
+    spaces = dict.fromkeys(json.dumps(space) for trial in trials if (space := trial.record.search_space))
     recorded: dict[str, Domain] = {}
     for text in spaces:
         recorded |= {key: _union(recorded.get(key, own), own) for key, own in json.loads(text).items()}
@@ -58,7 +58,9 @@ def search_space_of(trials: Sequence[TrialInfo], repeats: set[str]) -> SearchSpa
     combinations = {tuple(identity(comparable(value_at(config, key))) for key in choices) for config in configs}
     if len(domains) == len(choices) and len(combinations) == math.prod(len(domains[key]["values"]) for key in choices):
         domains |= {key: domains[key] | {"kind": "grid"} for key in choices}
-    config, inexact = _merged(configs, {*own_texts, "__trial_index__"}), inexact_keys_in(trials[0].record)
+    config = _merged(configs, {*own_texts, "__trial_index__"})
+    # JSON cannot hold the values of these keys, such as classes and tuples.
+    inexact = list({str(key): 0 for one in trials[0].record.described("inexact_keys") for key in one["inexact_keys"]})
     config = with_values(config, dict.fromkeys(key for key in domains if value_at(config, key) is ABSENT))
     caveats = []
     if domains and len(list(leaves(config))) > MAX_SETTINGS_SHOWN:

@@ -31,8 +31,8 @@ from tune_loggers.analysis.scores import sample_of
 from tune_loggers.analysis.seeds import identity, is_seed
 from tune_loggers.analysis.space import Domain, comparable, excludes_high, search_space_of, value_at
 from tune_loggers.analysis.statistics import LEVEL, Sample, compare, ranks_of
-from tune_loggers.analysis.text import counted, figure, in_words, listed
 from tune_loggers.core.columns import CONFIG_PREFIX
+from tune_loggers.core.text import counted, figure, in_words, listed
 
 WIDEN, NARROW, KEEP = "widen", "narrow", "keep"
 

@@ -16,10 +16,10 @@ from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import Criterion, Curve, TrialScore
 from tune_loggers.analysis.seeds import Keys, as_keys, identity, in_order, varying_keys
 from tune_loggers.analysis.statistics import LEVEL, MIN_SEEDS, compare_across_tasks, t_quantile
-from tune_loggers.analysis.text import counted, figure, listed, with_precision
 from tune_loggers.analysis.verdict import Verdict
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL, as_float
-from tune_loggers.reading.statuses import FlatConfig
+from tune_loggers.core.text import counted, figure, listed, with_precision
+from tune_loggers.reading.configs import FlatConfig
 
 AGGREGATE = "IQM"
 _RESAMPLES = 2000

@@ -15,17 +15,18 @@ from typing import Any
 from tune_loggers.analysis.names import goes_by, metric_suggestion, names_of, prominence, short_names
 from tune_loggers.analysis.scores import Criterion, Metrics, Modes, TrialScore
 from tune_loggers.analysis.seeds import as_keys, job_of
-from tune_loggers.analysis.text import counted, listed
 from tune_loggers.analysis.where import Filter, Where
 from tune_loggers.core.columns import STEP, Wanted, everything, is_metric, nothing, numeric_metrics
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
-from tune_loggers.formats.record import FAILED
+from tune_loggers.core.text import counted, listed
+from tune_loggers.formats.record import FAILED, Goal
 from tune_loggers.reading.checkpoints import CHECKPOINT_COLUMNS, Candidates, candidates
-from tune_loggers.reading.experiment import flat_config
+from tune_loggers.reading.configs import flat_config
+from tune_loggers.reading.notes import notes_in
 from tune_loggers.reading.reader import Reader
 from tune_loggers.reading.search import REQUESTS_AT_ONCE, Paths, as_list
-from tune_loggers.reading.statuses import STATUS_COLUMNS, Goal, Statuses, TrialInfo, goal_in
+from tune_loggers.reading.statuses import STATUS_COLUMNS, Statuses, TrialInfo
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
 from tune_loggers.storage.location import local_path, locate
@@ -61,7 +62,7 @@ class TrialReader:
         #: The metrics that the user named, as opposed to those of the recorded goal.
         self.given_metrics = as_keys(metric)
         self._metric, self._mode, self._rank_by = metric, mode, rank_by
-        self._statuses = Statuses(file_options["mask_secrets"])
+        self._statuses = Statuses()
         self._further_columns: Wanted | None = None
         self._is_read = False
         #: By sweep, the highest step and count of results among its trials.
@@ -93,8 +94,8 @@ class TrialReader:
         """The recorded ones, by trial name."""
         runs = self.files.runs
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:  # In a bucket, each record is a request.
-            records = (pool.map if runs[0].filesystem else map)(lambda run: run.record, runs)
-            goals = dict(zip(runs, map(goal_in, records), strict=True))
+            recorded = (pool.map if runs[0].filesystem else map)(lambda run: run.record.goal, runs)
+            goals = dict(zip(runs, recorded, strict=True))
         for run in runs:
             if not goals[run] and (metric := self._statuses.experiment(run).metric):
                 goals[run] = Goal((metric,), ())
@@ -157,7 +158,7 @@ class TrialReader:
             files = self.open(columns, wall_time=wall_time)
             sources = {info.source for info in chosen.values()}
             files.runs = [run for run in files.runs if any(one.name in sources for one in (run, *run.second_logs))]
-            for whole in files.trials(self.progress, counts_empty=False):
+            for whole in files.trials(self.progress):
                 if whole.name in chosen and (trial := self._until_at(whole)):
                     yield chosen[trial.name], trial
             files.finish(self.strict)
@@ -172,7 +173,7 @@ class TrialReader:
 
     def sample(self, count: int) -> list[Trial]:
         """The first few trials that have results, with all their columns."""
-        return list(islice(_with_results(self.open(everything), progress=False), count))
+        return list(islice(self.open(everything).trials(), count))
 
     @property
     def takes_everything(self) -> bool:
@@ -193,8 +194,8 @@ class TrialReader:
             self.files = self.open(self._is_wanted, wall_time=wall_time)
         self._further_columns = columns
         if self.filter.needs("stopped_early", bool(self.criterion)):  # That depends on the lengths of all trials.
-            self._note_lengths(info for info, _ in self._described(_with_results(self.files, progress=False)))
-        return self._chosen(self._described(_with_results(self.files, self.progress)))
+            self._note_lengths(info for info, _ in self._described(self.files.trials()))
+        return self._chosen(self._described(self.files.trials(self.progress)))
 
     def _chosen(self, described: Iterable[_Described]) -> Iterator[_Described]:
         """Those that meet the conditions. Unchanged trials keep their scores from the last refresh."""
@@ -245,22 +246,21 @@ class TrialReader:
 
     def _described(self, trials: Iterable[Trial]) -> Iterator[_Described]:
         """These trials, and then the ones that have no results."""
-        read, examples = set[str](), {}
+        examples = {}
         for trial in trials:
-            read.update(run.name for run in (trial.run, *trial.others))
             info = self._statuses.describe(trial.run, trial)
             examples[info.sweep] = info
             yield info, trial
-        for info in self._without_results(read):
+        for info in self._without_results():
             if info.given_config and info.sweep in examples:
                 _fill_in_defaults(info, examples[info.sweep])
             yield info, None
 
-    def _without_results(self, read: set[str]) -> Iterator[TrialInfo]:
-        for run in self.files.runs:
+    def _without_results(self) -> Iterator[TrialInfo]:
+        for run in self.files.without_results:
             cause = self.files.unreadable.get(run.name)
             # A directory that only holds other runs, or only a writer's HParams, is no trial.
-            if run.name not in read and (cause or run.record or not (run.children or run.parent)):
+            if cause or run.record or not (run.children or run.parent):
                 yield self._statuses.describe(run, None, cause)
         roots = tuple(_root(path, self.file_options["filesystem"]) for path in self.paths)
 
@@ -348,9 +348,9 @@ class TrialReader:
             raise ValueError(self.filter.none_left())
         if not any(trial.results for trial in self.trials):
             errors = [trial.error for trial in self.trials if trial.error]
-            no_rows = "" if self.files.unreadable else " No log has a row."
-            cause = f" The first error: {errors[0]}" if errors else no_rows
-            raise ValueError(f"No results could be read from the {counted(len(self.trials), 'trial')} found.{cause}")
+            cause = f". The first error: {errors[0]}" if errors else ". No log has a row."
+            cause = f": {self.files.causes()}." if self.files.unreadable else cause
+            raise ValueError(f"No results could be read from the {counted(len(self.trials), 'trial')} found{cause}")
 
     def require_metrics(self, is_ranking: bool = False) -> None:
         """Raise if no trial has numbers for a metric. Outside a ranking, that is an error only if it was requested."""
@@ -382,15 +382,6 @@ class TrialReader:
             log.info("More trials have no results; 'tune-loggers status' lists them all.")
 
 
-def _with_results(files: Reader, progress: bool) -> Iterator[Trial]:
-    """The reader raises if no trial has a result yet, but such trials still have a status to show."""
-    try:
-        yield from files.trials(progress, counts_empty=False)
-    except ValueError:
-        if files.column_names:
-            raise
-
-
 def _join_ranks(trials: Iterable[TrialInfo], chosen: Collection[TrialInfo]) -> None:
     """The ranks of a distributed job share its notes, and it has failed if any of them has."""
     jobs: dict[Any, list[list[TrialInfo]]] = defaultdict(list)
@@ -406,7 +397,7 @@ def _join_ranks(trials: Iterable[TrialInfo], chosen: Collection[TrialInfo]) -> N
             next((one for one in ranks if one.status == FAILED), None),
             next(filter(chosen.__contains__, ranks), None),
         )
-        notes = [note for trial in ranks for note in trial.notes]
+        notes = notes_in(others=[note for trial in ranks for note in trial.notes])
         for trial in ranks:
             trial.notes = [note for at, note in enumerate(notes) if note not in notes[:at]]
             trial.is_further_rank = lowest is not None and trial.rank != lowest.rank

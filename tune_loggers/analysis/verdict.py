@@ -20,8 +20,8 @@ from tune_loggers.analysis.statistics import (
     most_behind,
     winner_interval,
 )
-from tune_loggers.analysis.text import counted, figure, in_words, listed, with_precision
 from tune_loggers.core.columns import CONFIG_PREFIX
+from tune_loggers.core.text import counted, figure, in_words, listed, with_precision
 from tune_loggers.reading.statuses import TrialInfo
 
 _FLATTERED = "its value is flattered by being the best of several; 'tune-loggers confirm' gives reruns that test it"

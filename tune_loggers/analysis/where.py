@@ -12,12 +12,13 @@ from typing import Any
 
 from tune_loggers.analysis.names import goes_by, is_bookkeeping, names_of
 from tune_loggers.analysis.scores import TrialScore, has_diverged
-from tune_loggers.analysis.text import counted, listed
 from tune_loggers.core.columns import CONFIG_PREFIX, STEP, floats_of, has_column, is_metric, numeric_metrics, values_of
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.core.secrets import Secrets
-from tune_loggers.reading.statuses import STATUSES, FlatConfig, TrialInfo
+from tune_loggers.core.text import counted, listed
+from tune_loggers.reading.configs import FlatConfig
+from tune_loggers.reading.statuses import STATUSES, TrialInfo
 from tune_loggers.reading.trial import Trial
 
 Where = str | Iterable[str] | None

@@ -8,8 +8,8 @@ import sys
 
 import click
 
-from tune_loggers.analysis.text import escape_controls
 from tune_loggers.cli import commands
+from tune_loggers.core.text import escape_controls
 
 
 def main() -> None:

@@ -17,8 +17,8 @@ from typing import Any
 import click
 
 import tune_loggers
-from tune_loggers.analysis.text import SECONDS, escape_controls
 from tune_loggers.cli.options import flags, sweep_flags, were_given
+from tune_loggers.core.text import SECONDS, escape_controls
 from tune_loggers.sweep import Sweep, split_options
 
 # The exit status of ``status --check``. 1 and 2 are for a command that could not answer.

@@ -304,10 +304,6 @@ def _common(first: Any, second: Any) -> Any:
     return pa.float64() if {first, second} == {pa.int64(), pa.float64()} else MIXED
 
 
-def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    return concatenate([table], schema)
-
-
 def concatenate(tables: Sequence[pa.Table], schema: pa.Schema | None = None) -> pa.Table:
     """The rows of all tables, with the columns and types of ``schema``. That is by default their `Union`'s."""
     if schema is None and len(tables) == 1:

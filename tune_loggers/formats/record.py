@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tune_loggers.core.decoding import UnreadableError
@@ -72,6 +72,17 @@ class Segment(NamedTuple):
         return self.start.get(file, -math.inf), self.end.get(file, math.inf)
 
 
+class Goal(NamedTuple):
+    """One metric, or several of a multi-objective search. There is a mode for each, or none."""
+
+    metrics: tuple[str, ...]
+    modes: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        """As the command takes it."""
+        return " ".join([*(f"--metric {name}" for name in self.metrics), *(f"--mode {mode}" for mode in self.modes)])
+
+
 class Record:
     """The entries of a ``run.jsonl``. Damaged lines are passed over. With ``secrets``, credentials are masked."""
 
@@ -126,6 +137,63 @@ class Record:
         """A killed run has no last entry, and so is still running."""
         entry = self.last(OPENED, RESTARTED, RESUMED, ENDED)
         return str(entry.get("status", RUNNING)) if entry else UNKNOWN
+
+    @property
+    def results(self) -> int:
+        """How many the run had when it was last opened or closed."""
+        return int(max((self.segments[-1].start.get(file, 0) for file in self.written_files), default=0))
+
+    def described(self, field: str) -> list[Entry]:
+        """The descriptions of the run that have this field, in order."""
+        return [entry for entry in self.of_kind(DESCRIBED) if entry.get(field) is not None]
+
+    @property
+    def goal(self) -> Goal | None:
+        """The latest that was recorded."""
+        *_, entry = {}, *self.described("metric")
+        metrics, modes = (value if isinstance(value, list) else [value] for value in map(entry.get, ("metric", "mode")))
+        if not (metrics and all(isinstance(name, str) for name in metrics)):
+            return None
+        is_whole = len(modes) == len(metrics) and all(mode in ("min", "max") for mode in modes)
+        return Goal(tuple(map(str, metrics)), tuple(modes) if is_whole else ())
+
+    @property
+    def search_space(self) -> dict[str, dict[str, Any]]:
+        """A restore without ``param_space`` records none of it again, so the entries add up."""
+        spaces = (entry["search_space"] for entry in self.described("search_space"))
+        return {key: domain for space in spaces for key, domain in space.items()}
+
+    @property
+    def origins(self) -> list[dict[str, Any]]:
+        """That of each process that has logged to the run, in order. A writer's later entry completes its first."""
+        return list({str(entry.get("writer")): entry["origin"] for entry in self.described("origin")}.values())
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """The latest, or an empty one."""
+        return next(reversed(self.origins), {})
+
+    def diff(self, diff_id: str) -> bytes | None:
+        """The diff of this id, not yet masked, if this record is the one of its sweep that holds it."""
+        for origin in (entry["origin"] for entry in self.described("origin")):
+            if origin.get("diff_id") == diff_id and isinstance(origin.get("diff"), str):
+                return bytes(origin["diff"].encode("latin-1" if origin.get("diff_encoding") else "utf-8"))
+        return None
+
+    def running_time(self, until: float, samples: Callable[[], list[dict[str, Any]]]) -> float:
+        """The seconds for which the run was open and not paused. If it is not closed, it counts ``until`` that time."""
+        total, since, latest = 0.0, None, 0.0
+        for entry in (entry for entry in self.entries if isinstance(entry.get("time"), (int, float))):
+            kind, end = entry["entry"], entry["time"]
+            if since is not None and (kind == ENDED or (kind == OPENED and "config" in entry)):
+                # The writer was killed if it is followed by another opening, or by an end that a later driver added.
+                if kind == OPENED or "writer" not in entry:
+                    end = max([latest, *(sample["time"] for sample in samples() if sample["time"] < end)])
+                total, since = total + end - since, None
+            latest = entry["time"]
+            if kind in (OPENED, RESUMED) and since is None:
+                since = latest
+        return max(total + (0 if since is None else max(until, latest) - since), 0)
 
     def open_writers(self) -> list[Any]:
         """Those that have opened the run, and not closed it."""

@@ -16,12 +16,12 @@ from tune_loggers.analysis.names import is_bookkeeping, prominence, short_names,
 from tune_loggers.analysis.ranking import Ranking, second_against_first
 from tune_loggers.analysis.scores import TrialScore
 from tune_loggers.analysis.seeds import identity, varying_keys
-from tune_loggers.analysis.text import listed
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.core.columns import STEP, everything, has_column, numeric_metrics, values_of
 from tune_loggers.core.origin import HOST
 from tune_loggers.core.problems import log
 from tune_loggers.core.secrets import MASK
+from tune_loggers.core.text import listed
 from tune_loggers.formats.record import (
     ENDED,
     FAILED,
@@ -33,23 +33,18 @@ from tune_loggers.formats.record import (
 from tune_loggers.outputs.terminal import sparkline
 from tune_loggers.reading.checkpoints import Candidates, existing, saved_checkpoints
 from tune_loggers.reading.experiment import last_failure
-from tune_loggers.reading.statuses import (
-    ORIGIN_FIELDS,
-    TrialInfo,
-    diff_of,
-    goal_in,
-    origins_in,
-    output_files_in,
-    search_space_in,
-)
+from tune_loggers.reading.statuses import NEAR_ITS_LIMIT, TrialInfo, diff_of
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
-from tune_loggers.reading.usage import NEAR_ITS_LIMIT
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _SECTIONS = ("config", "search_space", "metric", "mode", "origin", "result")
+_ORIGIN_FIELDS = (
+    *("command", "directory", "commit", "no_commit", "branch", "diff", "no_diff", "left_out"),
+    *("python", "packages", "host"),
+)
 _MAX_METRICS_COMPARED = 5
 _OUTPUT_LINES, _OUTPUT_BYTES = 20, 2**16
 
@@ -68,16 +63,12 @@ def trial_to_show(ranking: Ranking, wanted: str | None, any_will_do: bool = Fals
     return chosen
 
 
-def _latest_origin(info: TrialInfo) -> dict[str, Any]:
-    return next(reversed(origins_in(info.record)), {})
-
-
 def _code_of(info: TrialInfo) -> tuple[Any, Any] | None:
-    return (origin.get("commit"), origin.get("diff_id")) if (origin := _latest_origin(info)) else None
+    return (origin.get("commit"), origin.get("diff_id")) if (origin := info.record.origin) else None
 
 
 def latest_diff(info: TrialInfo) -> bytes:
-    origin = _latest_origin(info)
+    origin = info.record.origin
     diff, left_out = _masked_diff(info, origin)
     if diff is None:
         reason = origin.get("no_diff") or origin.get("no_commit")
@@ -89,7 +80,7 @@ def latest_diff(info: TrialInfo) -> bytes:
 
 def how_to_repeat(info: TrialInfo) -> tuple[list[str], list[str]]:
     """Lines for a shell that run the whole script again on the code that it had, and what those cannot restore."""
-    origin = _whole_origin(info, recorded := _latest_origin(info))
+    origin = _whole_origin(info, recorded := info.record.origin)
     if not (origin["command"] and origin["directory"]):
         return [], []
     python, *arguments = origin["command"]
@@ -161,7 +152,7 @@ def _only_or_best(ranking: Ranking) -> TrialInfo | None:
 def description_of(info: TrialInfo, reader: TrialReader) -> dict[str, Any]:
     criterion, record = reader.criterion, info.record
     score = reader.scores.get(info)
-    *earlier, origin = _distinct([_whole_origin(info, own) for own in origins_in(record)]) or [_whole_origin(info, {})]
+    *earlier, origin = _distinct([_whole_origin(info, own) for own in record.origins]) or [_whole_origin(info, {})]
     restarts = ("cause", "time", STEP, "checkpoint", "donor", "error")
     return {
         "trial": info.name,
@@ -174,7 +165,7 @@ def description_of(info: TrialInfo, reader: TrialReader) -> dict[str, Any]:
         "metric": criterion and criterion.metric,
         "mode": criterion and criterion.mode,
         "best": score and score.best,
-        "search_space": search_space_in(record),
+        "search_space": record.search_space or None,
         "restarts": [{name: entry.get(name) for name in restarts} for entry in record.of_kind(RESTARTED)],
         "checkpoints": _checkpoints(info, reader),
         "seconds": info.seconds,
@@ -194,7 +185,7 @@ def _distinct(origins: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _whole_origin(info: TrialInfo, recorded: dict[str, Any]) -> dict[str, Any]:
     diff, left_out = _masked_diff(info, recorded)
     text = None if diff is None else diff.decode(errors="replace")
-    return {name: recorded.get(name) for name in ORIGIN_FIELDS} | {"diff": text, "left_out": left_out or None}
+    return {name: recorded.get(name) for name in _ORIGIN_FIELDS} | {"diff": text, "left_out": left_out or None}
 
 
 def _masked_diff(info: TrialInfo, origin: dict[str, Any]) -> tuple[bytes | None, dict[str, str]]:
@@ -225,9 +216,10 @@ def whole_error(info: TrialInfo) -> str | None:
 def _end_of_output(info: TrialInfo) -> str | None:
     """``log_to_file`` writes on the trial's node, and Tune stores those files only with ``sync_artifacts``."""
     parts = []
-    for path in output_files_in(info.record) or ("stdout", "stderr"):
+    recorded = info.record.described("output_files")
+    for path in (recorded and recorded[-1]["output_files"]) or ("stdout", "stderr"):
         name = posixpath.basename(path)
-        is_here = _latest_origin(info).get("host", HOST) == HOST and posixpath.isabs(path)
+        is_here = info.record.origin.get("host", HOST) == HOST and posixpath.isabs(path)
         for folder in (info.folder, *[StoredPath(posixpath.dirname(path))] * is_here):
             with suppress(OSError), folder.open(name) as stream:
                 stream.seek(max(stream.seek(0, os.SEEK_END) - _OUTPUT_BYTES, 0))
@@ -287,10 +279,10 @@ def _facts(ranking: Ranking) -> dict[str, Any]:
         facts[key] = sorted(
             {config.get(key) for config in configs}, key=lambda value: (str(type(value)), value is None or value)
         )
-    facts |= {f"search_space/{key}": domain for key, domain in (search_space_in(info.record) or {}).items()}
-    if goal := goal_in(info.record):
+    facts |= {f"search_space/{key}": domain for key, domain in info.record.search_space.items()}
+    if goal := info.record.goal:
         facts |= {"metric": goal.metrics[0], "mode": next(iter(goal.modes), None)}
-    origin = _whole_origin(info, _latest_origin(info))
+    origin = _whole_origin(info, info.record.origin)
     if diff := origin["diff"]:  # The text itself would fill the table.
         origin["diff"] = f"{len(diff.splitlines()):,} lines, checksum {zlib.crc32(diff.encode()):08x}"
     facts |= {f"origin/packages/{name}": version for name, version in (origin.pop("packages") or {}).items()}

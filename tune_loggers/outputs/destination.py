@@ -12,8 +12,8 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tune_loggers.analysis.text import escape_controls
 from tune_loggers.core.columns import MIXED, values_of
+from tune_loggers.core.text import escape_controls
 from tune_loggers.formats.csv.dialect import text_cell
 from tune_loggers.outputs.workbook import Front, filled_columns, write_workbook
 from tune_loggers.storage.directory import replacing

@@ -12,14 +12,15 @@ import pyarrow as pa
 from tune_loggers.analysis.lines import Line, line_of, metrics_to_average, series_of, table_of_means
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import SWEEP, Grouping, ShownKeys, varying_keys
-from tune_loggers.analysis.text import counted
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.core.columns import STEP, TRIAL, Union, concatenate, config_at, is_config, table_of, values_of
 from tune_loggers.core.problems import log
+from tune_loggers.core.text import counted
 from tune_loggers.outputs.destination import Output
 from tune_loggers.outputs.workbook import Chart, Front
+from tune_loggers.reading.configs import FlatConfig
 from tune_loggers.reading.reader import Selection, with_progress
-from tune_loggers.reading.statuses import FlatConfig, TrialInfo
+from tune_loggers.reading.statuses import TrialInfo
 
 _MAX_CHART_SERIES = 20
 _CELLS_PER_BATCH = 1_000_000

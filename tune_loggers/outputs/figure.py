@@ -17,8 +17,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from tune_loggers.analysis.lines import Line
-from tune_loggers.analysis.text import counted
 from tune_loggers.core.problems import log
+from tune_loggers.core.text import counted
 
 #: Okabe and Ito's palette for colour-blind readers without its yellow, and then three of Paul Tol's.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#882255", "#999933", "#332288")

@@ -32,6 +32,7 @@ from tune_loggers.core.columns import (
 )
 from tune_loggers.core.options import Globs, TagFilter, as_globs
 from tune_loggers.core.problems import log
+from tune_loggers.core.text import listed
 from tune_loggers.formats.record import FAILED, RUNNING
 from tune_loggers.formats.system import FIELDS
 from tune_loggers.outputs.destination import Output
@@ -39,7 +40,7 @@ from tune_loggers.outputs.export import write_leaderboard
 from tune_loggers.reading.checkpoints import existing
 from tune_loggers.reading.notes import notes_in, texts_of
 from tune_loggers.reading.reader import Selection
-from tune_loggers.reading.statuses import TrialInfo, origins_in
+from tune_loggers.reading.statuses import TrialInfo
 from tune_loggers.reading.trial import Trial
 
 _KINDS = {pa.int64(): "number", pa.float64(): "number", pa.bool_(): "flag", MIXED: "mixed"}
@@ -93,20 +94,19 @@ def lineage_frame(ranking: Ranking, trial: str | None, selection: Selection, tar
 
 
 def results_frame(reader: TrialReader, selection: Selection, wall_time: bool) -> pd.DataFrame:
-    trials: Iterable[Trial]
-    if files := reader.takes_everything and reader.open(selection.keeps, wall_time=wall_time):
-        trials = files.trials(reader.progress)  # This skips the statuses, which take time to find out.
-    else:
-        trials = (trial for _, trial in reader.tables(selection.keeps, wall_time))
-    tables, superseded = [], 0
-    for trial in trials:
-        tables.append(selection.apply(trial.table))
-        superseded += trial.superseded
-    if files:
+    trials = []
+    if reader.takes_everything:  # This skips the statuses, which take time to find out.
+        files = reader.open(selection.keeps, wall_time=wall_time)
+        trials = [(selection.apply(trial.table), trial.superseded) for trial in files.trials(reader.progress)]
+    if trials:
+        if empty := [run.name for run in files.without_results if run.name not in files.unreadable]:
+            log.info("%d of %d runs have no results: %s.", len(empty), len(files.runs), listed(empty, 10))
         files.finish(reader.strict, expects_all_rows=False)  # Someone may be reading a part of a log on purpose.
     else:
+        trials = [(selection.apply(one.table), one.superseded) for _, one in reader.tables(selection.keeps, wall_time)]
         reader.require_results()
         files = reader.files
+    tables, superseded = [table for table, _ in trials], sum(count for _, count in trials)
     selection.check(files.column_names)
     return frame_of(with_config_last(concatenate(tables)), superseded_rows=superseded, unreadable=files.unreadable)
 
@@ -156,7 +156,7 @@ def sweeps_frame(reader: TrialReader) -> pd.DataFrame:
         values = [score.best for score in one_rank_of_each_job(counting) if score.best is not None]
         starts = [time for info in trials if (time := info.started or info.updated)]
         updates = [time for info in trials if (time := info.updated or info.started)]
-        commits = [origin.get("commit") for info in trials for origin in origins_in(info.record)]
+        commits = [origin.get("commit") for info in trials for origin in info.record.origins]
         row = {"sweep": name, "started": min(starts, default=None), "updated": max(updates, default=None)}
         row |= {"trials": len(trials)} | {one: sum(t.status == one for t in trials) for one in (RUNNING, FAILED)}
         row |= {"metric": metric, "mode": mode, "best": (min if mode == "min" else max)(values, default=None)}

@@ -15,8 +15,8 @@ from tune_loggers.analysis.names import label
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import Direction
 from tune_loggers.analysis.seeds import SWEEP, identity, in_order
-from tune_loggers.analysis.text import escape_controls, listed
 from tune_loggers.core.problems import log
+from tune_loggers.core.text import escape_controls, listed
 from tune_loggers.outputs.destination import OutputFile
 from tune_loggers.outputs.figure import COLOURS, Figure, FigureLayout, Panel, Stroke, Style, draw
 

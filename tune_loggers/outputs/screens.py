@@ -17,11 +17,11 @@ from tune_loggers.analysis.names import USAGE, domain_text, label, short_names
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import varying_keys
 from tune_loggers.analysis.space import MAX_SETTINGS_SHOWN, overlap, varying_leaves
-from tune_loggers.analysis.text import counted, duration, escape_controls, figure, file_size, listed, shortened
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL, is_config
+from tune_loggers.core.text import counted, duration, escape_controls, figure, file_size, listed, shortened
 from tune_loggers.outputs.terminal import Column, cell, flag_columns, natural_width, paragraphs, sparkline, table_lines
-from tune_loggers.reading.experiment import flat_config
-from tune_loggers.reading.statuses import FlatConfig, TrialInfo
+from tune_loggers.reading.configs import FlatConfig, flat_config
+from tune_loggers.reading.statuses import TrialInfo
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.storage.location import printable
 

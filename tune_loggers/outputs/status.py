@@ -12,10 +12,10 @@ import numpy as np
 
 from tune_loggers.analysis.names import short_names, totals
 from tune_loggers.analysis.seeds import varying_keys
-from tune_loggers.analysis.text import counted, duration, escape_controls, figure, listed
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.core.problems import log
+from tune_loggers.core.text import counted, duration, escape_controls, figure, listed
 from tune_loggers.outputs.screens import config_layouts, first_that_fits
 from tune_loggers.outputs.terminal import (
     Alarm,
@@ -27,7 +27,7 @@ from tune_loggers.outputs.terminal import (
     table_lines,
     terminal_width,
 )
-from tune_loggers.reading.statuses import STATUSES, TrialInfo, search_space_in
+from tune_loggers.reading.statuses import STATUSES, TrialInfo
 
 _FLAGS = ("stopped_early", "missing_results", "excluded")
 _MAX_PARAMETERS = 10
@@ -181,7 +181,7 @@ class StatusView:
 
 def _searched_keys(trials: list[TrialInfo]) -> list[str]:
     """Those of the recorded search space, and then any others that vary."""
-    recorded = [CONFIG_PREFIX + key for key in search_space_in(trials[0].record) or ()] if trials else []
+    recorded = [CONFIG_PREFIX + key for key in trials[0].record.search_space] if trials else []
     varying = varying_keys([trial.first_config for trial in trials if trial.first_config])
     known = [key for key in recorded if key in trials[0].config]
     return list(dict.fromkeys([*known, *varying]))[:_MAX_PARAMETERS]

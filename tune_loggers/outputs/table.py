@@ -12,8 +12,8 @@ from tune_loggers.analysis.names import label
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import SWEEP, Keys, as_keys
 from tune_loggers.analysis.table import Cell, Table
-from tune_loggers.analysis.text import escape_controls
 from tune_loggers.core.columns import table_of
+from tune_loggers.core.text import escape_controls
 from tune_loggers.outputs.destination import Output, OutputFile
 from tune_loggers.outputs.frames import frame_of
 from tune_loggers.outputs.workbook import Bold, write_rows

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.cells import cell_len
 
-from tune_loggers.analysis.text import escape_controls
+from tune_loggers.core.text import escape_controls
 
 _GAP = "  "
 _BARS = "▁▂▃▄▅▆▇█"

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from tune_loggers.analysis.lines import Line
-from tune_loggers.analysis.text import escape_controls, listed
 from tune_loggers.core.columns import WALL_TIME, values_of
 from tune_loggers.core.problems import log
+from tune_loggers.core.text import escape_controls, listed
 
 MAX_ROWS = 1_048_576
 MAX_COLUMNS = 16_384

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tune_loggers.core.columns import STEP, floats_under, has_column, values_of
+from tune_loggers.formats.other_tools import TRAINER_CHECKPOINT
 from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, RESET
 from tune_loggers.reading.axis import config_changes
 from tune_loggers.reading.stored_path import StoredPath
@@ -28,7 +30,7 @@ _RAYS_NAME = re.compile(r"checkpoint_\d+")
 _LISTINGS_AT_ONCE = 16
 
 _SAVED_AT = [
-    re.compile(r"checkpoint-(?P<step>\d+)"),  # Hugging Face
+    TRAINER_CHECKPOINT,  # Hugging Face
     re.compile(r".*step=(?P<steps_done>\d+).*\.ckpt"),  # Lightning, which logs a step before it counts it
     re.compile(r".*epoch[=_](?P<epoch>\d+).*\.ckpt"),
     re.compile(r".*_(?P<step>\d+)_steps\.zip"),  # Stable-Baselines3
@@ -68,7 +70,7 @@ def resolved(trial: Trial, path: str) -> StoredPath:
         return trial.run.folder / path
     # No connection is made to a place that only a file names: it is taken to be where the run is.
     location = locate(printable(path), trial.run.filesystem) if trial.run.filesystem else None
-    return StoredPath(location.path if location else printable(path), trial.run.filesystem, trial.run.secrets.enabled)
+    return replace(trial.run.folder, path=location.path if location else printable(path), source=trial.run.filesystem)
 
 
 def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
@@ -82,7 +84,9 @@ def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
     # Tune tells no callback of a checkpoint that is saved just as a stopper ends the whole sweep.
     marks += [(rows, path) for rows, path in named_in(_OWN_COLUMN) if not marks or rows > marks[-1][0]]
     found = [(rows, resolved(trial, path)) for rows, path in marks if path and isinstance(path, str)]
-    found = found or [(rows, _in_storage(trial, path)) for rows, path in named_in(_TRAINS_COLUMN)]
+    for rows, path in [] if found else named_in(_TRAINS_COLUMN):
+        is_in_bucket = trial.run.filesystem and not is_uri(path)  # Ray gives such a path without its scheme.
+        found.append((rows, replace(trial.run.folder, path=path) if is_in_bucket else resolved(trial, path)))
     return found or sorted(_other_tools_saves(trial), key=lambda save: save[0])
 
 
@@ -105,16 +109,6 @@ def _other_tools_saves(trial: Trial) -> Iterator[tuple[int, StoredPath]]:
             is_zoos = path.name.endswith(".zip") and path.name.removesuffix(".zip") in run.folder.directories
             if run in ends_the_trial and (is_zoos or _LAST.fullmatch(path.name)):
                 yield trial.table.num_rows, path
-
-
-def _in_storage(trial: Trial, path: str) -> StoredPath:
-    """Ray gives a path in a bucket without its scheme."""
-    filesystem = trial.run.filesystem
-    return (
-        StoredPath(path, filesystem, trial.run.secrets.enabled)
-        if filesystem and not is_uri(path)
-        else resolved(trial, path)
-    )
 
 
 def saved_checkpoints(trial: Trial) -> list[tuple[int, Checkpoint]]:

@@ -1,4 +1,4 @@
-"""Give each row of a run the config that produced it, as ``config/...`` columns."""
+"""Find a run's config, and give each row the one that produced it, as ``config/...`` columns."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 import posixpath
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import reduce
 from itertools import islice
 from typing import Any
 
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 
 from tune_loggers.core.columns import MIXED, column_of, in_force, is_config, nothing, repeated, values_of
 from tune_loggers.core.config import MAX_CELL_CHARS
-from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, from_json, ignore, parse_blocks
+from tune_loggers.core.decoding import Warn, as_utf8, ignore, parse_blocks
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG, PARAMS_JSON, RESULT_FILE, config_history_of, is_event_file
@@ -24,10 +25,12 @@ from tune_loggers.core.secrets import WELL_KNOWN_HINT, Secrets, suggests_credent
 from tune_loggers.core.values import ADDRESS, valid_text
 from tune_loggers.formats.events.reader import EventParser
 from tune_loggers.formats.json.reader import Damage, parse_lines
+from tune_loggers.formats.other_tools import CONFIGS, configs_among, read_json, read_yaml
 from tune_loggers.formats.record import CONFIGURED, OPENED, PARTIAL
-from tune_loggers.reading.other_tools import CONFIGS, configs_among, read_yaml
 from tune_loggers.reading.runs import StoredRun
 
+#: A config by its columns' names, such as ``config/lr``.
+FlatConfig = dict[str, Any]
 _Config = dict[str, Any]
 _TEXT_TYPES = (pa.string(), MIXED)
 
@@ -49,9 +52,8 @@ def with_logged_config(table: pa.Table, numbers: NDArray[np.int64], run: StoredR
     if history in run.files and (changes := run.parse(history, _read_history)):
         return with_configs(table, numbers, changes, run)
     if run.other_log:
-        return with_configs(
-            table, numbers, [(0, params_of(run) or config_in_files(run) or _config_of_relatives(run))], run
-        )
+        config = params_of(run) or config_in_files(run) or _config_of_relatives(run)
+        return with_configs(table, numbers, [(0, config)], run)
     if run.under_pbt:
         run.warn(file, "does not say when PBT changed the config, so every row has the last one")
     return with_configs(table, numbers, [(0, _unrecorded_params(run) or config_in_files(run) or {})], run)
@@ -102,8 +104,7 @@ def with_configs(
         in_use = in_force([(row, at) for at, (row, _) in enumerate(changes)], numbers, 0)
         distinct, chosen = np.unique(in_use, return_inverse=True)
         used = distinct.tolist()
-    masked = [run.secrets.masked_config(changes[at][1]) for at in used]
-    configs = [{key: _cell(value) for key, value in flatten({CONFIG: config}).items()} for config in masked]
+    configs = [_cells(run.secrets.masked_config(changes[at][1])) for at in used]
     columns = dict(zip(table.schema.names, table.columns, strict=True))
     for key in dict.fromkeys(key for config in configs for key in config if key not in columns):
         values = [config.get(key) for config in configs]
@@ -141,10 +142,36 @@ def _from_cell(value: Any) -> Any:
     return value
 
 
-def _cell(value: Any) -> Any:
-    """Ray logs a function with its address, which would make one config look like many."""
-    value = to_json(value).decode() if type(value) is list else value
-    return ADDRESS.sub("", value) if type(value) is str else value
+def _cells(config: _Config) -> FlatConfig:
+    """Lists become JSON text. Ray logs a function with its address, which would make one config look like many."""
+    cells = {key: to_json(one).decode() if type(one) is list else one for key, one in flatten({CONFIG: config}).items()}
+    return {key: ADDRESS.sub("", cell) if type(cell) is str else cell for key, cell in cells.items()}
+
+
+def flat_config(config: Any) -> FlatConfig:
+    """A nested config as the cells that a row would have. Objects that Ray's state has only pickled are left out."""
+
+    def without_pickles(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {key: without_pickles(item) for key, item in value.items() if not is_pickle(item)}
+
+    return _cells(without_pickles(config)) if isinstance(config, dict) else {}
+
+
+def is_pickle(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("_type") == "CLOUDPICKLE_FALLBACK"
+
+
+def nested(config: FlatConfig) -> dict[str, Any]:
+    whole: dict[str, Any] = {}
+    for key, value in config.items():
+        *above, name = key.split("/")[1:]
+        inner = reduce(lambda outer, part: outer.setdefault(part, {}), above, whole)
+        inner[name] = value
+        with suppress(ValueError):  # Lists are JSON text in a flat config.
+            inner[name] = json.loads(value) if isinstance(value, str) and value.startswith("[") else value
+    return whole
 
 
 def _read_history(data: bytes, warn: Warn) -> list[tuple[int, _Config]]:
@@ -154,20 +181,8 @@ def _read_history(data: bytes, warn: Warn) -> list[tuple[int, _Config]]:
 
 
 def params_of(run: StoredRun) -> _Config | None:
-    params: _Config | None = run.secrets.masked_config(
-        PARAMS_JSON in run.files and run.parse(PARAMS_JSON, _read_params)
-    )
-    return params if isinstance(params, dict) else None
-
-
-def _read_params(data: bytes, warn: Warn) -> _Config:
-    try:
-        config = from_json(as_utf8(data, warn))
-    except json.JSONDecodeError as error:
-        raise UnreadableError(f"it is not valid JSON ({error}), so its config is left out") from None
-    if not isinstance(config, dict):
-        raise UnreadableError("it is not a JSON object, so its config is left out")
-    return config
+    params = run.parse(PARAMS_JSON, read_json) if PARAMS_JSON in run.files else None
+    return params and dict(run.secrets.masked_config(params))
 
 
 def config_in_files(run: StoredRun) -> _Config | None:
@@ -176,7 +191,7 @@ def config_in_files(run: StoredRun) -> _Config | None:
         run.own_config = {}
         for name in configs_among(run.files):
             if not run.own_config or name not in CONFIGS:  # The RL Zoo's two files add up.
-                run.own_config |= run.parse(name, _read_params if name.endswith(".json") else read_yaml) or {}
+                run.own_config |= run.parse(name, read_json if name.endswith(".json") else read_yaml) or {}
     if run.job and run.job is not run:
         return (config_in_files(run.job) or {}) | run.own_config
     return _config_for_children(run.parent) | run.own_config if run.own_config and run.parent else run.own_config
@@ -201,7 +216,6 @@ def _config_of_relatives(run: StoredRun) -> _Config:
 
 def _config_for_children(parent: StoredRun) -> _Config:
     if parent.config_for_children is None:
-        parent.config_for_children = (
-            params_of(parent) or config_in_files(parent) or _hparams(parent) or _config_of_relatives(parent)
-        )
+        own = params_of(parent) or config_in_files(parent)
+        parent.config_for_children = own or _hparams(parent) or _config_of_relatives(parent)
     return parent.config_for_children

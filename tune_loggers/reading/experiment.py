@@ -8,12 +8,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tune_loggers.core.columns import table_of, values_of
-from tune_loggers.core.flatten import flatten
 from tune_loggers.core.names import CONFIG, ITERATION
 from tune_loggers.core.problems import log
 from tune_loggers.core.secrets import Secrets
-from tune_loggers.core.values import ADDRESS
 from tune_loggers.formats.record import (
     FAILED,
     FINISHED,
@@ -21,9 +18,9 @@ from tune_loggers.formats.record import (
     REPLACED,
     RUNNING,
     UNKNOWN,
-    error_in_traceback,
     without_colours,
 )
+from tune_loggers.reading.configs import flat_config, is_pickle
 from tune_loggers.reading.notes import Note, is_note, notes_in
 from tune_loggers.reading.runs import ERROR_FILE, PBT_FILE, STATE_PREFIX
 from tune_loggers.reading.stored_path import StoredPath
@@ -33,6 +30,7 @@ PENDING = "pending"
 
 #: `ConfirmSearch` writes this beside Tune's own state. ``docs/formats.md`` has its fields.
 CONFIRMATION_FILE = "confirmation.json"
+_CONFIRMATION_FIELDS = ("search", "level", "finalists", "seed_column", "seeds")
 
 _STATUSES = {"PENDING": PENDING, "RUNNING": RUNNING, "PAUSED": PAUSED, "TERMINATED": FINISHED, "ERROR": FAILED}
 
@@ -105,13 +103,10 @@ class Experiment:
     def _read_confirmation(self) -> None:
         try:
             record = json.loads(self.folder.read(CONFIRMATION_FILE))
-            self.confirmation = {
-                name: record[name] for name in ("search", "level", "finalists", "seed_column", "seeds")
-            }
+            self.confirmation = {name: record[name] for name in _CONFIRMATION_FIELDS}
         except (ValueError, LookupError, TypeError):
-            log.warning(
-                "%s cannot be read, so these trials count as an ordinary sweep.", self.folder / CONFIRMATION_FILE
-            )
+            path = self.folder / CONFIRMATION_FILE
+            log.warning("%s cannot be read, so these trials count as an ordinary sweep.", path)
 
     def _follow_with(self, later: dict[str, RayTrial], may_be_restore: bool) -> None:
         """Take in the state of a later driver, which has either restored the sweep or begun another in its place."""
@@ -151,7 +146,7 @@ def _trials_in(experiment: dict[str, Any], written: float) -> dict[str, RayTrial
     for state in _trial_states(experiment):
         status, tag = _STATUSES.get(state["status"], UNKNOWN), str(state.get("experiment_tag"))
         trial_id, config = str(state["trial_id"]), state.get(CONFIG)
-        config = config if isinstance(config, dict) and not _is_pickle(config) else state.get("evaluated_params")
+        config = config if isinstance(config, dict) and not is_pickle(config) else state.get("evaluated_params")
         iteration = int((state.get("last_result") or state.get("_last_result") or {}).get(ITERATION, 0))
         tag, started = tag.partition("@perturbed")[0], state.get("start_time")
         trial = RayTrial(trial_id, status, tag, dict(config or {}), written, iteration, started)
@@ -167,39 +162,19 @@ def _trial_states(experiment: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield dict(ChainMap(*(json.loads(part) if isinstance(part, str) else part for part in parts)))
 
 
-def _is_pickle(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("_type") == "CLOUDPICKLE_FALLBACK"
-
-
 def with_names_of_objects(config: Any, logged: Mapping[str, Any], key: str = CONFIG) -> Any:
     """Ray's state has a class or another object as a pickle. The ``logged`` flat config has its name."""
-    if _is_pickle(config):
+    if is_pickle(config):
         return logged.get(key)
     if not isinstance(config, dict):
         return config
     return {name: with_names_of_objects(value, logged, f"{key}/{name}") for name, value in config.items()}
 
 
-def flat_config(config: Any) -> dict[str, Any]:
-    """A nested config as the ``config/...`` cells that a row would have."""
-
-    def without_pickles(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: without_pickles(item) for key, item in value.items() if not _is_pickle(item)}
-        return ADDRESS.sub("", value) if isinstance(value, str) else value
-
-    table = table_of([flatten({CONFIG: without_pickles(config)}).items()] if isinstance(config, dict) else [])
-    return {name: values_of(table[name])[0] for name in table.schema.names}
-
-
 def last_failure(trial: StoredPath) -> str:
     """The last traceback in a trial's ``error.txt``. The trial may have been retried, and succeeded."""
     text = trial.read(ERROR_FILE).decode(errors="replace").rpartition("Failure # ")
     return without_colours(text[2].partition("\n")[2] if text[1] else text[2]).rstrip()
-
-
-def last_error(trial: StoredPath) -> dict[str, str] | None:
-    return error_in_traceback(failure) if (failure := last_failure(trial)) else None
 
 
 class LoggedExploit(NamedTuple):

@@ -22,17 +22,15 @@ from tune_loggers.core.columns import (
     config_at,
     floats_under,
     has_column,
-    is_config,
     is_metric,
     repeated,
-    value_at,
     values_of,
 )
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.names import CONFIG, EVENTS, ITERATION
+from tune_loggers.formats.other_tools import HYDRA, LIGHTNINGS_CONFIG, LOGGERS_FOLDER, SEED, configs_among
 from tune_loggers.reading.axis import COLUMNS_FOR_GUESSES
 from tune_loggers.reading.configs import config_in_files
-from tune_loggers.reading.other_tools import HYDRA, LIGHTNINGS_CONFIG, LOGGERS_FOLDER, SEED, configs_among
 from tune_loggers.reading.runs import StoredRun
 from tune_loggers.reading.sources import Request
 from tune_loggers.reading.trial import OWN_STEP, Trial
@@ -52,7 +50,8 @@ def assign_jobs(runs: list[StoredRun], folders_above: Callable[[StoredRun], Iter
     for run in runs:
         has_own_files = run.has_table or configs_among(run.folder.stamps)
         # Without those, a run inside one of event files or of Ray's is a sub-run, such as that of `add_scalars`.
-        if run.only_file or run.is_rays or not (has_own_files or run.parent is None or run.parent.is_others_table):
+        is_sub_run = not has_own_files and run.parent and (run.parent.is_rays or not run.parent.has_table)
+        if run.only_file or run.is_rays or is_sub_run:
             continue
         above = (one for one in folders_above(run) if _has_jobs_config(one) or one.is_rays or one.has_table)
         run.job = run if _has_jobs_config(run) else next(above, run)
@@ -67,8 +66,9 @@ def assign_jobs(runs: list[StoredRun], folders_above: Callable[[StoredRun], Iter
             _pair_loggers(job, logs)
     _pair_lightnings_loggers([job for job, logs in members.items() if logs == [job]])
     seconds = {second for run in runs for second in run.second_logs}
-    for run in runs:
-        seconds.update([run] if run.parent in seconds and run.parent.job and run.parent.job.is_rays else [])
+    for run in runs:  # Inside Ray's trial, the sub-runs of a second log go with it.
+        if run.parent in seconds and run.parent.job and run.parent.job.is_rays:
+            seconds.add(run)
     runs = [run for run in runs if run not in seconds]
     families: dict[object, list[StoredRun]] = defaultdict(list)
     for run in runs:
@@ -214,9 +214,8 @@ def _without_restarts(trial: Trial, request: Request) -> Trial:
         firsts = np.fmin.reduce(own, axis=1)
         if (goes_back := firsts <= reached).any():
             if not np.isin(steps[start:end], steps[:start]).any():
-                trial.run.warn(
-                    next(iter(trial.run.logs.values()))[0], "seems to have been sorted, so no row is superseded"
-                )
+                first_log = next(iter(trial.run.logs.values()))[0]
+                trial.run.warn(first_log, "seems to have been sorted, so no row is superseded")
                 return trial
             keep[:start] &= steps[:start] < (restart := firsts[goes_back].min())
             reached, starts = np.minimum(reached, np.nextafter(restart, -np.inf)), [*starts, start]
@@ -238,17 +237,16 @@ def _without_restarts(trial: Trial, request: Request) -> Trial:
 def _with_second_log(trial: Trial, second: Trial) -> Trial:
     """Add what only the second log has: some metrics, or the config."""
     names = [name for name in _metrics(second.table) if name not in trial.logged]
-    configs = ([name for name in one.table.schema.names if is_config(name)] for one in (trial, second))
-    owner, keys = next(((one, own) for one, own in zip((trial, second), configs, strict=True) if own), (trial, []))
-    table = trial.table.drop_columns(keys if owner is trial else [])
+    config = config_at(trial.table, 0) or config_at(second.table, 0)
+    table = trial.table.select([name for name in trial.table.schema.names if name not in config])
     if names:
         known = set(table.schema.names)
         shared = [name for name in second.table.schema.names if name in known and not _is_measured(name)]
         rows = second.table.select([*shared, *names]).filter(_has_values(second.table, names).any(axis=0))
         table = concatenate([table, rows])
         table = table.take(np.argsort(floats_under(table, OWN_STEP), kind="stable"))
-    for key in keys:
-        table = table.append_column(key, repeated(value_at(owner.table[key], 0), table.num_rows))
+    for key, value in config.items():
+        table = table.append_column(key, repeated(value, table.num_rows))
     return trial._replace(
         table=table, logged={*trial.logged, *second.logged}, others=(*trial.others, second.run, *second.others)
     )
@@ -307,13 +305,9 @@ def _finished(trial: Trial, family: Sequence[Trial]) -> Trial:
     job, table = trial.run.job, trial.table
     if job and sum(one.job is job and bool(one.family) for one in (trial.run, *trial.others)) == job.logs_below:
         trial = trial._replace(name=job.name + trial.name.removeprefix(trial.run.name), home=job)
-    elif (
-        job
-        and (config := config_at(table, 0))
-        and sum(one.run.job is job and config_at(one.table, 0) == config for one in family) > 1
-    ):
-        trial = trial._replace(
-            doubt=trial.doubt or f"no file tells it from the other logs with the config of {job.name}"
-        )
-    table = table.drop_columns([OWN_STEP] * has_column(table, OWN_STEP))
+    elif job and (config := config_at(table, 0)):
+        alike = [one for one in family if one.run.job is job and config_at(one.table, 0) == config]
+        if len(alike) > 1 and not trial.doubt:
+            trial = trial._replace(doubt=f"no file tells it from the other logs with the config of {job.name}")
+    table = table.select([name for name in table.schema.names if name != OWN_STEP])
     return trial._replace(table=table.set_column(0, TRIAL, repeated(trial.name, table.num_rows)))

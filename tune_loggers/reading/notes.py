@@ -46,38 +46,32 @@ def write_note(folder: StoredPath, text: str, tags: list[str], exclude: bool | N
         with folder.location.reaching() as filesystem, filesystem.open_output_stream(f"{folder.path}/{name}") as stream:
             stream.write(data)
     else:
-        with (
-            replacing(f"{folder.path}/{name}", f"{folder.path}/.{name}.tmp") as temporary,
-            open(temporary, "wb") as file,
-        ):
+        path = f"{folder.path}/{name}"
+        with replacing(path, f"{folder.path}/.{name}.tmp") as temporary, open(temporary, "wb") as file:
             file.write(data)
 
 
-def notes_in(folder: StoredPath) -> list[Note]:
-    """Those of a directory that has been listed."""
-    notes = []
-    for name in filter(is_note, folder.stamps):
+def notes_in(*folders: StoredPath, others: Iterable[Note] = ()) -> list[Note]:
+    """Those of directories that have been listed, with any ``others``, the oldest first."""
+    notes = list(others)
+    for folder, name in [(one, name) for one in folders for name in filter(is_note, one.stamps)]:
         fields = as_object(as_utf8(folder.read(name), ignore)) or {}
         try:
             text, tags = Secrets(folder.mask_secrets).masked_text(str(fields["text"])), list(map(str, fields["tags"]))
             notes.append(Note(float(fields["time"]), text, tags, fields["exclude"]))
         except (KeyError, TypeError, ValueError):
             log.warning("%s cannot be read, so this note, and any exclusion in it, is ignored.", folder / name)
-    return notes
-
-
-def in_order(notes: Iterable[Note]) -> list[Note]:
     return sorted(notes, key=lambda note: note.time)
 
 
 def texts_of(notes: Iterable[Note]) -> str | None:
-    return "; ".join(note.text for note in in_order(notes) if note.text) or None
+    return "; ".join(note.text for note in notes if note.text) or None
 
 
 def exclusion_in(notes: Iterable[Note]) -> str | None:
     """The reason, if the notes exclude a trial. Including a sweep again leaves its trials' own exclusions in force."""
     in_force: list[Note] = []
-    for note in in_order(notes):
+    for note in notes:
         if note.exclude:
             in_force.append(note)
         elif note.exclude is not None:

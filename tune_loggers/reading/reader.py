@@ -6,7 +6,6 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import islice
@@ -20,6 +19,7 @@ from tune_loggers.core.decoding import BLOCK_BYTES, UnreadableError
 from tune_loggers.core.names import PARAMS_JSON
 from tune_loggers.core.options import Globs, TagFilter, as_globs, suggestion
 from tune_loggers.core.problems import log
+from tune_loggers.core.text import listed
 from tune_loggers.reading.axis import FOREIGN_STEP_KEYS
 from tune_loggers.reading.jobs import read_family
 from tune_loggers.reading.runs import StoredRun
@@ -48,7 +48,7 @@ class Reader:
     """The trials under a path. One that cannot be read costs only itself.
 
     ``columns`` tells by a flat name whether a metric is wanted. No other is parsed, but for the counters that tell the
-    steps and restarts, which stay in the tables. The other arguments are those of `read_results`.
+    steps and restarts, which stay in the tables. The other arguments are those of `Sweep`.
     """
 
     def __init__(
@@ -66,56 +66,81 @@ class Reader:
             raise ValueError(f"'step_key' must be the name of a column, or None, not {step_key!r}.")
         self._find = partial(find_runs, as_list(path), filesystem, mask_secrets)
         self._request = Request(all_rows, columns, step_key, wall_time)
-        self._cache: list[_CachedTrial] | None = None
+        self._cache: list[_CachedTrial] = []
         self._said: set[str] = set()
         #: Every run that was found, also those without results.
         self.runs = self._find()
         #: Why a run was left out, by its name.
         self.unreadable: dict[str, str] = {}
-        #: How many results a run's files lack, by its name.
+        #: How many results a trial's files lack, by its name.
         self.incomplete: dict[str, int] = {}
+        #: The runs that gave no trial, whether they are empty or unreadable.
+        self.without_results: list[StoredRun] = []
 
     @property
     def column_names(self) -> set[str]:
         """Those of all columns in the trials that have been read, wanted or not."""
         return self._request.names_seen
 
-    def trials(self, progress: bool = False, counts_empty: bool = True) -> Iterator[Trial]:
-        """Each trial that has results, a few in memory at a time. ``counts_empty`` says how many have none."""
-        runs, tally, self.unreadable = self.runs, _Tally(), {}
-        families, read = _families(runs), set()
-        for _, outcome in zip(with_progress(families, "Reading", progress), self._outcomes(families), strict=True):
-            self.unreadable |= outcome.unreadable
-            for trial in outcome.trials:
-                tally.add(trial, self._request.wall_time)
-                self.incomplete.update({trial.name: trial.missing} if trial.missing else {})
-                read.update([trial.run, *trial.others])
-                yield trial
-        empty = [run.name for run in runs if run not in read and run.name not in self.unreadable]
-        if not tally.trials:
-            example = f": {self._causes()}" if self.unreadable else f", such as {runs[0].name}"
-            raise ValueError(f"No results could be read from the {len(runs)} run(s) found{example}.")
-        if counts_empty and empty:
-            log.info("%d of %d runs have no results: %s.", len(empty), len(runs), _some(empty))
-        if tally.superseded:
-            log.info("Left out %d row(s) that a restore superseded; --all-rows keeps them.", tally.superseded)
-        self._say_what_is_missing(tally)
+    def trials(self, progress: bool = False) -> Iterator[Trial]:
+        """Each trial that has results, a few in memory at a time."""
+        superseded = 0
+        for trial in self._trials_in(self._outcomes(_families(self.runs), progress)):
+            superseded += trial.superseded
+            yield trial
+        if superseded:
+            log.info("Left out %d row(s) that a restore superseded; --all-rows keeps them.", superseded)
 
     def refresh(self, progress: bool = False) -> list[Trial]:
         """Look for new runs, and return all trials. They are kept, and later only changed ones are read again."""
-        is_first = self._cache is None  # Then the runs have only just been found.
-        self._cache = _carried_over(self._cache or [], self.runs if is_first else self._find())
-        due, tally = [cached for cached in self._cache if cached.is_due], _Tally()
-        outcomes = self._outcomes([cached.runs for cached in due])
-        for cached, outcome in zip(with_progress(due, "Reading", progress and is_first), outcomes, strict=True):
+        is_first = not self._cache  # Then the runs have only just been found.
+        self._cache = _carried_over(self._cache, self.runs if is_first else self._find())
+        self.runs = [run for cached in self._cache for run in cached.runs]
+        due = [cached for cached in self._cache if cached.is_due]
+        for outcome, cached in zip(self._outcomes([one.runs for one in due], progress and is_first), due, strict=True):
             # A run that had trouble stays due, since the cause may pass, as when it is the network.
             cached.outcome, cached.is_due = outcome, bool(outcome.unreadable or any(r.failures for r in cached.runs))
+        return list(self._trials_in(cached.outcome for cached in self._cache))
+
+    def _trials_in(self, outcomes: Iterable[_Outcome]) -> Iterator[Trial]:
+        """On the way, note what the files lack."""
+        self.unreadable, self.incomplete = {}, {}
+        read, counted, untimed = set[StoredRun](), [], []
+        for outcome in outcomes:
+            self.unreadable |= outcome.unreadable
             for trial in outcome.trials:
-                tally.add(trial, self._request.wall_time)
-        self._say_what_is_missing(tally)
-        self.runs = [run for cached in self._cache for run in cached.runs]
-        self.unreadable = {name: cause for cached in self._cache for name, cause in cached.outcome.unreadable.items()}
-        return [trial for cached in self._cache for trial in cached.outcome.trials]
+                read.update([trial.run, *trial.others])
+                if trial.missing:
+                    self.incomplete[trial.name] = trial.missing
+                if trial.step_key is None:
+                    counted.append(trial.run)
+                if self._request.wall_time and trial.table[WALL_TIME].null_count:
+                    untimed.append(trial.run.name)
+                yield trial
+        self.without_results = [run for run in self.runs if run not in read]
+        if counted:
+            self._say_that_rows_are_counted(counted)
+        if second := [one.name for run in self.runs if run.is_rays for one in run.second_logs]:
+            text = f"Passed over {listed(second, _MAX_NAMED)}, where another tool logged the same trial"
+            self._say_once("second logs", log.info, f"{text}; give that path to read it.")
+        if untimed:
+            text = f"{len(untimed)} trial(s), such as {untimed[0]}, have rows whose time was not logged"
+            self._say_once("times", log.warning, f"{text}; their wall_time is empty.")
+
+    def _say_that_rows_are_counted(self, runs: list[StoredRun]) -> None:
+        # A metric called "step" has made way for the axis.
+        logged = {name.removesuffix(" (2)") for name in self.column_names - {STEP}}
+        key = next((key for key in FOREIGN_STEP_KEYS if key in logged), None)
+        advice = f"step_key={key!r} or --x {key} chooses that column" if key else "step_key= or --x chooses a column"
+        # In our own runs, the count of results is the axis that TensorBoard shows too.
+        say = log.warning if key or any(run.is_foreign for run in runs) else log.info
+        text = f"The steps of {len(runs)} trial(s), such as {runs[0].name}, are only row numbers; {advice}."
+        self._say_once("steps", say, text)
+
+    def _say_once(self, topic: str, say: Callable[..., None], text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            say("%s", text)
 
     def finish(self, strict: bool = False, expects_all_rows: bool = True) -> None:
         """Warn of the `problems`. Under ``strict`` they are a ``ValueError``."""
@@ -123,54 +148,32 @@ class Reader:
         if strict and problems:
             raise ValueError(" ".join(message for message, _ in problems))
         for message, names in problems:
-            if message not in self._said:
-                self._said.add(message)
-                (log.warning if expects_all_rows or names[0] in self.unreadable else log.info)("%s", message)
+            is_serious = expects_all_rows or names[0] in self.unreadable
+            self._say_once(message, log.warning if is_serious else log.info, message)
 
     def problems(self) -> Iterator[tuple[str, list[str]]]:
         """Sentences on what the files lack, each with the names of the runs that it is about."""
         if names := [name for name in self.incomplete if name not in self.unreadable]:
-            counts = _some([f"{name} ({self.incomplete[name]:,})" for name in names])
+            counts = listed([f"{name} ({self.incomplete[name]:,})" for name in names], _MAX_NAMED)
             yield f"Results are missing from the files of {len(names):,} trial(s): {counts}.", names
         if names := list(self.unreadable):
-            yield f"Left out {len(names)} of {len(self.runs)} runs as unreadable: {self._causes()}.", names
+            yield f"Left out {len(names)} of {len(self.runs)} runs as unreadable: {self.causes()}.", names
 
-    def _causes(self) -> str:
+    def causes(self) -> str:
+        """Why the `unreadable` runs are so."""
         names_by_cause = defaultdict(list)
         for name, cause in self.unreadable.items():
             names_by_cause[cause].append(name)
         return "; ".join(f"{', '.join(names)} ({cause})" for cause, names in names_by_cause.items())
 
-    def _say_what_is_missing(self, tally: _Tally) -> None:
-        if tally.counted and "steps" not in self._said:
-            self._said.add("steps")
-            # A metric called "step" has made way for the axis.
-            logged = {name.removesuffix(" (2)") for name in self.column_names - {STEP}}
-            key = next((key for key in FOREIGN_STEP_KEYS if key in logged), None)
-            advice = (
-                f"step_key={key!r} or --x {key} chooses that column" if key else "step_key= or --x chooses a column"
-            )
-            # In our own runs, the count of results is the axis that TensorBoard shows too.
-            say = log.warning if key or any(run.is_foreign for run in tally.counted) else log.info
-            message = "The steps of %d trial(s), such as %s, are only row numbers; %s."
-            say(message, len(tally.counted), tally.counted[0].name, advice)
-        second = [one.name for run in self.runs if run.is_rays for one in run.second_logs]
-        if second and "second" not in self._said:
-            self._said.add("second")
-            log.info(
-                "Passed over %s, where another tool logged the same trial; give that path to read it.", _some(second)
-            )
-        if tally.untimed and "times" not in self._said:
-            self._said.add("times")
-            message = "%d trial(s), such as %s, have rows whose time was not logged; their wall_time is empty."
-            log.warning(message, len(tally.untimed), tally.untimed[0].name)
-
-    def _outcomes(self, families: Sequence[list[StoredRun]]) -> Iterator[_Outcome]:
+    def _outcomes(self, families: Sequence[list[StoredRun]], progress: bool) -> Iterator[_Outcome]:
         """Threads read ahead: waiting for storage, numpy and Arrow all release the interpreter."""
         runs = [family[0] for family in families]
         is_remote = any(run.folder.source is not None for run in runs)
-        if not is_remote and all(map(_is_small, runs[:: len(runs) // _RUNS_SAMPLED + 1])):
-            yield from map(self._read, families)  # Threads would only take turns at the interpreter.
+        sample = runs[:: len(runs) // _RUNS_SAMPLED + 1]
+        # For small local files, threads would only take turns at the interpreter.
+        if not is_remote and all(run.is_small(name) for run in sample for name in run.stamps()):
+            yield from map(self._read, with_progress(families, "Reading", progress))
             return
         # glibc keeps freed memory up to twice the largest block that it has freed. Without this one, which is never
         # touched, it would hand each trial's buffers back to the system, and reading would take a third longer.
@@ -179,7 +182,7 @@ class Reader:
         with ThreadPoolExecutor(threads) as pool:
             futures = (pool.submit(self._read, family) for family in families)
             reading = deque(islice(futures, threads + 1))
-            while reading:
+            for _ in with_progress(families, "Reading", progress):
                 outcome = reading.popleft().result()
                 reading.extend(islice(futures, 1))
                 yield outcome
@@ -187,53 +190,27 @@ class Reader:
     def _read(self, family: list[StoredRun]) -> _Outcome:
         unreadable: dict[str, str] = {}
 
+        def note(error: Exception, runs: list[StoredRun]) -> None:
+            kind = "" if isinstance(error, UnreadableError) else f"{type(error).__name__}: "
+            unreadable.update({run.name: f"{kind}{error}".removesuffix(": ") for run in runs})
+
         def read(run: StoredRun, request: Request) -> Trial | None:
-            with blaming([run]):
-                return read_trial(run, request)
-            return None
-
-        @contextmanager
-        def blaming(runs: list[StoredRun]) -> Iterator[None]:
             try:
-                yield
+                return read_trial(run, request)
             except Exception as error:
-                kind = "" if isinstance(error, UnreadableError) else f"{type(error).__name__}: "
-                unreadable.update({run.name: f"{kind}{error}".removesuffix(": ") for run in runs})
+                note(error, [run])
+                return None
 
-        with blaming(family):
+        try:
             return _Outcome(read_family(family, read, self._request), unreadable)
-        return _Outcome([], unreadable)
+        except Exception as error:
+            note(error, family)
+            return _Outcome([], unreadable)
 
 
 def _families(runs: Iterable[StoredRun]) -> list[list[StoredRun]]:
     """Each of these runs, with those that it must be read together with."""
     return list({(family := run.family or [run])[0]: family for run in runs}.values())
-
-
-def _is_small(run: StoredRun) -> bool:
-    return all(map(run.is_small, run.stamps()))
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f", and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
-    return ", ".join(names[:_MAX_NAMED]) + more
-
-
-@dataclass
-class _Tally:
-    trials: int = 0
-    superseded: int = 0
-    #: The runs whose steps are row numbers, and those that lack a time that was asked for.
-    counted: list[StoredRun] = field(default_factory=list)
-    untimed: list[StoredRun] = field(default_factory=list)
-
-    def add(self, trial: Trial, has_times: bool) -> None:
-        self.trials += 1
-        self.superseded += trial.superseded
-        if trial.step_key is None:
-            self.counted.append(trial.run)
-        if has_times and trial.table[WALL_TIME].null_count:
-            self.untimed.append(trial.run)
 
 
 @dataclass

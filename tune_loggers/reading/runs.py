@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -27,8 +26,7 @@ from tune_loggers.core.names import (
 from tune_loggers.core.problems import log
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.formats.csv.writer import set_aside_files
-from tune_loggers.formats.record import Record
-from tune_loggers.reading.other_tools import (
+from tune_loggers.formats.other_tools import (
     CONFIGS,
     LOGS,
     LOGS_BESIDE_A_CONFIG,
@@ -37,7 +35,9 @@ from tune_loggers.reading.other_tools import (
     format_of,
     kind_of,
     other_logs,
+    refuse_unread_format,
 )
+from tune_loggers.formats.record import Record
 from tune_loggers.reading.stored_path import MAX_LISTINGS, Stamp, StoredPath
 
 _Parsed = TypeVar("_Parsed")
@@ -66,36 +66,38 @@ class unlocked_cached_property(Generic[_Parsed]):  # noqa: N801
         return value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class StoredRun:
     """A directory with logs, or one log file."""
 
     name: str
     folder: StoredPath
     #: The file whose own path was given, if one was.
-    only_file: str | None
-    under_pbt: bool
-    #: Masks what is read of this run.
-    secrets: Secrets = field(repr=False)
+    only_file: str | None = None
+    under_pbt: bool = False
     #: False for a job's folder that has only a config.
     is_run: bool = True
     #: The nearest run whose directory holds this one's, and the runs that this one is that to.
-    parent: StoredRun | None = field(default=None, repr=False)
-    children: list[StoredRun] = field(default_factory=list, repr=False)
+    parent: StoredRun | None = None
+    children: list[StoredRun] = field(default_factory=list)
     #: For another tool's run, its job's folder, which may be itself; and of a job, how many runs it has.
-    job: StoredRun | None = field(default=None, repr=False)
-    logs_below: int = field(default=0, repr=False)
+    job: StoredRun | None = None
+    logs_below: int = 0
     #: For another tool's run, all runs that have its config, and so may go on from one another. They share this list.
-    family: list[StoredRun] = field(default_factory=list, repr=False)
+    family: list[StoredRun] = field(default_factory=list)
     #: The directories in which other loggers logged the same trial.
-    second_logs: list[StoredRun] = field(default_factory=list, repr=False)
+    second_logs: list[StoredRun] = field(default_factory=list)
     #: Both are kept once they are read, since a run or a job may have thousands of others below it.
-    own_config: dict[str, Any] | None = field(default=None, repr=False)
-    config_for_children: dict[str, Any] | None = field(default=None, repr=False)
-    #: Each warning is given once.
-    warned: set[str] = field(default_factory=set, repr=False)
+    own_config: dict[str, Any] | None = None
+    config_for_children: dict[str, Any] | None = None
+    #: The problems of each file that have been warned of.
+    warned: dict[str, set[str]] = field(default_factory=dict)
     #: Why files could not be read, by name.
-    failures: dict[str, str] = field(default_factory=dict, repr=False)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        #: Masks what is read of this run.
+        self.secrets = Secrets(self.folder.mask_secrets)
 
     @property
     def directory(self) -> str:
@@ -114,11 +116,10 @@ class StoredRun:
     @unlocked_cached_property
     def logs(self) -> dict[str, list[str]]:
         """The files that hold results, in order, under the name that the run record has for their format."""
-        files = self.files
         found = {
-            RESULT_FILE: [RESULT_FILE] * (RESULT_FILE in files),
-            PROGRESS_FILE: set_aside_files(files) + [PROGRESS_FILE] * (PROGRESS_FILE in files),
-            EVENTS: list(filter(is_event_file, files)),
+            RESULT_FILE: [name for name in self.files if name == RESULT_FILE],
+            PROGRESS_FILE: set_aside_files(self.files) + [name for name in self.files if name == PROGRESS_FILE],
+            EVENTS: list(filter(is_event_file, self.files)),
         }
         if self.other_log:
             name, log_format = self.other_log
@@ -134,7 +135,12 @@ class StoredRun:
             names = [] if self.has_text_logs else other_logs(self.files)
         if len(names) > 1 and not all(map(_NUMBERED_MONITOR.fullmatch, names)):
             raise UnreadableError(f"any of {', '.join(names[:5])} may be its log; give the path of the one that is")
-        return (names[0], format_of(self.folder, names[0])) if names else None
+        if not names or kind_of(name := names[0]) in LOGS:
+            return (name, LOGS[kind_of(name)]) if names else None
+        if name == "metrics.json" or name.endswith((".wandb", ".db")):
+            refuse_unread_format(str(self.folder), self.folder.stamps)
+        with self.folder.open(name) as stream:
+            return name, format_of(name, stream.read(1024))
 
     @property
     def has_text_logs(self) -> bool:
@@ -151,10 +157,6 @@ class StoredRun:
         """Whether it has a log that is text."""
         return self.is_run and (self.has_text_logs or bool(other_logs(self.folder.stamps)))
 
-    @property
-    def is_others_table(self) -> bool:
-        return self.has_table and not self.is_rays
-
     @unlocked_cached_property
     def record(self) -> Record:
         """An empty one, if the run has none."""
@@ -162,14 +164,16 @@ class StoredRun:
         return (has_record and self.parse(RECORD_FILE, lambda data, _: Record(data, self.secrets))) or Record()
 
     @property
+    def recorded_results(self) -> int:
+        """How many its files should have. One file alone need not have them all."""
+        return 0 if self.only_file else self.record.results
+
+    @property
     def is_foreign(self) -> bool:
         """Whether neither Ray's loggers nor ours, which had no record at first, have left a trace."""
         files = set(self.files) - {self.only_file}
         traces = {RECORD_FILE, config_history_of(PROGRESS_FILE), config_history_of(RESULT_FILE)}
         return not (files & traces or files >= {PARAMS_JSON, PARAMS_PICKLE})
-
-    def path(self, name: str) -> str:
-        return posixpath.join(self.directory, name)
 
     def is_small(self, name: str) -> bool:
         """Whether reading all of it costs less than looking at another file too. In a bucket, that is a request."""
@@ -219,14 +223,10 @@ class StoredRun:
             self.warn(name, f"cannot be read: {self.failures[name]}")
             return None
 
-    def has_warned_of(self, name: str) -> bool:
-        return any(message.startswith(f"{self.folder.masked(self.path(name))} ") for message in self.warned)
-
     def warn(self, name: str, problem: str) -> None:
-        message = f"{self.folder.masked(self.path(name))} {self.secrets.masked_text(problem)}."
-        if message not in self.warned:
-            self.warned.add(message)
-            log.warning("%s", message)
+        if problem not in (problems := self.warned.setdefault(name, set())):
+            problems.add(problem)
+            log.warning("%s %s.", self.folder.masked(f"{self.directory}/{name}"), self.secrets.masked_text(problem))
 
 
 def is_rays_log(name: str) -> bool:

@@ -13,22 +13,22 @@ from typing import Any
 
 from tune_loggers.core.decoding import UnreadableError
 from tune_loggers.core.names import PARAMS_JSON, PROGRESS_FILE, RECORD_FILE, RESULT_FILE
-from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import unused_name, valid_text
-from tune_loggers.reading.experiment import Experiment
-from tune_loggers.reading.jobs import assign_jobs
-from tune_loggers.reading.other_tools import (
+from tune_loggers.formats.other_tools import (
+    HYDRA,
     LOGGERS_FOLDER,
     LOGS,
     MONITOR,
+    TRAINER_CHECKPOINT,
     TRAINER_STATE,
-    add_inner_files,
+    ZOOS_CONFIGS,
     configs_among,
-    is_trainer_checkpoint,
     kind_of,
     other_logs,
     refuse_unread_format,
 )
+from tune_loggers.reading.experiment import Experiment
+from tune_loggers.reading.jobs import assign_jobs
 from tune_loggers.reading.runs import DANGLING, ERROR_FILE, PBT_FILE, STATE_PREFIX, StoredRun, is_rays_log
 from tune_loggers.reading.stored_path import StoredPath, is_clutter
 from tune_loggers.storage.location import StrPath, printable
@@ -59,17 +59,16 @@ def find_runs(paths: Paths, filesystem: Any = None, mask_secrets: bool = True) -
         folders = {root.path: root} if file else folders_under(root)
         directories = [root.path] if file else _run_directories(folders) or _trials_yet_to_start(folders)
         if not directories:
-            refuse_unread_format(folders.values())
+            for folder in folders.values():
+                refuse_unread_format(str(folder), folder.stamps)
             wanted = f"{', '.join([RESULT_FILE, PROGRESS_FILE, *LOGS])} or event file"
             advice = "For a log of another name, give its own path."
             raise FileNotFoundError(f"No {wanted} was found under {printable(path)}. {advice}")
         roots.append(root.parent.path if root.path in directories and not file else root.path)
         listed |= {} if file else folders
         for directory in directories:
-            run = StoredRun(
-                "", folders[directory], file, _is_under_pbt(directory, root, folders), Secrets(mask_secrets)
-            )
-            found.setdefault((_kind(run), run.path(file) if file else directory), run)
+            run = StoredRun("", folders[directory], file, _is_under_pbt(directory, root, folders))
+            found.setdefault((_kind(run), f"{directory}/{file}" if file else directory), run)
     shared = posixpath.commonpath(["/" + root.lstrip("/") for root in roots]).strip("/")
     names: set[str] = set()
     jobs: dict[tuple[str, str], StoredRun] = {}
@@ -82,7 +81,7 @@ def find_runs(paths: Paths, filesystem: Any = None, mask_secrets: bool = True) -
             if (key := (_kind(run), path)) not in found and key not in jobs:
                 name = name_of(path, listed[path])
                 name = valid_text(listed[path].name) if name == "." else name
-                jobs[key] = StoredRun(name, listed[path], None, False, Secrets(mask_secrets), is_run=False)
+                jobs[key] = StoredRun(name, listed[path], is_run=False)
             yield found.get(key) or jobs[key]
 
     for (kind, path), run in found.items():
@@ -100,20 +99,18 @@ def _listed(path: str, filesystem: Any, mask_secrets: bool) -> tuple[StoredPath,
     given = StoredPath.given(path, filesystem, mask_secrets)
     try:
         given.list_again()
-    except (FileNotFoundError, NotADirectoryError):
-        if not (around := given.parent).has_file(given.name):
-            raise FileNotFoundError(f"{printable(path)} does not exist.") from None
+        return given, None
     except OSError as error:
         if not (around := given.parent).has_file(given.name):
+            if isinstance(error, (FileNotFoundError, NotADirectoryError)):
+                raise FileNotFoundError(f"{printable(path)} does not exist.") from None
             if given.location:
                 raise
             given.error = error
             return given, None
-    else:
-        return given, None
     with suppress(OSError):  # One may be allowed to read a file, and not to list its directory.
         around.list_again()
-        add_inner_files(around)
+        _add_inner_files(around)
     return around, given.name
 
 
@@ -122,8 +119,20 @@ def folders_under(top: StoredPath) -> dict[str, StoredPath]:
     folders = _remote_folders(top) if top.location else _local_folders(top)
     for folder in folders.values():
         with suppress(OSError):
-            add_inner_files(folder)
+            _add_inner_files(folder)
     return folders
+
+
+def _add_inner_files(folder: StoredPath) -> None:
+    """Make the files that tools keep one level down count as the directory's own."""
+    if ".hydra" in folder.directories:
+        folder.has_file(HYDRA)
+    if folder.directories and any(kind_of(name) == MONITOR for name in folder.stamps):
+        for name in folder.directories:
+            all(folder.has_file(f"{name}/{config}") for config in ZOOS_CONFIGS)
+    if TRAINER_STATE not in folder.stamps:  # Each checkpoint has the log so far.
+        saved = sorted(filter(TRAINER_CHECKPOINT.fullmatch, folder.directories), key=lambda name: (len(name), name))
+        any(folder.has_file(f"{name}/{TRAINER_STATE}") for name in reversed(saved))
 
 
 def _to_search(folder: StoredPath) -> list[StoredPath]:
@@ -219,14 +228,13 @@ def _run_directories(folders: dict[str, StoredPath]) -> list[str]:
     runs = {path for path, folder in folders.items() if folder.error or _has_logs(folder.stamps)}
     others = {path: folder for path, folder in folders.items() if path not in runs}
     for path, folder in others.items():  # Under Ray's own loggers, a trial that fails at once leaves only its error.
-        if ERROR_FILE in folder.stamps and (sweep := folders.get(path.rpartition("/")[0])):
-            runs.update([path] * any(name.startswith(STATE_PREFIX) for name in sweep.stamps))
+        if ERROR_FILE in folder.stamps and _has_rays_state(folders.get(folder.parent.path)):
+            runs.add(path)
     # MLflow and W&B keep artifacts and system metrics, which are no trial's log.
     likely = {path for path, folder in others.items() if other_logs(folder.stamps) and not _IN_TRACKER.search(path)}
     # A checkpoint's copy of the log is read as that of the directory above.
-    likely -= {
-        path for path in likely if is_trainer_checkpoint(folders[path].name) and folders[path].parent.path in likely
-    }
+    saved = {path for path in likely if TRAINER_CHECKPOINT.fullmatch(folders[path].name)}
+    likely -= {path for path in saved if folders[path].parent.path in likely}
     # A config alone is a trial that has lost its logs, unless it is inside a trial.
     with_logs = runs | likely
     likely |= {p for p, own in others.items() if PARAMS_JSON in own.stamps and with_logs.isdisjoint(_ancestors(p))}
@@ -253,10 +261,14 @@ def _is_jobs_log(folder: StoredPath, runs_below: list[str]) -> bool:
 
 def _trials_yet_to_start(folders: dict[str, StoredPath]) -> list[str]:
     """Tune's state lists a sweep's trials before any has a log. Their directories are added to ``folders``."""
-    sweeps = [one for one in folders.values() if any(name.startswith(STATE_PREFIX) for name in one.stamps)]
+    sweeps = filter(_has_rays_state, folders.values())
     trials = {(trial := sweep / name).path: trial for sweep in sweeps for name in Experiment(sweep).trials}
     folders |= trials | folders
     return sorted(trials)
+
+
+def _has_rays_state(folder: StoredPath | None) -> bool:
+    return folder is not None and any(name.startswith(STATE_PREFIX) for name in folder.stamps)
 
 
 def _has_logs(names: Iterable[str]) -> bool:

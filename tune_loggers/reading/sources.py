@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from copy import copy
 from functools import cache, partial
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from google_crc32c import extend
 from numpy.typing import NDArray
 
 from tune_loggers.core.columns import (
@@ -26,18 +27,19 @@ from tune_loggers.core.columns import (
     row_numbers,
     value_at,
 )
-from tune_loggers.core.decoding import Parser, Warn, parse_blocks
+from tune_loggers.core.decoding import parse_blocks, refuse
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG, EVENTS, PROGRESS_FILE, RECORD_FILE, RESULT_FILE, STEP_KEYS
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.csv.dialect import Dialect
-from tune_loggers.formats.csv.reader import CsvParser, IntactCsvParser
+from tune_loggers.formats.csv.reader import CsvParser
 from tune_loggers.formats.events.reader import EventParser, EventTable, Scalars, event_table
 from tune_loggers.formats.json.reader import JsonParser
 from tune_loggers.formats.json.templates import without_config
 from tune_loggers.formats.json.writer import as_object
-from tune_loggers.formats.record import AXIS, ENDED, OPENED, PARTIAL, Record, Segment
+from tune_loggers.formats.other_tools import SEED, check_is_one_curve
+from tune_loggers.formats.record import AXIS, OPENED, PARTIAL, Record, Segment
 from tune_loggers.reading.axis import (
     COLUMNS_FOR_GUESSES,
     TIME_KEYS,
@@ -54,7 +56,6 @@ from tune_loggers.reading.configs import (
     with_recorded_config,
     with_text_masked,
 )
-from tune_loggers.reading.other_tools import SEED, check_is_one_curve
 from tune_loggers.reading.runs import StoredRun, unlocked_cached_property
 
 
@@ -137,10 +138,8 @@ class Sources:
             may_have_rows = max(start, 0) < end and not (file == PROGRESS_FILE and self._is_after_csv(segment))
             if may_have_rows and (found := list(self._text_rows(file, segment))):
                 return found
-        may_have_rows = (
-            self._has_events_beyond_text(segment) if segment.is_recorded else self._has_others_events(segment)
-        )
-        return list(self._event_rows(segment)) if may_have_rows else []
+        may_have_events = self._has_events_beyond_text if segment.is_recorded else self._has_others_events
+        return list(self._event_rows(segment)) if may_have_events(segment) else []
 
     def missing_rows(self) -> int:
         """A file that was cut at a line's end, as by a copy that stopped, shows no damage. Only the record tells."""
@@ -149,7 +148,7 @@ class Sources:
             rows = sum(text.rows.table.num_rows for text in texts)
             if 0 < rows < counts.get(file, 0):
                 missing = max(missing, int(counts[file]) - rows)
-                if not self._run.has_warned_of(file):
+                if file not in self._run.warned:
                     self._run.warn(file, f"has only {rows} of the {counts[file]} results that {RECORD_FILE} counts")
         return missing
 
@@ -245,7 +244,10 @@ class Sources:
         if file not in self._texts:
             run, first_number, self._texts[file] = self._run, 0, []
             for name in run.logs.get(file, ()):
-                rows = run.parse_log(name, self._new_parser(file, first_number))
+                if file == RESULT_FILE:
+                    rows = run.parse_log(name, partial(JsonParser, self._needs, file in run.record.written_files))
+                else:
+                    rows = run.parse_log(name, partial(CsvParser, self._needs, Dialect(run.record), first_number))
                 if rows and run.other_log:
                     check_is_one_curve(rows.names, rows.table)
                 if rows and (rows.names or any(config for _, config in rows.configs)):
@@ -254,12 +256,6 @@ class Sources:
                 elif rows and rows.lost:
                     run.failures[name] = "no line of it is a whole JSON object"
         return self._texts[file]
-
-    def _new_parser(self, file: str, first_number: int) -> Callable[[Warn], Parser[Rows]]:
-        record = self._run.record
-        if file == RESULT_FILE:
-            return partial(JsonParser, self._needs, file in record.written_files)
-        return partial(CsvParser, self._needs, Dialect(record), first_number)
 
     def _times(self, table: pa.Table, numbers: Any, axis: Axis, file: str, segment: Segment) -> NDArray[np.float64]:
         """Where the results do not state their times, the events of the same results do."""
@@ -350,9 +346,6 @@ def with_first(table: pa.Table, name: str, column: Any, place: int = 0) -> pa.Ta
     return table.add_column(place, name, column)
 
 
-_TEXT_FILES = (RESULT_FILE, PROGRESS_FILE)
-
-
 def complete_csv(run: StoredRun, wanted: Wanted) -> Rows | None:
     """All rows of a closed run, or None unless its CSV is complete and untouched.
 
@@ -361,56 +354,55 @@ def complete_csv(run: StoredRun, wanted: Wanted) -> Rows | None:
     """
     if run.logs.get(PROGRESS_FILE) != [PROGRESS_FILE] or not (run.record and run.record.is_sound):
         return None
-    files = [file for file in _TEXT_FILES if file in run.logs]
-    with suppress(OSError, ValueError):
-        if RESULT_FILE in files and (run.is_small(RESULT_FILE) or _is_csv_larger(run)):
-            return None
-        if (count := _complete_rows(run.record, files)) and _has_sizes_as_closed(run, files):
-            known = Dialect(run.record), run.record.entries[-1].get("csv_checksum")
-            rows = run.read(PROGRESS_FILE, lambda blocks: parse_blocks(IntactCsvParser(wanted, *known), blocks))
-            if rows.table.num_rows == count and (RESULT_FILE not in files or _ends_alike(run, rows)):
-                return rows
+    sizes = {file: run.folder.size(file) for file in (RESULT_FILE, PROGRESS_FILE) if file in run.logs}
+    # A CSV is the larger if most of its cells are empty.
+    if RESULT_FILE in sizes and (run.is_small(RESULT_FILE) or sizes[PROGRESS_FILE] > sizes[RESULT_FILE]):
+        return None
+    if sizes.items() <= run.record.entries[-1].get("sizes", {}).items() and _has_every_result(run.record, sizes):
+        with suppress(OSError, ValueError):
+            rows = run.read(PROGRESS_FILE, partial(_parse_unchanged, run.record, wanted))
+            is_whole = rows and rows.table.num_rows == run.record.results > 0
+            return rows if rows and is_whole and (RESULT_FILE not in sizes or _ends_alike(run, rows)) else None
     return None
 
 
-def _is_csv_larger(run: StoredRun) -> bool:
-    """It is if most of its cells are empty."""
-    return run.folder.size(PROGRESS_FILE) > run.folder.size(RESULT_FILE)
+def _parse_unchanged(record: Record, wanted: Wanted, blocks: Iterator[bytes]) -> Rows | None:
+    """None if the file no longer has the checksum that it was closed with."""
+    checksum = 0
+
+    def checked(block: bytes) -> bytes:
+        nonlocal checksum
+        checksum = extend(checksum, block)
+        return block
+
+    rows = parse_blocks(CsvParser(wanted, Dialect(record), 0, refuse), map(checked, blocks))
+    return rows if checksum == record.entries[-1].get("csv_checksum") else None
 
 
-def _complete_rows(record: Record, files: list[str]) -> int:
-    """How many results the run has, if it is closed and wrote each of them whole to each of these files. Else 0."""
-    last = record.entries[-1]
-    if last["entry"] != ENDED or not last.get("closed") or record.about(PROGRESS_FILE, PARTIAL):
-        return 0
-    if not record.written_files >= set(files):
-        return 0
+def _has_every_result(record: Record, files: Collection[str]) -> bool:
+    """Whether a closed run wrote each of its results whole to each of these files, and nobody else wrote any."""
+    if record.about(PROGRESS_FILE, PARTIAL) or not record.written_files.issuperset(files):
+        return False
     for entry in record.of_kind(OPENED):
         hows = [how for file, how in entry.get("files", {}).items() if file in files]
-        if any(how.get("edited") for how in hows) or any(
-            how.get("step_key") != hows[0].get("step_key") for how in hows
-        ):
-            return 0
-    *segments, after_closing = record.segments
-    for segment in segments:
-        sizes = {segment.end.get(file, 0) - segment.start.get(file, 0) for file in (*files, *segment.end)}
-        own = {segment.end.get(file, 0) - segment.start.get(file, 0) for file in files}
-        if own != {max(sizes)} or (max(sizes) and not segment.is_recorded):
-            return 0
-    return int(after_closing.start.get(PROGRESS_FILE, 0))
-
-
-def _has_sizes_as_closed(run: StoredRun, files: list[str]) -> bool:
-    sizes = run.record.entries[-1].get("sizes", {})
-    return all(run.folder.stamp(file).size == sizes.get(file) for file in files)
+        if any(how.get("edited") or how.get("step_key") != hows[0].get("step_key") for how in hows):
+            return False
+    for start, end, is_recorded in record.segments[:-1]:
+        added = {file: count - start.get(file, 0) for file, count in end.items()}
+        if (most := max(added.values(), default=0)) and not (is_recorded and {*map(added.get, files)} == {most}):
+            return False
+    return True
 
 
 def _ends_alike(run: StoredRun, rows: Rows) -> bool:
     """Whether both files end in the same result. Loggers that were constructed apart may have had different ones."""
-    result = as_object(_last_line(run, rows.table.num_rows))
+    size, table = run.folder.size(RESULT_FILE), rows.table
+    # If the last line is several times as long as the average, it is cut here, and so the JSON is read instead.
+    start = max(size - 4 * size // table.num_rows, 0)
+    result = as_object(b"".join(run.folder.blocks(RESULT_FILE, size, start))[:-1].rpartition(b"\n")[2])
     if result is None:
         return False
-    logged, table = flatten(without_config(result)[0]), rows.table
+    logged = flatten(without_config(result)[0])
     cells = zip(table.schema.names, table.columns, strict=True)
     has_all_keys = logged.shape.by_tag.keys() <= set(rows.names)
     return has_all_keys and all(_is_same(logged.get(name), value_at(column, -1)) for name, column in cells)
@@ -420,17 +412,3 @@ def _is_same(logged: Any, cell: Any) -> bool:
     if isinstance(logged, list):
         return bool(to_json(logged).decode() == cell)
     return bool(logged == cell or (logged != logged and cell != cell))  # noqa: PLR0124
-
-
-def _last_line(run: StoredRun, rows: int) -> bytes:
-    """The last of the ``rows`` lines of ``result.json``, or nothing if the file is in pieces."""
-    size = run.folder.stamp(RESULT_FILE).size
-    length = 2 * size // rows + 1
-    with run.folder.open(RESULT_FILE) as stream:
-        while not run.folder.pieces[RESULT_FILE]:
-            stream.seek(max(size - length, 0))
-            _, is_whole, line = stream.read(min(length, size))[:-1].rpartition(b"\n")
-            if is_whole or length >= size:
-                return line
-            length *= 4
-    return b""

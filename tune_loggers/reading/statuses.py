@@ -1,27 +1,26 @@
-"""What is known of each trial apart from its metrics: its sweep, status, error, progress, config, goal and origin."""
+"""What is known of each trial apart from its metrics: its sweep, status, error, progress and config."""
 
 from __future__ import annotations
 
-import json
 import posixpath
+import re
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache, reduce
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tune_loggers.core.columns import STEP, config_at, floats_of, has_column, value_at
 from tune_loggers.core.machine import Sample
-from tune_loggers.core.names import CONFIG, PARAMS_JSON
+from tune_loggers.core.names import CONFIG, PARAMS_JSON, SYSTEM_FILE
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.formats.record import (
-    DESCRIBED,
     ENDED,
     FAILED,
     FINISHED,
@@ -34,26 +33,24 @@ from tune_loggers.formats.record import (
     RESUMED,
     RUNNING,
     UNKNOWN,
+    Entry,
     Record,
+    error_in_traceback,
 )
-from tune_loggers.reading.configs import params_of
+from tune_loggers.formats.system import parse_samples
+from tune_loggers.reading.configs import FlatConfig, flat_config, nested, params_of
 from tune_loggers.reading.experiment import (
     PENDING,
     Experiment,
     RayTrial,
-    flat_config,
-    last_error,
+    last_failure,
     with_names_of_objects,
 )
-from tune_loggers.reading.notes import Note, exclusion_in, in_order, notes_in
+from tune_loggers.reading.notes import Note, exclusion_in, notes_in
 from tune_loggers.reading.runs import ERROR_FILE, StoredRun
 from tune_loggers.reading.search import find_runs
 from tune_loggers.reading.stored_path import StoredPath
-from tune_loggers.reading.trial import Trial, recorded_results
-from tune_loggers.reading.usage import running_time, samples_of, with_memory
-
-#: A config by its columns' names, such as ``config/lr``.
-FlatConfig = dict[str, Any]
+from tune_loggers.reading.trial import Trial
 
 STATUSES = (RUNNING, PAUSED, PENDING, FINISHED, FAILED, INTERRUPTED, REPLACED, UNKNOWN)
 #: Those of a trial that may yet get more results.
@@ -65,6 +62,11 @@ STATUS_COLUMNS = frozenset({"done", "timestamp", "trial_id"})
 _STALLED_PACES, _STALLED_SECONDS, _STALLED_WITHOUT_RESULTS_SECONDS = 5, 120, 3600
 # Another machine's process cannot be seen. After this long, and as many paces, nothing shows that it still runs.
 _LOST_PACES, _LOST_SECONDS = 20, 86400
+
+#: How the error of a trial begins that may have run out of memory.
+NEAR_ITS_LIMIT = "memory reached"
+# Memory goes on growing after the last sample, and other processes need some too.
+_SHARE_NEAR_THE_LIMIT = 0.8
 
 
 @dataclass(eq=False)
@@ -112,7 +114,7 @@ class TrialInfo:
     is_further_rank: bool = False
     #: See `Experiment.confirmation`.
     confirmation: dict[str, Any] | None = None
-    #: None for a trial that has no directory.
+    #: The run that has its record and its samples.
     run: StoredRun | None = None
     sweep_folder: StoredPath | None = None
     #: The name of the run that it is read from. For other tools' logs, that may not be its own.
@@ -137,14 +139,17 @@ class TrialInfo:
     @property
     def samples(self) -> list[Sample]:
         """Of its memory, CPU and GPU. They are read anew each time."""
-        return samples_of(self.run) if self.run else []
+        with suppress(OSError):
+            if self.run and SYSTEM_FILE in self.run.folder.pieces:
+                return parse_samples(self.run.read(SYSTEM_FILE, b"".join))
+        return []
 
     @property
     def seconds(self) -> float | None:
         """How long it has run, without pauses. Ray's clock is the second choice, since PBT hands it down."""
         if self.record:
             end = time.time() if self.status == RUNNING else self.updated or 0
-            return running_time(self.record, end, lambda: self.samples)
+            return self.record.running_time(end, lambda: self.samples)
         return self.rays_seconds
 
     @property
@@ -167,27 +172,14 @@ class TrialInfo:
         return self.status not in (FAILED, REPLACED)
 
 
-def nested(config: FlatConfig) -> dict[str, Any]:
-    whole: dict[str, Any] = {}
-    for key, value in config.items():
-        *above, name = key.split("/")[1:]
-        inner = reduce(lambda outer, part: outer.setdefault(part, {}), above, whole)
-        inner[name] = value
-        with suppress(ValueError):  # Lists are JSON text in a flat config.
-            inner[name] = json.loads(value) if isinstance(value, str) and value.startswith("[") else value
-    return whole
-
-
 class Statuses:
     """Describes trials from their run records and, where those are silent, from Ray's own files."""
 
-    def __init__(self, mask_secrets: bool) -> None:
-        self._mask_secrets = mask_secrets
+    def __init__(self) -> None:
         self._experiments: dict[str, Experiment] = {}
         self._sweeps: dict[str, str] = {}
         #: By trial name: what a description was made from, and the description.
         self._known: dict[str, tuple[tuple[Any, ...], TrialInfo]] = {}
-        self._tables: weakref.WeakValueDictionary[str, pa.Table] = weakref.WeakValueDictionary()
 
     def refresh(self) -> None:
         for experiment in self._experiments.values():
@@ -197,62 +189,45 @@ class Statuses:
         """The same object as last time, unless something has changed."""
         owner = _owner(run, trial) if trial else run
         name, home = (trial.name, trial.home or owner) if trial else (run.name, owner)
-        experiment = self.experiment(home)
-        first_opened = next(owner.record.of_kind(OPENED), {})
-        rays = experiment.trial_in(
-            owner.folder.name, first_opened.get("trial_id") or (trial and _last(trial.table, "trial_id"))
-        )
+        experiment, record = self.experiment(home), owner.record
+        first_opened = next(record.of_kind(OPENED), {})
+        trial_id = first_opened.get("trial_id") or (trial and _last(trial.table, "trial_id"))
+        rays = experiment.trial_in(owner.folder.name, trial_id)
         status = _status(owner, rays, trial)
         if not rays and first_opened.get("trial_id") and experiment.has_forgotten(first_opened.get("time", 0)):
             status = REPLACED
-        is_alive = owner.record.is_alive() if status in (RUNNING, PAUSED) else None
+        is_alive = record.is_alive() if status in (RUNNING, PAUSED) else None
         status = INTERRUPTED if is_alive is False else status
         folders = {one.folder for one in (owner, owner.job) if one}
-        stamps = (sum(len(folder.stamps) for folder in folders), len(experiment.notes))
-        sources = (status, stamps, len(owner.record.entries), unreadable, trial and id(trial.table))
-        known = self._known.get(name)
-        if known and known[0] == sources and (trial is None or self._tables.get(name) is trial.table):
-            return known[1]
-        openings = [entry for entry in owner.record.of_kind(OPENED) if CONFIG in entry]
-        opened = openings[-1] if openings else {}
-        is_one_of_a_file = bool(trial and trial.is_one_of_a_file)
+        file_counts = sum(len(folder.stamps) for folder in folders), len(experiment.notes)
+        sources = status, file_counts, len(record.entries), unreadable, trial and weakref.ref(trial.table)
+        if name in self._known and self._known[name][0] == sources:
+            return self._known[name][1]
+
         folder = trial.home.folder if trial and trial.home else run.folder
-        info = TrialInfo(name, self._sweep(home, is_one_of_a_file), folder, status, owner.secrets)
-        info.source, info.doubt, info.is_foreign = run.name, trial.doubt if trial else None, not owner.is_rays
+        is_one_of_a_file = bool(trial and trial.is_one_of_a_file)  # Then its file, with several seeds, is its sweep.
+        sweep = home.name if is_one_of_a_file else self._sweep(home)
+        info = TrialInfo(name, sweep, folder, status, owner.secrets, record=record, run=owner, source=run.name)
         info.sweep_folder = folder if is_one_of_a_file or _is_lone_file(home) else home.folder.parent
-        info.trial_id = rays.trial_id if rays else opened.get("trial_id")
-        info.run, info.notes = (
-            owner,
-            in_order([*experiment.notes, *(note for one in folders for note in notes_in(one))]),
-        )
-        tags = [*(entry.get("tags") or () for entry in openings), *(note.tags for note in info.notes)]
-        info.tags = list(dict.fromkeys(str(tag) for some in tags for tag in some))
-        info.rank, info.job = opened.get("rank"), opened.get("job")
-        info.was_stopped = status == FINISHED and bool(owner.record.last(ENDED).get("stopped"))
-        # Only Ray's state still has the credentials, which Ray's error.txt and the trial's output may quote.
-        is_needed = status == FAILED or ERROR_FILE in owner.folder.stamps or not opened.get(CONFIG)
-        rays_config = owner.secrets.masked_config(rays.config) if rays and is_needed else None
-        info.given_config = opened.get(CONFIG) or rays_config
+        info.is_foreign, info.is_dead, info.confirmation = not owner.is_rays, is_alive is False, experiment.confirmation
+        info.notes = notes_in(*folders, others=experiment.notes)
+        opened = _add_identity(info, owner, rays)
         if trial:
             _add_progress(info, trial)
             if CONFIG not in opened:
                 info.given_config = with_names_of_objects(info.given_config, info.first_config)
-            self._tables[name] = trial.table
         else:
             info.given_config = opened.get(CONFIG) or params_of(run) or info.given_config
             info.first_config = info.config = flat_config(info.given_config)
-        info.error, info.confirmation = _error(owner, status), experiment.confirmation
         info.missing_results = _missing_results(run, rays if owner is run else None, trial, status)
-        info.record, info.tuner, info.is_dead = owner.record, rays.tuner if rays else None, is_alive is False
         info.started = first_opened.get("time") or (rays and rays.started) or info.started
         if info.results and info.updated and info.started and not info.pace:
             info.pace = max(info.updated - info.started, 0) / info.results
-        if info.is_dead:
-            info.error = "its process ended without closing it"
-        elif status == RUNNING and not is_alive and _silence(info) > max(_LOST_PACES * info.pace, _LOST_SECONDS):
+        info.error = "its process ended without closing it" if info.is_dead else _error(owner, status)
+        if status == RUNNING and not is_alive and _silence(info) > max(_LOST_PACES * info.pace, _LOST_SECONDS):
             info.status, info.is_dead, info.error = UNKNOWN, True, "it was never closed, and has long been silent"
         if info.error and (info.is_dead or status == FAILED):
-            info.error = with_memory(info.error, [one for one in info.samples if one["time"] >= opened.get("time", 0)])
+            info.error = _with_memory(info.error, [one for one in info.samples if one["time"] >= opened.get("time", 0)])
         if unreadable:
             info.results, info.error = None, f"cannot be read: {unreadable}"
         self._known[name] = sources, info
@@ -263,31 +238,11 @@ class Statuses:
         found = {run.directory: run for run in runs}
         prefixes = {posixpath.dirname(path): posixpath.dirname(run.name) for path, run in found.items()}
         for path, experiment in self._experiments.items():
-            present = (name for name, one in experiment.trials.items() if one.trial_id not in experiment.renamed)
-            lacking = [name for name in present if f"{path}/{name}" not in found]
-            for name in lacking if lacking and is_wanted(experiment.folder) else ():
-                rays, folder = experiment.trials[name], experiment.folder / name
-                name_below = valid_text(posixpath.join(prefixes.get(path, ""), name))
-                if self._known.get(name_below, [None])[0] != (rays.status,):
-                    self._known[name_below] = (rays.status,), self._from_rays_state(name_below, path, folder, rays)
-                yield self._known[name_below][1]
-
-    def _from_rays_state(self, name: str, sweep_path: str, folder: StoredPath, rays: RayTrial) -> TrialInfo:
-        secrets = Secrets(self._mask_secrets)
-        config, status = secrets.masked_config(rays.config), _status_without_results(rays)
-        info = TrialInfo(
-            folder.masked(name),
-            self._sweeps.get(sweep_path, folder.parent.name),
-            folder,
-            status,
-            secrets,
-            rays.trial_id,
-        )
-        info.missing_results, info.given_config = rays.iteration * (rays.status == FINISHED), config
-        info.first_config = info.config = flat_config(config)
-        info.error = _one_line(last_error(folder), secrets) if rays.status == FAILED else None
-        info.confirmation, info.notes = self._experiments[sweep_path].confirmation, self._experiments[sweep_path].notes
-        return info
+            for name, rays in experiment.trials.items() if is_wanted(experiment.folder) else ():
+                if rays.trial_id not in experiment.renamed and f"{path}/{name}" not in found:
+                    folder = experiment.folder / name
+                    whole_name = folder.masked(valid_text(posixpath.join(prefixes.get(path, ""), name)))
+                    yield self.describe(StoredRun(whole_name, folder), None)
 
     def experiment(self, run: StoredRun) -> Experiment:
         path = run.directory.rpartition("/")[0]
@@ -295,10 +250,8 @@ class Statuses:
             self._experiments[path] = Experiment(run.folder.parent)
         return self._experiments[path]
 
-    def _sweep(self, run: StoredRun, is_sweep: bool = False) -> str:
+    def _sweep(self, run: StoredRun) -> str:
         """The directory that holds a run, named as the start of the run's own name where that has it."""
-        if is_sweep:  # Its file holds several seeds.
-            return run.name
         path = run.directory if _is_lone_file(run) else run.directory.rpartition("/")[0]
         if path not in self._sweeps:
             name = (not run.only_file and posixpath.dirname(run.name)) or valid_text(posixpath.basename(path))
@@ -321,12 +274,29 @@ def _owner(run: StoredRun, trial: Trial) -> StoredRun:
     return owner
 
 
+def _add_identity(info: TrialInfo, run: StoredRun, rays: RayTrial | None) -> Entry:
+    """Fill in its id, tags, rank and given config. Returns the latest opening that has a config, or an empty one."""
+    openings = [entry for entry in run.record.of_kind(OPENED) if CONFIG in entry]
+    opened = openings[-1] if openings else {}
+    info.trial_id, info.tuner = (rays.trial_id, rays.tuner) if rays else (opened.get("trial_id"), None)
+    tags = [*(entry.get("tags") or () for entry in openings), *(note.tags for note in info.notes)]
+    info.tags = list(dict.fromkeys(str(tag) for some in tags for tag in some))
+    info.rank, info.job = opened.get("rank"), opened.get("job")
+    info.was_stopped = info.status == FINISHED and bool(run.record.last(ENDED).get("stopped"))
+    # Only Ray's state still has the credentials, which Ray's error.txt and the trial's output may quote.
+    is_needed = info.status == FAILED or ERROR_FILE in run.folder.stamps or not opened.get(CONFIG)
+    rays_config = run.secrets.masked_config(rays.config) if rays and is_needed else None
+    info.given_config = opened.get(CONFIG) or rays_config
+    return opened
+
+
 def _status(run: StoredRun, rays: RayTrial | None, trial: Trial | None) -> str:
     status = run.record.status
     if rays and rays.status == REPLACED:
         return REPLACED
-    if rays and not trial and status in (RUNNING, UNKNOWN):
-        rays = rays._replace(status=_status_without_results(rays))
+    # When time_budget_s or fail_fast ends a sweep, Tune calls the trials that never ran terminated too.
+    if rays and not trial and rays.status == FINISHED and not rays.iteration:
+        rays = rays._replace(status=INTERRUPTED)
     if status == RUNNING:  # A writer that was killed never said how it ended, but Ray may have seen it since.
         since = run.record.last(OPENED, RESTARTED, RESUMED).get("time", 0)
         has_ended = rays and rays.status in (FINISHED, FAILED, INTERRUPTED) and rays.written > since
@@ -350,15 +320,10 @@ def _silence(info: TrialInfo) -> float:
     return time.time() - since if since else 0
 
 
-def _status_without_results(rays: RayTrial) -> str:
-    """When ``time_budget_s`` or ``fail_fast`` ends a sweep, Tune calls the trials that never ran terminated too."""
-    return INTERRUPTED if rays.status == FINISHED and not rays.iteration else rays.status
-
-
 def _missing_results(run: StoredRun, rays: RayTrial | None, trial: Trial | None, status: str) -> int:
     reported = rays.iteration if rays and rays.status == FINISHED else 0
     if trial is None:  # A trial that finished has had at least one.
-        return max(recorded_results(run), reported, status == FINISHED)
+        return max(run.recorded_results, reported, status == FINISHED)
     is_counted_by_ray_alone = trial.iterations is not None and not run.record
     return trial.missing + (max(reported - (trial.iterations or 0), 0) if is_counted_by_ray_alone else 0)
 
@@ -367,19 +332,35 @@ def _error(run: StoredRun, status: str) -> str | None:
     error = run.record.last(ENDED).get("error") if status != RUNNING else None
     retries = [entry["error"] for entry in run.record.of_kind(RESTARTED) if entry.get("error")]
     if not error and (status == FAILED or (ERROR_FILE in run.folder.stamps and not retries)):
-        error = last_error(run.folder)
+        error = (failure := last_failure(run.folder)) and error_in_traceback(failure)
     error = error or (retries[-1] if retries else None)
-    for origin in origins_in(run.record) if error else ():  # The error may quote a credential that only the diff shows.
-        run.secrets.masked_diff(diff_of(origin, run.record, run.folder) or b"")
-    return _one_line(error, run.secrets)
-
-
-def _one_line(error: Any, secrets: Secrets) -> str | None:
     if not isinstance(error, dict):
         return None
-    message = " ".join(secrets.masked_text(str(error.get("message", ""))).split())
-    message += " [...]" * (len(str(error.get("message"))) >= MAX_MESSAGE_CHARS)
+    for origin in run.record.origins:  # The error may quote a credential that only the diff shows.
+        run.secrets.masked_diff(diff_of(origin, run.record, run.folder) or b"")
+    message = " ".join(run.secrets.masked_text(str(error.get("message", ""))).split())
+    if len(str(error.get("message"))) >= MAX_MESSAGE_CHARS:
+        message += " [...]"
     return valid_text(f"{error.get('type', 'Error')}: {message}".removesuffix(": "))
+
+
+def _with_memory(error: str, samples: list[Sample]) -> str:
+    """The error of a trial that failed or died, which begins with its memory if that may be the cause."""
+    whole = error  # Ray's texts for a killed process go on for many lines, so they are replaced.
+    if "due to the node running low on memory" in error:
+        node = re.search(r"was ([\d.]+)GB / ([\d.]+)GB", error)
+        used = f" ({float(node[1]):.3g} of {float(node[2]):.3g} GB)" if node else ""
+        error = f"Ray killed it because its node ran low on memory{used}"
+    elif re.search(r"actor died unexpectedly.*SYSTEM_ERROR", error):
+        error = "its process was killed or crashed"
+    if not (samples and samples[-1]["memory_bytes"]):
+        return error
+    # In units of 2**30 bytes, as Ray and most machines count their memory.
+    memory, limit = (samples[-1][field] / 2**30 for field in ("memory_bytes", "memory_limit_bytes"))
+    used, available = (f"{size:.3g}" if size < 999 else f"{size:.0f}" for size in (memory, limit))
+    if memory >= _SHARE_NEAR_THE_LIMIT * limit:
+        return f"{NEAR_ITS_LIMIT} {used} of {available} GB; {error}"
+    return error if error == whole else f"{error}; this trial last used {used} GB"
 
 
 def _last_written(run: StoredRun) -> float | None:
@@ -394,7 +375,7 @@ def _last(table: pa.Table, name: str) -> Any:
 
 def _add_progress(info: TrialInfo, trial: Trial) -> None:
     table, run = trial.table, trial.run
-    info.results, info.step, info.part = table.num_rows, _last(table, STEP), trial.part
+    info.results, info.step, info.part, info.doubt = table.num_rows, _last(table, STEP), trial.part, trial.doubt
     info.first_config, info.config = config_at(table, 0), config_at(table, table.num_rows - 1)
     info.rays_seconds = seconds if isinstance(seconds := _last(table, "time_total_s"), (int, float)) else None
     trial_id, stamp = _last(table, "trial_id"), _last(table, "timestamp")
@@ -402,66 +383,13 @@ def _add_progress(info: TrialInfo, trial: Trial) -> None:
     if isinstance(stamp, (int, float)) and 1e9 < stamp < 1e10:
         stamps = floats_of(table["timestamp"])
         info.started, info.pace = float(np.fmin.reduce(stamps)), float(np.fmax.reduce(np.diff(stamps), initial=0))
-    # Ray's own stamp survives copying the sweep, which a file's time may not.
-    if trial_id and isinstance(stamp, (int, float)) and 1e9 < stamp < 1e10:
-        info.updated = stamp
-        return
+        if trial_id:  # Ray's own stamp survives copying the sweep, which a file's time may not.
+            info.updated = stamp
+            return
     info.updated = _last_written(run)
     last = run.record.last(OPENED, RESTARTED, ENDED)
     if info.updated and last.get("entry") == ENDED:
         info.updated = min(info.updated, last.get("time", info.updated))
-
-
-ORIGIN_FIELDS = (
-    *("command", "directory", "commit", "no_commit", "branch", "diff", "no_diff", "left_out"),
-    *("python", "packages", "host"),
-)
-
-
-class Goal(NamedTuple):
-    """One metric, or several of a multi-objective search. There is a mode for each, or none."""
-
-    metrics: tuple[str, ...]
-    modes: tuple[Any, ...]
-
-    def __str__(self) -> str:
-        """As the command takes it."""
-        return " ".join([*(f"--metric {name}" for name in self.metrics), *(f"--mode {mode}" for mode in self.modes)])
-
-
-def goal_in(record: Record) -> Goal | None:
-    """The latest that was recorded."""
-    entry = _last_with("metric", record)
-    metrics, modes = (value if isinstance(value, list) else [value] for value in map(entry.get, ("metric", "mode")))
-    if not (metrics and all(isinstance(name, str) for name in metrics)):
-        return None
-    is_whole = len(modes) == len(metrics) and all(mode in ("min", "max") for mode in modes)
-    return Goal(tuple(map(str, metrics)), tuple(modes) if is_whole else ())
-
-
-def search_space_in(record: Record) -> dict[str, dict[str, Any]] | None:
-    """A restore without ``param_space`` records none of it again, so the entries add up."""
-    spaces = [space for entry in record.of_kind(DESCRIBED) if isinstance(space := entry.get("search_space"), dict)]
-    return {key: domain for space in spaces for key, domain in space.items()} if spaces else None
-
-
-def inexact_keys_in(record: Record) -> list[str]:
-    """The flat keys of the search space whose values JSON cannot hold, such as classes and tuples."""
-    return list(dict.fromkeys(str(key) for entry in record.of_kind(DESCRIBED) for key in entry.get("inexact_keys", ())))
-
-
-def _last_with(field: str, record: Record) -> dict[str, Any]:
-    return next((entry for entry in reversed(list(record.of_kind(DESCRIBED))) if field in entry), {})
-
-
-def output_files_in(record: Record) -> list[str]:
-    return list(map(str, _last_with("output_files", record).get("output_files", ())))
-
-
-def origins_in(record: Record) -> list[dict[str, Any]]:
-    """That of each process that has logged to the run, in order. A writer's later entry completes its first."""
-    entries = [entry for entry in record.of_kind(DESCRIBED) if isinstance(entry.get("origin"), dict)]
-    return list({str(entry.get("writer")): entry["origin"] for entry in entries}.values())
 
 
 def diff_of(origin: dict[str, Any], record: Record, folder: StoredPath) -> bytes | None:
@@ -470,21 +398,12 @@ def diff_of(origin: dict[str, Any], record: Record, folder: StoredPath) -> bytes
         return b"" if origin.get("diff") == "" else None
     holder = folder.parent / str(origin.get("diff_in")).rpartition("/")[2]
     with suppress(OSError):
-        return _diff_in(record, origin["diff_id"]) or _diff_held_by(holder, origin["diff_id"])
+        return record.diff(origin["diff_id"]) or _diff_held_by(holder, origin["diff_id"])
     return None
 
 
 @lru_cache(maxsize=4)  # An id is the diff's checksum, so the answer cannot become outdated.
 def _diff_held_by(holder: StoredPath, diff_id: str) -> bytes:
-    if diff := _diff_in(find_runs(holder.path, holder.filesystem)[0].record, diff_id):
+    if diff := find_runs(holder.path, holder.filesystem)[0].record.diff(diff_id):
         return diff
     raise FileNotFoundError(holder.path)
-
-
-def _diff_in(record: Record, diff_id: str) -> bytes | None:
-    """The diff of this id, if this record is the one that holds it."""
-    for entry in record.of_kind(DESCRIBED):
-        origin = entry.get("origin") or {}
-        if origin.get("diff_id") == diff_id and isinstance(origin.get("diff"), str):
-            return bytes(origin["diff"].encode("latin-1" if origin.get("diff_encoding") else "utf-8"))
-    return None

@@ -7,7 +7,6 @@ import json
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -148,7 +147,7 @@ class TensorReader:
         return self._read(self._tensors_by_key[key])
 
     def _read(self, tensor: StoredTensor) -> NDArray[Any]:
-        record = tensor.file.read(tensor.start, tensor.end)
+        record = tensor.file.between(tensor.start, tensor.end)
         try:
             return tensor_format.to_array(*tensor_format.split_data(unframe(record)))
         except DamagedRecordError as error:
@@ -162,13 +161,9 @@ class TensorReader:
 
     def _find(self, name: str, step: int, mode: Mode, worker: str | int | None) -> StoredTensor:
         mode = as_mode(mode)
-        try:
-            return self._look_up(name, step, mode, worker)
-        except KeyError:
+        known = self._tensors.get(name, {}).get(mode.value, {}).get(step)
+        if not known or (worker is not None and str(worker) not in known):
             self.refresh()
-        return self._look_up(name, step, mode, worker)
-
-    def _look_up(self, name: str, step: int, mode: Mode, worker: str | int | None) -> StoredTensor:
         workers = self._modes(name).get(mode.value, {}).get(step)
         if not workers:
             raise KeyError(f"{name!r} has no step {step} in Mode.{mode.name}; steps() lists them.")
@@ -185,11 +180,12 @@ class _StoredFile:
     def __init__(self, folder: StoredPath, name: str) -> None:
         self._folder, self._name = folder, name
         self.path = posixpath.join(str(folder.location or folder.path), name)
+        self._position = 0
 
     def size(self) -> int:
         return self._folder.size(self._name)
 
-    def read(self, start: int, end: int) -> bytes:
+    def between(self, start: int, end: int) -> bytes:
         data = b""
         for _ in range(MAX_LISTINGS):
             with suppress(FileNotFoundError):
@@ -202,20 +198,15 @@ class _StoredFile:
                 raise FileNotFoundError(f"{self.path} has been deleted.")
         return data
 
-    def stream(self) -> Any:
-        """Enough of an open file for a `RecordScanner`."""
-        position = 0
+    # These two are enough of an open file for a `RecordScanner`.
 
-        def seek(offset: int) -> None:
-            nonlocal position
-            position = offset
+    def seek(self, position: int) -> None:
+        self._position = position
 
-        def read(count: int) -> bytes:
-            data = self.read(position, min(position + count, self.size()))
-            seek(position + len(data))
-            return data
-
-        return SimpleNamespace(seek=seek, read=read)
+    def read(self, count: int) -> bytes:
+        data = self.between(self._position, min(self._position + count, self.size()))
+        self._position += len(data)
+        return data
 
     def create_if_local(self, data: bytes) -> None:
         if self._folder.location is None:
@@ -241,7 +232,8 @@ class IndexedFile:
 
     def __init__(self, data: _StoredFile, index: _StoredFile, problems: Problems) -> None:
         self.worker: str | None = None
-        self._data, self._index = data, index
+        self._data: Any = data
+        self._index = index
         self._problems = problems
         self._data_read = self._index_read = 0
 
@@ -267,14 +259,12 @@ class IndexedFile:
         return tensors + rest
 
     def _read_opening(self, size: int) -> bool:
-        scanner = RecordScanner(self._data.stream(), size)
+        scanner = RecordScanner(self._data, size)
         payload = next(iter(scanner), None)
         if payload is None or scanner.start:
             if scanner.damaged:
-                self._problems.report(
-                    f"The start of {self._data.path} is damaged, so its worker is given as 'unknown'."
-                )
                 self.worker = "unknown"
+                self._problems.report(f"The start of {self._data.path} is damaged, so its worker is {self.worker!r}.")
             return bool(scanner.damaged)
         opening = json.loads(payload)
         if opening.get("format") != FORMAT or opening["version"] > VERSION:
@@ -286,7 +276,7 @@ class IndexedFile:
         """Each new record of the index, and where it ends there."""
         new = b""
         with suppress(FileNotFoundError):
-            new = self._index.read(self._index_read, self._index.size())
+            new = self._index.between(self._index_read, self._index.size())
         scanner = RecordScanner(io.BytesIO(new), len(new))
         for payload in scanner:
             entry, start, end = tensor_format.split_index(payload)
@@ -294,7 +284,7 @@ class IndexedFile:
 
     def _scanned(self, start: int, until: int) -> tuple[list[StoredTensor], int]:
         """The records between two offsets, which the index lacks, and where the last of them ends."""
-        scanner = RecordScanner(self._data.stream(), until, start, trust_lengths=True)
+        scanner = RecordScanner(self._data, until, start, trust_lengths=True)
         tensors = [
             StoredTensor(tensor_format.split_data(p)[0], self._data, scanner.start, scanner.end) for p in scanner
         ]

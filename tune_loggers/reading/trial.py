@@ -161,16 +161,10 @@ def _check_is_empty(run: StoredRun) -> None:
     """A run that gave no rows may have some that could not be read."""
     if run.failures:
         raise UnreadableError("; ".join(f"{name}: {cause}" for name, cause in run.failures.items()))
-    if count := recorded_results(run):
+    if count := run.recorded_results:
         raise UnreadableError(f"{RECORD_FILE} counts {count} result(s), but their files are missing or empty")
     if not (run.logs or run.record or ERROR_FILE in run.files) and PARAMS_JSON in run.files:
         raise UnreadableError(f"it has {PARAMS_JSON}, but no log")
-
-
-def recorded_results(run: StoredRun) -> int:
-    """How many results the run had when it was last opened or closed."""
-    counts = run.record.segments[-1].start
-    return int(max((counts.get(file, 0) for file in run.record.written_files if not run.only_file), default=0))
 
 
 def _with_chosen_axes(table: pa.Table, found: Sequence[FileRows], request: Request, names: set[str]) -> pa.Table:

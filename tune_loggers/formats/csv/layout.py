@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import re
-from collections.abc import Callable
-from functools import partial
 from itertools import islice, zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tune_loggers.core.columns import cut_cells
 from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, ignore
 from tune_loggers.core.names import STEP_KEYS
 from tune_loggers.formats.csv.dialect import (
@@ -20,13 +25,13 @@ from tune_loggers.formats.csv.dialect import (
     without_quoted,
 )
 
+_Indices = NDArray[np.intp]
+
 _SEPARATORS = (b",", b";", b"\t", b"|")
 _DECLARED_SEPARATOR = re.compile(rb'"?sep=([,;\t|])"?[,;\t]*\r?\n', re.IGNORECASE)
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
 _HAS_NUMBER = {
-    separator: re.compile(
-        rb'(?:^|[%b])[" ]*[-+]?\d[\d.,]*(?:[eE][-+]?\d+)?[" ]*(?:[%b]|$)' % (separator, separator)
-    ).search
+    separator: re.compile(rb'(?:^|[%b])[" ]*[-+]?\d[\d.,]*(?:[eE][-+]?\d+)?[" ]*(?:[%b\r]|$)' % (separator, separator))
     for separator in _SEPARATORS
 }
 # A crash leaves zeros in place of whole blocks, or of a number's digits. A text may have one or two.
@@ -34,92 +39,202 @@ _ZEROS_OF_A_CRASH = re.compile(rb"^\0|\0{4}|(?:^|[,;\t|])[-+.\de]*\0[-+.\de\0]*(
 _NOT_IN_OUR_HEADER = re.compile(rb"[;\t|]|(?:^|,)[ ,]|,\r?\n")
 _MAX_TITLE_LINES = 30
 _MAX_RESYNCS = 100
+_QUOTE, _LINE_FEED, _RETURN = b'"\n\r'
+
+
+class Header(NamedTuple):
+    separator: bytes
+    names: list[str]
+    #: As it is in the file, with its line end.
+    text: bytes
+    #: How many bytes and lines of the file come before the first row.
+    size: int
+    lines: int
+    #: Whether the file shows signs of a spreadsheet, or of an editor.
+    is_resaved: bool
 
 
 class Section(NamedTuple):
-    """A header and its rows. A program that appends to a file may write a new header, with other columns."""
+    """Rows that each have a cell for every name. A program that appends to a file may begin another with a header."""
 
     names: list[str]
-    records: list[bytes]  # each with a cell for every name, and without its line end
-    #: Set if ``records`` is one text of so many rows.
-    joined: int | None = None
+    data: bytes
+    #: The offset of the separator or line feed after each cell. The next cell starts right after that.
+    ends: _Indices
+    #: For each row, the index in ``ends`` of its first cell.
+    first_cells: _Indices
 
-    @property
-    def rows(self) -> int:
-        return len(self.records) if self.joined is None else self.joined
+    def cells(self, places: list[int]) -> list[pa.Array]:
+        """The columns at these places, as text without its quotes. No other cell is looked at."""
+        codes, cells = np.frombuffer(self.data, np.uint8), self.first_cells[:, None] + np.array(places, np.intp)
+        starts, ends = self.ends.take(cells - 1) + 1, self.ends.take(cells)
+        if places and places[-1] == len(self.names) - 1:
+            ends[:, -1] -= codes[ends[:, -1] - 1] == _RETURN
+        if b'"' not in self.data:
+            return cut_cells(self.data, starts, ends)
+        is_quoted = (codes.take(starts) == _QUOTE) & (codes.take(ends - 1) == _QUOTE)
+        columns = zip(cut_cells(self.data, starts + is_quoted, ends - is_quoted), is_quoted.T, strict=True)
+        return [
+            pc.if_else(own, pc.replace_substring(texts, '""', '"'), texts) if own.any() else texts
+            for texts, own in columns
+        ]
 
 
-class Layout(NamedTuple):
-    separator: bytes
-    sections: list[Section]
-    lost: list[int]  # as in `Rows`
-    #: Whether the file shows signs of a spreadsheet, or of an editor.
-    resaved: bool = False
+class SoundRows(NamedTuple):
+    """The rows that a file begins with, up to the first that may be damaged, unfinished or a further header."""
 
-    @property
-    def rows(self) -> int:
-        return sum(section.rows for section in self.sections)
+    section: Section
+    #: How many bytes and lines of the file they end after.
+    size: int
+    lines: int
 
 
-def find_layout(data: bytes, warn: Warn, logged: Logged, *, resaved: bool, skipped_lines: int = 0) -> Layout:
-    """``resaved`` says that the file's encoding shows it was written by another program.
-
-    ``skipped_lines`` counts the sound lines after the header that are missing from ``data``.
-    """
+def find_header(data: bytes, is_ours: bool) -> Header:
+    """The first record is the header, unless someone has saved the file differently, or put a title above it."""
     declared = _DECLARED_SEPARATOR.match(data)
-    lines = data[declared.end() if declared else 0 :].splitlines(keepends=True)
-    separator, names, header, body_start = _find_header(lines, declared and declared[1], is_ours=logged.rows > 0)
-    if not names:
-        return Layout(separator, [], [])
-    if body_start == len(lines) and not header.endswith((b"\n", b"\r")):
-        warn("ends inside its header")
-    resaved = resaved or separator != b"," or header.endswith(b"\r") or len(header.splitlines()) < body_start
-    layout = Layout(separator, [Section(names, [])], [], resaved)
-    may_be_torn = partial(logged.may_be_torn, header, size=len(data))
-    damaged, short = _add_records(layout, lines, body_start, logged, may_be_torn, warn)
-    damaged, short = ([line + skipped_lines for line in numbers] for numbers in (damaged, short))
-    if damaged and not (layout.rows or skipped_lines):
-        raise UnreadableError(f"line {damaged[0]} does not fit the {len(names)} column(s) of the header")
+    if is_ours and not declared:
+        text, row, *_ = *islice(split_records(io.BytesIO(data)), 2), b"", b""
+        bare = without_quoted(text)
+        if b"," in bare and bare.count(b",") == without_quoted(row).count(b",") and not _NOT_IN_OUR_HEADER.search(bare):
+            return Header(b",", texts_of(text), text, len(text), len(text.splitlines()), False)
+    start = declared.end() if declared else 0
+    head = b"".join(islice(io.BytesIO(data), 2 * _MAX_TITLE_LINES))[start:]
+    lines = head.splitlines(keepends=True)
+    candidates = [declared[1]] if declared else [one for one in _SEPARATORS if one == b"," or one in head]
+    headers = {separator: _header(lines, separator) for separator in candidates}
+    for candidate, (names, _, count) in list(headers.items()):
+        _check_not_in_one_column(names, lines[count : count + 1], candidate)
+        if candidate == b"|" and not declared and not any(b"|" in line for line in lines[count:]):
+            del headers[b"|"]  # The bar is part of a name, as in "H(y|x)".
+    separator = max(headers, key=lambda candidate: _likeness(headers[candidate][0]))
+    names, text, count = headers[separator]
+    is_resaved = separator != b"," or text.endswith(b"\r") or len(text.splitlines()) < count
+    return Header(separator, names, text, start + sum(map(len, lines[:count])), count, is_resaved)
+
+
+def sound_rows(data: bytes, header: Header, is_whole_file: bool = True) -> SoundRows:
+    """Most files have no other rows. numpy and Arrow check them all at once, outside the interpreter's lock."""
+    codes, width = np.frombuffer(data, np.uint8), len(header.names)
+    ends, last_cells, line_feeds = _cell_ends(codes, header)
+    line_ends = ends[last_cells]
+    offsets = pa.py_buffer(line_ends.astype(np.int64))
+    rows = pa.Array.from_buffers(pa.large_binary(), len(line_ends) - 1, [None, offsets, pa.py_buffer(data)])
+    # Each of those begins with the line feed before it. A row with a number is neither blank nor a header.
+    has_number = pc.match_substring_regex(rows, _HAS_NUMBER[header.separator].pattern.decode().replace("^", "\n"))
+    has_all_cells = np.diff(last_cells) == width
+    is_sound = has_all_cells & has_number.to_numpy(zero_copy_only=False)
+    count = len(rows)
+    for row in np.flatnonzero(~is_sound).tolist():
+        if not is_blank(line := data[line_ends[row] + 1 : line_ends[row + 1]], header.separator):
+            is_sound[row] = has_all_cells[row] and set(header.names).isdisjoint(texts_of(line, header.separator))
+            if not is_sound[row]:
+                count = row
+                break
+    taken = np.flatnonzero(is_sound[:count])
+    # If more follows, the last row goes with that, since a further header is known by the row before it.
+    if taken.size and not (is_whole_file and line_ends[count] + 1 == len(data)):
+        taken, count = taken[:-1], taken[-1]
+    size = int(line_ends[count]) + 1
+    section = Section(header.names, data, ends, last_cells[taken] + 1)
+    return SoundRows(section, size, header.lines + int(line_feeds.searchsorted(size)) - 1)
+
+
+def _cell_ends(codes: NDArray[np.uint8], header: Header) -> tuple[_Indices, _Indices, _Indices]:
+    """The offsets of the separators and line feeds outside quotes; which of those end a row; and all line feeds.
+
+    They begin with the header's last byte, and stop at any zero, stray quote or stray carriage return.
+    """
+    separator, body = ord(header.separator), codes[header.size :]
+    # One pass finds those and the quotes, and hardly any part of a number.
+    is_special = body <= separator if separator == ord(",") else (body <= _QUOTE) | (body == separator)
+    offsets = np.flatnonzero(is_special)
+    found = body.take(offsets)
+    offsets, found = np.append(-1, offsets), np.append(np.uint8(_LINE_FEED), found)
+    offsets += header.size
+    is_end = (found == separator) | (found == _LINE_FEED)
+    line_feeds = offsets[found == _LINE_FEED]
+    if not is_end.all():
+        is_quote = found == _QUOTE
+        is_quoted = np.logical_xor.accumulate(is_quote)
+
+        def unless_beside(places: Any, step: int, neighbours: list[int]) -> _Indices:
+            own: _Indices = offsets[places]
+            return own[~np.isin(codes.take(own + step, mode="clip"), neighbours)]
+
+        strays = [
+            offsets[found == 0],
+            unless_beside(is_quote & is_quoted, -1, [separator, _LINE_FEED, _QUOTE]),
+            unless_beside(is_quote & ~is_quoted, 1, [separator, _LINE_FEED, _QUOTE, _RETURN]),
+            unless_beside((found == _RETURN) & ~is_quoted, 1, [_LINE_FEED]),
+        ]
+        is_end &= ~is_quoted & (offsets < np.concatenate(strays).min(initial=len(codes)))
+        offsets, found = offsets.compress(is_end), found.compress(is_end)
+    return offsets, np.flatnonzero(found == _LINE_FEED), line_feeds
+
+
+def other_rows(
+    data: bytes, header: Header, sound: SoundRows, logged: Logged, warn: Warn
+) -> tuple[list[Section], list[int]]:
+    """Check the rows after the sound ones line by line. Returns the good ones, and the others as in `Rows.lost`."""
+    separator, lines = header.separator, data[sound.size :].splitlines(keepends=True)
+    names, good, rows, position = header.names, list[bytes](), len(sound.section.first_cells), 0
+    sections, lost = [(names, good)], list[int]()
+    damaged: list[int] = []
+    short: list[int] = []
+    records = split_records(lines, separator)
+    while (record := next(records, None)) is not None:
+        line, first_line = record.rstrip(b"\r\n"), sound.lines + position + 1
+        spans = len(record.splitlines()) if b'"' in record else 1
+        position += spans
+        bare = without_quoted(line, separator)
+        extra = bare.count(separator) + 1 - len(names)
+        is_open = b'"' in bare and ends_in_quotes(line, separator)
+        has_zeros = b"\0" in line and _ZEROS_OF_A_CRASH.search(bare)
+        if is_blank(line, separator):
+            continue
+        if not is_open and line != record and (new := _new_header(line, names, good, separator, logged)):
+            if new != names:
+                sections.append((names := new, good := []))
+        elif is_open or has_zeros or (extra > 0 and not bare.endswith(separator * extra)) or (extra and spans > 1):
+            damaged.append(first_line)
+            lost.append(rows)
+            if spans > 1 and len(damaged) < _MAX_RESYNCS:  # A stray quote has swallowed the next rows.
+                position -= spans - 1
+                records = split_records(islice(lines, position, None), separator)
+        elif line == record and (
+            extra < 0 or (not header.is_resaved and logged.may_be_torn(header.text, bare, rows + len(lost), len(data)))
+        ):
+            warn("has no line end after its last row, which may be unfinished and is left out")
+        elif extra < 0 and damaged and damaged[-1] == first_line - 1:
+            damaged.append(first_line)  # the rest of a damaged record
+        else:
+            if extra < 0:
+                short.append(first_line)
+            good.append(line[: len(line) - extra] if extra > 0 else line + separator * -extra)
+            rows += 1
+    if damaged and not rows:
+        raise UnreadableError(f"line {damaged[0]} does not fit the {len(header.names)} column(s) of the header")
     if damaged:
         warn(f"has {len(damaged)} line(s) that do not fit its header and are left out; the first is line {damaged[0]}")
     if short:
         warn(f"has {len(short)} row(s) with too few cells, read as ending in blanks; the first is line {short[0]}")
-    return layout._replace(resaved=resaved or bool(declared))
+    return [_section(names, good, separator) for names, good in sections], lost
 
 
-def whole_records_size(data: bytes) -> int:
-    """Where the last line ends that is not inside a quoted cell."""
-    end = data.rfind(b"\n") + 1
-    quotes = data.count(b'"', 0, end) if b'"' in data else 0
-    while quotes % 2:
-        start = data.rfind(b"\n", 0, end - 1) + 1
-        quotes, end = quotes - data.count(b'"', start, end), start
-    return end
+def _section(names: list[str], records: list[bytes], separator: bytes) -> Section:
+    ends = np.cumsum([0, *(len(cell) + 1 for record in records for cell in split_cells(record, separator))])
+    return Section(names, b"\n".join([b"", *records, b""]), ends, np.arange(len(records)) * len(names) + 1)
 
 
 def count_rows(data: bytes) -> int:
     """How many rows a file in any dialect has, damaged ones included."""
     try:
-        layout = find_layout(as_utf8(data, ignore), ignore, Logged(), resaved=True)
+        header = find_header(text := as_utf8(data, ignore), is_ours=False)
+        sound = sound_rows(text, header)
+        sections, lost = other_rows(text, header, sound, Logged(), ignore)
     except UnreadableError:
         return 0
-    return layout.rows + len(layout.lost)
-
-
-def _find_header(lines: list[bytes], declared: bytes | None, is_ours: bool) -> tuple[bytes, list[str], bytes, int]:
-    """The separator, and what `_header` gives for it."""
-    if is_ours and not declared:  # The first record is the header, unless someone has saved the file differently.
-        header, row, *_ = *islice(split_records(lines), 2), b"", b""
-        bare = without_quoted(header)
-        if b"," in bare and bare.count(b",") == without_quoted(row).count(b",") and not _NOT_IN_OUR_HEADER.search(bare):
-            return b",", texts_of(header), header, len(header.splitlines())
-    headers = {separator: _header(lines, separator) for separator in ([declared] if declared else _SEPARATORS)}
-    for candidate, (names, _, body_start) in headers.items():
-        _check_not_in_one_column(names, lines[body_start : body_start + 1], candidate)
-    if not declared and not any(b"|" in line for line in lines[headers[b"|"][2] :][:_MAX_TITLE_LINES]):
-        del headers[b"|"]  # The bar is part of a name, as in "H(y|x)".
-    separator = max(headers, key=lambda candidate: _likeness(headers[candidate][0]))
-    return separator, *headers[separator]
+    return sum(len(section.first_cells) for section in (sound.section, *sections)) + len(lost)
 
 
 def _likeness(names: list[str]) -> tuple[bool, int]:
@@ -146,6 +261,8 @@ def _header(lines: list[bytes], separator: bytes) -> tuple[list[str], bytes, int
     position, after_gap, after_number = 0, False, False
     for record in islice(split_records(lines, separator), _MAX_TITLE_LINES):
         position += len(record.splitlines())
+        if after_number and not any(key.encode() in record.lower() for key in STEP_KEYS):
+            continue
         names = texts_of(record, separator)
         (has_step, width), (_, best_width) = _likeness(names), _likeness(best[0])
         has_number = any(map(_NUMBER.fullmatch, names))
@@ -158,12 +275,13 @@ def _header(lines: list[bytes], separator: bytes) -> tuple[list[str], bytes, int
     return best
 
 
-def _new_header(line: bytes, section: Section, separator: bytes, logged: Logged) -> list[str] | None:
+def _new_header(
+    line: bytes, old: list[str], records: list[bytes], separator: bytes, logged: Logged
+) -> list[str] | None:
     """A row's names, if it is a header: it has no number and no gap, and it names a column that held numbers."""
-    if _HAS_NUMBER[separator](line):
+    if _HAS_NUMBER[separator].search(line):
         return None
-    names, old = texts_of(line, separator), section.names
-    known = set(filter(None, old))
+    names, known = texts_of(line, separator), set(filter(None, old))
     # Our logger may have written a column's name as a value, but only into a column of text.
     above_names = [column for column, name in zip_longest(old, names) if name in known]
     if all(column in logged.text_columns for column in above_names):
@@ -172,51 +290,7 @@ def _new_header(line: bytes, section: Section, separator: bytes, logged: Logged)
         return names
     if len(set(names)) < len(names) or ("" in names and "" not in old):
         return None
-    if not section.records:
+    if not records:
         return names if set(names) >= set(old) else None
-    last = zip(old, texts_of(section.records[-1], separator), strict=False)
+    last = zip(old, texts_of(records[-1], separator), strict=False)
     return names if any(name in names and _NUMBER.fullmatch(cell) for name, cell in last) else None
-
-
-def _add_records(
-    layout: Layout,
-    lines: list[bytes],
-    position: int,
-    logged: Logged,
-    may_be_torn: Callable[[bytes, int], bool],
-    warn: Warn,
-) -> tuple[list[int], list[int]]:
-    """Fill the layout from the line at ``position`` on. Returns the numbers of the damaged lines, and of the short."""
-    separator, section = layout.separator, layout.sections[-1]
-    damaged: list[int] = []
-    short: list[int] = []
-    records = split_records(islice(lines, position, None), separator)
-    while (record := next(records, None)) is not None:
-        line, first_line = record.rstrip(b"\r\n"), position + 1
-        spans = len(record.splitlines()) if b'"' in record else 1
-        position += spans
-        bare = without_quoted(line, separator)
-        extra = bare.count(separator) + 1 - len(section.names)
-        is_open = b'"' in bare and ends_in_quotes(line, separator)
-        has_zeros = b"\0" in line and _ZEROS_OF_A_CRASH.search(bare)
-        if is_blank(line, separator):
-            continue
-        if not is_open and line != record and (names := _new_header(line, section, separator, logged)):
-            if names != section.names:
-                layout.sections.append(section := Section(names, []))
-        elif is_open or has_zeros or (extra > 0 and not bare.endswith(separator * extra)) or (extra and spans > 1):
-            damaged.append(first_line)
-            layout.lost.append(layout.rows)
-            if spans > 1 and len(damaged) < _MAX_RESYNCS:  # A stray quote has swallowed the next rows.
-                position = first_line
-                records = split_records(islice(lines, position, None), separator)
-        elif line == record and (
-            extra < 0 or (not layout.resaved and may_be_torn(bare, layout.rows + len(layout.lost)))
-        ):
-            warn("has no line end after its last row, which may be unfinished and is left out")
-        elif extra < 0 and damaged and damaged[-1] == first_line - 1:
-            damaged.append(first_line)  # the rest of a damaged record
-        else:
-            short += [first_line] * (extra < 0)
-            section.records.append(line[: len(line) - extra] if extra > 0 else line + separator * -extra)
-    return damaged, short

@@ -11,36 +11,28 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from google_crc32c import extend
 from numpy.typing import NDArray
-from pyarrow import csv as arrow_csv
 
 from tune_loggers.core.columns import (
     Rows,
     Wanted,
     column_of,
     concatenate,
-    cut_cells,
     everything,
     in_force,
     numbers_of,
     row_numbers,
     table_with,
 )
-from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, refuse
+from tune_loggers.core.decoding import BLOCK_BYTES, UnreadableError, Warn, as_utf8, ignore
 from tune_loggers.core.names import AXIS_KEYS, ITERATION, LATE_COLUMN, RAY_TEXT_KEYS, SINCE_RESTORE
 from tune_loggers.core.values import unused_name, valid_text
-from tune_loggers.formats.csv.dialect import TEXT, TEXT_OR_VALUE, Dialect, Logged, texts_of, unescape, unquote
-from tune_loggers.formats.csv.layout import Layout, Section, find_layout, whole_records_size
-
-_QUOTED_DECIMAL_COMMA = re.compile(rb'"[-+]?[0-9.]+,[0-9,.]+(?:[eE][-+]?[0-9]+)?"')
+from tune_loggers.formats.csv.dialect import TEXT, TEXT_OR_VALUE, Dialect, Logged, unescape, unquote
+from tune_loggers.formats.csv.layout import Header, Section, find_header, other_rows, sound_rows
 
 
 class CsvParser:
-    """Keeps the wanted cells of plain rows as they come. See `core.decoding.Parser`.
-
-    From the first block that is damaged or re-saved, the file is left to `finish`, which sees all of the rest.
-    """
+    """See `core.decoding.Parser`. From the first block that is damaged or re-saved, `finish` gets all of the rest."""
 
     def __init__(self, wanted: Wanted, dialect: Dialect, first_number: int, warn: Warn) -> None:
         """The dialect numbers the file's first row ``first_number``."""
@@ -49,93 +41,101 @@ class CsvParser:
         self._first_number = first_number
         self._warn = warn
         self._is_escaped = not dialect.escapes or dialect.escapes[-1][1]
+        #: Once `add` has taken some rows: their header, and how many bytes and lines of the file are left out after it.
         self._header = b""
-        self._lines = self._rows = self._size = 0
-        self._is_plain = True
-        #: Their cells are still text.
+        self._rows = self._size = self._lines = 0
         self._tables: list[pa.Table] = []
         self._names: set[str] = set()
 
     def add(self, data: bytes) -> int:
-        end = whole_records_size(data) if self._is_plain else 0
-        if not end:
+        if len(data) < BLOCK_BYTES:  # It is the file's last block, which is typed together with any unfinished row.
             return 0
-        text = self._header + data[:end]
-        layout = _layout_of_numbers(text, self._logged()) or _plain_layout(text, self._logged())
-        if layout is None:
-            self._is_plain = False
-        if layout is None or not layout.rows:
+        text = self._header + data
+        if as_utf8(text, ignore) is not text:
             return 0
-        self._tables.append(self._cells(layout, self._wanted))
-        self._header = text[: text.index(b"\n") + 1]
-        self._lines += layout.sections[0].joined or text.count(b"\n") - 1
-        self._rows += layout.rows
-        self._size += end
-        return end
+        header = find_header(text, self._logged().rows > 0)
+        if header.is_resaved or header.size > len(header.text) or not header.names:
+            return 0
+        sound = sound_rows(text, header, is_whole_file=False)
+        cells = self._cells([sound.section], self._wanted)
+        if not cells.num_rows or self._has_decimal_commas(text, cells):
+            return 0
+        self._add_table(cells, [], None)
+        taken, self._header = sound.size - len(self._header), header.text
+        self._size, self._lines = self._size + sound.size - header.size, self._lines + sound.lines - header.lines
+        return taken
 
     def finish(self, rest: bytes) -> Rows:
-        if not rest:
-            return self._typed(concatenate(self._tables), [], None)
         data = self._header + rest
         text = as_utf8(data, self._warn)
-        resaved = text is not data and b"\xef\xbf\xbd" not in text[-3:]
-        layout = find_layout(text, self._warn, self._logged(), resaved=resaved, skipped_lines=self._lines)
+        header = find_header(text, self._logged().rows > 0)
+        if not header.names:
+            return Rows(table_with({}, 0))
+        if header.size == len(text) and not header.text.endswith((b"\n", b"\r")):
+            self._warn("ends inside its header")
+        if text is not data and "\ufffd".encode() not in text[-3:]:  # It is in another encoding, and not merely torn.
+            header = header._replace(is_resaved=True)
+        sound = sound_rows(text, header)
+        sound = sound._replace(lines=sound.lines + self._lines)
+        others, lost = other_rows(text, header, sound, self._logged(), self._warn)
+        sections, rows_before = [sound.section, *others], self._rows
         # Whether a comma is a decimal mark is decided by all of the columns.
-        may_have_commas = not self._tables and (layout.separator != b"," or b'"' in text)
-        last = [self._cells(layout, everything if may_have_commas else self._wanted)] if layout.rows else []
-        lost = [self._rows + rows for rows in layout.lost]
-        return self._typed(concatenate(self._tables + last), lost, layout.separator if may_have_commas else None)
+        if header.separator != b"," or self._has_decimal_commas(text, cells := self._cells(sections, self._wanted)):
+            self._add_table(self._cells(sections, everything), lost, header)
+        else:
+            self._add_table(cells, lost, None)
+        return Rows(concatenate(self._tables), [rows_before + rows for rows in lost], self._names)
 
     def _logged(self) -> Logged:
         """For the rows that are still to come."""
-        return self._dialect.logged.after(self._first_number + self._rows, self._size - len(self._header))
+        return self._dialect.logged.after(self._first_number + self._rows, self._size)
 
-    def _typed(self, table: pa.Table, lost: list[int], separator: bytes | None) -> Rows:
-        """Restore each cell's type. ``separator`` is given if the cells may have decimal commas."""
-        columns, dialect = dict(zip(table.column_names, table.columns, strict=True)), self._dialect
-        numeric = {name: text for name, text in columns.items() if not (name in RAY_TEXT_KEYS or name in dialect.kinds)}
-        mark = decimal_mark(numeric, separator, self._warn) if separator else None
-        for name, text in numeric.items() if separator else ():
+    def _numeric(self, cells: pa.Table) -> dict[str, Any]:
+        """The columns that are not known to have held text."""
+        columns = zip(cells.schema.names, cells.columns, strict=True)
+        return {name: text for name, text in columns if not (name in RAY_TEXT_KEYS or name in self._dialect.kinds)}
+
+    def _has_decimal_commas(self, text: bytes, cells: pa.Table) -> bool:
+        """Or thousands separators. Between commas, such a cell has to be quoted."""
+        columns = self._numeric(cells).values() if b'"' in text else ()
+        return any(pc.any(_matches(column, _WITH_A_COMMA)).as_py() for column in columns)
+
+    def _add_table(self, cells: pa.Table, lost: list[int], resaved: Header | None) -> None:
+        """Restore each cell's type. ``resaved`` is the header, if numbers may be written as in a spreadsheet."""
+        numeric, dialect = self._numeric(cells), self._dialect
+        mark = decimal_mark(numeric, resaved.separator, self._warn) if resaved else None
+        for name, text in numeric.items():
             is_count = name.lower() in AXIS_KEYS and name.lower() != "epoch"  # So "1,000" is no decimal and no list.
-            if mark or is_count:
-                columns[name] = _as_plain_numbers(text, mark or ".", is_count or bool(dialect.escapes))
-        for name in filter(lambda name: name.lower() in (ITERATION, SINCE_RESTORE), numeric):  # re-saved as "1.0"
-            columns[name] = pc.replace_substring_regex(columns[name], r"^([0-9]+)\.0+$", r"\1")
-        numbers = self._first_number + row_numbers(table.num_rows, lost)
-        wanted = filter(self._wanted, columns)
-        columns = {name: typed(name, columns[name], dialect, numbers, self._warn) for name in wanted}
-        return Rows(table_with(columns, table.num_rows), lost, self._names)
+            if mark or (resaved and is_count):
+                numeric[name] = _as_plain_numbers(text, mark or ".", is_count or bool(dialect.escapes))
+            if name.lower() in (ITERATION, SINCE_RESTORE) and pc.any(pc.match_substring(text, ".")).as_py():
+                numeric[name] = pc.replace_substring_regex(numeric[name], r"^([0-9]+)\.0+$", r"\1")  # re-saved as "1.0"
+        plain = _plain_numbers({name: text for name, text in numeric.items() if self._wanted(name)})
+        numbers = self._first_number + self._rows + row_numbers(cells.num_rows, lost)
+        columns = {
+            name: plain[name] if name in plain else typed(name, numeric.get(name, text), dialect, numbers, self._warn)
+            for name, text in zip(cells.schema.names, cells.columns, strict=True)
+            if self._wanted(name)
+        }
+        self._tables.append(table_with(columns, cells.num_rows))
+        self._rows += cells.num_rows
 
-    def _cells(self, layout: Layout, wanted: Wanted) -> pa.Table:
+    def _cells(self, sections: list[Section], wanted: Wanted) -> pa.Table:
+        """As text, without quotes or padding."""
         tables = []
-        for section in filter(lambda section: section.records, layout.sections):
-            columns = self._text_columns(section, layout.separator, wanted)
+        for section in (section for section in sections if section.first_cells.size):
+            places, is_padded = _column_places(tuple(section.names), self._is_escaped)
+            self._names.update(places.keys() - {LATE_COLUMN})
+            chosen = {name: place for name, place in places.items() if name == LATE_COLUMN or wanted(name)}
+            columns = {
+                name: _trimmed(cells) if is_padded else cells
+                for (name, place), cells in zip(chosen.items(), section.cells(list(chosen.values())), strict=True)
+                if section.names[place] or cells.null_count < len(cells)
+            }
             if LATE_COLUMN in columns:
                 columns |= self._late_columns(columns.pop(LATE_COLUMN), section.names, wanted)
-            tables.append(table_with(columns, section.rows))
+            tables.append(table_with(columns, len(section.first_cells)))
         return concatenate(tables)
-
-    def _text_columns(self, section: Section, separator: bytes, wanted: Wanted) -> dict[str, Any]:
-        given = list(map(unescape, section.names)) if self._is_escaped else section.names
-        # A name that fills its column's width has no padding, and after commas only the first has none.
-        spaced = [name.startswith(" ") for name in given]
-        padded = len(given) > 1 and (all(spaced[1:]) or 2 * sum(spaced) > len(given))
-        padded = padded or all(name.endswith(" ") for name in given[:-1] or [""])
-        places: dict[str, int] = {}
-        for place, name in enumerate(given):
-            places[unused_name((name.strip(" ") if padded else name) or "(empty)", places)] = place
-        self._names.update(places.keys() - {LATE_COLUMN})
-        chosen = {name: place for name, place in places.items() if name == LATE_COLUMN or wanted(name)}
-        if not chosen:
-            return {}
-        # The blank line keeps a first cell from passing for a byte-order mark.
-        data = b"\n".join([b"", *section.records, b""])
-        table = _cells_as_text(data, separator, len(given), list(chosen.values()))
-        return {
-            name: _trimmed(column) if padded else column
-            for (name, place), column in zip(chosen.items(), table.columns, strict=True)
-            if given[place] or column.null_count < len(column)
-        }
 
     def _late_columns(self, column: Any, taken: list[str], wanted: Wanted) -> dict[str, Any]:
         packed, header = column.to_pylist(), set(taken)
@@ -150,7 +150,21 @@ class CsvParser:
                         late[name][row] = unquote(text.encode()).decode() or None
             except (ValueError, AttributeError, RecursionError):
                 self._warn(f"has a damaged cell under {LATE_COLUMN}, which is left out")
-        return {name: pa.chunked_array([cells], pa.string()) for name, cells in late.items()}
+        return {name: pa.array(cells, pa.string()) for name, cells in late.items()}
+
+
+@lru_cache(maxsize=16)  # A sweep's trials have the same header.
+def _column_places(header: tuple[str, ...], is_escaped: bool) -> tuple[dict[str, int], bool]:
+    """Each column's place by a name of its own, and whether the cells are padded with spaces."""
+    given = list(map(unescape, header)) if is_escaped else header
+    # A name that fills its column's width has no padding, and after commas only the first has none.
+    spaced = [name.startswith(" ") for name in given]
+    is_padded = len(given) > 1 and (all(spaced[1:]) or 2 * sum(spaced) > len(given))
+    is_padded = is_padded or all(name.endswith(" ") for name in given[:-1] or [""])
+    places: dict[str, int] = {}
+    for place, name in enumerate(given):
+        places[unused_name((name.strip(" ") if is_padded else name) or "(empty)", places)] = place
+    return places, is_padded
 
 
 def _trimmed(column: Any) -> Any:
@@ -158,136 +172,16 @@ def _trimmed(column: Any) -> Any:
     return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
-def _plain_layout(text: bytes, logged: Logged) -> Layout | None:
-    """The layout of sound UTF-8 rows under a header of one line, with commas between the cells and not in numbers."""
-    with suppress(UnreadableError):
-        if as_utf8(text, refuse) is text and not (b'"' in text and _QUOTED_DECIMAL_COMMA.search(text)):
-            layout = find_layout(text, refuse, logged, resaved=False)
-            has_short_header = text.count(b'"', 0, text.index(b"\n")) % 2 == 0
-            return layout if len(layout.sections) == 1 and has_short_header and not layout.resaved else None
-    return None
-
-
-def _layout_of_numbers(text: bytes, logged: Logged) -> Layout | None:
-    """As `_plain_layout`, for rows without quotes that each begin with a number or a gap, and so are no header.
-
-    Most logs are like that. numpy checks all rows at once, outside the interpreter's lock, so more cores help.
-    """
-    start = re.match(rb"[^,\n][^\n]*\n([^\n]+\n)", text)
-    is_simple = start and text.isascii() and b'"' not in text and b"\0" not in text
-    if not (start and is_simple and (layout := _plain_layout(start[0], logged)) and layout.rows):
-        return None
-    names, codes, ends = layout.sections[0].names, np.frombuffer(text, np.uint8), _cell_ends(text)
-    line_ends = ends[codes[ends] == ord("\n")]
-    has_returns = codes[line_ends - 1] == ord("\r")
-    is_sound = (
-        np.array_equal(line_ends, ends[len(names) - 1 :: len(names)])  # Each row has all its cells,
-        and (np.diff(line_ends) - has_returns[1:] > len(names)).all()  # and some value.
-        and np.isin(codes[line_ends[:-1] + 1], list(b"-,0123456789")).all()
-        and np.count_nonzero(codes == ord("\r")) == has_returns.sum()
-    )
-    return Layout(b",", [Section(names, [text[start.start(1) :]], len(line_ends) - 1)], []) if is_sound else None
-
-
-class IntactCsvParser:
-    """Reads a ``progress.csv`` that is exactly as our logger closed it. See `core.decoding.Parser`.
-
-    Nothing needs to be guessed, since the run record names every column that has held text. So the separators alone say
-    where the wanted cells are, and no other cell is looked at, which is a third quicker than ``pyarrow.csv``. Raises
-    ``ValueError`` at any sign that the file has been changed.
-    """
-
-    def __init__(self, wanted: Wanted, dialect: Dialect, checksum: int | None) -> None:
-        """``checksum`` is the file's CRC-32C when it was closed."""
-        self._wanted = wanted
-        self._dialect = dialect
-        self._expected_checksum = checksum
-        self._checksum = 0
-        self._names: tuple[str, ...] = ()
-        self._tables: list[pa.Table] = []
-        self._rows = 0
-
-    def add(self, data: bytes) -> int:
-        ends = _cell_ends(data)
-        has_header = not self._names
-        if has_header:
-            if b"\n" not in data:
-                return 0
-            self._names = _names(data[: data.index(b"\n") + 1], self._dialect.escapes[-1][1])
-        width = len(self._names)
-        ends = ends[: len(ends) - len(ends) % width].reshape(-1, width)
-        if not len(ends):
-            return 0
-        if (np.frombuffer(data, np.uint8)[ends[:, -1]] != ord("\n")).any():
-            raise UnreadableError("it is damaged")
-
-        chosen = np.array([index for index, name in enumerate(self._names) if self._wanted(name)], np.intp)
-        starts = ends.take(chosen - 1, axis=1) + 1
-        if 0 in chosen[:1]:  # A row's first cell starts after the last one of the row before.
-            starts[:, 0] = np.concatenate([[0], starts[:-1, 0]])
-        rows = slice(int(has_header), None)
-        names = [self._names[index] for index in chosen.tolist()]
-        texts = dict(zip(names, cut_cells(data, starts[rows], ends[rows].take(chosen, axis=1)), strict=True))
-        numbers = numbers_of({name: cells for name, cells in texts.items() if name not in self._dialect.kinds})
-        columns = {name: numbers[name] if name in numbers else self._typed(name, texts[name]) for name in names}
-        self._tables.append(table_with(columns, len(ends) - has_header))
-        self._rows += len(ends) - has_header
-        size = int(ends[-1, -1]) + 1
-        self._checksum = extend(self._checksum, data[:size])
-        return size
-
-    def finish(self, rest: bytes) -> Rows:
-        if rest or self._checksum != self._expected_checksum:
-            raise UnreadableError("it has been changed")
-        return Rows(concatenate([table for table in self._tables if table.num_rows]), (), self._names)
-
-    def _typed(self, name: str, cells: Any) -> Any:
-        cells.validate(full=True)
-        is_quoted = pc.starts_with(cells, '"')
-        if pc.any(is_quoted).as_py():
-            unquoted = pc.replace_substring(pc.utf8_slice_codeunits(cells, 1, -1), '""', '"')
-            cells = pc.if_else(is_quoted, unquoted, cells)
-        return typed(name, cells, self._dialect, self._rows + np.arange(len(cells)), refuse)
-
-
-def _cell_ends(data: bytes) -> NDArray[np.intp]:
-    """The offsets of the commas and line feeds outside quotes."""
-    codes = np.frombuffer(data, np.uint8)
-    offsets = np.flatnonzero(codes <= ord(","))  # One pass finds those and the quotes, and hardly any part of a number.
-    found = codes.take(offsets)
-    is_end = (found == ord(",")) | (found == ord("\n"))
-    if is_end.all():
-        return offsets
-    if 0 in found:
-        raise UnreadableError("it has a NUL")
-    is_quoted = np.logical_xor.accumulate(found == ord('"'))
-    return offsets.compress(is_end & ~is_quoted)
-
-
-def _cells_as_text(records: bytes, separator: bytes, width: int, places: list[int]) -> pa.Table:
-    """The columns at these places, of records that each have ``width`` cells. An empty cell is null."""
-    names = list(map(str, places))
-    return arrow_csv.read_csv(
-        pa.BufferReader(records),
-        arrow_csv.ReadOptions(
-            use_threads=False, column_names=list(map(str, range(width))), block_size=min(len(records) + 1, 2**30)
-        ),
-        arrow_csv.ParseOptions(delimiter=separator.decode(), newlines_in_values=True),
-        arrow_csv.ConvertOptions(
-            include_columns=names,
-            column_types=dict.fromkeys(names, pa.string()),
-            null_values=[""],
-            strings_can_be_null=True,
-        ),
-    )
-
-
-@lru_cache(maxsize=16)
-def _names(header: bytes, is_escaped: bool) -> tuple[str, ...]:
-    names = tuple(map(unescape, texts_of(header))) if is_escaped else tuple(texts_of(header))
-    if header.count(b'"') % 2 or header.endswith(b"\r\n") or LATE_COLUMN in names or len(set(names)) < len(names):
-        raise UnreadableError("its header is not one that we leave")
-    return names
+def _plain_numbers(columns: dict[str, Any]) -> dict[str, Any]:
+    """The quick way, for most columns. It leaves those that may be names, such as "007" or an id like "12e3"."""
+    texts = {
+        name: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for name, column in columns.items()
+    }
+    return {
+        name: numbers
+        for name, numbers in numbers_of(texts).items()
+        if (numbers.cast(pa.string()) == texts[name] if numbers.type == pa.int64() else not name.endswith("_id"))
+    }
 
 
 # No leading zeros, and no exponent beyond a float's range: such cells are names, like "007" or "1234e567".
@@ -300,6 +194,7 @@ _SAFE_FLOAT = f"-?(?:0|[1-9][0-9]{{0,14}})(?:\\.[0-9]+)?(?:{_EXPONENT})?|nan|-?i
 _DECIMAL = r"[-+]?[0-9]+[%s][0-9]+(?:[eE][-+]?[0-9]+)?"
 #: By decimal mark, what may separate the thousands.
 _THOUSANDS = {".": ",' \xa0\u202f\u2019", ",": ".' \xa0\u202f\u2019"}
+_WITH_A_COMMA = f"[-+]?[0-9{_THOUSANDS[',']}]+,[0-9,.]+(?:[eE][-+]?[0-9]+)?"
 _MAYBE_THOUSANDS = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 _FORMATTED = re.compile(
     r"[-+]?[1-9]\d{0,2}([,.' \xa0\u202f\u2019]\d{3})+([.,]\d+)?|[-+]?[\d.,]+\s?[%$€£-]|[-+]?[$€£]\s?[-\d.,]+"

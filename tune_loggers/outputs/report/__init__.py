@@ -17,10 +17,10 @@ from pathlib import Path
 from tune_loggers.analysis.names import domain_text
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.space import param_space_source
-from tune_loggers.analysis.text import counted, listed
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
+from tune_loggers.core.text import counted, listed
 from tune_loggers.formats.record import FAILED, REPLACED
 from tune_loggers.outputs.destination import OutputFile
 from tune_loggers.outputs.report import sections

@@ -20,16 +20,17 @@ from tune_loggers.analysis.names import label, names_of, prominence
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import TrialScore
 from tune_loggers.analysis.seeds import SWEEP, identity, varying_keys
-from tune_loggers.analysis.text import duration, escape_controls, file_size
 from tune_loggers.analysis.where import FACTS, with_elements
 from tune_loggers.core.columns import CONFIG_PREFIX, as_float
+from tune_loggers.core.text import duration, escape_controls, file_size
 from tune_loggers.outputs.describe import whole_error
 from tune_loggers.outputs.destination import write_csv
 from tune_loggers.outputs.export import with_metric_named
 from tune_loggers.outputs.report.curves import GPU_MEMORY, MEMORY, SMOOTHING_WEIGHTS, Curves
 from tune_loggers.outputs.report.pictures import Pictures
+from tune_loggers.reading.configs import FlatConfig
 from tune_loggers.reading.notes import Note, texts_of
-from tune_loggers.reading.statuses import STATUSES, FlatConfig, TrialInfo
+from tune_loggers.reading.statuses import STATUSES, TrialInfo
 
 MAX_AXES = 12
 _MAX_SWEEP_COLOURS = 7

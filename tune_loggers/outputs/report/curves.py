@@ -19,10 +19,10 @@ from tune_loggers.analysis.names import is_bookkeeping, metric_suggestion, promi
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import Curve, TrialScore, curves_of, measured_rows
 from tune_loggers.analysis.statistics import Moments
-from tune_loggers.analysis.text import counted
 from tune_loggers.core.columns import concatenate, everything, is_metric, numeric_metrics, value_at
 from tune_loggers.core.options import Globs, TagFilter, as_globs
 from tune_loggers.core.problems import log
+from tune_loggers.core.text import counted
 from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.statuses import TrialInfo
 

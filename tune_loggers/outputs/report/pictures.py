@@ -16,9 +16,9 @@ from tensorboard.compat.proto import event_pb2
 
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import TrialScore
-from tune_loggers.analysis.text import counted
 from tune_loggers.core.names import EVENTS, RAY_PREFIX
 from tune_loggers.core.problems import log
+from tune_loggers.core.text import counted
 from tune_loggers.formats.events.records import RecordScanner
 from tune_loggers.reading.runs import StoredRun
 

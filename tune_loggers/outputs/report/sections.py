@@ -11,8 +11,7 @@ from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import is_finite
 from tune_loggers.analysis.suggest import Suggestion, suggest
 from tune_loggers.analysis.table import Table
-from tune_loggers.analysis.text import figure
-from tune_loggers.reading.statuses import goal_in, origins_in, search_space_in
+from tune_loggers.core.text import figure
 
 _MAX_TABLE_COLUMNS = 24
 
@@ -26,7 +25,7 @@ class CodeVersion(NamedTuple):
 
 
 def recorded_goals(ranking: Ranking) -> list[str]:
-    goals = dict.fromkeys(filter(None, (goal_in(trial.record) for trial in ranking.trials)))
+    goals = dict.fromkeys(filter(None, (trial.record.goal for trial in ranking.trials)))
     verbs = {"min": "minimise", "max": "maximise"}
     return [
         ", ".join(f"{verbs[mode]} {name}" for name, mode in zip(*goal, strict=False)) or ", ".join(goal.metrics)
@@ -38,7 +37,7 @@ def search_space(ranking: Ranking) -> dict[str, str]:
     """By key, in words. Sweeps that are shown together may each have had their own."""
     texts: dict[str, dict[str, None]] = defaultdict(dict)
     for trial in ranking.trials:
-        for key, domain in (search_space_in(trial.record) or {}).items():
+        for key, domain in trial.record.search_space.items():
             texts[key][domain_text(domain)] = None
     return {key: "; or ".join(own) for key, own in texts.items()}
 
@@ -48,7 +47,7 @@ def origins(ranking: Ranking) -> list[CodeVersion]:
     found: dict[tuple[Any, Any], CodeVersion] = {}
     indices = {score: index for index, score in enumerate(ranking.scores)}
     for score in (member for row in ranking.board.rows for member in row.members):
-        by_code = {(one.get("commit"), one.get("diff_id")): one for one in origins_in(score.trial.record)}
+        by_code = {(one.get("commit"), one.get("diff_id")): one for one in score.trial.record.origins}
         for code, origin in by_code.items():
             if code not in found:
                 found[code] = CodeVersion([], _origin_facts(origin), origin.get("packages") or {})

@@ -8,7 +8,6 @@ from typing import Any
 
 SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
-_MAX_NAMED = 5
 _MAX_VALUE_CHARS = 200
 
 
@@ -75,7 +74,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str], most: int = 5) -> str:
     """The first few names, and how many more there are."""
-    more = len(names) - _MAX_NAMED
-    return escape_controls(", ".join(names[:_MAX_NAMED])) + (f" and {more:,} more" if more > 0 else "")
+    more = len(names) - most
+    return escape_controls(", ".join(names[:most])) + (f" and {more:,} more" if more > 0 else "")

@@ -1,11 +1,11 @@
-"""The files of tools other than Ray: what they are called, and which of them are no trial's curve."""
+"""The files of tools other than Ray: what they are called, how they are parsed, and which are no trial's curve."""
 
 from __future__ import annotations
 
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from operator import itemgetter
 from pathlib import PurePosixPath, PureWindowsPath
@@ -15,11 +15,10 @@ import numpy as np
 import pyarrow as pa
 
 from tune_loggers.core.columns import STEP, TRIAL, has_column
-from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, ignore
+from tune_loggers.core.decoding import UnreadableError, Warn, as_utf8, from_json, ignore
 from tune_loggers.core.names import EVENTS, PARAMS_JSON, PROGRESS_FILE, RESULT_FILE, is_event_file
 from tune_loggers.core.values import Simplifier
 from tune_loggers.formats.events.records import HEADER_SIZE, header
-from tune_loggers.reading.stored_path import StoredPath
 
 
 class LogFormat(NamedTuple):
@@ -58,11 +57,9 @@ def _document_as_lines(text: bytes) -> bytes:
     return "".join(f"{json.dumps(result)}\n" for result in results).encode()
 
 
-_CSV, _JSON_LINES, _DOCUMENT = (
-    LogFormat(PROGRESS_FILE),
-    LogFormat(RESULT_FILE),
-    LogFormat(RESULT_FILE, _document_as_lines),
-)
+_CSV = LogFormat(PROGRESS_FILE)
+_JSON_LINES = LogFormat(RESULT_FILE)
+_DOCUMENT = LogFormat(RESULT_FILE, _document_as_lines)
 
 TRAINER_STATE, MONITOR = "trainer_state.json", "monitor.csv"
 #: The logs that make a directory a trial, best first. Beside one of the `CONFIGS`, so does a lone file of any name.
@@ -79,7 +76,7 @@ LIGHTNINGS_CONFIG, HYDRA = "hparams.yaml", ".hydra/config.yaml"
 #: The first of these that is not empty is the config of a run without ``params.json``.
 CONFIGS = (LIGHTNINGS_CONFIG, "args.yaml", "config.yaml", "config.yml", HYDRA, "config.json")
 #: The RL Zoo has both, in a directory that is named by the environment.
-_ZOOS_CONFIGS = ("args.yml", "config.yml")
+ZOOS_CONFIGS = ("args.yml", "config.yml")
 TRAINERS_ARGUMENTS, SEED = "training_args.bin", "seed"
 
 #: What people call the directory of one logger inside a job's folder.
@@ -109,39 +106,22 @@ _NO_LOGS = {
     "one of MLflow's metric files": rb"\d{13} \S+ \d+\s*(\n|$)",
 }
 
-_TRAINER_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
-
-
-def add_inner_files(folder: StoredPath) -> None:
-    """Make the files that tools keep one level down count as the directory's own."""
-    if ".hydra" in folder.directories:
-        folder.has_file(HYDRA)
-    if folder.directories and any(kind_of(name) == MONITOR for name in folder.stamps):
-        for name in folder.directories:
-            all(folder.has_file(f"{name}/{config}") for config in _ZOOS_CONFIGS)
-    if TRAINER_STATE not in folder.stamps:  # Each checkpoint has the log so far.
-        saved = sorted(filter(is_trainer_checkpoint, folder.directories), key=lambda name: (len(name), name))
-        any(folder.has_file(f"{name}/{TRAINER_STATE}") for name in reversed(saved))
+TRAINER_CHECKPOINT = re.compile(r"checkpoint-(?P<step>\d+)")
 
 
 def configs_among(files: Collection[str]) -> list[str]:
     """Best first. The ``config.json`` beside Hugging Face's ``training_args.bin`` is the model's, not the run's."""
     names = [name for name in CONFIGS if name in files and (name != "config.json" or TRAINERS_ARGUMENTS not in files)]
-    return names + [name for name in files if name.partition("/")[2] in _ZOOS_CONFIGS]
+    return names + [name for name in files if name.partition("/")[2] in ZOOS_CONFIGS]
 
 
-def refuse_unread_format(folders: Iterable[StoredPath]) -> None:
-    for folder in folders:
-        for whose, (pattern, source) in _NOT_READ.items():
-            if any(re.fullmatch(pattern, name) for name in folder.stamps):
-                raise UnreadableError(
-                    f"{folder} is in {whose} format, which is not read. For each run, write a directory with a "
-                    f"config.json and a metrics.csv that has a step column, from {source}."
-                )
-
-
-def is_trainer_checkpoint(name: str) -> bool:
-    return bool(_TRAINER_CHECKPOINT.fullmatch(name))
+def refuse_unread_format(folder: str, files: Collection[str]) -> None:
+    for whose, (pattern, source) in _NOT_READ.items():
+        if any(re.fullmatch(pattern, name) for name in files):
+            raise UnreadableError(
+                f"{folder} is in {whose} format, which is not read. For each run, write a directory with a "
+                f"config.json and a metrics.csv that has a step column, from {source}."
+            )
 
 
 def kind_of(name: str) -> str:
@@ -154,7 +134,7 @@ def other_logs(files: Collection[str]) -> list[str]:
     has_config, has_events = bool(configs_among(files)), any(map(is_event_file, files))
     if has_events and not has_config:  # The file is then more likely a user's own table.
         return []
-    for kind in (*LOGS, *LOGS_BESIDE_A_CONFIG * has_config):
+    for kind in (*LOGS, *LOGS_BESIDE_A_CONFIG) if has_config else LOGS:
         if found := [name for name in files if kind_of(name) == kind]:
             return found
     if has_events or not (has_config or PARAMS_JSON in files):
@@ -162,16 +142,10 @@ def other_logs(files: Collection[str]) -> list[str]:
     return [name for name in files if name.endswith((".csv", ".tsv", ".jsonl", ".ndjson"))]
 
 
-def format_of(folder: StoredPath, name: str) -> LogFormat:
-    """By its name if that is known, and else by how it begins."""
-    if kind_of(name) in LOGS:
-        return LOGS[kind_of(name)]
-    if name == "metrics.json" or name.endswith((".wandb", ".db")):
-        refuse_unread_format([folder])
+def format_of(name: str, start: bytes) -> LogFormat:
+    """Of a file that is not among the `LOGS`, by how it begins."""
     if name.lower().endswith((".yaml", ".yml")):
         raise UnreadableError("it seems to be a config; give the directory that it shares with a log")
-    with folder.open(name) as stream:
-        start = stream.read(1024)
     if start[:HEADER_SIZE] == header(int.from_bytes(start[:8], "little")):
         return LogFormat(EVENTS)
     if what := next((what for what, pattern in _NO_LOGS.items() if re.match(pattern, start)), None):
@@ -192,12 +166,8 @@ def check_is_one_curve(names: Collection[str], table: pa.Table) -> None:
     for whose, columns in _TABLES_OF_TRIALS.items():
         if columns.issubset(names):
             raise UnreadableError(f"it seems to be {whose} table of trials, with a row for each; {advice}")
-    if (
-        STEP in names
-        and has_column(table, TRIAL)
-        and table[TRIAL].type == pa.string()
-        and len(table[TRIAL].unique()) > 1
-    ):
+    names_trials = has_column(table, TRIAL) and table[TRIAL].type == pa.string()
+    if STEP in names and names_trials and len(table[TRIAL].unique()) > 1:
         raise UnreadableError(f"it seems to be an export of several trials; {advice}")
     if any("." in name for name in names) and all(re.fullmatch(r"[-+.\de]+( \(\d+\))?", name) for name in names):
         raise UnreadableError("its first line holds numbers, so it seems to have no header")
@@ -214,6 +184,17 @@ def _value_of_call(function: str, arguments: list[Any]) -> Any:
             dtype, data = arguments
             return np.frombuffer(data, dtype["state"][1] + dtype["args"][0])[0].item()
     return arguments
+
+
+def read_json(data: bytes, warn: Warn) -> dict[str, Any]:
+    """A config."""
+    try:
+        config = from_json(as_utf8(data, warn))
+    except json.JSONDecodeError as error:
+        raise UnreadableError(f"it is not valid JSON ({error}), so its config is left out") from None
+    if not isinstance(config, dict):
+        raise UnreadableError("it is not a JSON object, so its config is left out")
+    return config
 
 
 def read_yaml(data: bytes, warn: Warn) -> dict[str, Any]:
