@@ -12,7 +12,6 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.measure import Stopwatch, duration, report, scaled
 from tune_loggers import Sweep, parameter_importance, read_results, report_results
-from tune_loggers.outputs.status import StatusView
 
 OWN_METRICS = ["loss", "m1", "m2", "m3", "m4", "m5"]
 
@@ -45,7 +44,7 @@ def watch(root):
             view.lines(100, 50)
         return clock.seconds
 
-    view = StatusView(Sweep(root, "loss", "min")._reader)
+    view = Sweep(root, "loss", "min")._status(None)
     first, later = refresh(), []
     for _ in range(5):
         for path in sorted(root.glob("*/result.json"))[:10]:

@@ -3,6 +3,7 @@
 import ast
 import doctest
 import importlib
+import re
 import shutil
 import sys
 import zipfile
@@ -50,6 +51,15 @@ def test_imports_point_down_and_only_integrations_know_ray():
             package, other, *_ = [*name.split("."), own]
             assert package != "ray" or own == "integrations", path
             assert package != "tune_loggers" or other == own or depth[other] > depth[own], (path, name)
+
+
+def test_the_commands_get_their_answers_only_from_the_methods_of_sweep():
+    for path in (SOURCE / "cli").glob("*.py"):
+        layouts = ("tune_loggers.outputs.screens.", "tune_loggers.outputs.terminal")
+        lower = tuple(f"tune_loggers.{layer}" for layer in ("outputs", "analysis", "reading"))
+        assert not [name for name in imports(path) if name.startswith(lower) and not name.startswith(layouts)]
+        for name in re.findall(r"\bsweep\.(\w+)", path.read_text().replace("tune_loggers.sweep", "")):
+            assert hasattr(tune_loggers.Sweep, name), name
 
 
 def test_every_public_name_loads_and_is_seen_by_type_checkers():

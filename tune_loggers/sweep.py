@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from tune_loggers.analysis.where import Where
     from tune_loggers.core.options import Globs
     from tune_loggers.outputs.report import Report
+    from tune_loggers.outputs.screens import Summary
+    from tune_loggers.outputs.status import StatusView
     from tune_loggers.reading.search import Paths
     from tune_loggers.storage.location import StrPath
 
@@ -307,29 +309,6 @@ class Sweep:
 
         return description_of(trial_to_show(self._ranking, trial), self._reader)
 
-    def _list_sweeps(self) -> pd.DataFrame:
-        from tune_loggers.outputs.frames import sweeps_frame
-
-        return sweeps_frame(self._reader)
-
-    def _add_note(self, text: str, tags: Iterable[str], exclude: bool | None) -> None:
-        from tune_loggers.core.options import checked_tags
-        from tune_loggers.reading.notes import write_note
-
-        tags = checked_tags(tags)
-        if not isinstance(text, str) or exclude not in (True, False, None):
-            raise TypeError(
-                f"A note needs a text, and 'exclude' must be True, False or None; not {text!r} and {exclude!r}."
-            )
-        if not text.strip() and (exclude or not (tags or exclude is False)):
-            raise ValueError("Give the reason for the exclusion as the text." if exclude else "The note is empty.")
-        write_note(self._reader.trial_or_sweep(), text.strip(), tags, exclude)
-
-    def _compare_with(self, other: Sweep) -> pd.DataFrame:
-        from tune_loggers.outputs.describe import differences_frame
-
-        return differences_frame(self._ranking, other._ranking)
-
     # Files and pictures
 
     def table(
@@ -464,6 +443,60 @@ class Sweep:
 
         target, selection = Output(output, separator, decimal_comma, force), Selection(include, exclude, wall_time)
         export(self._ranking, target, selection, wall_time, varying_config)
+
+    # For the functions and the commands that no public method stands for
+
+    def _list_sweeps(self) -> pd.DataFrame:
+        from tune_loggers.outputs.frames import sweeps_frame
+
+        return sweeps_frame(self._reader)
+
+    def _add_note(self, text: str, tags: Iterable[str], exclude: bool | None) -> None:
+        from tune_loggers.core.options import checked_tags
+        from tune_loggers.reading.notes import write_note
+
+        tags = checked_tags(tags)
+        if not isinstance(text, str) or exclude not in (True, False, None):
+            raise TypeError(
+                f"A note needs a text, and 'exclude' must be True, False or None; not {text!r} and {exclude!r}."
+            )
+        if not text.strip() and (exclude or not (tags or exclude is False)):
+            raise ValueError("Give the reason for the exclusion as the text." if exclude else "The note is empty.")
+        write_note(self._reader.trial_or_sweep(), text.strip(), tags, exclude)
+
+    def _compare_with(self, other: Sweep) -> pd.DataFrame:
+        from tune_loggers.outputs.describe import differences_frame
+
+        return differences_frame(self._ranking, other._ranking)
+
+    def _status(self, stalled: float | None) -> StatusView:
+        from tune_loggers.outputs.status import StatusView
+
+        return StatusView(self._reader, stalled)
+
+    def _summary(self, top: int | None, width: int, names_metric: bool) -> Summary:
+        from tune_loggers.outputs.screens import summary_of
+
+        return summary_of(self._ranking.with_goal(), top, width, names_metric)
+
+    def _schedule(self, trial: str | None, width: int) -> tuple[dict[str, Any], list[str]]:
+        """The stages of `lineage`, as plain data and as lines for a terminal."""
+        from tune_loggers.outputs.screens import schedule_of
+
+        return schedule_of(self._ranking, trial, width)
+
+    def _show(self, trial: str | None, width: int) -> tuple[dict[str, Any], list[str]]:
+        """What `describe` gives, and that as lines for a terminal."""
+        from tune_loggers.outputs.describe import description_of, trial_to_show
+        from tune_loggers.outputs.screens import description_lines
+
+        description = description_of(info := trial_to_show(self._ranking, trial), self._reader)
+        return description, description_lines(info, self._reader.unfiltered, description, width)
+
+    def _diff_of_code(self, trial: str | None) -> bytes:
+        from tune_loggers.outputs.describe import latest_diff, trial_to_show
+
+        return latest_diff(trial_to_show(self._ranking, trial, any_will_do=True))
 
 
 def checked_count(count: int, name: str = "top", least: int = 1) -> int:

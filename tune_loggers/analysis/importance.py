@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from tune_loggers.analysis.evidence import Feature, Matrix, Splits, find_evident, find_predictor
 from tune_loggers.analysis.scores import Criterion, TrialScore
-from tune_loggers.analysis.seeds import SWEEP, Grouping, identity, is_seed
+from tune_loggers.analysis.seeds import SWEEP, Grouping, identities, identity, is_seed
 from tune_loggers.analysis.statistics import ranks_of
 from tune_loggers.analysis.where import with_elements
 from tune_loggers.core.columns import CONFIG_PREFIX, column_of, floats_of
@@ -75,7 +75,7 @@ def ran_to_its_end(score: TrialScore) -> bool:
 def cut_short_note(scores: Sequence[TrialScore]) -> list[str]:
     count = sum(score.is_cut_short for score in scores)
     reason = "were stopped early or have not finished, since a fast start need not mean a good end"
-    return [f"Left out {counted(count, 'trial')} that {reason}."] * bool(count)
+    return [f"Left out {counted(count, 'trial')} that {reason}."] if count else []
 
 
 def importance(scores: Sequence[TrialScore], criterion: Criterion, grouping: Grouping) -> Importance:
@@ -279,7 +279,7 @@ def ranks_by_task(costs: Matrix, scores: Sequence[TrialScore], grouping: Groupin
     keys = grouping.task_keys or [key for key in grouping.keys if not is_seed(key)]
     tasks: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for index, score in enumerate(scores):
-        tasks[tuple(identity(score.trial.first_config.get(key)) for key in keys)].append(index)
+        tasks[identities(score.trial.first_config, keys)].append(index)
     # A key with so many values is no task: it may be a directory's name, which each trial has to itself.
     if len(tasks) > len(scores) / 3 and not grouping.task_keys:
         return ranks_of(costs)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.leaderboard import Candidate, by_task
+from tune_loggers.analysis.leaderboard import Candidate
 from tune_loggers.analysis.scores import SAME_LENGTH, Criterion, Curve, TrialScore, is_finite, sample_of
 from tune_loggers.analysis.seeds import Grouping
 from tune_loggers.analysis.statistics import (
@@ -85,13 +85,12 @@ class Judge:
         sign = self._criterion.sign
         if not self._grouping.has_tasks:
             return compare(self.sample(leader, reading, sign), self.sample(rival, reading, sign))
-        own, others = (
-            {
-                task: list(self._values(runs, reading, sign).values())
-                for task, runs in by_task(_started(row), self._grouping).items()
-            }
-            for row in (leader, rival)
-        )
+
+        def values_by_task(row: Candidate) -> dict[str, list[float]]:
+            tasks = self._grouping.by_task(_started(row))
+            return {task: list(self._values(runs, reading, sign).values()) for task, runs in tasks.items()}
+
+        own, others = values_by_task(leader), values_by_task(rival)
         return compare_across_tasks([(values, others.get(task, [])) for task, values in own.items()])
 
     def matches(self, leader: Candidate, rivals: Sequence[Candidate]) -> list[Match]:
@@ -128,7 +127,7 @@ class Judge:
         return self._compare(leader, rival, values.get)
 
     def _held_out_values(self, row: Candidate, share: float) -> dict[TrialScore, float]:
-        tasks = by_task(row.ranked, self._grouping).values()
+        tasks = self._grouping.by_task(row.ranked).values()
         return {seed: self._where_others_peak(seed, seeds, share) for seeds in tasks for seed in seeds}
 
     def _where_others_peak(self, seed: TrialScore, seeds: Sequence[TrialScore], share: float) -> float:
@@ -151,7 +150,7 @@ class Judge:
 def seeds_run(row: Candidate, grouping: Grouping) -> int:
     """On each of its tasks. Those that were lost count too: losing seeds must not spare a config the comparison."""
     run = [m for m in row.members if m.left_out != "repeat" and (m.value is not None or m.trial.status not in LIVE)]
-    return min(map(len, by_task(run, grouping).values()), default=0)
+    return min(map(len, grouping.by_task(run).values()), default=0)
 
 
 def _is_monotonic(values: NDArray[Any]) -> bool:
@@ -190,6 +189,6 @@ def lost_seeds(row: Candidate, criterion: Criterion) -> str:
     whole = f" of its {counted(len(row.members) + row.absent, 'seed')}"
     parts: list[str] = []
     for fate, count in seed_fates(row, criterion).items():
-        verb = ("is " if count == 1 else "are ") * (fate in ("missing", "incomplete"))
+        verb = "" if fate not in ("missing", "incomplete") else "is " if count == 1 else "are "
         parts.append(f"{count}{'' if parts else whole} {verb}{fate}")
     return in_words(parts)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tune_loggers.analysis.confirmation import Confirmation
+from tune_loggers.analysis.comparable import Confirmation
 from tune_loggers.analysis.names import status_counts
-from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite, sample_of
+from tune_loggers.analysis.scores import Criterion, TrialScore, is_finite, sample_of, sign_of
 from tune_loggers.analysis.seeds import SWEEP, Group, Grouping, ShownKeys, is_seed
 from tune_loggers.analysis.statistics import ranks_of
 from tune_loggers.core.columns import TRIAL, column_of, floats_of, table_of
@@ -76,14 +76,13 @@ class Leaderboard:
         self, scores: Sequence[TrialScore], criterion: Criterion, grouping: Grouping, confirmation: Confirmation | None
     ) -> None:
         self._confirmation = confirmation
-        self._criterion, self._scores, self.is_grouped = criterion, scores, bool(grouping)
+        self._criterion, self._scores, self._grouping = criterion, scores, grouping
         self._has_sweeps = len({score.trial.sweep for score in scores}) > 1
         ranking = sorted(scores, key=self._trial_order)
         #: By further metric, its column; and those that have a column of steps too.
         self.further = {name: unused_name(name, {*_OWN_COLUMNS, criterion.column}) for name in criterion.metrics[1:]}
         self._stale = {name for score in scores for name, (_, step) in score.further.items() if step != score.step}
-        self._grouping = grouping
-        self._tasks = list(by_task(scores, grouping))
+        self._tasks = list(grouping.by_task(scores))
         self._ranks = self._ranks_within_tasks() if grouping.has_tasks else {}
         if grouping:
             places = {score.trial: place for place, score in enumerate(ranking)}
@@ -93,7 +92,7 @@ class Leaderboard:
             self._mark_untested()
             self.rows.sort(key=self._group_order)
             if not confirmation:  # There, a config that is behind gets no more seeds.
-                self._count_absent_seeds(grouping)
+                self._count_absent_seeds()
         else:
             self.rows = list(map(self._trial_row, ranking))
         if not self.rows:
@@ -129,17 +128,17 @@ class Leaderboard:
         is_planned = are_seeds_shared or self._has_sweeps or not grouping.is_automatic
         has_replicated = is_planned and any(row.figures["count"] > 1 for row in self.rows)
         for row in self.rows:
-            tasks = by_task([member for member in row.members if member.left_out != "repeat"], grouping)
+            tasks = grouping.by_task([member for member in row.members if member.left_out != "repeat"])
             has_one_seed = all(len(runs) == 1 for runs in tasks.values())
             row.is_untested = row.is_ranked and (row.name in not_rerun or (has_replicated and has_one_seed))
 
     def _ranks_within_tasks(self) -> dict[TrialScore, float]:
+        """From 0 for the worst run of a task to 1 for the best."""
         ranks: dict[TrialScore, float] = {}
-        for runs in by_task([score for score in self._scores if score.is_ranked], self._grouping).values():
+        for runs in self._grouping.by_task(score for score in self._scores if score.is_ranked).values():
             costs = self._criterion.sign * np.array(sample_of([score.value for score in runs]).values)
-            ranks.update(
-                zip(runs, (0.5 - ranks_of(costs) / 2 * len(runs) / max(len(runs) - 1, 1)).tolist(), strict=True)
-            )
+            shares = 0.5 - ranks_of(costs) / 2 * len(runs) / max(len(runs) - 1, 1)
+            ranks.update(zip(runs, shares.tolist(), strict=True))
         return ranks
 
     def _trial_row(self, score: TrialScore) -> Candidate:
@@ -157,7 +156,7 @@ class Leaderboard:
         sound = [member for member in members if member.trial.is_sound and not member.left_out]
         counted, column = counted_members(members, self._criterion), self._criterion.column
         if self._grouping.has_tasks:  # A mean over tasks of different scales would be that of the largest.
-            tasks = by_task([member for member in members if member.is_ranked], self._grouping)
+            tasks = self._grouping.by_task([member for member in members if member.is_ranked])
             ranks = [sample_of([self._ranks[run] for run in runs]).mean for runs in tasks.values()]
             figures = {MEAN_RANK: sample_of(ranks).mean}
             for task in self._tasks:
@@ -189,9 +188,9 @@ class Leaderboard:
         low, high = self._criterion.interval(*ends, metric, is_of_steps=name == "reach")
         return {f"{name}/mean": sample.mean, f"{name}/std": sample.std, f"{name}/ci_low": low, f"{name}/ci_high": high}
 
-    def _count_absent_seeds(self, grouping: Grouping) -> None:
+    def _count_absent_seeds(self) -> None:
         """Only where the configs share their seeds, as in a grid, can one be known to be absent."""
-        seeds = [{grouping.seed_of(member.trial) for member in row.members} for row in self.rows]
+        seeds = [{self._grouping.seed_of(member.trial) for member in row.members} for row in self.rows]
         uses = Counter(seed for own in seeds for seed in own)
         usual = {seed for seed in max(seeds, key=len, default=()) if uses[seed] > (len(seeds) - 1) / 2}
         for row, own in zip(self.rows, seeds, strict=True):
@@ -199,17 +198,17 @@ class Leaderboard:
 
     def _mark_pareto_front(self) -> None:
         """The rows that no other is at least as good as in every metric, and better in one."""
-        signs = [
-            -1 if self._ranks else self._criterion.sign,
-            *(1 if self._criterion.modes[name] == "min" else -1 for name in self.further),
-        ]
-        titles = [title + "/mean" * self.is_grouped for title in self.further.values()]
-        values = [[row.value if row.is_ranked else None, *map(row.figures.get, titles)] for row in self.rows]
+        further = [sign_of(self._criterion.modes[name]) for name in self.further]
+        signs = [-1 if self._ranks else self._criterion.sign, *further]
+        values = [[row.value if row.is_ranked else None, *self.further_values(row)] for row in self.rows]
         costs = np.array([floats_of(column_of(column)) for column in zip(*values, strict=True)]).T * signs
         known = costs[np.isfinite(costs).all(axis=1)]
         for row, own in zip(self.rows, costs, strict=True):
             is_beaten = ((known <= own).all(axis=1) & (known < own).any(axis=1)).any()
             row.flags["pareto"] = bool(np.isfinite(own).all() and not is_beaten)
+
+    def further_values(self, row: Candidate) -> list[Any]:
+        return [row.figures.get(f"{title}/mean" if self._grouping else title) for title in self.further.values()]
 
     def checkpoints(self, rows: Sequence[Candidate]) -> list[Checkpoint | None]:
         """For each row, the best-scoring one that still exists. Looking costs a request for each trial."""
@@ -217,7 +216,7 @@ class Leaderboard:
             return [None] * len(rows)
         due = [member for row in rows for member in row.ranked or row.members[:1] if member not in self._found]
         self._found.update(zip(due, existing(member.checkpoints for member in due), strict=True))
-        sign, chosen = 1 if self._criterion.mode == "min" else -1, []
+        sign, chosen = sign_of(self._criterion.mode), []
         for row in rows:
             found = [one for member in row.ranked or row.members[:1] if (one := self._found[member])]
             found = [one if one.step is not None else self._as_its_owner_knows_it(one) for one in found]
@@ -229,6 +228,11 @@ class Leaderboard:
         owners = (score for score in self._scores if score.trial.folder == checkpoint.folder.parent)
         saved = (one for owner in owners for one in owner.checkpoints.saved if one.folder == checkpoint.folder)
         return next(saved, checkpoint)
+
+    def table_for_a_file(self, top: int | None = None) -> pa.Table:
+        """With a column ``metric``, since a file has no other place to say what its figures are of."""
+        table = self.table(top)
+        return table.append_column("metric", pa.repeat(self._criterion.metric, table.num_rows))
 
     def table(self, top: int | None = None) -> pa.Table:
         rows, cells = self.rows[:top], []
@@ -246,11 +250,3 @@ def counted_members(members: Sequence[TrialScore], criterion: Criterion) -> list
     """Those that go into a mean. A seed that never reached the target stays in it, and makes it infinite."""
     is_reach = criterion.kind == "reach"
     return [one for one in members if one.is_ranked or (is_reach and one.trial.is_sound and one.value is not None)]
-
-
-def by_task(scores: Iterable[TrialScore], grouping: Grouping) -> dict[str, list[TrialScore]]:
-    """In the order of their tasks, and then of their seeds."""
-    found = defaultdict(list)
-    for score in sorted(scores, key=lambda s: (grouping.task_of(s.trial), repr(grouping.seed_of(s.trial)))):
-        found[grouping.task_of(score.trial)].append(score)
-    return found

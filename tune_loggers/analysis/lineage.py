@@ -10,22 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import Criterion, TrialScore
 from tune_loggers.analysis.trials import TrialReader
-from tune_loggers.core.columns import (
-    STEP,
-    Wanted,
-    concatenate,
-    config_at,
-    floats_of,
-    floats_under,
-    nothing,
-    values_of,
-    with_config_last,
-)
+from tune_loggers.core.columns import STEP, Wanted, config_at, floats_of, nothing, values_of
 from tune_loggers.core.names import ITERATION, SINCE_RESTORE
 from tune_loggers.core.problems import log
 from tune_loggers.formats.record import CHECKPOINT, CONTINUED, EXPLOITED, RESET, RESTARTED, Entry
@@ -118,7 +107,7 @@ class Family:
             ranges.append(RowRange(trial, start, ranges.pop().end if is_joined else point.rows))
             point = self._origin(trial, start, restarts[start]) if start in restarts else None
         for trial, start, end in ranges:
-            counts = _numbers(trial, SINCE_RESTORE)[start:end]
+            counts = trial.numbers(SINCE_RESTORE)[start:end]
             if not trial.run.record and (np.diff(counts, prepend=0) > 1).any():
                 self._note(f"Some results of {trial.name} are missing from its file.")
         return ranges[::-1]
@@ -141,11 +130,8 @@ class Family:
         if path := entry.get("checkpoint"):
             folder = resolved(trial, str(path))
             # The same path may have been saved to again, before this restart or after it.
-            saved = [
-                (time, point) for time, point in self._saves.get(folder, ()) if time <= entry.get("time", math.inf)
-            ]
-            if saved:
-                return saved[-1][1]
+            if saved := [point for time, point in self._saves.get(folder, ()) if time <= entry.get("time", math.inf)]:
+                return saved[-1]
             owner = self._by_folder.get(folder.parent)
             if owner is None and (entry.get("cause") == EXPLOITED or not row):
                 self._note(f"{trial.name} went on from {folder}, whose trial is not among those read.")
@@ -169,7 +155,7 @@ class Family:
         return found
 
     def _inferred_origin(self, trial: Trial, row: int) -> _Point | None:
-        began_at = _numbers(trial, ITERATION)[row] - np.nan_to_num(_numbers(trial, SINCE_RESTORE)[row], nan=1)
+        began_at = trial.numbers(ITERATION)[row] - np.nan_to_num(trial.numbers(SINCE_RESTORE)[row], nan=1)
         if began_at == 0:
             return None
         self._note(_INFERRED)
@@ -177,7 +163,7 @@ class Family:
         if point is None and (donor := self._donor_by_log(trial, row)):
             point = _last_before(donor, trial, row)
             # If the donor's row of that iteration is lost, its own earlier exploits cannot be followed either.
-            point = point if point and _numbers(donor, ITERATION)[point.rows - 1] == began_at else None
+            point = point if point and donor.numbers(ITERATION)[point.rows - 1] == began_at else None
         if point is None:
             step = trial.table[STEP][row].as_py()
             self._note(f"The results that led to step {step} of {trial.name} are not in the files that were read.")
@@ -191,11 +177,11 @@ class Family:
 
     def _origin_by_clock(self, trial: Trial, row: int) -> _Point | None:
         """Find the origin by ``time_total_s``: a restored trial goes on from exactly its checkpoint's value."""
-        began = _numbers(trial, "time_total_s")[row] - _numbers(trial, "time_this_iter_s")[row]
-        before = _numbers(trial, ITERATION)[row] - 1
+        began = trial.numbers("time_total_s")[row] - trial.numbers("time_this_iter_s")[row]
+        before = trial.numbers(ITERATION)[row] - 1
         for other in self._relatives(trial):
-            is_then = np.isclose(_numbers(other, "time_total_s"), began, rtol=1e-13, atol=1e-10)
-            rows = np.flatnonzero((is_then & (_numbers(other, ITERATION) == before))[: row if other is trial else None])
+            is_then = np.isclose(other.numbers("time_total_s"), began, rtol=1e-13, atol=1e-10)
+            rows = np.flatnonzero((is_then & (other.numbers(ITERATION) == before))[: row if other is trial else None])
             if rows.size:
                 return _Point(other, int(rows[-1]) + 1)
         return None
@@ -257,39 +243,29 @@ def _deciding_rows(trial: Trial, score: TrialScore, criterion: Criterion) -> lis
     rows = np.flatnonzero(trial.steps == score.step)
     deciding = score.last if criterion.kind == "last" else score.best
     values = values_of(trial.table[criterion.metric].take(rows))
-    return [
-        row for row, value in zip(rows.tolist(), values, strict=True) if value == deciding or criterion.kind == "reach"
-    ]
-
-
-def _numbers(trial: Trial, name: str) -> NDArray[np.float64]:
-    return floats_under(trial.table, name)
+    pairs = zip(rows.tolist(), values, strict=True)
+    return [row for row, value in pairs if value == deciding or criterion.kind == "reach"]
 
 
 def _restarts(trial: Trial) -> dict[int, Entry | None]:
     """Each row that came first after a restart, with the record's entry if there is one."""
-    since_restore, iterations = _numbers(trial, SINCE_RESTORE), _numbers(trial, ITERATION)
+    since_restore, iterations = trial.numbers(SINCE_RESTORE), trial.numbers(ITERATION)
     began_at = iterations - since_restore
     rows = np.flatnonzero((np.diff(since_restore) < 0) | (np.abs(np.diff(began_at)) > 0)) + 1
-    restarts: dict[int, Entry | None] = dict.fromkeys(
-        [*[0] * bool(began_at[0] > 0), *rows.tolist(), *exploit_rows(trial).tolist()]
-    )
+    first = [0] if began_at[0] > 0 else []  # It may have begun from another trial's weights.
+    restarts: dict[int, Entry | None] = dict.fromkeys([*first, *rows.tolist(), *exploit_rows(trial).tolist()])
     return restarts | {row: entry for row, entry in trial.marks if entry["entry"] == RESTARTED and row < len(began_at)}
 
 
 def _last_before(owner: Trial, trial: Trial, row: int) -> _Point | None:
     """The latest result of ``owner`` whose counters are below those that ``trial`` restarted with at ``row``."""
-    key = STEP if np.isnan(_numbers(trial, ITERATION)[row]) else ITERATION
-    own = _numbers(owner, key)[: row if owner is trial else None]
-    since_restore = _numbers(trial, SINCE_RESTORE)[row] if key == ITERATION and owner is not trial else 1
-    earlier = np.flatnonzero(own < _numbers(trial, key)[row] - np.nan_to_num(since_restore - 1))
+    key = STEP if np.isnan(trial.numbers(ITERATION)[row]) else ITERATION
+    own = owner.numbers(key)[: row if owner is trial else None]
+    since_restore = trial.numbers(SINCE_RESTORE)[row] if key == ITERATION and owner is not trial else 1
+    earlier = np.flatnonzero(own < trial.numbers(key)[row] - np.nan_to_num(since_restore - 1))
     if earlier.size and owner is not trial:
         earlier = earlier[own[earlier] == own[earlier].max()]
     return _Point(owner, int(earlier[-1]) + 1) if earlier.size else None
-
-
-def joined(ranges: Sequence[RowRange]) -> pa.Table:
-    return with_config_last(concatenate([rows.table for rows in ranges]))
 
 
 class Stage(NamedTuple):

@@ -61,9 +61,7 @@ def series_of(ranking: Ranking, facet: str | None = None) -> list[Series]:
     series = []
     for row in ranking.board.rows:
         members = [member for member in row.members if member.trial.is_sound]
-        count = sum(
-            any(np.isfinite(m.curves[name].values).any() for name in ranking.criterion.metrics) for m in members
-        )
+        count = sum(any(map(member.has_points, ranking.criterion.metrics)) for member in members)
         config = {key: value for key, value in row.config.items() if key != facet}
         name = ranking.grouping.name(row.members[0].trial, config, facet != SWEEP) if facet else row.name
         counts = {"n": count, "failed": row.figures["failed"], "diverged": row.flags["diverged"]}
@@ -199,4 +197,4 @@ def table_of_means(group: Group, table_of: Callable[[TrialInfo], pa.Table], sele
 
 def metrics_to_average(table: pa.Table, selection: Selection) -> list[str]:
     """The numeric metrics, without Ray's bookkeeping unless that was asked for by name."""
-    return [name for name in numeric_metrics(table) if name not in NOT_PLOTTED or selection.includes_by_name(name)]
+    return [name for name in numeric_metrics(table) if name not in NOT_PLOTTED or name in (selection.include or ())]

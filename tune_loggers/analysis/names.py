@@ -6,13 +6,14 @@ import difflib
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from tune_loggers.core.columns import CONFIG_PREFIX, is_metric
 from tune_loggers.core.names import AXIS_KEYS, NOT_PLOTTED
-from tune_loggers.core.options import suggestion
-from tune_loggers.core.text import counted, escape_controls, figure, file_size, in_words
+from tune_loggers.core.options import Globs, TagFilter, as_globs, suggestion
+from tune_loggers.core.problems import log
+from tune_loggers.core.text import counted, escape_controls, figure, in_words
 from tune_loggers.reading.configs import FlatConfig
 from tune_loggers.reading.statuses import STATUSES, TrialInfo
 
@@ -20,13 +21,8 @@ _SYNONYMS = {"reward": "return", "rewards": "return", "returns": "return", "acc"
 _TIMING = re.compile(r"time|perf|throughput|_ms\b|duration")
 _HEADLINES = {"return", "loss", "accuracy", "score", "error"}
 
-#: The curves of a trial's samples, by field: a title, and how to write a value.
-USAGE: dict[str, tuple[str, Callable[[float], str]]] = {
-    "memory_bytes": ("memory", file_size),
-    "cpu_percent": ("CPU", "{:.0f}%".format),
-    "gpu_memory_bytes": ("GPU memory", file_size),
-    "gpu_percent": ("GPU", "{:.0f}%".format),
-}
+#: The curves of a trial's samples, by field, with their titles.
+USAGE = {"memory_bytes": "memory", "cpu_percent": "CPU", "gpu_memory_bytes": "GPU memory", "gpu_percent": "GPU"}
 
 
 def label(config: FlatConfig, keys: Sequence[str]) -> str:
@@ -126,3 +122,10 @@ def metric_suggestion(wrong: str, names: Iterable[str]) -> str:
     if near:
         return f" Did you mean {' or '.join(map(repr, near[:3]))}?"
     return suggestion(wrong, [name for name in metrics if not is_bookkeeping(name)] or metrics)
+
+
+def warn_of_unmatched(globs: Globs, found: Collection[str], noun: str, logged: Iterable[str] = ()) -> None:
+    """Of each glob that matches none of the names that were ``found``."""
+    for pattern in as_globs("include", globs) or ():
+        if not any(map(TagFilter(pattern, None), found)):
+            log.warning("No %s matches %r.%s", noun, pattern, metric_suggestion(pattern, logged or found))

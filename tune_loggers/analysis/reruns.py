@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tune_loggers.analysis.confirmation import Confirmation
-from tune_loggers.analysis.leaderboard import by_task
+from tune_loggers.analysis.comparable import Confirmation
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import Criterion, Curve, TrialScore
 from tune_loggers.analysis.seeds import Combining, is_output, is_seed
-from tune_loggers.analysis.space import leaves, value_at, varying_leaves, with_values
+from tune_loggers.analysis.space import leaves, setting_at, varying_leaves, with_values
 from tune_loggers.analysis.statistics import LEVEL, MIN_SEEDS
 from tune_loggers.core.columns import CONFIG_PREFIX, as_float
 from tune_loggers.core.secrets import Secrets
@@ -47,7 +46,7 @@ class Reruns:
             raise ValueError(f"There is nothing to rerun. {ranking.verdict.text}")
         self.finalists = [
             Finalist(
-                {task: runs[0].nested_config for task, runs in by_task(row.members, ranking.grouping).items()},
+                {task: runs[0].nested_config for task, runs in ranking.grouping.by_task(row.members).items()},
                 None if ranking.grouping.has_tasks else as_float(row.value),
             )
             for row in rows
@@ -58,7 +57,7 @@ class Reruns:
         self._outputs = [key for key in varying if is_output(key)]
         #: The keys that tell the configs apart.
         self.searched = [key for key in varying if key not in (*self.seed_keys, *self._outputs)]
-        seeds = (value_at(config, key) for config in configs for key in self.seed_keys)
+        seeds = (setting_at(config, key) for config in configs for key in self.seed_keys)
         self._used = {seed for seed in seeds if isinstance(seed, int)}
 
     def fresh_seeds(self, wanted: int) -> list[int]:
@@ -67,7 +66,7 @@ class Reruns:
 
     def with_seed(self, config: dict[str, Any], seed: int) -> dict[str, Any]:
         """A copy. It gets an output directory of its own, so that the search's files are not overwritten."""
-        outputs = {key: path for key in self._outputs if isinstance(path := value_at(config, key), str)}
+        outputs = {key: path for key in self._outputs if isinstance(path := setting_at(config, key), str)}
         renamed = {key: f"{path.rstrip('/')}_seed{seed}" for key, path in outputs.items()}
         return with_values(deepcopy(config), renamed | dict.fromkeys(self.seed_keys, seed))
 
@@ -79,7 +78,7 @@ class Reruns:
 def _seed_keys(configs: Sequence[dict[str, Any]], varying: Sequence[str]) -> list[str]:
     """The seeds that the search varied, or else the one that it has."""
     named = [key for key in dict.fromkeys(key for config in configs for key in leaves(config)) if is_seed(key)]
-    named = [key for key in named if not any(isinstance(value_at(config, key), bool) for config in configs)]
+    named = [key for key in named if not any(isinstance(setting_at(config, key), bool) for config in configs)]
     keys = [key for key in named if key in varying] or (["seed"] if "seed" in named else named)
     if not keys or (len(keys) > 1 and keys[0] not in varying):
         problem = f"Several config keys may be the seed: {listed(keys)}" if keys else "No config key is named as a seed"
@@ -131,7 +130,7 @@ class Rounds:
         has_tasks = len({task for tasks in self._tasks for task in tasks}) > 1
         names = {at: f"finalist={at}" for at in range(len(self._tasks))}
         confirmation = Confirmation(self.level, dict.fromkeys(names.values()), {names[at] for at in self.dropped})
-        return Ranking.of_scores(criterion, scores, Combining(["seed"], ["task"] * has_tasks), confirmation)
+        return Ranking.of_scores(criterion, scores, Combining(["seed"], ["task"] if has_tasks else []), confirmation)
 
     def _contenders(self) -> set[int]:
         """Not those whose seeds mostly failed or only repeated each other, since more seeds would do the same."""

@@ -10,13 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from tune_loggers.analysis.statistics import Sample, best_stretch, noise_of, on_grid
 from tune_loggers.core.columns import (
     MIXED,
-    STEP,
     as_float,
     config_at,
     floats_of,
@@ -102,6 +100,10 @@ class TrialScore:
         """As it was given to training. Under PBT it changes, so there it is the one at the deciding row."""
         return self.trial.nested_config if self.trial.config == self.trial.first_config else nested(self.config)
 
+    def has_points(self, metric: str) -> bool:
+        """Whether there is anything to draw."""
+        return bool(np.isfinite(self.curves[metric].values).any())
+
     @property
     def is_ranked(self) -> bool:
         return self.trial.is_sound and is_finite(self.value)
@@ -109,6 +111,11 @@ class TrialScore:
 
 def is_finite(value: Any) -> bool:
     return math.isfinite(value) if isinstance(value, float) else value is not None
+
+
+def sign_of(mode: Direction | None) -> int:
+    """Multiplying a metric's value by this gives a cost: the lower, the better."""
+    return 1 if mode == "min" else -1
 
 
 class Criterion:
@@ -148,13 +155,11 @@ class Criterion:
         if self.kind == "auc":
             first, last = map(figure, self.shared_steps or (0, 0))
             return f"mean {self.metric} over steps {first} to {last}"
+        if self.kind == "last" and self._window > 1:
+            return f"mean of the last {self._window} values of {self.metric}"
         if self.kind == "last":
-            return (
-                f"mean of the last {self._window} values of {self.metric}"
-                if self._window > 1
-                else f"last {self.metric}"
-            )
-        averaged = " (averaged over the curve's best stretch)" * self.is_averaged
+            return f"last {self.metric}"
+        averaged = " (averaged over the curve's best stretch)" if self.is_averaged else ""
         return f"{'lowest' if self.mode == 'min' else 'highest'} {self.metric}{averaged}"
 
     @property
@@ -165,7 +170,7 @@ class Criterion:
     @property
     def sign(self) -> int:
         """Multiplying a trial's value by this gives a cost: the lower, the better."""
-        return 1 if self.mode == "min" or self.kind == "reach" else -1
+        return 1 if self.kind == "reach" else sign_of(self.mode)
 
     def score(self, info: TrialInfo, trial: Trial | None) -> TrialScore:
         """An ``auc`` depends on the other trials, so `fit_to` fills it in later."""
@@ -192,13 +197,13 @@ class Criterion:
         for name in self.metrics[1:]:
             beside = _row_beside(row, rows[name][(rows[name] >= start) & (rows[name] < end)], steps)
             if beside is not None:
-                score.further[name] = _exact(table[name], beside), steps[beside].item()
+                score.further[name] = value_at(table[name], beside), steps[beside].item()
         return score
 
     def fill_in(self, score: TrialScore, column: Any, rows: NDArray[np.intp]) -> int | None:
         """Set the score's values, and return the deciding row."""
         curve, best_row = score.curves[self.metric], None
-        score.last, score.diverged = _exact(column, rows[-1]), has_diverged(curve.values, self.mode)
+        score.last, score.diverged = value_at(column, rows[-1]), has_diverged(curve.values, self.mode)
         # NaN may only mean that there is no value yet, as before an episode has ended.
         if np.isnan(curve.values).all():
             score.diverged = score.trial.status not in LIVE and not is_about_episodes(self.metric)
@@ -206,7 +211,7 @@ class Criterion:
         if self.mode and (best := self._best(curve)) is not None:
             # Large integers that differ can be the same float, so the exact values settle a tie.
             tied = np.flatnonzero(curve.values == best)
-            exact = values_of(column.take(rows[tied])) if len(tied) > 1 else [_exact(column, rows[tied[0]])]
+            exact = values_of(column.take(rows[tied])) if len(tied) > 1 else [value_at(column, rows[tied[0]])]
             score.best = (min if self.mode == "min" else max)(exact)
             point = tied[exact.index(score.best)]
             best_row, score.best_step = int(rows[point]), curve.steps[point].item()
@@ -308,14 +313,14 @@ class Criterion:
         for saved_row, checkpoint in saved_checkpoints(trial):
             own = _row_beside(saved_row, measured, steps)
             if own is not None and steps[own] == steps[saved_row]:
-                if is_finite(value := _exact(column, own)):
+                if is_finite(value := value_at(column, own)):
                     scored[checkpoint.folder] = checkpoint._replace(value=value)
                 else:
                     diverged.add(checkpoint.folder)
         nearest = candidates(trial, row)
         saved = [scored.get(one.folder, one) for one in nearest.saved if one.folder not in diverged]
         if self.kind != "last":  # Whoever ranks by the last value has not asked for a lucky earlier one.
-            sign = 1 if self.mode == "min" else -1
+            sign = sign_of(self.mode)
             first, last = stretch or (-math.inf, math.inf)  # A good value outside the best stretch is more likely luck.
             by_score = sorted(scored.values(), key=lambda one: (not first <= (one.step or 0) <= last, sign * one.value))
             saved = by_score + [one for one in saved if one.value is None]
@@ -355,9 +360,9 @@ def is_about_episodes(metric: str) -> bool:
     return bool(re.search("episode|reward|return|(?<![a-z])ep_", metric))
 
 
-def sample_of(values: Sequence[Any], seeds: Sequence[tuple[Any, ...]] = ()) -> Sample:
+def sample_of(values: Sequence[Any]) -> Sample:
     """None is left out. NaN is not, since a mean of the others would hide it."""
-    return Sample([as_float(value) for value in values if value is not None], seeds)
+    return Sample([as_float(value) for value in values if value is not None])
 
 
 def measured_rows(trial: Trial, name: str) -> NDArray[np.intp]:
@@ -370,12 +375,8 @@ def measured_rows(trial: Trial, name: str) -> NDArray[np.intp]:
         rows = np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False))
     else:
         rows = np.arange(len(column))
-    may_begin_with_placeholder = trial.has_hparams and rows.size > (trial.part != "hparams")
-    if (
-        may_begin_with_placeholder
-        and _exact(trial.table[STEP], rows[0]) == 0
-        and _exact(column, rows[0]) in _PLACEHOLDERS
-    ):
+    may_be_placeholder = trial.has_hparams and rows.size > (trial.part != "hparams")
+    if may_be_placeholder and trial.steps[rows[0]] == 0 and value_at(column, rows[0]) in _PLACEHOLDERS:
         rows = rows[1:]
     if name.startswith("evaluation/") and rows.size:
         rows = rows[is_fresh(floats_of(column)[rows], config_at(trial.table, 0).get("config/evaluation_interval"))]
@@ -425,7 +426,3 @@ def _row_beside(row: int, others: NDArray[np.intp], steps: NDArray[Any]) -> int 
     nearest = others[max(after - 1, 0) : after + 1]
     chosen = [other for other in nearest if steps[other] == steps[row]] or [other for other in nearest if other < row]
     return int(chosen[0]) if chosen else None
-
-
-def _exact(column: pa.ChunkedArray, row: int) -> Any:
-    return value_at(column, int(row))

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tune_loggers.analysis.names import label
+from tune_loggers.analysis.scores import TrialScore
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
@@ -64,17 +65,28 @@ def identity(value: Any) -> Any:
     return repr(value) if isinstance(value, bool) or value != value else (value,)  # noqa: PLR0124
 
 
+def identities(config: FlatConfig, keys: Iterable[str]) -> tuple[Any, ...]:
+    """Equal for the configs that agree in these keys."""
+    return tuple(identity(config.get(key)) for key in keys)
+
+
 def varying_keys(configs: Sequence[FlatConfig]) -> list[str]:
     keys = dict.fromkeys(key for config in configs for key in config)
     return [key for key in keys if len({identity(config.get(key)) for config in configs}) > 1]
 
 
-def in_order(rows: Iterable[tuple[tuple[Any, Any], ...]]) -> list[tuple[tuple[Any, Any], ...]]:
-    """Sort rows of values, each paired with its `identity`: numbers by size, and then the rest as text."""
-    return sorted(rows, key=lambda row: [_sort_key(value) for value, _ in row])
+def settles(configs: Sequence[FlatConfig], keys: Sequence[str], other: str) -> bool:
+    """Whether the configs that agree in these keys always agree in the ``other`` too."""
+    return len({identities(one, keys) for one in configs}) == len({identities(one, [*keys, other]) for one in configs})
 
 
-def _sort_key(value: Any) -> tuple[bool, Any]:
+def distinct_values(configs: Iterable[FlatConfig], keys: Sequence[str]) -> dict[tuple[Any, ...], FlatConfig]:
+    """Each combination of these keys' values, by its `identities`. Numbers are sorted by size, and the rest as text."""
+    found = {identities(config, keys): {key: config.get(key) for key in keys} for config in configs}
+    return dict(sorted(found.items(), key=lambda item: list(map(sort_key, item[1].values()))))
+
+
+def sort_key(value: Any) -> tuple[bool, Any]:
     is_number = type(value) in (int, float) and identity(value) != "nan"
     return not is_number, value if is_number else str(value)
 
@@ -99,11 +111,8 @@ def job_of(trial: TrialInfo) -> tuple[Any, ...]:
     def is_shared(key: str) -> bool:
         return not (_is_named(_PROCESS_NAME, key) or is_seed(key) or is_output(key))
 
-    return (
-        trial.job,
-        trial.part,
-        *((key, identity(value)) for key, value in trial.first_config.items() if is_shared(key)),
-    )
+    shared = {key: identity(value) for key, value in trial.first_config.items() if is_shared(key)}
+    return trial.job, trial.part, *shared.items()
 
 
 def _is_named(pattern: re.Pattern[str], key: str) -> bool:
@@ -192,12 +201,19 @@ class Grouping:
         """Its name, such as ``CartPole``. Empty if the sweep has no tasks."""
         return ", ".join(figure(trial.first_config.get(key)) for key in self.task_keys)
 
+    def by_task(self, scores: Iterable[TrialScore]) -> dict[str, list[TrialScore]]:
+        """In the order of their tasks, and then of their seeds."""
+        found = defaultdict(list)
+        for score in sorted(scores, key=lambda score: (self.task_of(score.trial), repr(self.seed_of(score.trial)))):
+            found[self.task_of(score.trial)].append(score)
+        return found
+
     @property
     def task_noun(self) -> str:
         return " and ".join(key.removeprefix(CONFIG_PREFIX) for key in self.task_keys)
 
     def _values(self, *keys: str) -> list[tuple[Any, ...]]:
-        return [tuple(identity(trial.first_config.get(key)) for key in keys) for trial in self._started]
+        return [identities(trial.first_config, keys) for trial in self._started]
 
     def _guess_tasks(self) -> list[str]:
         """The keys with a task's name and several values. One that each trial has its own value of is a label."""
@@ -211,9 +227,8 @@ class Grouping:
         if seeds:
             return seeds + outputs
         # Equal configs are no repeats if the logs have none, or if they ran under another Tuner or with other code.
-        are_repeats = (
-            all(t.first_config and not t.doubt for t in self._started) and len(set(map(_launch, self._started))) == 1
-        )
+        launches = {(t.tuner, t.record.origin.get("commit"), t.record.origin.get("diff_id")) for t in self._started}
+        are_repeats = len(launches) == 1 and all(t.first_config and not t.doubt for t in self._started)
         return [TRIAL, *outputs] if are_repeats or self.task_keys else []
 
     def _has_repeats(self) -> bool:
@@ -221,16 +236,15 @@ class Grouping:
 
     def _settings_of_tasks(self) -> list[str]:
         """The task keys, and those that the task settles, such as its horizon, unless nothing else is searched."""
-        tasks = len(set(self._values(*self.task_keys))) if self.task_keys else 0
-        others = [
-            key for key in self._varying if tasks and key not in (*self.task_keys, *self.keys) and not is_seed(key)
-        ]
-        settled = [key for key in others if len(set(self._values(*self.task_keys, key))) == tasks]
+        if not self.task_keys:
+            return []
+        others = [key for key in self._varying if key not in (*self.task_keys, *self.keys) and not is_seed(key)]
+        settled = [key for key in others if settles([t.first_config for t in self._started], self.task_keys, key)]
         return self.task_keys + (settled if len(settled) < len(others) else [])
 
     def seed_of(self, trial: TrialInfo) -> tuple[Any, ...]:
         """Equal for the trials of two configs that can be compared as a pair."""
-        return tuple(identity(trial.first_config.get(key)) for key in self._seed_keys)
+        return identities(trial.first_config, self._seed_keys)
 
     def parameters(self, trials: Sequence[TrialInfo], configs: Sequence[FlatConfig]) -> list[str]:
         """The keys that vary between these trials' configs, less the seeds, whether or not those were named."""
@@ -254,7 +268,7 @@ class Grouping:
         names: set[str] = set()
         for trial, config in sorted(rest.items(), key=lambda item: not item[0].results):
             sweep = trial.sweep if self._is_apart else None
-            same = (sweep, trial.part, *(identity(config.get(key)) for key in keys))
+            same = (sweep, trial.part, *identities(config, keys))
             if same not in groups and config and not trial.results:  # It lacks the keys that RLlib adds later.
                 fits = (at for at, group in groups.items() if at[:2] == same[:2] and _agrees(config, group.config))
                 same = next(fits, same)
@@ -294,11 +308,8 @@ class Grouping:
         if mixed and SWEEP not in self.keys:
             names = listed(sorted(set.union(*mixed)))
             self._doubt(f"Combined trials of the sweeps {names}; --by sweep keeps them apart.")
-        if (
-            not self.task_keys
-            and len(set(map(self.seed_of, started))) > 1
-            and all(len(group.members) == 1 for group in groups)
-        ):
+        has_several_seeds = len(set(map(self.seed_of, started))) > 1
+        if has_several_seeds and not self.task_keys and all(len(group.members) == 1 for group in groups):
             followers = [key.removeprefix(CONFIG_PREFIX) for key in keys if self._follows_the_seed(key)]
             hint = " ".join(f"--over {key}" for key in followers)
             advice = f"; if {listed(followers)} only follows the seed, add {hint}" if followers else ""
@@ -317,11 +328,6 @@ class Grouping:
             log.warning("%s", text)
 
 
-def _launch(trial: TrialInfo) -> tuple[Any, ...]:
-    origin: dict[str, Any] = trial.record.origin
-    return trial.tuner, origin.get("commit"), origin.get("diff_id")
-
-
 def _keys(over: Sequence[str], trials: Sequence[TrialInfo], option: str) -> list[str]:
     known = {key.removeprefix(CONFIG_PREFIX) for trial in trials for key in trial.first_config}
     keys = [_REPEAT_KEY] if over and option == "over" and _REPEAT_KEY.removeprefix(CONFIG_PREFIX) in known else []
@@ -330,10 +336,8 @@ def _keys(over: Sequence[str], trials: Sequence[TrialInfo], option: str) -> list
         if key in known or (given in (TRIAL, SWEEP) and option == "over"):
             keys.append(CONFIG_PREFIX + key if key in known else key)
         elif not (key == "seed" and _REPEAT_KEY in keys):
-            advice = suggestion(key, known) or " --over trial combines trials that have the same config, or none." * (
-                option == "over"
-            )
-            raise ValueError(f"No trial has the config key {given!r}.{advice}")
+            hint = " --over trial combines trials that have the same config, or none." if option == "over" else ""
+            raise ValueError(f"No trial has the config key {given!r}.{suggestion(key, known) or hint}")
     return list(dict.fromkeys(keys))
 
 

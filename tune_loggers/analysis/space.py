@@ -8,7 +8,7 @@ from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tune_loggers.analysis.importance import is_log_scaled, is_numeric
-from tune_loggers.analysis.seeds import identity, in_order, is_seed
+from tune_loggers.analysis.seeds import identity, is_seed, sort_key
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.core.text import listed
 from tune_loggers.reading.statuses import TrialInfo
@@ -19,7 +19,7 @@ Domain = dict[str, Any]
 _MAX_CHOICES = 8
 #: A config with more settings than this, such as RLlib's, is shown without those that all trials share.
 MAX_SETTINGS_SHOWN = 60
-#: What `value_at` gives for a key that a config lacks.
+#: What `setting_at` gives for a key that a config lacks.
 ABSENT = object()
 
 
@@ -43,7 +43,7 @@ def search_space_of(trials: Sequence[TrialInfo], repeats: set[str]) -> SearchSpa
     others = [key for key in varying_leaves(configs) if not any(overlap(key, known) for known in recorded)]
     domains, inferred, own_texts = {}, [], []
     for key in [*recorded, *others]:
-        values = [value for config in configs if (value := value_at(config, key)) is not ABSENT]
+        values = [value for config in configs if (value := setting_at(config, key)) is not ABSENT]
         # A searcher cannot take a grid, so a seed that each trial drew for itself stays drawn.
         is_drawn = len(values) > _MAX_CHOICES and len(set(map(comparable, values))) == len(values)
         is_listed = (is_seed(CONFIG_PREFIX + key) or CONFIG_PREFIX + key in repeats) and not is_drawn
@@ -55,13 +55,13 @@ def search_space_of(trials: Sequence[TrialInfo], repeats: set[str]) -> SearchSpa
             domains[key] = domain
             inferred.append(key)
     choices = [key for key in inferred if "values" in domains[key]]
-    combinations = {tuple(identity(comparable(value_at(config, key))) for key in choices) for config in configs}
+    combinations = {tuple(identity(comparable(setting_at(config, key))) for key in choices) for config in configs}
     if len(domains) == len(choices) and len(combinations) == math.prod(len(domains[key]["values"]) for key in choices):
         domains |= {key: domains[key] | {"kind": "grid"} for key in choices}
     config = _merged(configs, {*own_texts, "__trial_index__"})
     # JSON cannot hold the values of these keys, such as classes and tuples.
     inexact = list({str(key): 0 for one in trials[0].record.described("inexact_keys") for key in one["inexact_keys"]})
-    config = with_values(config, dict.fromkeys(key for key in domains if value_at(config, key) is ABSENT))
+    config = with_values(config, dict.fromkeys(key for key in domains if setting_at(config, key) is ABSENT))
     caveats = []
     if domains and len(list(leaves(config))) > MAX_SETTINGS_SHOWN:
         config, inexact = _only(config, domains), [key for key in inexact if key in domains]
@@ -69,16 +69,15 @@ def search_space_of(trials: Sequence[TrialInfo], repeats: set[str]) -> SearchSpa
             "This has only what was searched. Merge it into your own config; "
             "for RLlib, that is config.update_from_dict(param_space)."
         )
-    elif not recorded and any(isinstance(value_at(config, key), str) for key in leaves(config)):
+    elif not recorded and any(isinstance(setting_at(config, key), str) for key in leaves(config)):
         caveats.append("A class or a function in the config is only its name here.")
     doubts = {
         "No file says how these were sampled, so that is inferred from the trials' values": inferred,
         "These are left out, since every trial had a different text": own_texts,
         "Put these back by hand, since the logs have only their names or plain forms": inexact,
     }
-    return SearchSpace(
-        domains, config, [f"{doubt}: {listed(keys)}." for doubt, keys in doubts.items() if keys] + caveats
-    )
+    caveats[:0] = [f"{doubt}: {listed(keys)}." for doubt, keys in doubts.items() if keys]
+    return SearchSpace(domains, config, caveats)
 
 
 def _union(one: Domain, other: Domain) -> Domain:
@@ -114,8 +113,8 @@ def _domain_of(values: Sequence[Any], is_listed: bool) -> Domain | None:
         return None
     is_range = is_numeric(values) and all(value is not None and math.isfinite(value) for value in values)
     if is_listed or not is_range or len(distinct) <= min(_MAX_CHOICES, len(values) / 2):
-        ordered = in_order([((comparable(value), kind),) for kind, value in distinct.items()])
-        return {"kind": "grid" if is_listed else "choice", "values": [distinct[kind] for ((_, kind),) in ordered]}
+        ordered = sorted(distinct.values(), key=lambda value: sort_key(comparable(value)))
+        return {"kind": "grid" if is_listed else "choice", "values": ordered}
     if all(type(value) is int for value in values):
         return {"kind": "randint", "low": min(values), "high": max(values) + 1, "log": is_log_scaled(values)}
     return {"kind": "loguniform" if is_log_scaled(values) else "uniform", "low": min(values), "high": max(values)}
@@ -129,7 +128,7 @@ def leaves(config: dict[str, Any], above: str = "") -> Iterator[str]:
 def varying_leaves(configs: Sequence[dict[str, Any]]) -> list[str]:
     """The flat keys whose values are not the same in all these nested configs."""
     keys = dict.fromkeys(key for config in configs for key in leaves(config))
-    return [key for key in keys if len({identity(comparable(value_at(config, key))) for config in configs}) > 1]
+    return [key for key in keys if len({identity(comparable(setting_at(config, key))) for config in configs}) > 1]
 
 
 def with_values(config: dict[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,7 +143,7 @@ def with_values(config: dict[str, Any], values: Mapping[str, Any]) -> dict[str, 
     return config
 
 
-def value_at(value: Any, key: str) -> Any:
+def setting_at(value: Any, key: str) -> Any:
     """By a flat key, which may have a slash of its own."""
     items = {str(at): item for at, item in enumerate(value)} if isinstance(value, list) else value
     if not isinstance(items, dict):
@@ -152,7 +151,7 @@ def value_at(value: Any, key: str) -> Any:
     if key in items:
         return items[key]
     for slash in (at for at, character in enumerate(key) if character == "/" and key[:at] in items):
-        if (found := value_at(items[key[:slash]], key[slash + 1 :])) is not ABSENT:
+        if (found := setting_at(items[key[:slash]], key[slash + 1 :])) is not ABSENT:
             return found
     return ABSENT
 
@@ -192,7 +191,7 @@ def param_space_source(space: dict[str, Domain], config: dict[str, Any]) -> str:
 def _domain_source(domain: Domain) -> str:
     if "values" in domain:
         return f"tune.{'grid_search' if domain['kind'] == 'grid' else 'choice'}({_literal(domain['values'])})"
-    kind = "uniform" if domain["kind"] == "uniform" else "loguniform" if domain["kind"] == "loguniform" else "randint"
+    kind = domain["kind"] if domain["kind"] in ("uniform", "loguniform") else "randint"
     name = ("q" if domain.get("q") else "") + ("log" if domain.get("log") else "") + kind
     return f"tune.{name}({', '.join(_literal(domain[field]) for field in ('low', 'high', 'q') if field in domain)})"
 

@@ -134,9 +134,8 @@ def compare_across_tasks(tasks: Sequence[tuple[Sequence[float], Sequence[float]]
     sides = []
     for own in zip(*ranks, strict=True):
         seeds = min(map(len, own))  # Where a task has more, they are averaged into as many.
-        sides.append(
-            Sample(np.mean([list(map(np.mean, np.array_split(task, seeds))) for task in own], axis=0).tolist())
-        )
+        by_seed = [list(map(np.mean, np.array_split(task, seeds))) for task in own]
+        sides.append(Sample(np.mean(by_seed, axis=0).tolist()))
     return compare(*sides)
 
 
@@ -201,9 +200,8 @@ def most_behind(leader: Sample, rivals: Sequence[Sample]) -> float | None:
     """
     own, bounds = dict(zip(leader.seeds, leader.values, strict=False)), []
     for rival in rivals:
-        gaps = Sample(
-            [own[seed] - value for seed, value in zip(rival.seeds, rival.values, strict=False) if seed in own]
-        )
+        pairs = zip(rival.seeds, rival.values, strict=False)
+        gaps = Sample([own[seed] - value for seed, value in pairs if seed in own])
         if gaps.count < 2:
             return None
         bounds.append(gaps.mean + float(t_quantile(gaps.count - 1, len(rivals) / 2)) * gaps.error)
@@ -262,5 +260,4 @@ def on_grid(steps: NDArray[np.int64], values: NDArray[np.float64], grid: NDArray
     present = ~np.isnan(values)
     places = np.searchsorted(grid, steps[present])
     counts = np.bincount(places, minlength=len(grid))
-    placed = np.where(counts, np.bincount(places, values[present] / counts[places], len(grid)), np.nan)
-    return placed
+    return np.where(counts, np.bincount(places, values[present] / counts[places], len(grid)), np.nan)

@@ -29,7 +29,7 @@ from tune_loggers.analysis.importance import (
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import sample_of
 from tune_loggers.analysis.seeds import identity, is_seed
-from tune_loggers.analysis.space import Domain, comparable, excludes_high, search_space_of, value_at
+from tune_loggers.analysis.space import Domain, comparable, excludes_high, search_space_of, setting_at
 from tune_loggers.analysis.statistics import LEVEL, Sample, compare, ranks_of
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.core.text import counted, figure, in_words, listed
@@ -72,7 +72,7 @@ def suggest(ranking: Ranking) -> Suggestion:
     seeds = [key for key in space if is_seed(CONFIG_PREFIX + key) or CONFIG_PREFIX + key in ranking.grouping.ignored]
     searched = {key: domain for key, domain in space.items() if key not in seeds}
     configs = [score.trial.nested_config for score in tried]
-    columns = {key: [comparable(value_at(own, key)) for own in configs] for key in searched}
+    columns = {key: [comparable(setting_at(own, key)) for own in configs] for key in searched}
     causes, caveats = find_causes(columns, tried), caveats + cut_short_note(tried)
     whole = [at for at, score in enumerate(tried) if ran_to_its_end(score)]
     tried, columns = [tried[at] for at in whole], {key: [own[at] for at in whole] for key, own in columns.items()}
@@ -101,9 +101,8 @@ def advise(
     space: dict[str, Domain], columns: Columns, costs: Matrix, causes: Sequence[Cause], is_lost: Sequence[bool]
 ) -> list[Advice]:
     """``costs`` has each trial's value, the lower the better. A parameter changes only if it is evident or a cause."""
-    kept = [
-        at for at, lost in enumerate(is_lost) if not (lost or any(c.covers(columns[c.parameter][at]) for c in causes))
-    ]
+    is_covered = [any(cause.covers(columns[cause.parameter][at]) for cause in causes) for at in range(len(is_lost))]
+    kept = [at for at, lost in enumerate(is_lost) if not (lost or is_covered[at])]
     healthy = {key: [values[at] for at in kept] for key, values in columns.items()}
     samples, ranks = samples_of(healthy, len(kept)), ranks_of(costs[kept])
     values = {key: [own[sample[0]] for sample in samples] for key, own in healthy.items()}
@@ -125,9 +124,8 @@ def advise(
             action, safe, reason = _for_a_range(key, safe, numbers, effects[key][applies], own)
         else:
             reason = "" if own else "There is no evidence that it matters within this range."
-        advice.append(
-            Advice(key, NARROW if own and action == KEEP else action, safe, " ".join([*reasons, reason]).strip())
-        )
+        action = NARROW if own and action == KEEP else action
+        advice.append(Advice(key, action, safe, " ".join([*reasons, reason]).strip()))
     return advice
 
 
@@ -249,20 +247,15 @@ def _for_choices(
     if dropped and (beyond := _next_value(key, choices, choices[best], causes)) is not None:
         reason = f"Add {figure(beyond)}, since the best value, {figure(choices[best])}, is at an end. {reason}"
         return WIDEN, domain | {"values": sorted([*kept, beyond])}, reason
-    return (
-        NARROW if dropped else KEEP,
-        domain | {"values": kept},
-        f"Keep only {listed(list(map(figure, kept)))}. {reason}"
-        if dropped
-        else "It matters, but no value is clearly worse.",
-    )
+    if dropped:
+        return NARROW, domain | {"values": kept}, f"Keep only {listed(list(map(figure, kept)))}. {reason}"
+    return KEEP, domain, "It matters, but no value is clearly worse."
 
 
 def _next_value(key: str, choices: Sequence[Any], best: Any, causes: Sequence[Cause]) -> float | None:
     """The next number beyond ``best``, if that is the lowest or the highest of the choices."""
-    if not all(type(one) in (int, float) and math.isfinite(one) for one in choices) or min(choices) < best < max(
-        choices
-    ):
+    are_numbers = all(type(one) in (int, float) and math.isfinite(one) for one in choices)
+    if not are_numbers or min(choices) < best < max(choices):
         return None
     neighbour = min((one for one in choices if one != best), key=lambda one: abs(one - best))
     is_whole, is_log = all(type(one) is int for one in choices), is_log_scaled(choices)

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tune_loggers.analysis.judge import seed_fates, seeds_run
-from tune_loggers.analysis.leaderboard import Candidate, by_task, counted_members
+from tune_loggers.analysis.leaderboard import Candidate, counted_members
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import Criterion, Curve, TrialScore
-from tune_loggers.analysis.seeds import Keys, as_keys, identity, in_order, varying_keys
+from tune_loggers.analysis.seeds import Keys, as_keys, distinct_values, identities, varying_keys
 from tune_loggers.analysis.statistics import LEVEL, MIN_SEEDS, compare_across_tasks, t_quantile
 from tune_loggers.analysis.verdict import Verdict
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL, as_float
@@ -57,45 +57,41 @@ class Table:
         if over is None:
             over = [key for key in ranking.grouping.keys if key not in (*laid_out, *ranking.grouping.task_keys)]
         self._selecting = selecting = ranking.regrouped(over=over or [TRIAL], across=())
-        self._ranking = ranking = (
-            selecting if reported == selecting.criterion.metric else _reporting(selecting, reported)
-        )
+        is_one_metric = reported == selecting.criterion.metric
+        self._ranking = ranking = selecting if is_one_metric else _reporting(selecting, reported)
         self.goal = ranking.goal
         self.row_keys, self.column_keys = selecting.config_keys(rows, "rows"), selecting.config_keys(columns, "columns")
         self._best_of = selecting.config_keys(best_of, "best_of")
         if not self.row_keys or set(self.row_keys) & set(self.column_keys):
             raise ValueError("'rows' must name a config key, and one that 'columns' does not.")
         settings = self._settings_by_place()
-        by_trial = {member.trial: row for row in ranking.board.rows for member in row.members}
-        placed = {place: by_trial[own[0].members[0].trial] for place, own in settings.items()}
         # The best of several settings has had as many chances to be ahead by luck.
         self._chances = max(map(len, settings.values()))
-        row_values, column_values = (in_order({place[side] for place in placed}) for side in (0, 1))
-        grid = [[placed.get((row, column)) for column in column_values] for row in row_values]
+        configs = list(map(selecting.values_of, selecting.board.rows))
+        row_values, column_values = distinct_values(configs, self.row_keys), distinct_values(configs, self.column_keys)
+        chosen = [[next(iter(settings[row, column]), None) for column in column_values] for row in row_values]
+        by_trial = {member.trial: row for row in ranking.board.rows for member in row.members}
+        grid = [[one and by_trial[one.members[0].trial] for one in own] for own in chosen]
         verdicts = self._verdicts(ranking, grid) if ranking.criterion.mode else []
         bold = {contender for verdict in verdicts for contender in verdict.contenders}
+        headers = list(column_values.values())
         self.cells = [
-            [self._cell((*row, *column), one, one in bold) for column, one in zip(column_values, own, strict=True)]
-            for row, own in zip(row_values, grid, strict=True)
+            [self._cell(row | column, one, one in bold) for column, one in zip(headers, own, strict=True)]
+            for row, own in zip(row_values.values(), grid, strict=True)
         ]
-        self.row_labels = [", ".join(figure(value) for value, _ in row) for row in row_values]
-        self.column_labels = [
-            ", ".join(figure(value) for value, _ in column) or ranking.criterion.metric for column in column_values
-        ]
+        self.row_labels = [", ".join(map(figure, row.values())) for row in row_values.values()]
+        self.column_labels = [", ".join(map(figure, one.values())) or ranking.criterion.metric for one in headers]
         self.corner = ", ".join(key.removeprefix(CONFIG_PREFIX) for key in self.row_keys)
-        self.caption = self._caption([one for one in placed.values() if one.is_ranked])
+        self.caption = self._caption([one for own in grid for one in own if one and one.is_ranked])
         #: What to doubt, besides what the cells say themselves.
         self.caveats = [caveat.text for caveat in selecting.caveats_of_the_trials]
         if ranking is not selecting:  # Whether the budgets differ shows only in the curves that select.
             self.caveats += _caveats_of_reporting(selecting, ranking)
-            chosen = [
-                [next(iter(settings.get((row, column), ())), None) for column in column_values] for row in row_values
-            ]
             verdicts = self._verdicts(selecting, chosen)
         self.caveats += [f"Against {one.contenders[0].name}, {one.budget_text()}." for one in verdicts if one.unfair]
         self.has_aggregate = aggregate
         if aggregate:
-            self._add_aggregate(grid, column_values)
+            self._add_aggregate(grid, headers)
 
     def _verdicts(self, ranking: Ranking, grid: Sequence[Sequence[Candidate | None]]) -> list[Verdict]:
         """One for each row. Without columns, the rows are what is compared."""
@@ -107,15 +103,11 @@ class Table:
         return max(cells * (cells - 1) // 2, 1) * self._chances
 
     def _settings_by_place(self) -> dict[tuple[Any, Any], list[Candidate]]:
-        """The leaderboard's rows, the best first. A place has the values of their keys, each with its `identity`."""
+        """The leaderboard's rows, the best first. A place has the `identities` of a row's and a column's keys."""
         found: dict[Any, list[Candidate]] = defaultdict(list)
         for row in self._selecting.board.rows:
             values = self._selecting.values_of(row)
-            place = (
-                tuple((values.get(key), identity(values.get(key))) for key in keys)
-                for keys in (self.row_keys, self.column_keys)
-            )
-            found[tuple(place)].append(row)
+            found[identities(values, self.row_keys), identities(values, self.column_keys)].append(row)
         varying = [varying_keys(list(map(self._selecting.values_of, rows))) for rows in found.values()]
         if crowded := [own for keys in varying if (own := [key for key in keys if key not in self._best_of])]:
             names = list(dict.fromkeys(key.removeprefix(CONFIG_PREFIX) for keys in crowded for key in keys))
@@ -128,13 +120,10 @@ class Table:
             raise ValueError("A cell has several sub-runs of one trial. Choose one with --where trial=...")
         return found
 
-    def _keys(self, values: Sequence[tuple[Any, Any]]) -> dict[str, Any]:
-        return {key: value for key, (value, _) in zip([*self.row_keys, *self.column_keys], values, strict=True)}
-
-    def _cell(self, values: Sequence[tuple[Any, Any]], row: Candidate | None, is_bold: bool) -> Cell:
+    def _cell(self, keys: FlatConfig, row: Candidate | None, is_bold: bool) -> Cell:
         figures: dict[str, Any] = dict.fromkeys(_FIGURES, np.nan) | {"count": 0, "failed": 0, "diverged": 0}
         if row is None:
-            return Cell(self._keys(values), figures, None)
+            return Cell(keys, figures, None)
         figures = {name: row.figures[f"{self._ranking.criterion.column}/{name}"] for name in _FIGURES}
         figures |= {"count": row.figures["count"], "failed": row.figures["failed"], "diverged": row.flags["diverged"]}
         mean, std = figures["mean"], figures["std"]
@@ -143,14 +132,13 @@ class Table:
         fates = seed_fates(row, self._ranking.criterion)
         lost = ", ".join(f"{count} {fate}" for fate, count in fates.items())
         text = "∞" if mean == np.inf else text  # Some seed never reached the target.
-        return Cell(self._keys(values), figures, None if np.isnan(mean) else text, lost, is_bold, setting)
+        return Cell(keys, figures, None if np.isnan(mean) else text, lost, is_bold, setting)
 
     def _caption(self, filled: Sequence[Candidate]) -> str:
         counts = sorted({row.figures["count"] for row in filled}) or [0]
         seeds = counted(counts[0], "seed") if len(counts) == 1 else f"{counts[0]} to {counts[-1]} seeds"
-        until = "" if self._selecting.reader.at is None else f" up to step {figure(self._selecting.reader.at)}"
         selecting, reported = self._selecting.criterion, self._ranking.criterion
-        what = str(selecting) + until
+        what = f"{selecting}{self._selecting.reader.until}"
         if reported is not selecting:
             what = f"{reported.metric} of each run, selected by its {what}"
         sentences = [f"The {what}: mean ± standard deviation of {seeds}."]
@@ -164,28 +152,26 @@ class Table:
         bold = f"Bold marks the best{' of each row' if self.column_keys else ''}, and all that cannot be told from it"
         return " ".join([*sentences, f"{bold} (5% level, allowing for the number of comparisons)."])
 
-    def _add_aggregate(self, grid: Sequence[Sequence[Candidate | None]], column_values: Sequence[Any]) -> None:
+    def _add_aggregate(self, grid: Sequence[Sequence[Candidate | None]], headers: Sequence[FlatConfig]) -> None:
         if not self._ranking.criterion.mode:
             raise ValueError(f"To aggregate {self._ranking.criterion.metric!r}, give a mode for it too.")
         whole = [[one for one in row if one] for row in grid if all(one and not np.isnan(one.value) for one in row)]
         if not whole:
             raise ValueError("No row has a value in every column, so there is nothing to aggregate.")
-        cells, names = [], [(AGGREGATE, None)] * len(self.row_keys)
+        cells, names = [], dict.fromkeys(self.row_keys, AGGREGATE)
         costs = [[_costs(one, self._ranking) for one in row] for row in whole]
         means, margins = interquartile_means(costs)
-        for at, column in enumerate(column_values):
+        for at, column in enumerate(headers):
             strata, members = [row[at] for row in costs], [row[at] for row in whole]
-            mean, (low, high) = (
-                float(means[at]),
-                np.clip([means[at] - margins[at], means[at] + margins[at]], 0, 1).tolist(),
-            )
+            mean = float(means[at])
+            low, high = np.clip([mean - margins[at], mean + margins[at]], 0, 1).tolist()
             figures = {"mean": mean, "std": np.nan, "ci_low": low, "ci_high": high, "count": sum(map(len, strata))}
             figures |= {"failed": sum(one.figures["failed"] for one in members)}
             figures |= {"diverged": sum(one.flags["diverged"] for one in members)}
             lost = sum(sum(seed_fates(one, self._ranking.criterion).values()) for one in members)
             shown, *ends = (with_precision(value, (high - low) / 2) for value in (mean, low, high))
             text = f"{shown} [{ends[0]}, {ends[1]}]" if np.isfinite(low) else shown
-            cells.append(Cell(self._keys([*names, *column]), figures, text, f"{lost} lost" if lost else ""))
+            cells.append(Cell(names | column, figures, text, f"{lost} lost" if lost else ""))
         seeds = [min(seeds_run(row[at], self._ranking.grouping) for row in whole) for at in range(len(cells))]
         tested = [at for at, count in enumerate(seeds) if count >= MIN_SEEDS]
         for at, cell in enumerate(cells):  # Each pair of columns is compared by itself, whatever else is in the table.
@@ -246,7 +232,7 @@ def _caveats_of_reporting(selecting: Ranking, reporting: Ranking) -> list[str]:
 
 def _costs(cell: Candidate, ranking: Ranking) -> list[float]:
     """Of each seed, the lower the better. One that never reached the target has an infinite cost."""
-    (seeds,) = by_task(counted_members(cell.members, ranking.criterion), ranking.grouping).values()  # in their order
+    (seeds,) = ranking.grouping.by_task(counted_members(cell.members, ranking.criterion)).values()  # in their order
     return [ranking.criterion.sign * as_float(seed.value) for seed in seeds]
 
 

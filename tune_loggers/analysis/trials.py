@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -19,7 +18,7 @@ from tune_loggers.analysis.where import Filter, Where
 from tune_loggers.core.columns import STEP, Wanted, everything, is_metric, nothing, numeric_metrics
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
-from tune_loggers.core.text import counted, listed
+from tune_loggers.core.text import counted, figure, listed
 from tune_loggers.formats.record import FAILED, Goal
 from tune_loggers.reading.checkpoints import CHECKPOINT_COLUMNS, Candidates, candidates
 from tune_loggers.reading.configs import flat_config
@@ -29,9 +28,9 @@ from tune_loggers.reading.search import REQUESTS_AT_ONCE, Paths, as_list
 from tune_loggers.reading.statuses import STATUS_COLUMNS, Statuses, TrialInfo
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
-from tune_loggers.storage.location import local_path, locate
 
 _MAX_ERRORS_NAMED = 10
+_ALWAYS_READ = STATUS_COLUMNS.union(CHECKPOINT_COLUMNS)
 
 #: A trial's description, and its results if it has any.
 _Described = tuple[TrialInfo, Trial | None]
@@ -82,9 +81,7 @@ class TrialReader:
         return self.open(self._is_wanted)
 
     def _is_wanted(self, name: str) -> bool:
-        is_needed = (
-            name in STATUS_COLUMNS or name in CHECKPOINT_COLUMNS or self.filter.needs(name, bool(self.criterion))
-        )
+        is_needed = name in _ALWAYS_READ or self.filter.needs(name, bool(self.criterion))
         return is_needed or name in self.metrics or (self._further_columns or nothing)(name)
 
     # What the trials are judged by
@@ -139,6 +136,11 @@ class TrialReader:
         choices = f" The metrics are {listed(names)}." if names else ""
         return f"These trials have recorded no goal, so give --metric and --mode.{choices}"
 
+    @property
+    def until(self) -> str:
+        """Such as " up to step 100", for the end of a phrase. Empty if all rows count."""
+        return "" if self.at is None else f" up to step {figure(self.at)}"
+
     # Reading
 
     def read(self) -> None:
@@ -165,9 +167,7 @@ class TrialReader:
 
     def scores_by_own_goals(self) -> dict[TrialInfo, TrialScore]:
         """Each trial that has results and a recorded goal, scored by that goal."""
-        criteria = {
-            name: Criterion(goal.metrics[0], goal.modes[:1], self._rank_by) for name, goal in self.goals.items()
-        }
+        criteria = {name: Criterion(one.metrics[0], one.modes[:1], self._rank_by) for name, one in self.goals.items()}
         tables = self.tables({criterion.metric for criterion in criteria.values()}.__contains__)
         return {info: criteria[info.name].score(info, trial) for info, trial in tables if info.name in criteria}
 
@@ -262,7 +262,8 @@ class TrialReader:
             # A directory that only holds other runs, or only a writer's HParams, is no trial.
             if cause or run.record or not (run.children or run.parent):
                 yield self._statuses.describe(run, None, cause)
-        roots = tuple(_root(path, self.file_options["filesystem"]) for path in self.paths)
+        given = (StoredPath.given(path, self.file_options["filesystem"]) for path in self.paths)
+        roots = tuple(posixpath.join(one.path, "") for one in given)
 
         def is_below_a_given_path(sweep: StoredPath) -> bool:  # Whoever names one trial does not ask about the rest.
             return f"{sweep.path}/".startswith(roots)
@@ -365,11 +366,8 @@ class TrialReader:
                 continue
             if name not in names:
                 raise ValueError(f"No trial has the metric {name!r}.{metric_suggestion(name, names)}")
-            if self.at is not None:
-                raise ValueError(f"The metric {name!r} holds no numbers up to step {self.at:g}.")
-            raise ValueError(
-                f"The metric {name!r} holds no numbers in these trials: an array, a picture or text is no number."
-            )
+            why = self.until or " in these trials: an array, a picture or text is no number"
+            raise ValueError(f"The metric {name!r} holds no numbers{why}.")
 
     def name_those_without_results(self) -> None:
         names, by_cause = short_names(self.trials), defaultdict(list)
@@ -393,10 +391,8 @@ def _join_ranks(trials: Iterable[TrialInfo], chosen: Collection[TrialInfo]) -> N
         else:
             launches.append([trial])
     for ranks in (ranks for launches in jobs.values() for ranks in launches):
-        failed, lowest = (
-            next((one for one in ranks if one.status == FAILED), None),
-            next(filter(chosen.__contains__, ranks), None),
-        )
+        failed = next((one for one in ranks if one.status == FAILED), None)
+        lowest = next((one for one in ranks if one in chosen), None)
         notes = notes_in(others=[note for trial in ranks for note in trial.notes])
         for trial in ranks:
             trial.notes = [note for at, note in enumerate(notes) if note not in notes[:at]]
@@ -414,8 +410,3 @@ def _fill_in_defaults(info: TrialInfo, example: TrialInfo) -> None:
     given, resolved = flat_config(example.given_config), example.first_config
     config = flat_config(info.given_config).items()
     info.first_config = info.config = {k: resolved.get(k, v) if k in given and given[k] == v else v for k, v in config}
-
-
-def _root(path: str, filesystem: Any) -> str:
-    location = locate(path, filesystem)
-    return posixpath.join(location.path if location else local_path(path).replace(os.sep, "/"), "")

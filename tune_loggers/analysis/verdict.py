@@ -7,19 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import filterfalse
 from typing import Any
 
-from tune_loggers.analysis.confirmation import Confirmation
+from tune_loggers.analysis.comparable import Confirmation
 from tune_loggers.analysis.judge import Judge, Match, lost_seeds, seeds_run
-from tune_loggers.analysis.leaderboard import Candidate, by_task
+from tune_loggers.analysis.leaderboard import Candidate
 from tune_loggers.analysis.scores import Criterion, is_finite, sample_of
-from tune_loggers.analysis.seeds import Grouping, identity, is_output, is_seed, varying_keys
-from tune_loggers.analysis.statistics import (
-    LEVEL,
-    MIN_SEEDS,
-    Comparison,
-    is_tie,
-    most_behind,
-    winner_interval,
-)
+from tune_loggers.analysis.seeds import Grouping, identities, identity, is_output, is_seed, varying_keys
+from tune_loggers.analysis.statistics import LEVEL, MIN_SEEDS, Comparison, is_tie, most_behind, winner_interval
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.core.text import counted, figure, in_words, listed, with_precision
 from tune_loggers.reading.statuses import TrialInfo
@@ -96,7 +89,7 @@ class Verdict:
             self.text = " ".join([self.text, *self._of_a_confirmation(leader, judge, confirmation)])
         elif matches and not lost and seeds_run(leader, grouping) < MIN_SEEDS:
             self.text += f" The lead is untested, and {_FLATTERED}."
-        if grouping.has_tasks and matches and all(len(by_task(row.members, grouping)) == 1 for row in rows):
+        if grouping.has_tasks and matches and all(len(grouping.by_task(row.members)) == 1 for row in rows):
             self.contenders = [row for row in rows if row.is_ranked]
             self.text = (
                 f"There is no winner: no config ran on more than one {grouping.task_noun}, so they cannot be compared "
@@ -118,11 +111,12 @@ class Verdict:
         """Such as "; it is ahead in 4 of 5 values of env (not in Humanoid)"."""
         if not self._grouping.has_tasks or len(self._rows) < 2:
             return ""
-        sign, tasks = self._criterion.sign, by_task([m for row in self._rows for m in row.ranked], self._grouping)
+        sign, tasks = self._criterion.sign, self._grouping.by_task([m for row in self._rows for m in row.ranked])
         behind = []
         for task in tasks:
             own, *others = (sign * row.figures[f"{self._criterion.column}/{task}"] for row in self._rows)
-            behind += [task] * (math.isnan(own) or any(other <= own for other in others))
+            if math.isnan(own) or any(other <= own for other in others):
+                behind.append(task)
         where = f" (not in {listed(behind)})" if behind else ""
         return f"; by {self._grouping.task_noun}, it is ahead in {len(tasks) - len(behind)} of {len(tasks)}{where}"
 
@@ -132,7 +126,7 @@ class Verdict:
         if not self._grouping.is_automatic or counts[-1] < 2 or self._confirmation:
             return ""
         noun = "seeds" if any(map(is_seed, self._grouping.keys)) else "repeats"
-        return f", with {'up to ' * (len(counts) > 1)}{counts[-1]} {noun} of each config combined"
+        return f", with {'up to ' if len(counts) > 1 else ''}{counts[-1]} {noun} of each config combined"
 
     @staticmethod
     def _is_rival(row: Candidate) -> bool:
@@ -144,9 +138,8 @@ class Verdict:
 
     def _was_ahead(self, row: Candidate, leader: Candidate) -> bool:
         mean = sample_of([member.value for member in row.members if is_finite(member.value)]).mean
-        return not self._grouping.has_tasks and bool(
-            self._criterion.sign * mean < self._criterion.sign * sample_of([leader.value]).mean
-        )
+        sign = self._criterion.sign
+        return not self._grouping.has_tasks and bool(sign * mean < sign * sample_of([leader.value]).mean)
 
     def _why_none(self) -> str:
         sound = [member for row in self._rows for member in row.members if member.trial.is_sound]
@@ -161,8 +154,8 @@ class Verdict:
     def _finding(self, leader: Candidate, matches: Sequence[Match], lost: str) -> str:
         early = leader.flags["stopped_early"]
         unranked = len(self._rows) - 1 - len(matches) - len(self.better_but_failed)
-        asides = [f"{early} of its seeds stopped early"] * bool(early)
-        asides += [f"{counted(unranked, 'other config')} had no value to compare"] * bool(unranked)
+        asides = [f"{early} of its seeds stopped early"] if early else []
+        asides += [f"{counted(unranked, 'other config')} had no value to compare"] if unranked else []
         if not_rerun := [row for row in self._not_rerun if row.is_ranked]:
             asides.append(f"{self._untested(not_rerun)}, not having been rerun")
         aside = f", though {in_words(asides)}" if asides else ""
@@ -173,7 +166,7 @@ class Verdict:
                 return f"is clearly ahead of {name} ({test}){aside}"
             return f"is clearly ahead of all {len(matches):,} others ({test} against the closest, {name}){aside}"
         doubts = [lost] if lost else []
-        doubts += ["the files leave it open which logs are one run"] * self._is_open
+        doubts += ["the files leave it open which logs are one run"] if self._is_open else []
         if failed := self.better_but_failed:
             doubts.append(f"{listed([self._name_of(row) for row in failed])} did better before failing")
         if self.unfair:
@@ -214,7 +207,7 @@ class Verdict:
         """It names the best of them, and its value if that looks better than the leader's."""
         best, sign = rows[0], self._criterion.sign
         looks_better = not self._grouping.has_tasks and sign * best.value < sign * self._rows[0].value
-        name = self._name_of(best) + f" (which reached {figure(best.value)})" * looks_better
+        name = self._name_of(best) + (f" (which reached {figure(best.value)})" if looks_better else "")
         return f"{name} and {counted(len(rows) - 1, 'other')} are untested" if rows[1:] else f"{name} is untested"
 
     def _value(self, leader: Candidate) -> str:
@@ -234,21 +227,15 @@ class Verdict:
     def _of_a_trial(self, leader: Candidate, matches: Sequence[Match]) -> str:
         (score,), ranked = leader.members, [match for match in matches if match.rival.is_ranked]
         ties = [match for match in ranked if match.rival.value == leader.value]
-        how = (
-            f"ties with {self._names(ties)}"
-            if ties
-            else "did best"
-            if ranked
-            else "is the only trial that can be ranked"
-        )
+        how = "did best" if ranked else "is the only trial that can be ranked"
+        how = f"ties with {self._names(ties)}" if ties else how
         at = f" at step {figure(score.step)}" if self._criterion.kind in ("peak", "best", "last") else ""
         if score.stretch and score.stretch[0] != score.stretch[1]:
             at = f" at steps {figure(score.stretch[0])} to {figure(score.stretch[1])}"
-        doubts = ["it diverged"] * score.diverged
-        doubts += [f"it was stopped early, at step {figure(score.trial.step)}"] * score.trial.stopped_early
-        doubts += [f"its files lack {counted(score.trial.missing_results, 'result')}"] * bool(
-            score.trial.missing_results
-        )
+        step, missing = figure(score.trial.step), score.trial.missing_results
+        doubts = ["it diverged"] if score.diverged else []
+        doubts += [f"it was stopped early, at step {step}"] if score.trial.stopped_early else []
+        doubts += [f"its files lack {counted(missing, 'result')}"] if missing else []
         doubts += [self.budget_text()] if self.unfair else []
         first = f"{self._name_of(leader)} {how}: its {self._criterion} is {figure(leader.value)}{at}"
         first += f", but {', and '.join(doubts)}." if doubts else "."
@@ -256,7 +243,7 @@ class Verdict:
             return first
         keys = varying_keys([row.config for row in self._rows])
         seeds = [key.removeprefix(CONFIG_PREFIX) for key in keys if is_seed(key)]
-        configs = {tuple(identity(row.config.get(key)) for key in keys if not is_seed(key)) for row in self._rows}
+        configs = {identities(row.config, filterfalse(is_seed, keys)) for row in self._rows}
         has_repeats = seeds and len(configs) < len(self._rows)
         untested = f"{first} The next reached {figure(ranked[0].rival.value)}, and the lead is untested"
         if has_repeats:
@@ -273,8 +260,8 @@ def _reason(matches: Sequence[Match], level: float) -> str:
     if any(one.difference > 0 for one in tested):
         return "it is not ahead on the seeds that can be compared"
     closest = max(tested, key=lambda one: one.p_value)
-    needed = f", where so many comparisons call for p < {level:.2g}" * (closest.p_value < LEVEL)
-    return _test_text(closest) + " against the closest" * (len(tested) > 1) + needed
+    needed = f", where so many comparisons call for p < {level:.2g}" if closest.p_value < LEVEL else ""
+    return _test_text(closest) + (" against the closest" if len(tested) > 1 else "") + needed
 
 
 def _test_text(comparison: Comparison) -> str:

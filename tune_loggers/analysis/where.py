@@ -12,7 +12,15 @@ from typing import Any
 
 from tune_loggers.analysis.names import goes_by, is_bookkeeping, names_of
 from tune_loggers.analysis.scores import TrialScore, has_diverged
-from tune_loggers.core.columns import CONFIG_PREFIX, STEP, floats_of, has_column, is_metric, numeric_metrics, values_of
+from tune_loggers.core.columns import (
+    CONFIG_PREFIX,
+    STEP,
+    floats_of,
+    has_column,
+    is_metric,
+    last_values,
+    numeric_metrics,
+)
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.core.secrets import Secrets
@@ -45,12 +53,9 @@ class Filter:
         if isinstance(where, dict) or not all(isinstance(text, str) for text in self.texts):
             raise TypeError(f"'where' must be a condition such as 'lr<0.01', or a list of them, not {where!r}.")
         self._conditions = list(map(_Condition, self.texts))
-        if mask_secrets and (
-            keys := [one.key for one in self._conditions if one.names_a_credential and one.key != "trial"]
-        ):
-            raise ValueError(
-                f"{keys[0]!r} is masked as a credential, so it can be compared only with --no-mask-secrets."
-            )
+        masked = [one.key for one in self._conditions if one.names_a_credential and one.key != "trial"]
+        for key in masked if mask_secrets else ():
+            raise ValueError(f"{key!r} is masked as a credential, so it can be compared only with --no-mask-secrets.")
         self._keys = {condition.key for condition in self._conditions}
         self._has_scores = False
         self._config_keys: set[str] = set()
@@ -61,7 +66,7 @@ class Filter:
 
     @property
     def _facts(self) -> tuple[str, ...]:
-        return FACTS + _SCORE_FACTS * self._has_scores
+        return FACTS + _SCORE_FACTS if self._has_scores else FACTS
 
     def needs(self, name: str, has_metric: bool) -> bool:
         """Whether a condition may be about this column or flag. With no metric, ``diverged`` is about every column."""
@@ -91,7 +96,7 @@ class Filter:
         if condition.config_key in self._config_keys:
             return [config.get(condition.config_key)]
         if trial and is_metric(key) and has_column(trial.table, key):
-            return values_of(trial.table[key].drop_null()[-1:]) or [None]
+            return [last_values(trial.table, [key]).get(key)]
         if score and key in score.curves and score.curves[key].values.size:
             return [score.curves[key].values[-1].item()]
         if key == "diverged" and score is None:
@@ -113,10 +118,8 @@ class Filter:
                 raise ValueError(f"No trial has the config key or metric {key!r}.{suggestion(key, known)}")
         for key in sorted(self._changed):
             log.warning("%s changed during some trials; --where goes by its latest value.", key)
-        if self._diverged_metrics:
-            log.info(
-                "With no --metric, 'diverged' is about any metric: here %s.", listed(sorted(self._diverged_metrics))
-            )
+        if names := listed(sorted(self._diverged_metrics)):
+            log.info("With no --metric, 'diverged' is about any metric: here %s.", names)
         for condition in self._conditions:
             if condition.text_met is not None:
                 log.warning("%s leaves out trials whose value is text, such as %r.", condition.text, condition.text_met)
@@ -125,9 +128,8 @@ class Filter:
                 log.warning("In %s, %r matches no trial.", condition.text, choice)
 
     def none_left(self) -> str:
-        return (
-            f"No trial has {' and '.join(self.texts)}: the filter left none of {counted(len(self._trials), 'trial')}."
-        )
+        trials = counted(len(self._trials), "trial")
+        return f"No trial has {' and '.join(self.texts)}: the filter left none of {trials}."
 
 
 class _Condition:

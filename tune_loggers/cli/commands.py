@@ -1,15 +1,14 @@
-"""The commands. Each makes a `Sweep`, asks it, and prints the answer. Imports are late, to keep ``--help`` quick."""
+"""The commands. Each asks a `Sweep`, and prints the answer. Layouts are imported late, to keep ``--help`` quick."""
 
 from __future__ import annotations
 
 import gc
 import json
-import logging
 import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,9 +16,9 @@ from typing import Any
 import click
 
 import tune_loggers
-from tune_loggers.cli.options import flags, sweep_flags, were_given
-from tune_loggers.core.text import SECONDS, escape_controls
-from tune_loggers.sweep import Sweep, split_options
+from tune_loggers.cli import command, flags, print_answer, sweep_flags
+from tune_loggers.core.text import SECONDS, escape_controls, terminal_width
+from tune_loggers.sweep import Sweep
 
 # The exit status of ``status --check``. 1 and 2 are for a command that could not answer.
 _ALARM = 3
@@ -29,72 +28,6 @@ _TRIAL = click.Argument(["trial"], required=False)
 _JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print strict JSON, for scripts.")
 _CHOOSING = "where step_key strict"
 _RANKING = f"mode rank_by at over across {_CHOOSING}"
-
-
-class Messages(logging.Handler):
-    """Holds the package's notes and warnings until the answer is printed, so that a long table cannot hide them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._held: dict[str, None] = {}
-        log = logging.getLogger("tune_loggers")
-        log.addHandler(self)
-        log.setLevel(logging.INFO)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        text = ("warning: " if record.levelno >= logging.WARNING else "") + escape_controls(record.getMessage())
-        self._held.pop(text, None)  # One that comes again is shown once, in its later place.
-        self._held[text] = None
-
-    def forget(self, texts: Iterable[str]) -> None:
-        """Drop these warnings, since the answer itself has said them."""
-        for text in texts:
-            self._held.pop(f"warning: {escape_controls(text)}", None)
-
-    def show(self) -> None:
-        for text in self._held:
-            print(text, file=sys.stderr)
-
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
-@click.version_option(tune_loggers.__version__)
-@click.pass_context
-def group(context: click.Context) -> None:
-    """Ask questions of Ray Tune runs, from their logs alone.
-
-    PATH is a trial, an experiment or any tree of them, local or a URI such as s3://bucket/sweep.
-    """
-    if context.invoked_subcommand is None:
-        click.echo(context.get_help())
-
-
-def _command(parameters: list[click.Parameter], *examples: str) -> Callable[[Callable[..., None]], None]:
-    """Make a function a command, named by the first word of the examples that its help ends with.
-
-    If the command has a ``path``, the function is called with a `Sweep` and the flags that `Sweep` does not take.
-    """
-
-    def add(function: Callable[..., None]) -> None:
-        def call(**arguments: Any) -> None:
-            if "path" not in arguments:
-                return function(**were_given(arguments))
-            options, others = split_options(were_given(arguments))
-            return function(Sweep(progress=True, **options), **others)
-
-        lines = "\n".join(f"  tune-loggers {example}" for example in examples)
-        epilog = f"\b\nExamples:\n{lines}"  # "\b" keeps the line breaks.
-        name = examples[0].split()[0]
-        group.add_command(click.Command(name, callback=call, params=parameters, help=function.__doc__, epilog=epilog))
-
-    return add
-
-
-def _print(answer: Any, as_json: bool, lines: Callable[[Any, int], Sequence[str]], said: Iterable[str] = ()) -> None:
-    """``lines`` lays the answer out for a width. The warnings that those lines have ``said`` are not repeated."""
-    from tune_loggers.outputs import terminal
-
-    click.echo(terminal.as_json(answer) if as_json else "\n".join(lines(answer, terminal.terminal_width())))
-    click.get_current_context().obj.forget(() if as_json else said)
 
 
 def _seconds(context: click.Context, parameter: Any, text: str | None) -> float | None:
@@ -118,22 +51,19 @@ _STATUS_FLAGS = [
 ]
 
 
-@_command(
+@command(
     [_PATHS, *_STATUS_FLAGS, *sweep_flags(f"one_metric mode {_CHOOSING}"), _JSON],
     "status runs/exp --watch",
     "status runs/exp --check --stalled 10m",
 )
 def status(sweep: Sweep, watch: bool, every: float, check: bool, as_json: bool, stalled: float | None = None) -> None:
     """Show how each trial is doing."""
-    from tune_loggers.outputs.status import StatusView
-    from tune_loggers.outputs.terminal import terminal_width
-
     if watch and (check or as_json):
         raise click.UsageError("--watch never ends, so it cannot go with --check or --json.")
     # Every trial's description is kept, so collecting garbage as often as usual would take a tenth of the time.
     click.get_current_context().call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
     gc.set_threshold(100_000)
-    view = StatusView(sweep._reader, stalled)
+    view = sweep._status(stalled)
     if watch:
         view.watch(every)
     elif as_json:
@@ -147,7 +77,7 @@ def status(sweep: Sweep, watch: bool, every: float, check: bool, as_json: bool, 
         sys.exit(_ALARM)
 
 
-@_command(
+@command(
     [_PATH, click.Argument(["glob"], nargs=-1), *sweep_flags("where strict"), _JSON],
     "metrics runs/exp",
     "metrics runs/exp '*loss*' --json",
@@ -156,10 +86,10 @@ def metrics(sweep: Sweep, as_json: bool, glob: Sequence[str] | None = None) -> N
     """List what was logged, or the names that match a GLOB."""
     from tune_loggers.outputs.screens import frame_lines
 
-    _print(sweep.metrics(glob), as_json, frame_lines)
+    print_answer(sweep.metrics(glob), as_json, frame_lines)
 
 
-@_command(
+@command(
     [
         _PATHS,
         *sweep_flags(f"metric {_RANKING} by all_rows"),
@@ -171,20 +101,18 @@ def metrics(sweep: Sweep, as_json: bool, glob: Sequence[str] | None = None) -> N
 )
 def summary(sweep: Sweep, as_json: bool, top: int | None = None, **writing: Any) -> None:
     """Say what won, whether that is real, and which checkpoint to load."""
-    from tune_loggers.outputs.screens import leaderboard_lines, verdict_lines
-    from tune_loggers.outputs.terminal import terminal_width
-
-    if as_json or "output" in writing:
-        frame = sweep.leaderboard(top, **writing)
-        _print(frame, as_json, lambda _, width: verdict_lines(sweep._ranking, width), sweep.caveats)
+    frame = sweep.leaderboard(top, **writing) if as_json or "output" in writing else None
+    if as_json:
+        print_answer(frame, as_json, [])
         return
     is_piped = not sys.stdout.isatty()  # A script finds the titles on the first line, and the winner on the second.
-    prose, table = leaderboard_lines(sweep._ranking.with_goal(), top, terminal_width(), names_metric=is_piped)
-    click.echo("\n".join(prose), err=is_piped)
-    _print(table, False, lambda lines, _: lines, sweep.caveats)
+    verdict, heading, table = sweep._summary(top, terminal_width(), names_metric=is_piped)
+    if frame is None:
+        click.echo("\n".join([*verdict, *heading]), err=is_piped)
+    print_answer(None, as_json, table if frame is None else verdict, sweep.caveats)
 
 
-@_command(
+@command(
     [_PATHS, *sweep_flags(f"one_metric {_RANKING}"), _JSON],
     "importance runs/exp",
     "importance runs/exp --metric acc --mode max --where 'lr<0.3'",
@@ -193,10 +121,10 @@ def importance(sweep: Sweep, as_json: bool) -> None:
     """Rank the hyperparameters by how much they decide a metric."""
     from tune_loggers.outputs.screens import importance_lines
 
-    _print(sweep.importance(), as_json, importance_lines)
+    print_answer(sweep.importance(), as_json, importance_lines)
 
 
-@_command(
+@command(
     [_PATHS, *sweep_flags(f"one_metric {_RANKING}"), _JSON],
     "suggest runs/exp",
     "suggest runs/exp --rank-by last --json",
@@ -206,10 +134,10 @@ def suggest(sweep: Sweep, as_json: bool) -> None:
     from tune_loggers.outputs.screens import suggestion_lines
 
     frame = sweep.suggest()
-    _print(frame, as_json, suggestion_lines, frame.attrs["caveats"])
+    print_answer(frame, as_json, suggestion_lines, frame.attrs["caveats"])
 
 
-@_command(
+@command(
     [_PATHS, *flags(Sweep.reruns, "top seeds seed_key"), *sweep_flags(f"one_metric {_RANKING}"), _JSON],
     "confirm runs/exp",
     "confirm runs/exp --top 2 --seeds 5 --json",
@@ -220,7 +148,7 @@ def confirm(sweep: Sweep, as_json: bool, **choice: Any) -> None:
     Under Tune, give the searcher ConfirmSearch(PATH) to your Tuner instead.
     """
     configs = sweep.reruns(**choice)
-    _print(configs, as_json, lambda *_: [json.dumps(config) for config in configs])
+    print_answer(configs, as_json, [json.dumps(config) for config in configs])
     if not as_json:
         advice = (
             "Run these, and give both directories to 'tune-loggers summary'. Under Tune, ConfirmSearch does it all."
@@ -228,7 +156,7 @@ def confirm(sweep: Sweep, as_json: bool, **choice: Any) -> None:
         click.echo(advice, err=True)
 
 
-@_command(
+@command(
     [_PATH, _TRIAL, *sweep_flags(f"one_metric {_RANKING}"), *flags(Sweep.lineage, "output force"), _JSON],
     "lineage runs/exp",
     "lineage runs/exp 00001 -o lineage.csv",
@@ -238,23 +166,22 @@ def lineage(sweep: Sweep, as_json: bool, trial: str | None = None, **writing: An
 
     TRIAL is a name, an id, or a part of a name. The default is the winner.
     """
-    from tune_loggers.outputs.screens import lineage_lines, schedule_of
-
     if "output" in writing:
         sweep.lineage(trial, **writing)
     if as_json or "output" not in writing:
-        _print(schedule_of(sweep._ranking, trial), as_json, partial(lineage_lines, sweep._reader.unfiltered))
+        stages, lines = sweep._schedule(trial, terminal_width())
+        print_answer(stages, as_json, lines)
 
 
-@_command([_PATHS, *sweep_flags(), _JSON], "ls runs", "ls runs --json")
+@command([_PATHS, *sweep_flags(), _JSON], "ls runs", "ls runs --json")
 def list_sweeps(sweep: Sweep, as_json: bool) -> None:
     """List the sweeps below PATH, the newest first."""
     from tune_loggers.outputs.screens import sweeps_lines
 
-    _print(sweep._list_sweeps(), as_json, sweeps_lines)
+    print_answer(sweep._list_sweeps(), as_json, sweeps_lines)
 
 
-@_command(
+@command(
     [
         _PATH,
         click.Argument(["text"]),
@@ -272,7 +199,7 @@ def note(sweep: Sweep, text: str, tags: Sequence[str] = (), exclude: bool | None
 _ONLY_DIFF = click.Option(["--diff", "only_diff"], is_flag=True, help="Print only the code's diff, for 'git apply'.")
 
 
-@_command(
+@command(
     [_PATH, _TRIAL, *sweep_flags(f"one_metric {_RANKING}"), _ONLY_DIFF, _JSON],
     "show runs/exp",
     "show runs/exp 00001 --json",
@@ -282,24 +209,17 @@ def show(sweep: Sweep, only_diff: bool, as_json: bool, trial: str | None = None)
 
     TRIAL is a name, an id, or a part of a name. The default is the winner.
     """
-    from tune_loggers.outputs.describe import how_to_repeat, latest_diff, trial_to_show
-    from tune_loggers.outputs.screens import description_lines
-
-    info = trial_to_show(sweep._ranking, trial, any_will_do=only_diff)
     if not only_diff:
-        _print(
-            sweep.describe(info.name),
-            as_json,
-            partial(description_lines, *how_to_repeat(info), sweep._reader.unfiltered),
-        )
+        description, lines = sweep._show(trial, terminal_width())
+        print_answer(description, as_json, lines)
     elif sys.stdout.isatty():  # A terminal would obey the control characters in the diff.
-        lines = latest_diff(info).decode(errors="replace").splitlines()
+        lines = sweep._diff_of_code(trial).decode(errors="replace").splitlines()
         click.echo("\n".join(escape_controls(line.expandtabs()) for line in lines))
     else:
-        click.echo(latest_diff(info), nl=False)
+        click.echo(sweep._diff_of_code(trial), nl=False)
 
 
-@_command(
+@command(
     [click.Argument(["a"]), click.Argument(["b"]), *sweep_flags("one_metric mode rank_by over across"), _JSON],
     "diff runs/exp runs/baseline",
     "diff runs/exp/trial_00000 runs/exp/trial_00001",
@@ -308,10 +228,10 @@ def diff(a: str, b: str, as_json: bool, **options: Any) -> None:
     """Say whether B is better than A, and show what differs between the two trials or sweeps."""
     from tune_loggers.outputs.screens import differences_lines
 
-    _print(Sweep(a, **options)._compare_with(Sweep(b, **options)), as_json, differences_lines)
+    print_answer(Sweep(a, **options)._compare_with(Sweep(b, **options)), as_json, differences_lines)
 
 
-@_command(
+@command(
     [
         _PATHS,
         *flags(Sweep.table, "rows columns best_of aggregate output force"),
@@ -326,10 +246,10 @@ def table(sweep: Sweep, as_json: bool, **layout: Any) -> None:
     from tune_loggers.outputs.screens import paper_table_lines
 
     frame = sweep.table(**layout)
-    _print(frame, as_json, paper_table_lines, frame.attrs["caveats"])
+    print_answer(frame, as_json, paper_table_lines, frame.attrs["caveats"])
 
 
-@_command(
+@command(
     [
         _PATHS,
         *flags(Sweep.export, "output include exclude varying_config wall_time separator decimal_comma force"),
@@ -344,12 +264,12 @@ def export(sweep: Sweep, **writing: Any) -> None:
     With --over, a row has the mean, standard deviation and count of the trials that logged at
     exactly its step. --metric and --mode are for the leaderboard and the chart of a workbook.
     """
-    if sweep._reader.given_metrics and not writing.get("output", "").lower().endswith(".xlsx"):
+    if click.get_current_context().params["metric"] and not writing.get("output", "").lower().endswith(".xlsx"):
         raise ValueError("--metric is for .xlsx files; to choose columns, use --include.")
     sweep.export(**writing)
 
 
-@_command(
+@command(
     [
         _PATHS,
         *flags(Sweep.plot, "output band facet overlay smooth log_x log_y size", output="plot.png"),
@@ -368,7 +288,7 @@ def plot(sweep: Sweep, **appearance: Any) -> None:
     sweep.plot(**appearance)
 
 
-@_command(
+@command(
     [
         _PATHS,
         *flags(Sweep.report, "output include title force", output="report.html"),
@@ -382,7 +302,7 @@ def report(sweep: Sweep, **page: Any) -> None:
     click.echo(escape_controls(f"Wrote {sweep.report(**page).path}"), err=True)
 
 
-@_command(
+@command(
     [
         click.Argument(["paths"], nargs=-1, required=True, metavar="PATH..."),
         click.Option(["--port"], default=6006, show_default=True, help="The first port to try."),

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsInt
 
 import numpy as np
 import pyarrow as pa
@@ -179,9 +179,16 @@ def values_of(column: Any) -> list[Any]:
     return [value and json.loads(value) for value in values] if column.type == MIXED else values
 
 
-def value_at(column: Any, row: int) -> Any:
-    value = column[row].as_py()
+def value_at(column: Any, row: SupportsInt) -> Any:
+    value = column[int(row)].as_py()
     return json.loads(value) if type(value) is bytes else value
+
+
+def last_values(table: pa.Table, names: Iterable[str]) -> dict[str, Any]:
+    """The last value that was logged in each of these columns. One that has none is left out."""
+    columns = ((name, table[name]) for name in names)
+    logged = ((name, column.drop_null() if column.null_count else column) for name, column in columns)
+    return {name: value_at(column, -1) for name, column in logged if len(column)}
 
 
 def floats_of(column: Any) -> NDArray[np.float64]:

@@ -1,6 +1,9 @@
 """Numbers, lists and users' text, as parts of a sentence. This imports no library, so the command starts at once."""
 
 import math
+import os
+import shutil
+import sys
 import zlib
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,6 +12,7 @@ from typing import Any
 SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 _MAX_VALUE_CHARS = 200
+_UNLIMITED_WIDTH = 1_000_000
 
 
 def escape_controls(text: str) -> str:
@@ -78,3 +82,8 @@ def listed(names: Sequence[str], most: int = 5) -> str:
     """The first few names, and how many more there are."""
     more = len(names) - most
     return escape_controls(", ".join(names[:most])) + (f" and {more:,} more" if more > 0 else "")
+
+
+def terminal_width() -> int:
+    """A pipe or file gets whole lines, unless ``COLUMNS`` says otherwise."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() or "COLUMNS" in os.environ else _UNLIMITED_WIDTH

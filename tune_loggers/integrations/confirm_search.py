@@ -14,7 +14,7 @@ from ray.tune.search import Searcher
 
 from tune_loggers.analysis.reruns import Rerun, Reruns, Rounds
 from tune_loggers.analysis.scores import Criterion, Curve, is_fresh
-from tune_loggers.analysis.space import ABSENT, value_at, with_values
+from tune_loggers.analysis.space import ABSENT, setting_at, with_values
 from tune_loggers.analysis.statistics import MIN_SEEDS
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.core.flatten import flatten
@@ -57,7 +57,7 @@ class ConfirmSearch(Searcher):
         search_space.allow_overriding(config)
         self._choose_values(config)
         suggestions = [self._reruns.with_seed(values, 0) for own in self._values for values in own.values()]
-        ray_private.skip_sample_from(lambda key: any(value_at(one, key) is not ABSENT for one in suggestions))
+        ray_private.skip_sample_from(lambda key: any(setting_at(one, key) is not ABSENT for one in suggestions))
         return True
 
     def _choose_values(self, space: dict[str, Any]) -> None:
@@ -66,7 +66,7 @@ class ConfirmSearch(Searcher):
         def values_of(config: dict[str, Any]) -> dict[str, Any]:
             # A key that the space lacks was in a space that only the search's own searcher had.
             others = [key for key in self._reruns.searched if not search_space.has_key(space, key)]
-            known = {key: value for key in others if (value := value_at(config, key)) is not ABSENT}
+            known = {key: value for key in others if (value := setting_at(config, key)) is not ABSENT}
             return with_values(search_space.values_that_give(config, space, self._reruns.seed_keys), known)
 
         finalists = self._reruns.finalists

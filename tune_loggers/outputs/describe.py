@@ -15,9 +15,9 @@ import numpy as np
 from tune_loggers.analysis.names import is_bookkeeping, prominence, short_names, status_counts
 from tune_loggers.analysis.ranking import Ranking, second_against_first
 from tune_loggers.analysis.scores import TrialScore
-from tune_loggers.analysis.seeds import identity, varying_keys
+from tune_loggers.analysis.seeds import distinct_values, identity, varying_keys
 from tune_loggers.analysis.trials import TrialReader
-from tune_loggers.core.columns import STEP, everything, has_column, numeric_metrics, values_of
+from tune_loggers.core.columns import STEP, everything, has_column, last_values, numeric_metrics, values_of
 from tune_loggers.core.origin import HOST
 from tune_loggers.core.problems import log
 from tune_loggers.core.secrets import MASK
@@ -85,34 +85,30 @@ def how_to_repeat(info: TrialInfo) -> tuple[list[str], list[str]]:
         return [], []
     python, *arguments = origin["command"]
     python = posixpath.join(origin["directory"], python) if "/" in python else python
-    top, torchrun = origin["commit"] and recorded.get("repository"), recorded.get("torchrun")
+    top = (commit := origin["commit"]) and recorded.get("repository")
 
     def in_work_tree(path: str) -> str:
-        is_inside = top and f"{posixpath.normpath(path)}/".startswith(f"{top}/")
-        return (
-            '"$work"' + _quoted("/" + posixpath.relpath(path, top)).removesuffix("/.") if is_inside else _quoted(path)
-        )
+        if not (top and f"{posixpath.normpath(path)}/".startswith(f"{top}/")):
+            return _quoted(path)
+        return '"$work"' + _quoted("/" + posixpath.relpath(path, top)).removesuffix("/.")
 
     directory, words = in_work_tree(origin["directory"]), list(map(_quoted, arguments))
     if (script := recorded.get("script")) and script["argument"] in arguments:
         words[arguments.index(script["argument"])] = in_work_tree(script["path"])
-    if torchrun:  # That starts each process as `python -u`, and takes `-m` itself.
+    if torchrun := recorded.get("torchrun"):  # That starts each process as `python -u`, and takes `-m` itself.
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={torchrun['processes']}"]
         words = launcher + words[words[0] == "-u" :]
     # A package that is installed as editable would otherwise still be imported from the user's own work tree.
     imports = ":".join(map(in_work_tree, recorded.get("import_paths", ())))
-    steps = [
-        f"cd {directory}",
-        " ".join([*[f'PYTHONPATH={imports}${{PYTHONPATH:+":$PYTHONPATH"}}'] * bool(imports), _quoted(python), *words]),
-    ]
+    environment = [f'PYTHONPATH={imports}${{PYTHONPATH:+":$PYTHONPATH"}}'] if imports else []
+    steps = []
     if top:
-        restore = [
-            "work=$(mktemp -d)",
-            f'git -C {_quoted(top)} worktree add --detach "$work" {_quoted(origin["commit"])}',
-        ]
-        if origin["diff"]:
-            restore.append(f'tune-loggers show {_quoted(str(info.folder))} --diff | git -C "$work" apply')
-        steps = [*restore, *[f"mkdir -p {directory}"] * directory.startswith('"$work"/'), *steps]
+        steps += ["work=$(mktemp -d)", f'git -C {_quoted(top)} worktree add --detach "$work" {_quoted(commit)}']
+    if top and origin["diff"]:
+        steps.append(f'tune-loggers show {_quoted(str(info.folder))} --diff | git -C "$work" apply')
+    if directory.startswith('"$work"/'):
+        steps.append(f"mkdir -p {directory}")
+    steps += [f"cd {directory}", " ".join([*environment, _quoted(python), *words])]
     return [*(f"{step} &&" for step in steps[:-1]), steps[-1]], _not_restored(origin, recorded)
 
 
@@ -188,6 +184,14 @@ def _whole_origin(info: TrialInfo, recorded: dict[str, Any]) -> dict[str, Any]:
     return {name: recorded.get(name) for name in _ORIGIN_FIELDS} | {"diff": text, "left_out": left_out or None}
 
 
+def origin_facts(origin: dict[str, Any], diff: str | None) -> dict[str, str]:
+    """As text by title, with these words for its diff, and without its packages."""
+    left_out = "; ".join(f"{name} ({why})" for name, why in (origin.get("left_out") or {}).items())
+    shown = origin | {"command": shlex.join(origin.get("command") or ()), "diff": diff, "left_out": left_out}
+    shown["packages"] = None
+    return {name.replace("_", " "): str(shown[name]) for name in _ORIGIN_FIELDS if shown.get(name)}
+
+
 def _masked_diff(info: TrialInfo, origin: dict[str, Any]) -> tuple[bytes | None, dict[str, str]]:
     """An origin's diff if it is known, and why it lacks any changed files."""
     left_out = dict(origin.get("left_out") or {})
@@ -220,17 +224,17 @@ def _end_of_output(info: TrialInfo) -> str | None:
     for path in (recorded and recorded[-1]["output_files"]) or ("stdout", "stderr"):
         name = posixpath.basename(path)
         is_here = info.record.origin.get("host", HOST) == HOST and posixpath.isabs(path)
-        for folder in (info.folder, *[StoredPath(posixpath.dirname(path))] * is_here):
+        for folder in (info.folder, StoredPath(posixpath.dirname(path))) if is_here else (info.folder,):
             with suppress(OSError), folder.open(name) as stream:
                 stream.seek(max(stream.seek(0, os.SEEK_END) - _OUTPUT_BYTES, 0))
+                text = stream.read().decode(errors="replace").rstrip()
                 # A progress bar redraws its line after a carriage return.
-                lines = [
-                    line.rpartition("\r")[2] for line in stream.read().decode(errors="replace").rstrip().split("\n")
-                ]
+                lines = [line.rpartition("\r")[2] for line in text.split("\n")]
                 parts += [f"{name}:", *lines[-_OUTPUT_LINES:]] if any(lines) else []
                 break
         else:
-            parts += [f"{name} is not stored with the trial; it was written to {path} on its node."] * (name != path)
+            if name != path:
+                parts.append(f"{name} is not stored with the trial; it was written to {path} on its node.")
     return info.secrets.masked_text(without_colours("\n".join(parts))) or None
 
 
@@ -258,9 +262,8 @@ def differences_frame(a: Ranking, b: Ranking) -> pd.DataFrame:
     frame = pd.DataFrame(differences, columns=["key", "a", "b"], dtype=object)
     is_compared = "result/status" in first and "result/status" in second
     no_winner = "A sweep has no winner, so its result was not compared; give --metric and --mode."
-    has_winners = (
-        all(own.get("result/best") is not None for own in (first, second)) and a.board.winner and b.board.winner
-    )
+    has_values = all(own.get("result/best") is not None for own in (first, second))
+    has_winners = has_values and a.board.winner and b.board.winner
     verdict, is_clear = second_against_first(a, b) if has_winners else (None, False)
     caveats = [] if is_compared else [no_winner]
     for side, ranking in (("first", a), ("second", b)) if has_winners else ():
@@ -276,9 +279,7 @@ def _facts(ranking: Ranking) -> dict[str, Any]:
     facts = dict(info.config)
     configs = [trial.config for trial in reader.trials if not chosen]
     for key in varying_keys(configs):
-        facts[key] = sorted(
-            {config.get(key) for config in configs}, key=lambda value: (str(type(value)), value is None or value)
-        )
+        facts[key] = [own[key] for own in distinct_values(configs, [key]).values()]
     facts |= {f"search_space/{key}": domain for key, domain in info.record.search_space.items()}
     if goal := info.record.goal:
         facts |= {"metric": goal.metrics[0], "mode": next(iter(goal.modes), None)}
@@ -296,13 +297,11 @@ def _results(info: TrialInfo, reader: TrialReader) -> dict[str, Any]:
     results["seconds"], samples = info.seconds and round(info.seconds), info.samples
     for field in ("memory_bytes", "gpu_memory_bytes"):
         if values := [sample[field] for sample in samples if field in sample]:
-            results[f"peak_{field}"], results[f"{field.removesuffix('_bytes')}_curve"] = (
-                max(values),
-                sparkline(np.array(values, float), from_zero=True),
-            )
+            results[f"peak_{field}"] = max(values)
+            results[field.replace("bytes", "curve")] = sparkline(np.array(values, float), from_zero=True)
     results["best"] = reader.scores[info].best if reader.criterion else None
     if trial := _whole_trial(info, reader):
         names = sorted((name for name in numeric_metrics(trial.table) if not is_bookkeeping(name)), key=prominence)
-        for name in [name for name in reader.metrics if name in names] or names[:_MAX_METRICS_COMPARED]:
-            results[f"last/{name}"] = next(iter(values_of(trial.table[name].drop_null()[-1:])), None)
+        shown = [name for name in reader.metrics if name in names] or names[:_MAX_METRICS_COMPARED]
+        results |= {f"last/{name}": value for name, value in last_values(trial.table, shown).items()}
     return {f"result/{name}": value for name, value in results.items()}

@@ -133,9 +133,9 @@ def write_csv(
         # The separators of empty columns are one piece of text, so that a mostly empty table is quick to write.
         pieces, written = [], 0
         for place, column in columns:
-            pieces += [separator * (place - written - 1)] * (place > written) + [cells(column)]
+            pieces += [separator * (place - written - 1), cells(column)] if place > written else [cells(column)]
             written = place + 1
-        pieces += [separator * (len(schema) - written - 1)] * (len(schema) > written)
+        pieces += [separator * (len(schema) - written - 1)] if len(schema) > written else []
         rows = pc.binary_join_element_wise(*pieces, separator, null_handling="replace")
         write("\n".join([*rows.to_pylist(), ""]).encode())
 

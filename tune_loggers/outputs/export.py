@@ -10,10 +10,11 @@ from typing import IO, Any
 import pyarrow as pa
 
 from tune_loggers.analysis.lines import Line, line_of, metrics_to_average, series_of, table_of_means
+from tune_loggers.analysis.names import warn_of_unmatched
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import SWEEP, Grouping, ShownKeys, varying_keys
 from tune_loggers.analysis.trials import TrialReader
-from tune_loggers.core.columns import STEP, TRIAL, Union, concatenate, config_at, is_config, table_of, values_of
+from tune_loggers.core.columns import STEP, TRIAL, Union, concatenate, config_at, is_config, last_values, table_of
 from tune_loggers.core.problems import log
 from tune_loggers.core.text import counted
 from tune_loggers.outputs.destination import Output
@@ -26,29 +27,18 @@ _MAX_CHART_SERIES = 20
 _CELLS_PER_BATCH = 1_000_000
 
 
-def write_leaderboard(ranking: Ranking, top: int | None, target: Output) -> None:
-    table = with_metric_named(ranking, top)
-    target.write(table.schema, [table], "summary", remarks=ranking.remarks())
-
-
-def with_metric_named(ranking: Ranking, top: int | None = None) -> pa.Table:
-    """The leaderboard with a column ``metric``, since a file has no other place to say what its figures are of."""
-    table = ranking.board.table(top)
-    return table.append_column("metric", pa.repeat(ranking.criterion.metric, table.num_rows))
-
-
 def export(ranking: Ranking, target: Output, selection: Selection, wall_time: bool, varying_config: bool) -> None:
     reader, is_workbook = ranking.reader, target.ending == ".xlsx"
-    places, last_values = {}, {}
+    places, latest = {}, {}
     # The scratch file lies beside the output, since the temporary directory may be in memory.
     with tempfile.TemporaryFile(dir=target.file.folder if target.file else None) as scratch:
         spool = Spool(scratch, notes_config=varying_config or is_workbook)
         for info, trial in reader.tables(selection.keeps, wall_time):
             places[info] = len(spool)
             spool.add(table := selection.apply(trial.table))
-            last_values[info] = _last_values(table, selection) if is_workbook else {}
+            latest[info] = last_values(table, metrics_to_average(table, selection) if is_workbook else ())
         reader.require_results()
-        selection.check(reader.files.column_names)
+        warn_of_unmatched(selection.include, reader.files.column_names, "column")
         # A recorded metric that no trial has logged yet must not stop the export.
         has_values = reader.given_metrics or any(score.last is not None for score in reader.scores.values())
         has_chart = is_workbook and has_values
@@ -60,7 +50,7 @@ def export(ranking: Ranking, target: Output, selection: Selection, wall_time: bo
                 log.info("Left %s out of the means.", counted(len(unsound), "failed or replaced trial"))
         front = None
         if is_workbook:
-            summary = with_metric_named(ranking) if is_ranked else _overview(reader, last_values, selection)
+            summary = ranking.board.table_for_a_file() if is_ranked else _overview(reader, latest, selection)
             front = Front(summary, _without_results(reader.trials), _chart(ranking) if has_chart else None)
         schema = _arranged(spool, reader.metrics if has_chart else [], varying_config)
         tables = spool.batches(schema, reader.progress)
@@ -136,19 +126,14 @@ def _means(
     return means
 
 
-def _last_values(table: pa.Table, selection: Selection) -> dict[str, Any]:
-    logged = {name: table[name].drop_null() for name in metrics_to_average(table, selection)}
-    return {name: values_of(column[-1:])[0] for name, column in logged.items() if len(column)}
-
-
-def _overview(reader: TrialReader, last_values: Mapping[TrialInfo, dict[str, Any]], selection: Selection) -> pa.Table:
+def _overview(reader: TrialReader, latest: Mapping[TrialInfo, dict[str, Any]], selection: Selection) -> pa.Table:
     """A workbook's summary sheet when there is nothing to rank by."""
     trials, metrics = reader.trials, reader.metrics
     keys = list(filter(selection.keeps, _varying(trials)))
     has_errors, has_sweeps = any(trial.error for trial in trials), len({trial.sweep for trial in trials}) > 1
     rows = []
     for trial in trials:
-        values = last_values.get(trial, {})
+        values = latest.get(trial, {})
         row: dict[str, Any] = {TRIAL: trial.name, **({SWEEP: trial.sweep} if has_sweeps else {})}
         row |= {f"{name} (last)": values.get(name) for name in filter(selection.keeps, metrics)}
         row |= {key: trial.first_config.get(key) for key in keys}

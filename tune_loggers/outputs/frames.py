@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +12,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from tune_loggers.analysis.lineage import joined, lineage_of
-from tune_loggers.analysis.names import metric_suggestion, prominence
-from tune_loggers.analysis.ranking import Ranking, one_rank_of_each_job
+from tune_loggers.analysis.comparable import one_rank_of_each_job
+from tune_loggers.analysis.lineage import lineage_of
+from tune_loggers.analysis.names import prominence, warn_of_unmatched
+from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.space import param_space_source
 from tune_loggers.analysis.suggest import suggest
 from tune_loggers.analysis.trials import TrialReader
@@ -36,12 +36,10 @@ from tune_loggers.core.text import listed
 from tune_loggers.formats.record import FAILED, RUNNING
 from tune_loggers.formats.system import FIELDS
 from tune_loggers.outputs.destination import Output
-from tune_loggers.outputs.export import write_leaderboard
 from tune_loggers.reading.checkpoints import existing
 from tune_loggers.reading.notes import notes_in, texts_of
 from tune_loggers.reading.reader import Selection
 from tune_loggers.reading.statuses import TrialInfo
-from tune_loggers.reading.trial import Trial
 
 _KINDS = {pa.int64(): "number", pa.float64(): "number", pa.bool_(): "flag", MIXED: "mixed"}
 _REFERENCE = re.compile(r"<array \w+ ([\dx]+) \w+>")
@@ -62,7 +60,8 @@ def _as_times(seconds: pd.Series[Any]) -> pd.Series[Any]:
 
 def leaderboard_frame(ranking: Ranking, top: int | None, target: Output | None) -> pd.DataFrame:
     if target:
-        write_leaderboard(ranking, top, target)
+        table = ranking.board.table_for_a_file(top)
+        target.write(table.schema, [table], "summary", remarks=ranking.remarks())
     return frame_of(ranking.board.table(top), **ranking.answer())
 
 
@@ -86,8 +85,9 @@ def advice_frame(ranking: Ranking) -> pd.DataFrame:
 
 
 def lineage_frame(ranking: Ranking, trial: str | None, selection: Selection, target: Output | None) -> pd.DataFrame:
-    table = selection.apply(joined(lineage_of(ranking, trial, selection.keeps)))
-    selection.check(ranking.reader.files.column_names)
+    tables = [rows.table for rows in lineage_of(ranking, trial, selection.keeps)]
+    table = selection.apply(with_config_last(concatenate(tables)))
+    warn_of_unmatched(selection.include, ranking.reader.files.column_names, "column")
     if target:
         target.write(table.schema, [table], "lineage")
     return frame_of(table)
@@ -107,7 +107,7 @@ def results_frame(reader: TrialReader, selection: Selection, wall_time: bool) ->
         reader.require_results()
         files = reader.files
     tables, superseded = [table for table, _ in trials], sum(count for _, count in trials)
-    selection.check(files.column_names)
+    warn_of_unmatched(selection.include, files.column_names, "column")
     return frame_of(with_config_last(concatenate(tables)), superseded_rows=superseded, unreadable=files.unreadable)
 
 
@@ -161,29 +161,12 @@ def sweeps_frame(reader: TrialReader) -> pd.DataFrame:
         row |= {"trials": len(trials)} | {one: sum(t.status == one for t in trials) for one in (RUNNING, FAILED)}
         row |= {"metric": metric, "mode": mode, "best": (min if mode == "min" else max)(values, default=None)}
         folder = own[0].sweep_folder or own[0].folder.parent
-        folder.names()
-        rows.append(
-            row
-            | {
-                "commit": commits[-1] if commits else None,
-                "bytes": folder.total_size(),
-                "note": texts_of(notes_in(folder)),
-            }
-        )
+        folder.names()  # This lists it, for its notes.
+        row |= {"commit": commits[-1] if commits else None, "bytes": folder.total_size()}
+        rows.append(row | {"note": texts_of(notes_in(folder))})
     frame = frame_of(table_of(row.items() for row in rows))
     frame["started"], frame["updated"] = _as_times(frame["started"]), _as_times(frame["updated"])
     return frame.sort_values("started", ascending=False, ignore_index=True)
-
-
-def metrics_frame(reader: TrialReader, include: Globs) -> pd.DataFrame:
-    patterns = as_globs("include", include)
-    wants = TagFilter(patterns, None)
-    frame = frame_of(_metrics_table((trial for _, trial in reader.tables(wants)), wants))
-    reader.require_results()
-    for pattern in patterns or ():
-        if not any(map(TagFilter(pattern, None), frame["metric"])):
-            log.warning("No metric matches %r.%s", pattern, metric_suggestion(pattern, reader.files.column_names))
-    return frame
 
 
 @dataclass
@@ -195,31 +178,31 @@ class _Counts:
     highest: float = np.nan
 
 
-def _metrics_table(trials: Iterable[Trial], wants: Callable[[str], bool]) -> pa.Table:
-    """A row for each metric: returns and losses first, and bookkeeping last."""
-    by_metric: dict[str, _Counts] = {}
-    for trial in trials:
+def metrics_frame(reader: TrialReader, include: Globs) -> pd.DataFrame:
+    """Returns and losses come first, and bookkeeping last."""
+    patterns = as_globs("include", include)
+    wants, by_metric = TagFilter(patterns, None), dict[str, _Counts]()
+    for _, trial in reader.tables(wants):
         for name, column in zip(trial.table.column_names, trial.table.columns, strict=True):
             if column.null_count == len(column) or not (is_metric(name) and wants(name)):
                 continue
             counts = by_metric.setdefault(name, _Counts())
-            is_text = column.type == pa.string()
-            counts.kinds.add(
-                _kind_of_text(column.drop_null()[-1].as_py()) if is_text else _KINDS.get(column.type, "mixed")
-            )
+            counts.kinds.add(_KINDS.get(column.type) or _kind_of_text(column.drop_null()[-1].as_py()))
             counts.trials += 1
             counts.results += len(column) - column.null_count
             if column.type not in (pa.string(), pa.bool_()):
                 values = floats_of(column)
                 counts.lowest = float(np.fmin.reduce(values, initial=counts.lowest))
                 counts.highest = float(np.fmax.reduce(values, initial=counts.highest))
+    reader.require_results()
+    warn_of_unmatched(patterns, by_metric, "metric", reader.files.column_names)
     rows = []
     for name, counts in sorted(by_metric.items(), key=lambda item: (*prominence(item[0]), item[0])):
         kind = next(iter(counts.kinds)) if len(counts.kinds) == 1 else "mixed"
         extremes = (counts.lowest, counts.highest) if kind in ("number", "mixed") else (None, None)
         rows.append((name, kind, counts.trials, counts.results, *extremes))
     names = ("metric", "type", "trials", "results", "min", "max")
-    return table_of(zip(names, row, strict=True) for row in rows) if rows else pa.table({name: [] for name in names})
+    return frame_of(table_of(zip(names, row, strict=True) for row in rows)) if rows else pd.DataFrame(columns=names)
 
 
 def _kind_of_text(text: str) -> str:

@@ -14,7 +14,7 @@ from tune_loggers.analysis.lines import Series, label_of, line_of, median_line, 
 from tune_loggers.analysis.names import label
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import Direction
-from tune_loggers.analysis.seeds import SWEEP, identity, in_order
+from tune_loggers.analysis.seeds import SWEEP, identity, sort_key
 from tune_loggers.core.problems import log
 from tune_loggers.core.text import escape_controls, listed
 from tune_loggers.outputs.destination import OutputFile
@@ -57,7 +57,7 @@ def plot(ranking: Ranking, facet: str | None, appearance: Appearance, target: Ou
     key = next(iter(ranking.config_keys(facet, "facet")), None)
     all_series = _with_points(series_of(ranking, key), metrics)
     ranking.reader.name_those_without_results()
-    facets = [pair for (pair,) in in_order({((one.facet, identity(one.facet)),) for one in all_series})]
+    facets = sorted({identity(series.facet): series.facet for series in all_series}.values(), key=sort_key)
     if len(facets) > _MAX_FACETS:
         raise ValueError(f"{facet!r} has {len(facets):,} values, and a figure takes {_MAX_FACETS} panels.")
     by_name: dict[str, list[Series]] = defaultdict(list)
@@ -77,17 +77,18 @@ def plot(ranking: Ranking, facet: str | None, appearance: Appearance, target: Ou
     panel_rows = len(rows) * math.ceil(len(facets) / columns)
     default_size = (max(3.3 * columns, 6), 0.8 + 2.6 * panel_rows) if key else (10, 2.5 + 2.75 * len(rows))
     layout = FigureLayout(size or default_size, columns, "", title and escape_controls(title), log_x, log_y, [], None)
-    remark = ", ".join([_BANDS[band]] * bool(ranking.grouping) + [f"smoothed by {smooth:g}"] * bool(smooth))
+    remarks = [_BANDS[band] if ranking.grouping else None, f"smoothed by {smooth:g}" if smooth else None]
+    remark = ", ".join(filter(None, remarks))
     is_remark_on_axis = remark and not (key or y_label is not None or layout.is_narrow)
     panels: list[Panel | None] = []
     for names in rows:
         axis = ", ".join(map(renamed, names)) if y_label is None else escape_controls(y_label)
-        for value, same in facets:
-            own = [series for series in all_series if identity(series.facet) == same]
+        for value in facets:
+            own = [series for series in all_series if identity(series.facet) == identity(value)]
             strokes = [_stroke(one, name, style_of(one, name), band, smooth) for one in own for name in names]
             lost = sum(one.counts["failed"] + one.counts["diverged"] for one in own)
-            panel_title = renamed(label({key: value}, [key])) + f" ({lost} lost)" * bool(lost) if key else ""
-            panels.append(Panel(strokes, axis + f"\n({remark})" * bool(is_remark_on_axis), panel_title))
+            panel_title = renamed(label({key: value}, [key])) + (f" ({lost} lost)" if lost else "") if key else ""
+            panels.append(Panel(strokes, f"{axis}\n({remark})" if is_remark_on_axis else axis, panel_title))
         panels += [None] * (-len(facets) % columns)
     for name in chosen:
         style = style_of(by_name[name][0], metrics[0])
@@ -153,13 +154,10 @@ def _check_style(band: str, smooth: float, size: Any) -> None:
 
 
 def _with_points(all_series: Sequence[Series], metrics: Sequence[str]) -> list[Series]:
-    def has_points(series: Series, metric: str) -> bool:
-        return any(np.isfinite(member.curves[metric].values).any() for member in series.members)
-
     for metric in metrics:
-        if not any(has_points(series, metric) for series in all_series):
+        if not any(member.has_points(metric) for series in all_series for member in series.members):
             raise ValueError(f"The metric {metric!r} has no finite value to plot.")
-    drawn = [series for series in all_series if any(has_points(series, metric) for metric in metrics)]
+    drawn = [one for one in all_series if any(member.has_points(name) for member in one.members for name in metrics)]
     if len(drawn) < len(all_series):
         log.info("%d of %d lines have no finite value to draw.", len(all_series) - len(drawn), len(all_series))
     return drawn

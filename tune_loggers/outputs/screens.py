@@ -5,8 +5,8 @@ from __future__ import annotations
 import html
 import math
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 import numpy as np
@@ -17,8 +17,9 @@ from tune_loggers.analysis.names import USAGE, domain_text, label, short_names
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import varying_keys
 from tune_loggers.analysis.space import MAX_SETTINGS_SHOWN, overlap, varying_leaves
-from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL, is_config
+from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL
 from tune_loggers.core.text import counted, duration, escape_controls, figure, file_size, listed, shortened
+from tune_loggers.outputs.describe import how_to_repeat, origin_facts
 from tune_loggers.outputs.terminal import Column, cell, flag_columns, natural_width, paragraphs, sparkline, table_lines
 from tune_loggers.reading.configs import FlatConfig, flat_config
 from tune_loggers.reading.statuses import TrialInfo
@@ -29,11 +30,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _BAR_WIDTH = 20
-_UNITS: dict[str, Callable[[float], str]] = {
-    "result/seconds": duration,
-    "result/peak_memory_bytes": file_size,
-    "result/peak_gpu_memory_bytes": file_size,
-}
 _PREVIEW_ROWS, _PREVIEW_WIDTH = 10, 110
 
 
@@ -56,11 +52,17 @@ def first_that_fits(tables: Sequence[list[Column]], width: int) -> list[Column]:
     return next((columns for columns in tables if natural_width(columns) <= width), tables[-1])
 
 
-def leaderboard_lines(ranking: Ranking, top: int | None, width: int, names_metric: bool) -> tuple[list[str], list[str]]:
-    """The sentences, and the table. With ``names_metric`` the table has a column for that, and so can stand alone."""
+class Summary(NamedTuple):
+    verdict: list[str]
+    heading: list[str]
+    table: list[str]
+
+
+def summary_of(ranking: Ranking, top: int | None, width: int, names_metric: bool) -> Summary:
+    """With ``names_metric`` the table has a column for that, and so can stand alone."""
     board, rows = ranking.board, ranking.board.rows[:top]
     shown = f" Showing {len(rows):,} of {len(board.rows):,} rows." if len(rows) < len(board.rows) else ""
-    until = "" if ranking.reader.at is None else f", up to step {figure(ranking.reader.at)}"
+    until = ranking.reader.until and f",{ranking.reader.until}"
     within = f" within each {ranking.grouping.task_noun}" if ranking.grouping.has_tasks else ""
     heading = f"Ranked by the {ranking.criterion}{until}{within}. {ranking.totals}{shown}"
     columns = [Column(TRIAL, [ranking.short_names.get(row.name, row.name) for row in rows])]
@@ -80,23 +82,16 @@ def leaderboard_lines(ranking: Ranking, top: int | None, width: int, names_metri
         chosen = first_that_fits([[*chosen, Column("metric", [ranking.criterion.metric] * len(rows))], chosen], width)
     lacks = [column.title for column in columns if column.title not in {kept.title for kept in chosen}]
     room = f"No room for {listed(lacks)}; -o writes every column." if lacks else None
-    above = [*verdict_lines(ranking, width), *paragraphs([heading, room], width)]
-    return above, table_lines(chosen, width, errors=[row.error for row in rows])
+    verdict = paragraphs([ranking.verdict.text], width) + paragraphs([one.text for one in ranking.caveats], width, "- ")
+    if checkpoint := ranking.checkpoint_text:  # It is not folded, so that it can be copied.
+        verdict.append(escape_controls(checkpoint))
+    table = table_lines(chosen, width, errors=[row.error for row in rows])
+    return Summary(verdict, paragraphs([heading, room], width), table)
 
 
 def _ranked_by(ranking: Ranking) -> str:
     criterion = ranking.criterion
     return "best" if criterion.kind == "peak" and not criterion.is_averaged else criterion.column
-
-
-def verdict_lines(ranking: Ranking, width: int) -> list[str]:
-    lines = [
-        *paragraphs([ranking.verdict.text], width),
-        *paragraphs([caveat.text for caveat in ranking.caveats], width, "- "),
-    ]
-    return lines + [
-        escape_controls(text) for text in [ranking.checkpoint_text] if text
-    ]  # Unbroken, so that it can be copied.
 
 
 def _checkpoint_columns(ranking: Ranking, rows: Sequence[Candidate]) -> list[Column]:
@@ -145,7 +140,7 @@ def _preview(ranking: Ranking) -> tuple[list[str], list[Column]]:
         board = ranking.with_goal().board
     except (ValueError, OSError) as error:  # A repr must not raise, so it says why there is no answer.
         return [f"Sweep({listed([printable(path) for path in ranking.reader.paths])}): {error}"], []
-    rows, more = board.rows[:_PREVIEW_ROWS], len(board.rows) - _PREVIEW_ROWS
+    rows = board.rows[:_PREVIEW_ROWS]
     columns = config_layouts([row.config for row in rows], board.keys.all)[1]
     if not (ranking.grouping and columns) or any(row.sweep for row in rows):
         columns.append(Column(TRIAL, [ranking.short_names.get(row.name, row.name) for row in rows]))
@@ -154,7 +149,7 @@ def _preview(ranking: Ranking) -> tuple[list[str], list[Column]]:
     figures = [MEAN_RANK, "count"] if ranking.grouping.has_tasks else figures
     columns += [Column(name, [row.figures[name] for row in rows]) for name in figures]
     texts = [ranking.verdict.text, *(f"- {caveat.text}" for caveat in ranking.caveats)]
-    texts += [f"The first {len(rows)} of {len(board.rows):,} rows:"] * (more > 0)
+    texts += [f"The first {len(rows)} of {len(board.rows):,} rows:"] if len(rows) < len(board.rows) else []
     return texts, [*columns, Column("status", [row.status for row in rows])]
 
 
@@ -196,26 +191,22 @@ def importance_lines(frame: pd.DataFrame, width: int) -> list[str]:
     return [*verdict, *table_lines(columns, width)]
 
 
-def schedule_of(ranking: Ranking, trial: str | None) -> dict[str, Any]:
-    """The stages that led to a trial's weights as ``rows``, and the ``metric`` that their values are of."""
+def schedule_of(ranking: Ranking, trial: str | None, width: int) -> tuple[dict[str, Any], list[str]]:
+    """The stages that led to a trial's weights: as ``rows`` with the ``metric`` of their values, and as lines."""
     metric = next(iter(ranking.reader.metrics), None)
-    stages = [stage._asdict() for stage in schedule(lineage_of(ranking, trial), metric)]
-    configs = [stage.pop("config") for stage in stages]
-    return {"metric": metric, "rows": [stage | config for stage, config in zip(stages, configs, strict=True)]}
-
-
-def lineage_lines(trials: Sequence[TrialInfo], answer: dict[str, Any], width: int) -> list[str]:
-    names, stages, metric = short_names(trials), answer["rows"], answer["metric"]
-    owners = [names[stage[TRIAL]] for stage in stages]
-    results = sum(stage["results"] for stage in stages)
+    stages, trials = schedule(lineage_of(ranking, trial), metric), ranking.reader.unfiltered
+    rows = [stage._asdict() for stage in stages]
+    configs = [row.pop("config") for row in rows]
+    names, results = short_names(trials), sum(stage.results for stage in stages)
+    owners = [names[stage.trial] for stage in stages]
     heading = f"{counted(results, 'result')} of {counted(len(set(owners)), 'trial')} led to {owners[-1]}."
     titles = {"first_step": "from step", "last_step": "to step", "results": "results", "value": metric}
     columns = [Column(TRIAL, owners)]
-    columns += [Column(title, [stage[field] for stage in stages]) for field, title in titles.items() if title]
-    configs = [{key: value for key, value in stage.items() if is_config(key)} for stage in stages]
+    columns += [Column(title, [row[field] for row in rows]) for field, title in titles.items() if title]
     keys = varying_keys(configs) or varying_keys([trial.first_config for trial in trials if trial.results])
     columns = first_that_fits([columns + layout for layout in config_layouts(configs, keys)], width)
-    return [*paragraphs([heading], width), *table_lines(columns, width)]
+    data = {"metric": metric, "rows": [row | config for row, config in zip(rows, configs, strict=True)]}
+    return data, [*paragraphs([heading], width), *table_lines(columns, width)]
 
 
 def sweeps_lines(frame: pd.DataFrame, width: int) -> list[str]:
@@ -229,94 +220,76 @@ def sweeps_lines(frame: pd.DataFrame, width: int) -> list[str]:
     return frame_lines(shown, width)
 
 
-def description_lines(
-    commands: Sequence[str], not_restored: Sequence[str], others: Sequence[TrialInfo], trial: dict[str, Any], width: int
-) -> list[str]:
-    """Paths, commands and tracebacks are never folded, so that they can be copied."""
+def description_lines(info: TrialInfo, others: Sequence[TrialInfo], trial: dict[str, Any], width: int) -> list[str]:
+    """``trial`` is the description of ``info``. Paths, commands and tracebacks stay unfolded, for copying."""
 
-    def section(title: str, lines: Sequence[str]) -> list[str]:
-        return (
-            ["", click.style(title, bold=True), *(f"  {escape_controls(line.expandtabs())}" for line in lines)]
-            if lines
-            else []
-        )
+    def pairs(values: dict[str, Any], left_out: str) -> list[str]:
+        return [f"{key}: {cell(value)}" for key, value in values.items() if value is not None and key != left_out]
 
-    def pairs(values: dict[str, Any]) -> list[str]:
-        return [f"{key}: {cell(value)}" for key, value in values.items() if value is not None]
-
-    origin, goal = trial["origin"], {"min": "lowest", "max": "highest"}.get(trial["mode"])
+    goal = {"min": "lowest", "max": "highest"}.get(trial["mode"])
     heading = f"{trial['trial']}: {trial['status']}, {counted(trial['results'] or 0, 'result')}"
     heading += f" up to step {figure(trial['step'])}." if trial["results"] else "."
     heading += f" Its {goal} {trial['metric']} is {figure(trial['best'])}." if trial["best"] is not None else ""
-    restarts = [
-        ", ".join(pairs({name: value for name, value in one.items() if name != "time"})) for one in trial["restarts"]
+    notes = trial["notes"] + ([f"Tags: {', '.join(trial['tags'])}"] if trial["tags"] else [])
+    commands, not_restored = how_to_repeat(info)
+    sections = [
+        ("Error", (trial["error"] or "").splitlines()),
+        ("The end of its output", (trial["output"] or "").splitlines()),
+        ("Notes", [*notes, "It is excluded from the answers."] if trial["excluded"] else notes),
+        ("Time and memory", _usage_lines(trial)),
+        ("Config", _config_lines(trial, others)),
+        ("Search space", [f"{key}: {domain_text(one)}" for key, one in (trial["search_space"] or {}).items()]),
+        ("Restarts", [", ".join(pairs(one, "time")) for one in trial["restarts"]]),
+        ("Checkpoints", [", ".join([one["path"], *pairs(one, "path")]) for one in trial["checkpoints"]]),
+        *(("Origin before a restore", _origin_lines(one, width)) for one in trial["earlier_origins"]),
+        ("Origin", _origin_lines(trial["origin"], width) or ["Not recorded."]),
+        ("What running it again cannot restore", not_restored),
+        ("To run it again", commands),
     ]
-    return [
-        *paragraphs([heading], width),
-        *section("Error", (trial["error"] or "").splitlines()),
-        *section("The end of its output", (trial["output"] or "").splitlines()),
-        *section("Notes", _note_lines(trial)),
-        *section("Time and memory", _usage_lines(trial)),
-        *section("Config", _config_lines(trial, others)),
-        *section("Search space", [f"{key}: {domain_text(one)}" for key, one in (trial["search_space"] or {}).items()]),
-        *section("Restarts", restarts),
-        *section(
-            "Checkpoints", [", ".join([one["path"], *pairs(one | {"path": None})]) for one in trial["checkpoints"]]
-        ),
-        *(
-            line
-            for one in trial["earlier_origins"]
-            for line in section("Origin before a restore", _origin_lines(one, width))
-        ),
-        *section("Origin", _origin_lines(origin, width) or ["Not recorded."]),
-        *section("What running it again cannot restore", not_restored),
-        *section("To run it again", commands),
-    ]
-
-
-def _note_lines(trial: dict[str, Any]) -> list[str]:
-    lines = [*trial["notes"], *[f"Tags: {', '.join(trial['tags'])}"] * bool(trial["tags"])]
-    return lines + ["It is excluded from the answers."] * trial["excluded"]
+    lines = paragraphs([heading], width)
+    for title, own in sections:
+        if own:
+            lines += ["", click.style(title, bold=True), *(f"  {escape_controls(line.expandtabs())}" for line in own)]
+    return lines
 
 
 def _usage_lines(trial: dict[str, Any]) -> list[str]:
     lines, samples = [f"ran for {duration(trial['seconds'])}"] if trial["seconds"] is not None else [], trial["system"]
-    for field, (title, text) in USAGE.items():
+    for field, title in USAGE.items():
         if values := [sample[field] for sample in samples if field in sample]:
-            limit = f" of {file_size(samples[-1]['memory_limit_bytes'])}" * (field == "memory_bytes")
-            lines.append(
-                f"{title:<10}  {sparkline(np.array(values, float), from_zero=True)}  peak {text(max(values))}{limit}"
-            )
+            peak = file_size(max(values)) if field.endswith("bytes") else f"{max(values):.0f}%"
+            limit = f" of {file_size(samples[-1]['memory_limit_bytes'])}" if field == "memory_bytes" else ""
+            lines.append(f"{title:<10}  {sparkline(np.array(values, float), from_zero=True)}  peak {peak}{limit}")
     return lines
 
 
 def _config_lines(trial: dict[str, Any], others: Sequence[TrialInfo]) -> list[str]:
     """Of a large config, such as RLlib's, only what was searched or differs between the trials."""
     config = {key.removeprefix(CONFIG_PREFIX): value for key, value in flat_config(trial["config"]).items()}
-    searched = [*(trial["search_space"] or ()), *varying_leaves([one.nested_config for one in others if one.results])]
-    shown = [key for key in config if len(config) <= MAX_SETTINGS_SHOWN or any(overlap(key, one) for one in searched)]
-    rest = [f"{counted(len(config) - len(shown), 'setting')} were not searched; --json has them all."]
-    return [f"{key}: {shortened(str(config[key]))}" for key in shown] + rest * (len(shown) < len(config))
+    shown = list(config)
+    if len(config) > MAX_SETTINGS_SHOWN:
+        searched = [*(trial["search_space"] or ()), *varying_leaves([t.nested_config for t in others if t.results])]
+        shown = [key for key in config if any(overlap(key, one) for one in searched)]
+    lines = [f"{key}: {shortened(str(config[key]))}" for key in shown]
+    if hidden := len(config) - len(shown):
+        lines.append(f"{counted(hidden, 'setting')} were not searched; --json has them all.")
+    return lines
 
 
 def _origin_lines(origin: dict[str, Any], width: int) -> list[str]:
-    diff, packages = (
-        origin["diff"],
-        ", ".join(f"{name} {version}" for name, version in (origin["packages"] or {}).items()),
-    )
-    shown = origin | {"command": origin["command"] and shlex.join(origin["command"]), "packages": None}
-    shown["diff"] = counted(len(diff.splitlines()), "line") if diff else "none" if diff == "" else None
-    shown["left_out"] = "; ".join(f"{name} ({why})" for name, why in (origin["left_out"] or {}).items()) or None
-    lines = [f"{name.replace('_', ' ')}: {value}" for name, value in shown.items() if value is not None]
-    return lines + paragraphs([packages and f"packages: {packages}"], width - 2)
+    diff = origin["diff"]
+    facts = origin_facts(origin, counted(len(diff.splitlines()), "line") if diff else "none" if diff == "" else None)
+    packages = ", ".join(f"{name} {version}" for name, version in (origin["packages"] or {}).items())
+    folded = paragraphs([packages and f"packages: {packages}"], width - 2)
+    return [*(f"{title}: {text}" for title, text in facts.items()), *folded]
 
 
 def differences_lines(frame: pd.DataFrame, width: int) -> list[str]:
     def text(key: str, value: Any) -> Any:
         if key == "origin/command" and value:
             return shlex.join(value)
-        if value is not None and (unit := _UNITS.get(key)):
-            return unit(value)
+        if value is not None and key.startswith(("result/seconds", "result/peak_")):
+            return file_size(value) if key.endswith("bytes") else duration(value)
         return domain_text(value) if isinstance(value, dict) else None if value is None else shortened(str(value))
 
     columns = [Column(side, list(map(text, frame["key"], frame[side]))) for side in "ab"]

@@ -15,7 +15,7 @@ from tune_loggers.analysis.seeds import varying_keys
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.core.problems import log
-from tune_loggers.core.text import counted, duration, escape_controls, figure, listed
+from tune_loggers.core.text import SECONDS, counted, duration, escape_controls, figure, listed, terminal_width
 from tune_loggers.outputs.screens import config_layouts, first_that_fits
 from tune_loggers.outputs.terminal import (
     Alarm,
@@ -25,7 +25,6 @@ from tune_loggers.outputs.terminal import (
     paragraphs,
     sparkline,
     table_lines,
-    terminal_width,
 )
 from tune_loggers.reading.statuses import STATUSES, TrialInfo
 
@@ -104,9 +103,8 @@ class StatusView:
             *flag_columns({"stalled": [trial.is_stalled(self._stalled) for trial in shown]}),
             *flag_columns({name: [getattr(trial, name) for trial in shown] for name in _FLAGS}),
         ]
-        _, beside, folding = config_layouts(
-            [trial.config for trial in shown], _searched_keys([one for one in trials if not one.is_further_rank])
-        )
+        keys = _searched_keys([trial for trial in trials if not trial.is_further_rank])
+        _, beside, folding = config_layouts([trial.config for trial in shown], keys)
         columns = first_that_fits([columns + beside, columns + folding], width)
         lines += table_lines(columns, width, fold=height is None, errors=[trial.error for trial in shown])
         if len(shown) < len(trials):
@@ -120,10 +118,8 @@ class StatusView:
 
         self._wait_for_a_trial(every)
         trouble: list[str] = []
-        with (
-            suppress(KeyboardInterrupt),
-            Live(auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live,
-        ):
+        live = Live(auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+        with suppress(KeyboardInterrupt), live:
             while True:
                 try:
                     self.check_metric()
@@ -188,7 +184,5 @@ def _searched_keys(trials: list[TrialInfo]) -> list[str]:
 
 
 def _ago(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size:.0f}{unit} ago"
-    return f"{max(seconds, 0):.0f}s ago"
+    unit = next((unit for unit, size in SECONDS.items() if seconds >= 2 * size), "s")
+    return f"{max(seconds, 0) // SECONDS[unit]:.0f}{unit} ago"

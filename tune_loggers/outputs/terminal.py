@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
-import shutil
-import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -23,7 +20,6 @@ _GAP = "  "
 _BARS = "▁▂▃▄▅▆▇█"
 _SPARKLINE_WIDTH = 10
 _MIN_FOLDED = 12
-_UNLIMITED = 1_000_000
 _COLOURS = {"failed": "red", "running": "cyan", "finished": "green", "interrupted": "yellow"}
 
 
@@ -39,11 +35,6 @@ class Column(NamedTuple):
 def flag_columns(flags: Mapping[str, Sequence[Any]]) -> list[Column]:
     """A column for each of these flags or counts that is set in some row."""
     return [Column(title, values) for title, values in flags.items() if any(values)]
-
-
-def terminal_width() -> int:
-    """A pipe or file gets whole lines, unless ``COLUMNS`` says otherwise."""
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() or "COLUMNS" in os.environ else _UNLIMITED
 
 
 def cell(value: Any) -> str:

@@ -211,10 +211,8 @@ def _add_chart(book: Any, chart: Chart, column: int) -> None:
     for index, (points, _) in enumerate(lines):
         steps, values = (["chart", 1, at, len(points), at] for at in (2 * index, 2 * index + 1))
         marker = {"type": "circle" if len(points) == 1 else "none"}
-        name = ["chart", 0, 2 * index + 1]
-        native.add_series(
-            {"name": name, "categories": steps, "values": values, "line": {"width": 1.5}, "marker": marker}
-        )
+        style = {"line": {"width": 1.5}, "marker": marker}
+        native.add_series({"name": ["chart", 0, 2 * index + 1], "categories": steps, "values": values, **style})
     native.set_title({"name": ["chart", 0, len(header) - 1], "data": [header[-1]]})
     native.set_x_axis({"name": ["chart", 0, 0], "data": [header[0]], "label_position": "low"})
     native.set_legend({"position": "bottom", "font": {"size": 8}})

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tune_loggers.core.columns import STEP, floats_under, has_column, values_of
+from tune_loggers.core.columns import STEP, has_column, values_of
 from tune_loggers.formats.other_tools import TRAINER_CHECKPOINT
 from tune_loggers.formats.record import CHECKPOINT, EXPLOITED, RESET
 from tune_loggers.reading.axis import config_changes
@@ -96,8 +96,8 @@ def _other_tools_saves(trial: Trial) -> Iterator[tuple[int, StoredPath]]:
         return
     runs = [trial.run, *trial.others, *filter(None, [trial.home])]
     ends_the_trial = [] if trial.is_cut else [[trial.run, *(run for run in runs if run.family)][-1], trial.home]
-    steps = floats_under(trial.table, STEP) + (0 if trial.step_key in _STEP_COUNTS else np.nan)
-    counts = {"step": steps, "steps_done": steps + 1, "epoch": floats_under(trial.table, "epoch")}
+    steps = trial.numbers(STEP) + (0 if trial.step_key in _STEP_COUNTS else np.nan)
+    counts = {"step": steps, "steps_done": steps + 1, "epoch": trial.numbers("epoch")}
     for run in dict.fromkeys(runs):
         inner = [run.folder / name for name in ("checkpoints", "weights") if name in run.folder.directories]
         paths = [run.folder / name for name in (*run.folder.stamps, *run.folder.directories)]

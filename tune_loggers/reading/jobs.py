@@ -159,15 +159,10 @@ def _is_measured(name: str) -> bool:
     return is_metric(name) and name not in (OWN_STEP, _PLACEHOLDER) and name.lower() not in COLUMNS_FOR_GUESSES
 
 
-def _own_steps(trial: Trial) -> NDArray[np.float64]:
-    """The tool's own, whichever x axis was asked for. NaN if the rows are only counted."""
-    return floats_under(trial.table, OWN_STEP)
-
-
 def _goes_back(trial: Trial) -> bool:
     """In event files, and with Ray's counters, the restarts have been dealt with."""
     is_done = list(trial.run.logs) == [EVENTS] or has_column(trial.table, ITERATION)
-    return not is_done and bool((np.diff(_own_steps(trial)) < 0).any())
+    return not is_done and bool((np.diff(trial.numbers(OWN_STEP)) < 0).any())
 
 
 def _by_seed(trial: Trial) -> list[Trial]:
@@ -175,7 +170,7 @@ def _by_seed(trial: Trial) -> list[Trial]:
     name = next((name for name in trial.table.schema.names if name.lower() == SEED), None)
     if name is None or trial.table[name].null_count:
         return [trial]
-    seeds, steps = np.array(values_of(trial.table[name]), object), _own_steps(trial)
+    seeds, steps = np.array(values_of(trial.table[name]), object), trial.numbers(OWN_STEP)
     distinct, is_counted = dict.fromkeys(seeds), np.isnan(steps).all()
     start_anew = (np.diff(steps) <= 0)[seeds[1:] != seeds[:-1]].any()
     if len(distinct) < 2 or not (len(distinct) <= len(seeds) / 2 if is_counted else start_anew):
@@ -204,7 +199,7 @@ def _without_restarts(trial: Trial, request: Request) -> Trial:
     """Where a metric's step goes back, the later rows supersede the earlier ones from that step on."""
     if not _goes_back(trial):
         return trial
-    table, steps, epochs = trial.table, _own_steps(trial), floats_under(trial.table, "epoch")
+    table, steps, epochs = trial.table, trial.numbers(OWN_STEP), trial.numbers("epoch")
     if ((np.diff(steps) < 0) & (np.diff(epochs) > 0)).any():  # The step starts again with each epoch.
         steps = steps + np.nan_to_num(epochs) * (np.ptp(steps) + 1)
     keep, starts, has_values = np.ones(len(steps), bool), list[int](), _has_values(table, _metrics(table))
@@ -257,16 +252,16 @@ def _continued(trials: list[Trial], request: Request) -> list[Trial]:
     if len(trials) < 2:
         return trials
     joined: list[Trial] = []
-    for trial in sorted(trials, key=lambda trial: np.nan_to_num(_own_steps(trial)[0])):
+    for trial in sorted(trials, key=lambda trial: np.nan_to_num(trial.numbers(OWN_STEP)[0])):
         found = [one for one in joined if _goes_on_from(trial, one)]
         found = [one for one in found if one.run.folder.parent == trial.run.folder.parent] or found
-        found = [one for one in found if _own_steps(one)[-1] < _own_steps(trial)[-1]] or found
+        found = [one for one in found if one.numbers(OWN_STEP)[-1] < trial.numbers(OWN_STEP)[-1]] or found
         if len(found) != 1:
             doubt = f"it may go on from {' or from '.join(one.name for one in found)}" if found else trial.doubt
             joined.append(trial._replace(doubt=doubt))
             continue
         (earlier,) = found
-        keep = (_own_steps(earlier) < _own_steps(trial)[0]) | request.all_rows
+        keep = (earlier.numbers(OWN_STEP) < trial.numbers(OWN_STEP)[0]) | request.all_rows
         joined[[one.name for one in joined].index(earlier.name)] = earlier._replace(
             table=concatenate([earlier.table.filter(keep), trial.table]),
             superseded=earlier.superseded + trial.superseded + int((~keep).sum()),
@@ -278,7 +273,7 @@ def _continued(trials: list[Trial], request: Request) -> list[Trial]:
 
 def _goes_on_from(later: Trial, earlier: Trial) -> bool:
     """A run of its own logs first after one stride, so it is no continuation, however long its stride is."""
-    steps, earlier_steps = np.unique(_own_steps(later)), np.unique(_own_steps(earlier))
+    steps, earlier_steps = np.unique(later.numbers(OWN_STEP)), np.unique(earlier.numbers(OWN_STEP))
     if later.is_one_of_a_file or earlier.is_one_of_a_file or _names(later).isdisjoint(_names(earlier)):
         return False
     if len(steps) == 1:

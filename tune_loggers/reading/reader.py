@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, Wanted, everything, is_metric
+from tune_loggers.core.columns import STEP, TRIAL, WALL_TIME, Wanted, everything
 from tune_loggers.core.decoding import BLOCK_BYTES, UnreadableError
 from tune_loggers.core.names import PARAMS_JSON
-from tune_loggers.core.options import Globs, TagFilter, as_globs, suggestion
+from tune_loggers.core.options import Globs, TagFilter, as_globs
 from tune_loggers.core.problems import log
 from tune_loggers.core.text import listed
 from tune_loggers.reading.axis import FOREIGN_STEP_KEYS
@@ -269,21 +269,12 @@ class Selection:
     """The columns that ``include`` and ``exclude`` keep."""
 
     def __init__(self, include: Globs, exclude: Globs, wall_time: bool = False) -> None:
-        self._include = patterns = as_globs("include", include)
+        self.include = patterns = as_globs("include", include)
         if patterns is not None and not any(pattern.startswith("config") for pattern in patterns):
             patterns += ("config/*",)
         wants, added = TagFilter(patterns, exclude), [TRIAL, STEP] + [WALL_TIME] * wall_time
         self.keeps: Wanted = cache(lambda name: name in added or wants(name))
 
-    def includes_by_name(self, name: str) -> bool:
-        return name in (self._include or ())
-
     def apply(self, table: pa.Table) -> pa.Table:
         """A trial's table also has its whole config, and the counters that it was read by."""
         return table.select([index for index, name in enumerate(table.schema.names) if self.keeps(name)])
-
-    def check(self, known: Collection[str]) -> None:
-        """Warn of each ``include`` pattern that matches none of these names."""
-        for pattern in self._include or ():
-            if not any(map(TagFilter(pattern, None), known)):
-                log.warning("No column matches %r.%s", pattern, suggestion(pattern, filter(is_metric, known)))

@@ -33,7 +33,8 @@ from tune_loggers.reading.configs import part_of_trial
 from tune_loggers.reading.runs import ERROR_FILE, StoredRun
 from tune_loggers.reading.sources import FileRows, Request, Sources, with_first
 
-#: A column of the steps that another tool logged, for `reading.jobs`, which removes it. No file can have this name.
+#: A column of the steps that another tool logged, whichever x axis was asked for. It is missing if the rows are only
+#: counted. `reading.jobs` needs it, and removes it. No file can have this name.
 OWN_STEP = "\0step"
 
 _MAX_SLICES = 100
@@ -77,6 +78,10 @@ class Trial(NamedTuple):
     @property
     def steps(self) -> NDArray[Any]:
         return as_numpy(self.table[STEP])
+
+    def numbers(self, name: str) -> NDArray[np.float64]:
+        """Those of a column, with NaN for everything else, also if there is no such column."""
+        return floats_under(self.table, name)
 
     def only(self, keep: NDArray[np.bool_]) -> Trial:
         """With these of its rows."""

@@ -26,7 +26,6 @@ from tune_loggers.outputs.destination import OutputFile
 from tune_loggers.outputs.report import sections
 from tune_loggers.outputs.report.content import MAX_AXES, Content
 from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves, read_curves
-from tune_loggers.outputs.report.terms import terms_in
 from tune_loggers.outputs.terminal import cell
 from tune_loggers.reading.statuses import TrialInfo
 from tune_loggers.storage.location import StrPath
@@ -90,7 +89,7 @@ def _render(ranking: Ranking, curves: Curves, title: str | None, warnings: Seque
     # Every value is shown as a table's cell would be, and escaped. Only what is marked safe is not.
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.finalize = lambda value: value if hasattr(value, "__html__") else cell(value)
-    functions = (counted, domain_text, param_space_source, terms_in)
+    functions = (counted, domain_text, param_space_source, sections.terms_in)
     environment.globals.update({function.__name__: function for function in functions})
     return environment.from_string(_text(_HERE / "page.html")).render(
         title=title or listed(sorted({trial.sweep for trial in ranking.trials})),
@@ -132,14 +131,15 @@ def _script() -> str:
 def _notes(ranking: Ranking, warnings: Sequence[str]) -> list[str]:
     """What else a reader who does not see the terminal should know, besides the caveats."""
     conditions = ranking.reader.filter.texts
-    notes = [f"Only trials with {' and '.join(conditions)} are shown."] * bool(conditions)
+    notes = [f"Only trials with {' and '.join(conditions)} are shown."] if conditions else []
     if ranking.reader.at is not None:
         notes.append(f"Only results up to step {cell(ranking.reader.at)} count.")
     if replaced := [ranking.short_names[trial.name] for trial in ranking.trials if trial.status == REPLACED]:
         notes.append(f"Not ranked, since Tune replaced them: {listed(replaced)}.")
     said = {caveat.text for caveat in ranking.caveats}
     notes = [note for note in dict.fromkeys([*notes, *warnings]) if note not in said]
-    return notes[:_MAX_NOTES] + [f"There were {len(notes) - _MAX_NOTES:,} more warnings."] * (len(notes) > _MAX_NOTES)
+    more = len(notes) - _MAX_NOTES
+    return [*notes[:_MAX_NOTES], f"There were {more:,} more warnings."] if more > 0 else notes
 
 
 def _failures(content: Content) -> list[list[TrialInfo]]:

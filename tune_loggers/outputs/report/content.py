@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from tune_loggers.analysis.importance import is_log_scaled, parameter_columns
-from tune_loggers.analysis.leaderboard import MEAN_RANK, Candidate, by_task
+from tune_loggers.analysis.leaderboard import MEAN_RANK, Candidate
 from tune_loggers.analysis.lineage import Stage, read_family, schedule
 from tune_loggers.analysis.names import label, names_of, prominence
 from tune_loggers.analysis.ranking import Ranking
@@ -25,7 +25,6 @@ from tune_loggers.core.columns import CONFIG_PREFIX, as_float
 from tune_loggers.core.text import duration, escape_controls, file_size
 from tune_loggers.outputs.describe import whole_error
 from tune_loggers.outputs.destination import write_csv
-from tune_loggers.outputs.export import with_metric_named
 from tune_loggers.outputs.report.curves import GPU_MEMORY, MEMORY, SMOOTHING_WEIGHTS, Curves
 from tune_loggers.outputs.report.pictures import Pictures
 from tune_loggers.reading.configs import FlatConfig
@@ -105,7 +104,7 @@ class Content:
     def _ranks_in_tasks(self) -> dict[str, Any]:
         """Values of different tasks cannot share an axis, so each trial gets its place in its task, with 1 the best."""
         ranking, places = self.ranking, dict[TrialScore, int]()
-        for runs in by_task([score for score in ranking.scores if score.is_ranked], ranking.grouping).values():
+        for runs in ranking.grouping.by_task([score for score in ranking.scores if score.is_ranked]).values():
             costs = np.array([ranking.criterion.sign * as_float(run.value) for run in runs])
             places.update(zip(runs, (np.sort(costs).searchsorted(costs) + 1).tolist(), strict=True))
         name = f"place within its {ranking.grouping.task_noun} (1 is best)"
@@ -114,7 +113,7 @@ class Content:
     def _downloads(self) -> dict[str, str]:
         """By file name, the CSV that ``summary`` writes."""
         sweeps = {"leaderboard.csv": self.ranking} | ({"trials.csv": self.by_trial} if self.ranking.grouping else {})
-        return {name: _csv(with_metric_named(ranking)) for name, ranking in sweeps.items()}
+        return {name: _csv(ranking.board.table_for_a_file()) for name, ranking in sweeps.items()}
 
     def _in_order(self, keys: Iterable[str]) -> list[str]:
         return sorted(keys, key=lambda key: self._keys.index(key) if key in self._keys else len(self._keys))
@@ -133,12 +132,8 @@ class Content:
         return sweeps if is_by_sweep and not self.ranking.confirmation else []
 
     def trials_of(self, rows: Sequence[Candidate]) -> list[int]:
-        return [
-            self.indices[member.trial.name]
-            for row in rows
-            for member in row.members
-            if member.trial.name in self.indices
-        ]
+        names = (member.trial.name for row in rows for member in row.members)
+        return [self.indices[name] for name in names if name in self.indices]
 
     def _rows(self) -> list[dict[str, Any]]:
         rows, rank, contenders = [], 0, set(self.contenders)
@@ -213,15 +208,14 @@ class Content:
         for index, trial in enumerate(self.ranking.trials):
             for name, value in self.curves.last_values.get(trial, {}).items():
                 by_name[name][index] = value
-        found, room = [], _ROOM_FOR_LAST_VALUES + _ROOM_PER_TRIAL * len(self.ranking.trials)
+        found, room = list[Any](), _ROOM_FOR_LAST_VALUES + _ROOM_PER_TRIAL * len(self.ranking.trials)
         for name in sorted(by_name, key=lambda name: (name not in self.ranking.criterion.metrics, *prominence(name))):
             trials, values = list(by_name[name]), list(by_name[name].values())
             size = sum(len(value) if isinstance(value, str) else 20 for value in values)
             fits = size <= min(room, _MAX_LAST_VALUE * len(values))
-            room -= size * fits
-            found.append(
-                (name, trials if fits and len(trials) < len(self.ranking.trials) else None, values if fits else None)
-            )
+            room -= size if fits else 0
+            is_in_all = len(trials) == len(self.ranking.trials)
+            found.append((name, None if is_in_all else trials, values) if fits else (name, None, None))
         return found
 
     @property
@@ -240,22 +234,16 @@ class Content:
         figures.sort(key=lambda name: (name != MEAN_RANK, name.partition("/")[0] != ranked_by))
         columns = [(_plain_title(name), [row.figures[name] for row in rows]) for name in figures]
         columns.append(("status", [row.status + _how_many_diverged(row) for row in rows]))
-        flags = {
-            name: [row.flags[name] for row in rows] for name in rows[0].flags if name not in ("pareto", "diverged")
-        }
-        columns += [(name, values) for name, values in flags.items() if any(values)]
-        columns += [(SWEEP, [row.sweep for row in rows])] * any(row.sweep for row in rows)
+        optional = {"stopped_early": [row.flags["stopped_early"] for row in rows], SWEEP: [row.sweep for row in rows]}
+        columns += [(name, values) for name, values in optional.items() if any(values)]
         own = [{"title": title, "values": values, "isConfig": False} for title, values in columns]
         configs = [
             {"title": _name(key), "values": [row.config.get(key) for row in rows], "isConfig": True}
             for key in self._in_order(ranking.board.keys.all)
         ]
         # Of many parameters, those that matter most would otherwise be off the screen. A config's name has them.
-        first = (
-            min(self._evident or 1, _LEADING_PARAMETERS)
-            if len(configs) > _MAX_TRAILING_PARAMETERS and not ranking.grouping
-            else 0
-        )
+        has_many = len(configs) > _MAX_TRAILING_PARAMETERS and not ranking.grouping
+        first = min(self._evident or 1, _LEADING_PARAMETERS) if has_many else 0
         return [*configs[:first], *own, *configs[first:], *self._usage_columns()]
 
     def _usage_columns(self) -> Iterator[dict[str, Any]]:
@@ -278,8 +266,7 @@ class Content:
         """Each row's value of what it is ranked by, and of each further metric."""
         board, criterion = self.ranking.board, self.ranking.criterion
         axes = [_axis(str(criterion), [row.value if row.is_ranked else None for row in board.rows])]
-        for name, column in board.further.items():
-            values = [row.figures[column + "/mean" * board.is_grouped] for row in board.rows]
+        for name, values in zip(board.further, zip(*map(board.further_values, board.rows), strict=True), strict=True):
             axes.append(_axis(f"{name} ({criterion.modes[name]})", values))
         return axes
 
@@ -363,7 +350,7 @@ def _tracebacks(trials: Sequence[TrialInfo]) -> tuple[list[list[str]], dict[Tria
         if (text := whole_error(trial)) and text != trial.error:
             if text not in numbers and len(text) > max(room, _END_OF_TRACEBACK):
                 text = f"[... 'tune-loggers show' prints all of it]\n{text[-_END_OF_TRACEBACK:]}"
-            room -= len(text) * (text not in numbers)
+            room -= 0 if text in numbers else len(text)
             of_trials[trial] = numbers.setdefault(text, len(numbers))
     return [text.expandtabs().splitlines() for text in numbers], of_trials
 

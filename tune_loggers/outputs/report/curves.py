@@ -15,13 +15,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tune_loggers.analysis.lines import smoothed, warn_of_diverged_seeds
-from tune_loggers.analysis.names import is_bookkeeping, metric_suggestion, prominence
+from tune_loggers.analysis.names import USAGE, is_bookkeeping, prominence, warn_of_unmatched
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import Curve, TrialScore, curves_of, measured_rows
 from tune_loggers.analysis.statistics import Moments
-from tune_loggers.core.columns import concatenate, everything, is_metric, numeric_metrics, value_at
+from tune_loggers.core.columns import concatenate, everything, is_metric, last_values, numeric_metrics
 from tune_loggers.core.options import Globs, TagFilter, as_globs
-from tune_loggers.core.problems import log
 from tune_loggers.core.text import counted
 from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.statuses import TrialInfo
@@ -29,14 +28,9 @@ from tune_loggers.reading.statuses import TrialInfo
 #: The page cannot smooth a thinned curve or a mean itself, so those are stored once for each of these weights.
 SMOOTHING_WEIGHTS = (0, 0.6, 0.9, 0.99)
 
-MEMORY, GPU_MEMORY = "machine: memory (GB)", "machine: GPU memory (GB)"
-# By a sample's field: its curve's name and unit.
-_USAGE = {
-    "memory_bytes": (MEMORY, 2**30),
-    "cpu_percent": ("machine: CPU (%)", 1),
-    "gpu_memory_bytes": (GPU_MEMORY, 2**30),
-    "gpu_percent": ("machine: GPU (%)", 1),
-}
+# By a sample's field, its curve's name.
+_USAGE = {field: f"machine: {title} ({'GB' if field.endswith('bytes') else '%'})" for field, title in USAGE.items()}
+MEMORY, GPU_MEMORY = _USAGE["memory_bytes"], _USAGE["gpu_memory_bytes"]
 
 _MAX_DEFAULT_METRICS, _TRIALS_SAMPLED = 6, 5
 # What a browser redraws without a noticeable wait, and what a screen can show of one curve.
@@ -60,30 +54,20 @@ def read_curves(ranking: Ranking, include: Globs) -> Curves:
     sample = concatenate([trial.table for trial in reader.sample(_TRIALS_SAMPLED)] or [pa.table({})])
     optional = _default_metrics(sample, reader.metrics)
     is_wanted = cache(lambda name: name not in reader.metrics and (name in optional or is_included(name)))
-    further, last_values = {}, {}
+    further, latest = {}, {}
     for info, trial in reader.tables(everything):
-        last_values[info] = _last_values(trial.table)
+        latest[info] = last_values(trial.table, filter(is_metric, trial.table.schema.names))
         rows = {name: measured_rows(trial, name) for name in numeric_metrics(trial.table) if is_wanted(name)}
         further[info] = curves_of(trial, rows)
     by_trial = {score: score.curves | further.get(score.trial, {}) for score in ranking.scores}
     names, found = reader.files.column_names, sorted({name for curves in by_trial.values() for name in curves})
-    for pattern in patterns:
-        if not any(map(TagFilter(pattern, None), found)):
-            log.warning("No curve matches %r.%s", pattern, metric_suggestion(pattern, names))
+    warn_of_unmatched(patterns, found, "curve", names)
     if ranking.grouping:
         warn_of_diverged_seeds(ranking)
     asked = list(dict.fromkeys([*reader.metrics, *filter(is_included, found)]))
     numbers = names - {field.name for field in sample.schema if field.type == pa.string()}
     total = len({*asked, *(name for name in numbers if is_metric(name) and not is_bookkeeping(name))})
-    return Curves(ranking, by_trial, asked, [name for name in optional if name not in asked], total, last_values)
-
-
-def _last_values(table: pa.Table) -> dict[str, Any]:
-    columns = zip(table.schema.names, table.columns, strict=True)
-    logged = (
-        (name, column.drop_null() if column.null_count else column) for name, column in columns if is_metric(name)
-    )
-    return {name: value_at(column, -1) for name, column in logged if len(column)}
+    return Curves(ranking, by_trial, asked, [name for name in optional if name not in asked], total, latest)
 
 
 def _default_metrics(table: pa.Table, asked: Sequence[str]) -> list[str]:
@@ -111,10 +95,10 @@ class Curves:
         asked: Sequence[str],
         optional: Sequence[str],
         total: int,
-        last_values: dict[TrialInfo, dict[str, Any]],
+        latest: dict[TrialInfo, dict[str, Any]],
     ) -> None:
         #: By trial, the last value of every metric, for the search.
-        self.last_values = last_values
+        self.last_values = latest
         self._ranking, self.by_trial, self._total, self._is_thinned = ranking, by_trial, total, False
         self._groups = ranking.board.rows if ranking.grouping else []
         #: Each has its own scale, and so its own means. A sweep without tasks has one, whose name is empty.
@@ -141,7 +125,7 @@ class Curves:
             f"Long curves are thinned to about {self._limit:,} points, and smoothed ones to fewer, keeping their highs "
             "and lows. Smoothing and the tables are of all results."
         )
-        return " ".join([chosen] * (shown < self._total) + [thinned] * self._is_thinned)
+        return " ".join(filter(None, [chosen if shown < self._total else "", thinned if self._is_thinned else ""]))
 
     def _metric(self, name: str) -> dict[str, Any] | None:
         scores = self._ranking.scores
@@ -162,11 +146,8 @@ class Curves:
             means.append(self._packed(list(self._means(dict(zip(scores, smoothed, strict=False)), limit, bits))))
         criterion = self._ranking.criterion
         about = {"name": name, "mode": criterion.modes.get(name), "isRankedBy": name == criterion.metric}
-        return about | {
-            "xLabel": "seconds since its start" if name in self.usage else None,
-            "trials": trials,
-            "means": means,
-        }
+        x_label = "seconds since its start" if name in self.usage else None
+        return about | {"xLabel": x_label, "trials": trials, "means": means}
 
     def _means(self, curves: dict[TrialScore, Curve], limit: int, bits: int) -> Iterator[LinePoints]:
         task_of = self._ranking.grouping.task_of
@@ -190,7 +171,8 @@ def _usage_curves(scores: Sequence[TrialScore]) -> dict[str, dict[TrialScore, Cu
     found: dict[str, dict[TrialScore, Curve]] = {}
     for score in scores:
         samples = score.trial.samples
-        for field, (name, unit) in _USAGE.items():
+        for field, name in _USAGE.items():
+            unit = 2**30 if field.endswith("bytes") else 1
             if points := [(sample["time"], sample[field] / unit) for sample in samples if field in sample]:
                 times, values = np.array(points).T
                 seconds = (times - min(score.trial.started or times[0], times[0])).round()

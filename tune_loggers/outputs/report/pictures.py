@@ -37,12 +37,11 @@ class Pictures:
         names = [score.trial.name for score in _by_priority(ranking) if score.trial.name in runs]
         self._is_every_trial = len(names) <= _MAX_TRIALS
         del names[_MAX_TRIALS:]
-        last_step = (
-            None if ranking.reader.file_options["step_key"] else ranking.reader.at
-        )  # Events know only the automatic x axis.
+        # Events know only the automatic x axis.
+        last_step = None if ranking.reader.file_options["step_key"] else ranking.reader.at
         room = _BUDGET_BYTES
         for place, name in enumerate(names):
-            sample = ImageSample(runs[name], _MAX_TAGS, _MAX_STEPS, last_step)
+            sample = ImageSample(runs[name], last_step)
             self._logged += sum(sample.counts.values())
             for tag, images in sample.images.items():
                 self._add(tag, name, images, room // (len(names) - place) // len(sample.images))
@@ -109,8 +108,8 @@ _IMAGE_START = re.compile(rb"\x89PNG|GIF8|\xff\xd8\xff")
 class ImageSample:
     """Images of a run's first few tags, at evenly spaced steps and the last. A long run takes no more memory."""
 
-    def __init__(self, run: StoredRun, max_tags: int, max_steps: int, last_step: float | None = None) -> None:
-        self._max_tags, self._max_steps, self._last_step = max_tags, max_steps, last_step
+    def __init__(self, run: StoredRun, last_step: float | None) -> None:
+        self._last_step = last_step
         #: By tag, the step and the file of each chosen image, in order.
         self.images: dict[str, list[tuple[int, bytes]]] = {}
         #: How many images each tag has in all, also the tags that were not chosen.
@@ -136,14 +135,14 @@ class ImageSample:
     def _add_image(self, tag: str, step: int, image: bytes) -> None:
         earlier = self.counts.get(tag, 0)
         self.counts[tag] = earlier + 1
-        if tag not in self.images and len(self.images) == self._max_tags:
+        if tag not in self.images and len(self.images) == _MAX_TAGS:
             return
         kept, stride = self.images.setdefault(tag, []), self._strides.setdefault(tag, 1)
         if kept and (earlier - 1) % stride:  # That one was only kept for being the last so far.
             kept.pop()
         while kept and kept[-1][0] >= step:  # The run went back to a checkpoint, and logs these steps again.
             kept.pop()
-        if len(kept) == self._max_steps:
+        if len(kept) == _MAX_STEPS:
             del kept[1::2]
             self._strides[tag] *= 2
         kept.append((step, image))

@@ -1,27 +1,71 @@
-"""The sections that repeat what ``show``, ``suggest``, ``table`` and the verdict say."""
+"""The report's sections of text, which repeat what the commands say, and explain the statistical terms."""
 
 from __future__ import annotations
 
-import shlex
+import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 from tune_loggers.analysis.names import domain_text
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import is_finite
+from tune_loggers.analysis.seeds import identities, settles
 from tune_loggers.analysis.suggest import Suggestion, suggest
 from tune_loggers.analysis.table import Table
 from tune_loggers.core.text import figure
+from tune_loggers.outputs.describe import origin_facts
 
 _MAX_TABLE_COLUMNS = 24
 
-
-class CodeVersion(NamedTuple):
-    """One state of the code. Its diff never goes into the page."""
-
-    trials: list[int]
-    facts: dict[str, str]
-    packages: dict[str, str]
+# A pattern that shows the term in a text, the term, and its meaning.
+_TERMS = [
+    (r"\bseeds?\b|\brepeats\b", "seed", "One run of a config, with its own random numbers. Seeds differ only by luck."),
+    (
+        r"clearly (ahead|behind|better|worse)",
+        "clearly",
+        "If the configs were equally good, so large a difference would come up in at most 5% of sweeps.",
+    ),
+    (
+        r"cannot be told|contender",
+        "cannot be told from",
+        "The difference is small enough to be luck. More seeds may decide it. Such configs are the contenders.",
+    ),
+    (r"\bp [=<]", "p", "How often equal configs would differ by this much. The smaller it is, the surer the lead."),
+    (
+        r"t-test",
+        "t-test",
+        "It weighs the difference of two means against how much the seeds vary. Paired: seed by seed.",
+    ),
+    (r"interval|95%", "95% interval", "A range around the seeds' mean that holds the true mean in 95% of sweeps."),
+    (r"±|deviation", "±, standard deviation", "How far a single seed typically is from the mean."),
+    (
+        r"\bpeak\b|best stretch",
+        "peak, best stretch",
+        "The mean of the best part of a curve. A noisier curve gets a longer part, so one lucky value cannot win.",
+    ),
+    (r"\bbest_step\b", "best, best_step, last", "A curve's best single value, the step of that, and its last value."),
+    (r"rank mean|ranked within", "rank", "A config's place within each task, from 0 (worst) to 1 (best), averaged."),
+    (r"untested|flatter", "untested", "It has too few seeds to tell skill from luck, so its value is likely too good."),
+    (r"diverged", "diverged", "The metric became NaN or infinite, or exploded."),
+    (r"stopped.early", "stopped early", "A scheduler or a stopper ended the trial before the others' length."),
+    (r"(?i)pareto", "Pareto front", "Those that no other matches in every metric and beats in one."),
+    (r"random forest", "random forest", "A model that learns to predict a trial's rank from its parameters."),
+    (
+        r"permutation test",
+        "permutation test, evident",
+        "The results are shuffled many times. An effect is evident if shuffled results rarely show one as large.",
+    ),
+    (
+        r"fresh seed",
+        "fresh seeds",
+        "Seeds that played no part in choosing the config, so luck has not raised its value.",
+    ),
+    (
+        r"Smoothing",
+        "smoothing",
+        "A moving average, as in TensorBoard. The higher its weight, the further it looks back.",
+    ),
+]
 
 
 def recorded_goals(ranking: Ranking) -> list[str]:
@@ -42,29 +86,19 @@ def search_space(ranking: Ranking) -> dict[str, str]:
     return {key: "; or ".join(own) for key, own in texts.items()}
 
 
-def origins(ranking: Ranking) -> list[CodeVersion]:
-    """The leader's first. A trial that was restored with other code has several."""
-    found: dict[tuple[Any, Any], CodeVersion] = {}
+def origins(ranking: Ranking) -> list[dict[str, Any]]:
+    """Each state of the code, the leader's first. A trial that was restored with other code has several."""
+    found: dict[tuple[Any, Any], dict[str, Any]] = {}
     indices = {score: index for index, score in enumerate(ranking.scores)}
     for score in (member for row in ranking.board.rows for member in row.members):
         by_code = {(one.get("commit"), one.get("diff_id")): one for one in score.trial.record.origins}
         for code, origin in by_code.items():
-            if code not in found:
-                found[code] = CodeVersion([], _origin_facts(origin), origin.get("packages") or {})
-            found[code].trials.append(indices[score])
+            if code not in found:  # The diff itself never goes into the page.
+                changes = "The code had uncommitted changes; 'tune-loggers show --diff' prints them."
+                facts = origin_facts(origin, changes if "diff_id" in origin else None)
+                found[code] = {"trials": [], "facts": facts, "packages": origin.get("packages")}
+            found[code]["trials"].append(indices[score])
     return list(found.values())
-
-
-def _origin_facts(origin: dict[str, Any]) -> dict[str, str]:
-    facts = {
-        "command": shlex.join(origin.get("command") or ()),
-        **{name: origin.get(name) for name in ("directory", "commit", "branch")},
-        "changes": "diff_id" in origin and "The code had uncommitted changes; 'tune-loggers show --diff' prints them.",
-        **{name.replace("_", " "): origin.get(name) for name in ("no_commit", "no_diff")},
-        "left out of the diff": ", ".join(origin.get("left_out") or ()),
-        **{name: origin.get(name) for name in ("python", "host")},
-    }
-    return {name: str(value) for name, value in facts.items() if value}
 
 
 def next_sweep(ranking: Ranking) -> Suggestion:
@@ -92,9 +126,8 @@ def finalists(ranking: Ranking) -> list[Finalist]:
         ends = [row.figures.get(f"{ranking.criterion.column}/{end}") for end in ("ci_low", "ci_high")]
         interval = " to ".join(map(figure, ends)) if all(map(is_finite, ends)) else None
         outcome = "cannot be told from the leader" if row in contenders else "behind"
-        outcome = (
-            "leads" if row is ranking.board.winner else outcome + ", and dropped" * (row.name in confirmation.dropped)
-        )
+        outcome += ", and dropped" if row.name in confirmation.dropped else ""
+        outcome = "leads" if row is ranking.board.winner else outcome
         searched = confirmation.finalists[row.name]
         found.append(Finalist(ranking.name_of(row), searched, row.value, interval, row.figures["count"], outcome))
     return found
@@ -105,9 +138,10 @@ def table_by_environment(ranking: Ranking) -> Table | None:
     if not (rows := ranking.grouping.task_keys):
         return None
     ranking = ranking.by_task() if ranking.grouping else ranking.regrouped(over=None).by_task()
-    columns = [key for key in ranking.board.keys.all if key not in rows and not _follows(ranking, key, rows)]
-    configs = {repr([row.config.get(key) for key in columns]) for row in ranking.board.rows}
-    if not 1 < len(configs) <= _MAX_TABLE_COLUMNS:
+    configs = [row.config for row in ranking.board.rows]
+    # An environment may settle some keys, such as its own horizon.
+    columns = [key for key in ranking.board.keys.all if key not in rows and not settles(configs, rows, key)]
+    if not 1 < len({identities(config, columns) for config in configs}) <= _MAX_TABLE_COLUMNS:
         return None
     try:
         return Table(ranking, rows, columns)
@@ -115,8 +149,10 @@ def table_by_environment(ranking: Ranking) -> Table | None:
         return None
 
 
-def _follows(ranking: Ranking, key: str, others: list[str]) -> bool:
-    """Whether the ``others`` settle this key's value, as an environment does its own settings."""
-    configs = [row.config for row in ranking.board.rows]
-    counts = [len({repr([config.get(one) for one in keys]) for config in configs}) for keys in (others, [*others, key])]
-    return counts[0] == counts[1]
+def terms_in(text: str) -> dict[str, str]:
+    """Each section explains those that it uses.
+
+    >>> list(terms_in("lr=1 is clearly ahead (p = 0.01)"))
+    ['clearly', 'p']
+    """
+    return {term: meaning for pattern, term, meaning in _TERMS if re.search(pattern, text)}
