@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tune_loggers.core.config import HParamColumns
@@ -70,14 +71,14 @@ def tf2_logger_creator_factory(
     local_dir = "~/ray_results" if local_dir is None else local_dir
     checked = Options(options)
     creator = LoggerCreator(
-        name=safe_name(identifier),
+        _name=safe_name(identifier),
         local_dir=os.fspath(local_dir) if filesystem or is_uri(local_dir) else local_path(local_dir),
-        filesystem=filesystem,
-        loggers=checked_loggers(loggers),
-        unique=unique,
-        tags=checked_tags(tags),
-        options=checked.keywords(),
-        description=checked_description(metric, mode, origin, checked.mask_secrets),
+        _filesystem=filesystem,
+        _loggers=checked_loggers(loggers),
+        _unique=unique,
+        _tags=checked_tags(tags),
+        _options=checked.keywords(),
+        _description=checked_description(metric, mode, origin, checked.mask_secrets),
     )
     creator._destination()
     if start_server:
@@ -87,35 +88,20 @@ def tf2_logger_creator_factory(
     return creator
 
 
+@dataclass(eq=False, repr=False)
 class LoggerCreator:
     """What `tf2_logger_creator_factory` returns. Users' pickles name this class and its attributes."""
 
-    # Earlier pickles have none of these.
+    local_dir: str
+    _name: str
+    _loggers: tuple[LoggerClass, ...]
+    _unique: bool
+    _tags: list[str]
+    _options: Any
+    _description: Description
     _filesystem: Any = None
-    _description = Description(launch=None)
-    _has_stored_leftovers = False
-
-    def __init__(
-        self,
-        *,
-        name: str,
-        local_dir: str,
-        filesystem: Any,
-        loggers: tuple[LoggerClass, ...],
-        unique: bool,
-        tags: list[str],
-        options: Any,
-        description: Description,
-    ) -> None:
-        self.local_dir = local_dir
-        self.server: TensorBoardServer | None = None
-        self._filesystem = filesystem
-        self._name = name
-        self._loggers = loggers
-        self._unique = unique
-        self._tags = tags
-        self._options = options
-        self._description = description
+    server: TensorBoardServer | None = None
+    _has_stored_leftovers: bool = False
 
     def __call__(self, config: Any = None) -> UnifiedLogger:
         options, columns = Options(self._options), HParamColumns()
@@ -155,6 +141,9 @@ class LoggerCreator:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "server": None, "_has_stored_leftovers": False}  # Both are this process's alone.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_description": Description(launch=None), **state})  # Earlier pickles have no description.
 
 
 def _latest_runs(local_dir: str) -> list[str]:

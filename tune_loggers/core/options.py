@@ -8,6 +8,7 @@ import math
 import numbers
 import re
 from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
 from typing import Any, Literal, TypedDict
 
 from tune_loggers.core.values import valid_text
@@ -33,57 +34,53 @@ class OptionKeywords(TypedDict, total=False):
     system_every: float | None
 
 
-_DEFAULTS: dict[str, Any] = {
-    "prefix": "",
-    "step_key": None,
-    "include": None,
-    "exclude": None,
-    "hparams": True,
-    "legacy_scalars": False,
-    "backend": "native",
-    "escape_formulas": True,
-    "strict": False,
-    "upload_every": 10,
-    "arrays": "auto",
-    "mask_secrets": True,
-    "system_every": 10,
-}
-
-
 class Options:
     """Checked options, each an attribute. A misspelt or invalid one raises here.
 
     ``wants(tag)`` tells whether a flat tag passes ``include`` and ``exclude``.
     """
 
+    prefix = ""
+    step_key: str | None = None
+    include: tuple[str, ...] | None = None
+    exclude: tuple[str, ...] | None = None
+    hparams = True
+    legacy_scalars = False
+    backend = "native"
+    escape_formulas = True
+    strict = False
+    upload_every: float = 10
+    arrays = "auto"
+    mask_secrets = True
+    system_every: float | None = 10
+
     def __init__(self, given: Mapping[str, Any]) -> None:
-        for name in given.keys() - _DEFAULTS.keys():
-            raise TypeError(f"Unknown option {name!r}.{suggestion(name, _DEFAULTS)}")
-        values = {**_DEFAULTS, **given}
-        self.prefix: str = _typed(values, "prefix", str).rstrip("/")
-        self.step_key: str | None = None if values["step_key"] is None else _typed(values, "step_key", str)
-        self.include = as_globs("include", values["include"])
-        self.exclude = as_globs("exclude", values["exclude"])
-        self.hparams: bool = _typed(values, "hparams", bool)
-        self.legacy_scalars: bool = _typed(values, "legacy_scalars", bool)
-        self.backend: str = _typed(values, "backend", str)
-        self.escape_formulas: bool = _typed(values, "escape_formulas", bool)
-        self.strict: bool = _typed(values, "strict", bool)
-        self.upload_every = checked_period(values["upload_every"])
-        every = values["system_every"]
-        self.system_every = None if every is None else checked_period(every, "system_every")
-        self.mask_secrets: bool = _typed(values, "mask_secrets", bool)
-        self.arrays: str = _typed(values, "arrays", str)
+        for name, value in given.items():
+            if name not in OptionKeywords.__annotations__:
+                raise TypeError(f"Unknown option {name!r}.{suggestion(name, OptionKeywords.__annotations__)}")
+            kind = str if name == "step_key" and value is not None else type(getattr(Options, name))
+            if kind in (str, bool) and not isinstance(value, kind):
+                raise TypeError(f"Option {name!r} must be a {kind.__name__}, not {value!r}.")
+            setattr(self, name, value)
+        self.prefix = self.prefix.rstrip("/")
+        self.include = as_globs("include", self.include)
+        self.exclude = as_globs("exclude", self.exclude)
+        self.upload_every = checked_period(self.upload_every)
+        if self.system_every is not None:
+            self.system_every = checked_period(self.system_every, "system_every")
         if self.arrays not in ("auto", "inline", "files"):
             raise ValueError(f"Option 'arrays' must be 'auto', 'inline' or 'files', not {self.arrays!r}.")
         if self.step_key == "":
             raise ValueError("Option 'step_key' is empty; give a flat key, or None for the automatic axis.")
-        _check_backend(self.backend)
+        if self.backend not in ("native", "tensorflow"):
+            raise ValueError(f"Option 'backend' must be 'native' or 'tensorflow', not {self.backend!r}.")
+        if self.backend == "tensorflow" and find_spec("tensorflow") is None:
+            raise ImportError("backend='tensorflow' needs TensorFlow: install the 'tensorflow' extra.")
         self.wants = TagFilter(self.include, self.exclude)
 
     def keywords(self) -> Any:
         """These options as keywords for another logger."""
-        return {name: getattr(self, name) for name in _DEFAULTS}
+        return {name: getattr(self, name) for name in OptionKeywords.__annotations__}
 
 
 class TagFilter:
@@ -134,22 +131,6 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     if not names:
         return ""
     return f" Choose from {', '.join(map(repr, names[:10]))}{', ...' if len(names) > 10 else '.'}"
-
-
-def _typed(values: Mapping[str, Any], name: str, kind: type) -> Any:
-    if not isinstance(values[name], kind):
-        raise TypeError(f"Option {name!r} must be a {kind.__name__}, not {values[name]!r}.")
-    return values[name]
-
-
-def _check_backend(backend: str) -> None:
-    if backend == "tensorflow":
-        from importlib.util import find_spec
-
-        if find_spec("tensorflow") is None:
-            raise ImportError("backend='tensorflow' needs TensorFlow: install the 'tensorflow' extra.")
-    elif backend != "native":
-        raise ValueError(f"Option 'backend' must be 'native' or 'tensorflow', not {backend!r}.")
 
 
 def _compile(patterns: tuple[str, ...] | None) -> re.Pattern[str] | None:
