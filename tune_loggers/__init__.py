@@ -91,7 +91,7 @@ _MODULES = {
 }
 
 if not TYPE_CHECKING:  # If a type checker saw this, it would accept any name at all.
-    __all__ = sorted(name for names in _MODULES.values() for name in names)
+    __all__ = [name for names in _MODULES.values() for name in names]
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

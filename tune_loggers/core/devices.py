@@ -9,6 +9,7 @@ import importlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from tune_loggers.core.problems import ignoring
@@ -49,7 +50,9 @@ def library_of(kind: type) -> Library | None:
             module,
         )
     if name == "tensorflow":
-        return Library(module, _same, module.identity, module.cast, _same, _TensorFlowMath(module))
+        math = SimpleNamespace(isfinite=module.math.is_finite, bincount=module.math.bincount)
+        math.min, math.max, math.sum = module.reduce_min, module.reduce_max, module.reduce_sum
+        return Library(module, _same, module.identity, module.cast, _same, math)
     return Library(
         module,
         _same,
@@ -62,12 +65,6 @@ def library_of(kind: type) -> Library | None:
 
 def _same(value: Any, *_: Any) -> Any:
     return value
-
-
-class _TensorFlowMath:
-    def __init__(self, tf: Any) -> None:
-        self.isfinite, self.bincount = tf.math.is_finite, tf.math.bincount
-        self.min, self.max, self.sum = tf.reduce_min, tf.reduce_max, tf.reduce_sum
 
 
 def is_on_device(value: Any) -> bool:

@@ -12,7 +12,7 @@ import threading
 import time
 import zlib
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from tune_loggers.core import DIRECTORY_AT_IMPORT, processes
@@ -33,6 +33,8 @@ _DIFF_OPTIONS = "--binary --no-color --no-ext-diff --no-textconv --submodule=sho
 _SUBMODULE_CHANGE = re.compile(rb"^[-+]Subproject commit [0-9a-f]+(-dirty)?$", re.MULTILINE)
 _TOO_LARGE = "the diff is limited to 1 MB"
 _NO_ANSWER = "git had not answered by the time this was recorded"
+
+_origins: dict[int, Origin] = {}  # by process id, so that a forked child gathers its own
 
 
 def this_launch(mask_secrets: bool = True) -> dict[str, Any]:
@@ -96,53 +98,40 @@ def _is_ray_worker() -> bool:
 
 def origin_of_this_process(drivers_launch: dict[str, Any] | None) -> Origin:
     """Gathered once. A Ray worker was not started by the user, so it goes by the launch of its driver."""
-    origin = _origin(processes.pid)
-    origin.begin(drivers_launch if drivers_launch and _is_ray_worker() else None)
-    return origin
-
-
-@cache
-def _origin(pid: int) -> Origin:
-    return Origin()
+    if processes.pid not in _origins:
+        _origins[processes.pid] = Origin(drivers_launch if drivers_launch and _is_ray_worker() else this_launch())
+    return _origins[processes.pid]
 
 
 class Origin:
     """git is asked in a thread, since it can take long in a large repository, or hang."""
 
-    def __init__(self) -> None:
+    def __init__(self, launch: dict[str, Any]) -> None:
         #: They are complete once `is_complete`.
-        self.fields: dict[str, Any] = {}
-        #: Of the tracked files and the main script, against the commit. None while it is not known.
-        self.diff: bytes | None = None
-        #: Why the diff lacks a changed file, by the file's name.
-        self.left_out: dict[str, str] = {}
-        self._done = threading.Event()
-        self._began_at: float | None = None
-        self._has_waited_to_close = False
-
-    def begin(self, launch: dict[str, Any] | None) -> None:
-        if self._began_at is not None:
-            return
-        self._began_at, launch = time.monotonic(), launch or this_launch()
-        self.fields = {
+        self.fields: dict[str, Any] = {
             "command": launch["command"],
             "directory": launch["directory"] and valid_text(launch["directory"]),
         }
         self.fields |= {"commit": None, "branch": None, "python": sys.version.split()[0], "host": HOST}
         self.fields |= {name: launch[name] for name in ("script", "torchrun") if name in launch}
         self.fields["no_commit"] = _NO_ANSWER
-        try:
-            threading.Thread(target=self._ask_git, args=[launch], name="tune_loggers git", daemon=True).start()
-        except RuntimeError:  # Python is exiting, or has no thread left.
+        self.fields["packages"] = _loaded_packages()  # before the thread starts, since that copies the fields
+        #: Of the tracked files and the main script, against the commit. None while it is not known.
+        self.diff: bytes | None = None
+        #: Why the diff lacks a changed file, by the file's name.
+        self.left_out: dict[str, str] = {}
+        self._done = threading.Event()
+        self._began_at = time.monotonic()
+        self._has_waited_to_close = False
+        if not processes.start_thread("tune_loggers git", self._ask_git, launch, daemon=True):
             self._done.set()
-        self.fields["packages"] = _loaded_packages()
 
     @property
     def is_complete(self) -> bool:
         return self._done.is_set()
 
     def wait_to_start(self) -> None:
-        self._done.wait(max((self._began_at or 0) + _START_SECONDS - time.monotonic(), 0))
+        self._done.wait(max(self._began_at + _START_SECONDS - time.monotonic(), 0))
 
     def wait_to_close(self) -> None:
         """Only the first run that closes waits."""

@@ -1,11 +1,13 @@
-"""Tell processes apart: notice a fork without a system call per write, and see whether another process still runs."""
+"""Notice a fork without a system call per write, start a thread, and see whether another process still runs."""
 
 from __future__ import annotations
 
 import os
 import sys
+import threading
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Protocol
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from tune_loggers.core.problems import ignoring
@@ -30,6 +32,18 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def start_thread(name: str, target: Callable[..., None], *arguments: Any, daemon: bool) -> threading.Thread | None:
+    """None if Python is exiting, or has no thread left."""
+    if not (daemon or threading.main_thread().is_alive()):  # Python would no longer wait for it.
+        return None
+    thread = threading.Thread(target=target, args=arguments, name=name, daemon=daemon)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
 
 
 def process_mark(process_id: int) -> str | None:

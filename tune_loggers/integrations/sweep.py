@@ -85,12 +85,7 @@ class PendingTrials:
 
     def _settle(self, location: Location, status: str, options: Options) -> None:
         uploaded = self._directories[location.name] = open_trial_directory(location, None, self._problems, options)
-        try:
-            uploaded.resume()
-        except OSError:
-            uploaded.abandon()
-            raise
-        existing = ExistingLogs(uploaded)
+        existing = ExistingLogs(uploaded.open())
         if existing.record and existing.record.status != status:
             error = existing.record.last(ENDED).get("error")
             RecordFile(uploaded).add(ENDED, existing.rows, status=status, **({"error": error} if error else {}))

@@ -76,12 +76,8 @@ class Directory:
         return self.file(f".{name}.tmp")
 
     def replace(self, name: str, chunks: Iterable[bytes], *, durable: bool = False) -> None:
-        """Give a file new contents, atomically. The caller holds the lock."""
-        with (
-            replacing(self.file(name), self.temporary(name), durable=durable) as temporary,
-            open(temporary, "wb") as stream,
-        ):
-            stream.writelines(chunks)
+        """`replace_file`, for a file in this directory. The caller holds the lock."""
+        replace_file(self.file(name), self.temporary(name), chunks, durable=durable)
 
 
 class Lock:
@@ -158,6 +154,12 @@ def replacing(path: str, temporary: str, *, durable: bool = False) -> Iterator[s
         with ignoring(OSError):
             os.remove(temporary)
         raise
+
+
+def replace_file(path: str, temporary: str, chunks: Iterable[bytes], *, durable: bool = False) -> None:
+    """Give a file new contents, atomically."""
+    with replacing(path, temporary, durable=durable), open(temporary, "wb") as stream:
+        stream.writelines(chunks)
 
 
 def sync_file(path: str) -> None:

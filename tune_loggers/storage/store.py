@@ -15,8 +15,12 @@ from typing import IO, TYPE_CHECKING, Any
 from tune_loggers.core.names import is_of_this_run
 from tune_loggers.core.problems import Problems
 from tune_loggers.storage.append import AppendFile
-from tune_loggers.storage.directory import make_writable, replacing, sync_file
+from tune_loggers.storage.directory import make_writable, replace_file, sync_file
 from tune_loggers.storage.location import Location, is_uri, locate
+
+if TYPE_CHECKING:
+    from tune_loggers.storage.resume import NameFilter
+    from tune_loggers.storage.uploaded import UploadedDirectory
 
 #: Gives a file's bytes in chunks, anew on each call.
 Content = Callable[[], Iterable[bytes]]
@@ -98,8 +102,7 @@ class Store:
     def _put_local(self, path: str, content: Content) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         try:
-            with replacing(path, os.path.join(os.path.dirname(path), TEMPORARY)) as temporary:
-                _write(temporary, content)
+            replace_file(path, os.path.join(os.path.dirname(path), TEMPORARY), content())
         except OSError as error:
             # On a disk, EACCES is temporary: Windows gives it while another program has the file open.
             if error.errno not in _REFUSALS or (self.is_disk and error.errno == errno.EACCES):
@@ -221,11 +224,6 @@ def check_writable(location: Location) -> None:
         _checked.add(key)
 
 
-if TYPE_CHECKING:
-    from tune_loggers.storage.resume import NameFilter
-    from tune_loggers.storage.uploaded import UploadedDirectory
-
-
 def checked_destination(path: str, filesystem: Any) -> Location | None:
     """Where to upload to, or None for a local directory that can be written in place. Raises if neither works."""
     if filesystem is None and not is_uri(path):
@@ -249,11 +247,6 @@ def open_uploaded(
 
     directory = UploadedDirectory(location, problems, upload_every, wanted or is_of_this_run)
     try:
-        if wanted:
-            directory.resume()
-        else:
-            directory.start_empty()
+        return directory.open(is_new=wanted is None)
     except OSError as error:
-        directory.abandon()
         raise OSError(f"Cannot fetch the run in {location} to continue it: {error}") from None
-    return directory

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import math
+import os
+import shutil
+import tempfile
 from collections.abc import Container
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from time import monotonic, sleep
-from typing import Any
+from typing import IO, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from tune_loggers.core import processes
-from tune_loggers.core.names import RECORD_FILE, SYSTEM_FILE, is_log
+from tune_loggers.core.names import PROGRESS_FILE, RECORD_FILE, SYSTEM_FILE, is_log, is_ours
 from tune_loggers.core.problems import Problems, ignoring
 from tune_loggers.storage import resume
 from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.local_copy import LocalCopy, leftovers
 from tune_loggers.storage.location import Location, unique_stamp
 from tune_loggers.storage.resume import ForeignTest, NameFilter
-from tune_loggers.storage.sender import RoundSender, Snapshot
 from tune_loggers.storage.store import Store
-from tune_loggers.storage.upload_state import UploadState
+from tune_loggers.storage.upload_state import UploadState, grows, signature_of
 from tune_loggers.storage.uploader import uploader
 
 #: A result that is still not stored this long after its upload was due gets a warning.
@@ -31,9 +33,17 @@ _LEASE_SECONDS = 1.0
 _DISK_SECONDS = 1.0
 _RETRY_SECONDS = 0.5  # the least, while somebody waits
 _MAX_RETRY_SECONDS = 120.0
-
-
 _ROUNDS_PER_SYSTEM_UPLOAD = 12
+_DELETE_AGAIN_SECONDS = 120.0
+_LOCK_SECONDS = 1.0  # A signal handler that closes the logger holds the lock while it waits for us.
+_MAX_LOCKED_BYTES = 2**24  # Copying a user's larger file would hold up logging.
+
+
+class Snapshot(NamedTuple):
+    """An open file to upload, with its size and time of change when it was opened."""
+
+    stream: IO[bytes]
+    signature: list[int]
 
 
 class _Warnings(Problems):
@@ -80,7 +90,8 @@ class UploadedDirectory(Directory):
         self.unsynced: Path | None = None
         #: Whether to upload beside such a history, as opposed to waiting for `start_over`.
         self.may_divert = False
-        self._sender = RoundSender(self._store, self.local, self.lock, self._warnings)
+        #: When to try again, while deleting pieces fails. Otherwise 0.
+        self._delete_again_at = 0.0
         self._must_sync = False
         self._system_due = monotonic() + _ROUNDS_PER_SYSTEM_UPLOAD * upload_every
         self._checked_at = self._rivals_lease_ends = 0.0
@@ -104,10 +115,19 @@ class UploadedDirectory(Directory):
 
     # Opening
 
-    def start_empty(self) -> None:
-        """In place of `resume`, for a directory with a new name, of which storage can have nothing."""
-        self.local.own(UploadState(has_claimed=True))
-        self._note_resumed()
+    def open(self, is_new: bool = False) -> UploadedDirectory:
+        """`resume`, unless the name ``is_new`` and so storage has nothing. After an error, nothing is uploaded."""
+        try:
+            if is_new:
+                self.local.own(UploadState(has_claimed=True))
+                self._note_resumed()
+            else:
+                self.resume()
+        except OSError:
+            self.is_open = False
+            self.local.leave()
+            raise
+        return self
 
     def resume(self, is_in_use: bool = False) -> None:
         """Make the local files continue the stored run, or set `unmerged`. May raise ``OSError``."""
@@ -135,7 +155,7 @@ class UploadedDirectory(Directory):
         self._divert()
         with ExitStack() as stack:
             names = list(self.local.signatures())
-            self._sender.send(self, names, self._sender.copies(names, stack), is_last=True)
+            self._send(names, self._copies(names, stack), is_last=True)
 
     def _divert(self, reason: str = "could not be continued") -> None:
         """Upload to a folder beside the stored history from now on, unless an earlier owner has begun one."""
@@ -220,11 +240,6 @@ class UploadedDirectory(Directory):
         if wait:
             uploader.wait([self])
 
-    def abandon(self) -> None:
-        """Leave without uploading anything."""
-        self.is_open = False
-        self.local.leave()
-
     def _request_flush(self) -> None:
         self._flushes_requested += 1
         uploader.schedule_first(self)
@@ -290,9 +305,9 @@ class UploadedDirectory(Directory):
                 changed.remove(SYSTEM_FILE)
             else:
                 self._system_due = monotonic() + _ROUNDS_PER_SYSTEM_UPLOAD * self._upload_every
-        if changed or is_closing or self._sender.has_garbage:
+        if changed or is_closing or self._has_garbage:
             with ExitStack() as stack:
-                is_done = self.local.lock.holding(self._upload, self._sender.copies(changed, stack), is_closing)
+                is_done = self.local.lock.holding(self._upload, self._copies(changed, stack), is_closing)
             if not is_done:
                 self._upload_changes(is_closing)
 
@@ -308,7 +323,7 @@ class UploadedDirectory(Directory):
         """Claim the run, by storing the record and nothing else. False if another machine has it."""
         self.local.take_over(self._store)
         if is_kept := self._keeps_run():
-            self._sender.send(self, [RECORD_FILE], {}, is_last=False)
+            self._send([RECORD_FILE], {}, is_last=False)
         return is_kept
 
     def _may_write(self) -> bool:
@@ -336,12 +351,12 @@ class UploadedDirectory(Directory):
         if not self._may_write():
             return False
         is_last = is_closing and self._is_closing and not local.has_other_users()
-        self._sender.send(self, local.changed(), copies, is_last)
+        self._send(local.changed(), copies, is_last)
         # After a slow round, another machine may have taken the run over without seeing these rows.
         if self.is_waited_for and monotonic() - self._checked_at > _LEASE_SECONDS:
             if not self._keeps_run():
                 return False
-            self._sender.send(self, local.changed(), {}, is_last)  # Any repair; otherwise there is nothing to send.
+            self._send(local.changed(), {}, is_last)  # Any repair; otherwise there is nothing to send.
         if is_closing and self._is_closing:
             is_last = is_last and not local.has_other_users()  # One may have come during the upload.
             if is_last and (changed := local.changed()):
@@ -369,18 +384,97 @@ class UploadedDirectory(Directory):
             f"{self.location} still lacks the latest of {missing} ({reason}). The local copy is in {self.path}."
         )
 
+    # The requests of a round, in an order that leaves a readable run after each
+
+    def _copies(self, changed: list[str], stack: ExitStack) -> dict[str, Snapshot]:
+        """The files that do not merely grow, as they are between two results, so that a database is consistent.
+
+        Call this before taking the local copy's lock: a logger may hold its own while it waits for that one.
+        """
+        return {name: copy for name in changed if not grows(name) and (copy := self._copy(name, stack))}
+
+    def _copy(self, name: str, stack: ExitStack) -> Snapshot | None:
+        path = self.local.files / name
+
+        def copy() -> Snapshot | None:
+            with open(path, "rb") as stream:
+                signature = signature_of(os.fstat(stream.fileno()))
+                kept = stack.enter_context(tempfile.SpooledTemporaryFile(2**16, dir=str(self.local.home)))  # noqa: SIM115
+                shutil.copyfileobj(stream, kept)
+                is_unchanged = signature == signature_of(os.fstat(stream.fileno()))
+            return Snapshot(kept, signature) if is_unchanged else None  # Otherwise it is left to the next round.
+
+        with suppress(FileNotFoundError):
+            if os.path.getsize(path) > _MAX_LOCKED_BYTES:
+                return copy()
+            return self.lock.holding_if_free(copy, _LOCK_SECONDS)
+        return None
+
+    def _send(self, changed: list[str], copies: dict[str, Snapshot], is_last: bool) -> None:
+        """Upload the copies, and the growing files in place. The caller holds the local copy's lock."""
+        local, state = self.local, self.local.state
+        local.take_over(self._store)
+        store = self._store.below(state.folder)
+        names = set(filter(grows, local.changed() if is_last else changed))
+        if is_last:
+            names.update(name for name, stored in state.files.items() if not stored.is_final)
+        snapshots, failure = dict(copies), None
+        with ExitStack() as stack:
+            # Sizes are taken in reverse order, so that a file is at least as new as those that rely on it.
+            for name in sorted(names, key=_upload_order, reverse=True):
+                with suppress(FileNotFoundError):
+                    stream = stack.enter_context(open(f"{local.files}/{name}", "rb"))
+                    snapshots[name] = Snapshot(stream, signature_of(os.fstat(stream.fileno())))
+            for name in sorted(snapshots, key=_upload_order):
+                try:
+                    with uploader.request(self, snapshots[name].signature[0]):
+                        state.upload(store, name, *snapshots[name], is_last, may_merge=not self._delete_again_at)
+                except OSError as error:
+                    if is_ours(name):
+                        raise
+                    failure = failure or error  # One file of the user's that cannot be stored costs only itself.
+                if name == RECORD_FILE and state.files[name].pieces:
+                    local.mark_as_stored()
+        if failure:
+            raise failure
+        if self._has_garbage or is_last:
+            self._delete_garbage(store, is_last)
+
+    @property
+    def _has_garbage(self) -> bool:
+        """Whether there are pieces to delete, and it is time to try."""
+        return bool(self.local.state.garbage or self._delete_again_at) and monotonic() >= self._delete_again_at
+
+    def _delete_garbage(self, store: Store, is_last: bool) -> None:
+        """Pieces that stay do readers no harm, so a failure here does not fail the round."""
+        garbage = self.local.state.garbage
+
+        def delete(piece: str) -> None:
+            with uploader.request(self):
+                store.delete(piece)
+            garbage.remove(piece)
+
+        try:
+            uploader.for_each(delete, list(garbage))
+            self._delete_again_at = 0.0
+        except OSError as error:
+            if self._delete_again_at or is_last:  # A single failure may be the start of an outage.
+                message = f"Cannot delete in {self.location.parent}; the logs are whole, and their pieces stay"
+                self._warnings.report(message, error)
+            self._delete_again_at = monotonic() + _DELETE_AGAIN_SECONDS
+
+
+def _upload_order(name: str) -> tuple[bool, bool, bool, bool, str]:
+    """Users' files go last. What rows rely on goes before them: the record, arrays, and set-aside parts of the CSV."""
+    return not is_ours(name), name != RECORD_FILE, not name.startswith("tensors/"), name == PROGRESS_FILE, name
+
 
 def store_leftovers(place: Location, but_for: Container[str] = ()) -> None:
     """Upload and remove the local copies that killed processes left of the directories in ``place``."""
     problems, closing = Problems(), []
 
     def store(location: Location) -> None:
-        directory = UploadedDirectory(location, problems, _DISK_SECONDS, wanted=lambda name: False)
-        try:
-            directory.resume()
-        except OSError:
-            directory.abandon()
-            raise
+        directory = UploadedDirectory(location, problems, _DISK_SECONDS, wanted=lambda name: False).open()
         directory.close(wait=False)
         closing.append(directory)
 
@@ -393,6 +487,4 @@ def store_leftovers(place: Location, but_for: Container[str] = ()) -> None:
 
 def _connected(*arguments: Any) -> UploadedDirectory:
     """Pickled loggers name this function and its arguments."""
-    directory = UploadedDirectory(*arguments)
-    directory.resume()
-    return directory
+    return UploadedDirectory(*arguments).open()

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tune_loggers.core import processes
 from tune_loggers.core.problems import Problems
+from tune_loggers.core.processes import start_thread
 
 if TYPE_CHECKING:
     from tune_loggers.storage.uploaded import UploadedDirectory as Job
@@ -30,6 +31,7 @@ MAX_WAIT_SECONDS = 600.0
 #: How many directories are uploaded at a time.
 MAX_THREADS = 32
 
+_THREAD_NAME = "tune_loggers uploader"
 _MAX_HELPERS = 16
 _SLOWEST_BYTES_A_SECOND = 2**20
 _IDLE_SECONDS = 0.1  # A thread that has had no work for this long ends, unless it is the last.
@@ -86,8 +88,8 @@ class Uploader:
         with suppress(IndexError):  # All are busy, and the first to finish looks for more.
             if not self._idle:
                 self._idle.add(number := self._unstarted.pop())
-                if not _start_thread(self._work, number):  # `wait` then does the work itself.
-                    self._retire(number)
+                if not start_thread(_THREAD_NAME, self._work, number, daemon=True):
+                    self._retire(number)  # `wait` then does the work itself.
 
     def _retire(self, number: int) -> None:
         self._idle.discard(number)
@@ -161,7 +163,7 @@ class Uploader:
         helpers = []
         with suppress(IndexError):  # The other helpers are busy.
             for _ in range(len(left) - 1):
-                helpers.append(_start_thread(help_out, self._unstarted_helpers.pop()))
+                helpers.append(start_thread(_THREAD_NAME, help_out, self._unstarted_helpers.pop(), daemon=True))
         work()
         for helper in filter(None, helpers):
             helper.join()
@@ -206,16 +208,6 @@ class Uploader:
         for job in jobs:
             Problems().attempt(job.finish_at_exit)
         self.wait(jobs)
-
-
-def _start_thread(target: Callable[[int], None], number: int) -> threading.Thread | None:
-    """None if the interpreter is exiting."""
-    thread = threading.Thread(target=target, args=[number], name="tune_loggers uploader", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:
-        return None
-    return thread
 
 
 uploader = Uploader()

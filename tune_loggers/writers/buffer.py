@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import groupby, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +17,7 @@ from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.event_file import EventFile, newest_by_directory
 from tune_loggers.formats.events.forms import scalar_records
 from tune_loggers.storage.append import AppendFile, RetryBuffer
-from tune_loggers.storage.directory import replacing
+from tune_loggers.storage.directory import replace_file
 from tune_loggers.storage.location import distinct_name, is_uri, printable
 from tune_loggers.storage.store import checked_destination, open_uploaded
 
@@ -107,12 +107,8 @@ class SummaryFiles:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         if write.action == APPEND and os.path.exists(path):
             AppendFile(path, os.path.getsize(path)).append(write.data)
-            return
-        with (
-            replacing(path, os.path.join(os.path.dirname(path), ".replacing.tmp")) as temporary,
-            open(temporary, "wb") as stream,
-        ):
-            stream.write(write.data)
+        else:
+            replace_file(path, os.path.join(os.path.dirname(path), ".replacing.tmp"), [write.data])
 
     def _new_run(self, path: str) -> EventFile:
         after = self._newest.get(path, "")
@@ -297,6 +293,7 @@ class _Timer:
 
     def __init__(self) -> None:
         self.after_fork()
+        processes.watchers.add(self)
 
     def after_fork(self) -> None:
         self._deadlines: dict[Buffer, float] = {}
@@ -309,7 +306,7 @@ class _Timer:
             self._deadlines[buffer] = min(deadline, self._deadlines.get(buffer, deadline))
             if self._running:
                 return
-            self._running = seconds > 0 and start_thread(self._run)
+            self._running = seconds > 0 and bool(processes.start_thread("tune_loggers", self._run, daemon=False))
             if self._running:
                 return
         self.cancel(buffer)
@@ -334,16 +331,4 @@ class _Timer:
                 Problems().attempt(buffer.drain)
 
 
-def start_thread(target: Callable[[], None]) -> bool:
-    """Start a thread that the interpreter waits for, unless it is already exiting."""
-    if not threading.main_thread().is_alive():
-        return False
-    try:
-        threading.Thread(target=target, name="tune_loggers", daemon=False).start()
-    except RuntimeError:
-        return False
-    return True
-
-
 _timer = _Timer()
-processes.watchers.add(_timer)

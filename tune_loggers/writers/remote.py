@@ -13,7 +13,8 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from tune_loggers.core.problems import log
-from tune_loggers.writers.buffer import Buffer, PendingWrite, SummaryFiles, start_thread
+from tune_loggers.core.processes import start_thread
+from tune_loggers.writers.buffer import Buffer, PendingWrite, SummaryFiles
 
 #: Calls a method of the `Receiver`, and returns when it has run. Raises ``RuntimeError`` if it is gone.
 Transport = Callable[..., Any]
@@ -109,7 +110,9 @@ class Sender(Buffer):
             return
         if self._on_burst:
             self._on_burst(self)
-        if self._thread_lock.acquire(blocking=False) and not start_thread(self._drain_burst):
+        if self._thread_lock.acquire(blocking=False) and not start_thread(
+            "tune_loggers", self._drain_burst, daemon=False
+        ):
             self._thread_lock.release()
             self.drain()
 

@@ -45,11 +45,11 @@ class TensorWriter:
         make_writable(os.path.join(self.logdir, FOLDER))
         self._histograms = histograms
         self._events = SummaryFiles(self.logdir, "")
-        self._start_afresh()
+        self.after_fork()
+        processes.watchers.add(self)
 
-    def _start_afresh(self) -> None:
-        """A forked child does this too, since another thread may have been writing."""
-        self._pid = processes.pid
+    def after_fork(self) -> None:
+        # A forked child needs a lock and files of its own, since another thread may have been writing.
         self._lock = threading.Lock()
         self._files = TensorFiles(self.logdir, self.worker, Problems(), version=1)
 
@@ -92,22 +92,17 @@ class TensorWriter:
         self._write(_entry(name, step, mode, mode_step, shape, None), b"")
 
     def _write(self, entry: Entry, values: bytes) -> None:
-        with self._own_lock():
+        with self._lock:
             self._files.write(entry, values)
-
-    def _own_lock(self) -> threading.Lock:
-        if self._pid != processes.pid:
-            self._start_afresh()
-        return self._lock
 
     def flush(self) -> None:
         """Bring everything to the disk, so that it survives a power loss."""
-        with self._own_lock():
+        with self._lock:
             Problems().attempt(self._files.sync, self._events.sync)
 
     def close(self) -> None:
         """Try once more to write what has failed. A later call begins new files."""
-        with self._own_lock():
+        with self._lock:
             self._files.close()
             self._events.close()
 
