@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import atexit
 import os
-import threading
-from functools import partial
+from operator import itemgetter
 from typing import Any, ClassVar
 from weakref import WeakSet, WeakValueDictionary
 
-from tune_loggers.core.problems import Problems, log
-from tune_loggers.integrations.owner import Address, OwnerTransport, ray_is_usable, send_before_exit
+from tune_loggers.core.problems import log
+from tune_loggers.integrations.owner import Address, OwnerSender, RootSender, ray_is_usable
 from tune_loggers.storage.location import StrPath, printable
 from tune_loggers.storage.store import checked_destination
 from tune_loggers.writers.buffer import Buffer, SummaryFiles
-from tune_loggers.writers.remote import Receiver, Router, RouterTransport, Sender, serve
+from tune_loggers.writers.remote import BusSender, Receiver, Router, serve
 from tune_loggers.writers.summary_writer import SummaryWriter
-
-_LINGER_SECONDS = 30  # how long an owner outlives its closed root, for workers that are late
 
 # So that a copy made in the root's own process, as Tune makes of a config, stays tied to it.
 _roots: WeakValueDictionary[str, DistributedWriter] = WeakValueDictionary()
@@ -40,6 +36,10 @@ class DistributedWriter(SummaryWriter):
     """
 
     _instance: ClassVar[DistributedWriter | None] = None
+    #: True for the root while it has files of its own, because Ray does not run yet.
+    _waits_for_ray = False
+    #: For a view, the writer that it was made from. They share a buffer, which keeps their calls in order.
+    _viewed: DistributedWriter | None = None
 
     def __init__(self, logdir: StrPath | None = None, *args: Any, timeout: float = 120.0, **kwargs: Any) -> None:
         self._init_unconnected(os.urandom(16).hex(), timeout, "", logdir, *args, **kwargs)
@@ -50,28 +50,29 @@ class DistributedWriter(SummaryWriter):
                 checked_destination(self._path, self._address.filesystem)
             else:
                 self._make_directory(files)
-            self._become(RootWithoutRay(self._buffer, self._address).when_shared())
+            self._waits_for_ray = True
+            self._start_owner_if_ray_runs()
 
     def _begin(self, files: SummaryFiles) -> None:
         """Nothing is created yet, since usually another process writes the files."""
 
     def _init_unconnected(self, name: str, timeout: float, prefix: str, *args: Any, **kwargs: Any) -> None:
         self._views: WeakSet[DistributedWriter] = WeakSet()
-        #: For a view, the writer that it was made from.
-        self._viewed: DistributedWriter | None = None
         SummaryWriter.__init__(self, *args, **kwargs)
-        suffix, filesystem, upload_every = (
-            self._settings[key] for key in ("filename_suffix", "filesystem", "upload_every")
-        )
+        suffix, filesystem, upload_every = itemgetter("filename_suffix", "filesystem", "upload_every")(self._settings)
         self._address: Address = Address(name, self._path, suffix, timeout, filesystem, upload_every)
         self._prefix = prefix
-        self._role = Role(self._buffer)
 
-    def _become(self, role: Role) -> None:
-        self._role = role
-        self._use(role.buffer)
+    def _start_owner_if_ray_runs(self) -> None:
+        if self._waits_for_ray and ray_is_usable():
+            self._buffer.close()
+            self._use(RootSender(self._address))
+
+    def _use(self, buffer: Buffer) -> None:
+        self._waits_for_ray = False
+        super()._use(buffer)
         for view in self._views:
-            view._become(View(role.buffer))
+            view._use(buffer)
 
     @classmethod
     def get_instance(cls, *args: Any, **kwargs: Any) -> DistributedWriter:
@@ -98,10 +99,10 @@ class DistributedWriter(SummaryWriter):
     def _view(self, prefix: str) -> DistributedWriter:
         viewed = self._viewed or self
         view = _unconnected(type(self), self._address, self._settings, prefix)
-        view._viewed, view._kinds = viewed, viewed._kinds
+        view._viewed, view._own_tags = viewed, viewed._own_tags
         viewed._views.add(view)
         viewed._main.open()
-        view._become(View(viewed._buffer))
+        view._use(viewed._buffer)
         return view
 
     def _release_when_dropped(self, buffer: Buffer) -> None:
@@ -118,28 +119,32 @@ class DistributedWriter(SummaryWriter):
         if self._viewed is not None:
             self._viewed.plugin(router, is_writer)
         elif router.is_active() if callable(router.is_active) else router.is_active:
-            self._role.close()
+            self._buffer.close()
             if is_writer:
                 receiver = Receiver(*self._address.folder)
-                self._become(Role(self._local_buffer(receiver)))
+                self._use(self._local_buffer(receiver))
                 self._main.open()
                 self._buffer.drain()  # A purge must come before any sender's points.
                 serve(router, receiver)
             else:
-                self._become(BusSender(router, self._address.timeout))
+                self._use(BusSender(router, self._address.timeout))
         return self
 
     def _close_buffer(self) -> None:
-        self._role.close()
+        if self._viewed is None:
+            self._buffer.close()
+        else:  # The writer that it was made from stays open.
+            self._buffer.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
         source = self._viewed or self
-        if (role := source._role.when_shared()) is not source._role:
-            source._become(role)
+        if isinstance(source._buffer, BusSender):
+            raise TypeError("A writer on a router cannot be pickled; create one in each process, and call plugin().")
+        source._start_owner_if_ray_runs()
         if source._purge:  # It must come before any worker's points.
             source._main.open()
             source._buffer.drain()
-        return _copy, (type(self), self._address, self._settings, self._prefix, role.has_owner)
+        return _copy, (type(self), self._address, self._settings, self._prefix, isinstance(source._buffer, OwnerSender))
 
 
 def _unconnected(
@@ -157,94 +162,10 @@ def _copy(
     if root := _roots.get(address.name):
         return root._view(prefix)
     writer = _unconnected(cls, address, settings, prefix)
-    writer._become(Worker(address) if has_owner else writer._role)
+    writer._use(OwnerSender(address) if has_owner else writer._buffer)
     if not has_owner and settings["write_to_disk"] and ray_is_usable():
         log.warning(
             "A DistributedWriter was pickled before Ray started; it writes to this node's %s.",
             printable(address.logdir),
         )
     return writer
-
-
-class Role:
-    """What a writer is to the others that share its file: where its calls go, and what closing and pickling mean.
-
-    This base class is the role of a writer that has files of its own, and whose copies will too.
-    """
-
-    #: Whether copies send their calls to a Ray actor.
-    has_owner = False
-
-    def __init__(self, buffer: Buffer) -> None:
-        self.buffer = buffer
-
-    def when_shared(self) -> Role:
-        """The role to go on in, now that others may come to share the file."""
-        return self
-
-    def close(self) -> None:
-        self.buffer.close()
-
-
-class RootWithoutRay(Role):
-    """The writer that was constructed. It has files of its own until Ray runs."""
-
-    def __init__(self, buffer: Buffer, address: Address) -> None:
-        super().__init__(buffer)
-        self._address = address
-
-    def when_shared(self) -> Role:
-        if not ray_is_usable():
-            return self
-        self.close()
-        return Root(self._address)
-
-
-class Root(Role):
-    """The writer that was constructed, once it has started the actor that owns the files."""
-
-    has_owner = True
-
-    def __init__(self, address: Address) -> None:
-        self.transport = OwnerTransport(address)
-        self.transport.start_owner()
-        super().__init__(Sender(self.transport, is_root=True, on_burst=send_before_exit))
-        # This also keeps the owner alive for the workers if the root is dropped without being closed.
-        self._at_exit = partial(Problems().attempt, self.buffer.close)
-        atexit.register(self._at_exit)
-        self._lingering: threading.Timer | None = None
-
-    def close(self) -> None:
-        if self._lingering is None:
-            atexit.unregister(self._at_exit)
-            self._lingering = threading.Timer(_LINGER_SECONDS, id, [self.transport])  # It holds the owner's handle.
-            self._lingering.daemon = True
-            self._lingering.start()
-        super().close()
-
-
-class Worker(Role):
-    """A copy in another process, which sends its calls to the root's actor."""
-
-    has_owner = True
-
-    def __init__(self, address: Address) -> None:
-        super().__init__(Sender(OwnerTransport(address), is_root=False, on_burst=send_before_exit))
-
-
-class BusSender(Role):
-    """Sends its calls over the user's message bus."""
-
-    def __init__(self, router: Router, timeout: float) -> None:
-        # A bus's own handler may log, and could never receive the answer that it waited for.
-        super().__init__(Sender(RouterTransport(router, timeout), is_root=False, may_block=False))
-
-    def when_shared(self) -> Role:
-        raise TypeError("A writer on a router cannot be pickled; create one in each process, and call plugin().")
-
-
-class View(Role):
-    """Shares another writer's buffer, which keeps their calls in order. Closing it leaves that writer open."""
-
-    def close(self) -> None:
-        self.buffer.release()

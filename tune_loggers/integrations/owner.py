@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import threading
@@ -16,6 +17,9 @@ from tune_loggers.core import processes
 from tune_loggers.core.problems import Problems
 from tune_loggers.storage.location import printable
 from tune_loggers.writers.remote import Receiver, Sender
+
+_NAMESPACE = "tune_loggers"
+_LINGER_SECONDS = 30  # how long an owner outlives its closed root, for workers that are late
 
 
 class _Connection:
@@ -51,52 +55,70 @@ class Address(NamedTuple):
         return self.logdir, self.suffix, self.filesystem, self.upload_every
 
 
-class OwnerTransport:
-    """Calls the owner; in a process that cannot reach Ray, it writes a file of its own instead."""
-
-    _NAMESPACE = "tune_loggers"
+class OwnerSender(Sender):
+    """Sends its calls to the owner; in a process that cannot reach Ray, it writes a file of its own instead."""
 
     def __init__(self, address: Address) -> None:
-        self.address = address
+        super().__init__()
+        self._address = address
         self._actor: Any = None
         self._local: Receiver | None = None
 
-    def start_owner(self) -> None:
-        """Start the actor on this node. It lives as long as this object does."""
+    def _drain_in_thread(self) -> None:
+        _send_before_exit(self)
+        super()._drain_in_thread()
+
+    def _call_receiver(self, method: str, *arguments: Any) -> Any:
+        if not ray_is_usable():
+            self._local = self._local or Receiver(*self._address.folder)
+            return getattr(self._local, method)(*arguments)
+        import ray
+
+        name, timeout = self._address.name, self._address.timeout
+        owner = f"The Ray actor that owns the event file in {printable(self._address.logdir)}"
+        try:
+            self._actor = self._actor or ray.get_actor(name, _NAMESPACE)
+            return ray.get(getattr(self._actor, method).remote(*arguments), timeout=timeout)
+        except ray.exceptions.GetTimeoutError as error:
+            raise RuntimeError(f"{owner} did not answer in {timeout:g} s.") from error
+        except (ray.exceptions.RayError, ValueError) as error:
+            raise RuntimeError(f"{owner} is dead: it lives only as long as the writer that created it.") from error
+
+
+class RootSender(OwnerSender):
+    """That of the writer that was constructed. It starts the owner on this node, which lives while it has a handle."""
+
+    def __init__(self, address: Address) -> None:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+        super().__init__(address)
+        self._is_root, self._was_closed = True, False
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         owner: Any = ray.remote(Receiver)
         # Several threads, so that batches keep arriving while the root waits for them.
         options = {"num_cpus": 0, "max_concurrency": 4, "scheduling_strategy": here}
-        self._actor = owner.options(name=self.address.name, namespace=self._NAMESPACE, **options).remote(
-            *self.address.folder
-        )
+        self._actor = owner.options(name=address.name, namespace=_NAMESPACE, **options).remote(*address.folder)
+        # This also keeps the owner alive for the workers if the root is dropped without being closed.
+        atexit.register(self._close_at_exit)
 
-    def __call__(self, method: str, *arguments: Any) -> Any:
-        if not ray_is_usable():
-            self._local = self._local or Receiver(*self.address.folder)
-            return getattr(self._local, method)(*arguments)
-        import ray
+    def _close_at_exit(self) -> None:
+        Problems().attempt(super().close)
 
-        try:
-            self._actor = self._actor or ray.get_actor(self.address.name, self._NAMESPACE)
-            return ray.get(getattr(self._actor, method).remote(*arguments), timeout=self.address.timeout)
-        except ray.exceptions.GetTimeoutError as error:
-            raise RuntimeError(f"{self._who} did not answer in {self.address.timeout:g} s.") from error
-        except (ray.exceptions.RayError, ValueError) as error:
-            raise RuntimeError(f"{self._who} is dead: it lives only as long as the writer that created it.") from error
-
-    @property
-    def _who(self) -> str:
-        return f"The Ray actor that owns the event file in {printable(self.address.logdir)}"
+    def close(self) -> None:
+        if not self._was_closed:
+            self._was_closed = True
+            atexit.unregister(self._close_at_exit)
+            timer = threading.Timer(_LINGER_SECONDS, lambda handle: None, [self._actor])  # It only holds the handle.
+            timer.daemon = True
+            timer.start()
+        super().close()
 
 
 _senders: WeakSet[Sender] = WeakSet()
 
 
-def send_before_exit(sender: Sender) -> None:
+def _send_before_exit(sender: Sender) -> None:
     """Have the calls that ``sender`` is left with sent before Ray ends this process.
 
     A GPU task's worker exits as the task returns, and a trial's as Tune stops it. By the time that ``atexit`` handlers

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import os
+import struct
 import time
 from functools import partial
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from tune_loggers.core.config import config_cells
-from tune_loggers.core.flatten import Row
-from tune_loggers.core.names import CONFIG, EVENTS
-from tune_loggers.core.problems import ignoring
+from tune_loggers.core.flatten import Leaf, Plans, Row, Shape, picker
+from tune_loggers.core.names import CONFIG, EVENTS, NOT_PLOTTED
+from tune_loggers.core.options import Globs, Options, TagFilter
+from tune_loggers.core.problems import Problems, ignoring
 from tune_loggers.formats.events import hparams
 from tune_loggers.formats.events.encode import (
     CONFIG_CHANGED,
+    around_scalar,
+    float32,
     markdown_list,
+    own_tag,
     position_fields,
     restart_records,
+    scalar_summary,
     summary_record,
+    text_summary,
 )
-from tune_loggers.formats.events.event_file import EventFile, ExistingEvents, FirstFiles, event_files, stamps
-from tune_loggers.formats.events.summaries import Summaries
+from tune_loggers.formats.events.event_file import EventFile, ExistingEvents, event_files, stamps, write_first_file
 from tune_loggers.formats.record import CONTINUED, FAILED, FINISHED, REPLAYED
 from tune_loggers.loggers.base import Logger, Run
 from tune_loggers.storage.append import RetryBuffer
@@ -43,14 +50,15 @@ class TF2Logger(Logger):
 
     def on_open(self, run: Run) -> None:
         live = run._run
-        self.__run, self.__options, path = live, live.options_for(self), live.directory.path
+        self.__run, self.__options = live, live.options_for(self)
+        path = live.directory.path
         live.write_params(self.config)
         self.__existing = existing = live.existing.events
         taken = stamps(path)  # If deleted here, they live on in storage, so their names stay taken.
-        self.__first_files = FirstFiles(path, before=min(taken.values(), default=int(time.time())))
+        self.__first_second = min(taken.values(), default=int(time.time()))
         self.__file = self.__open_file(after=max(taken, default=""))
         self.__retries: RetryBuffer[bytes] = RetryBuffer(f"the event file in {path}", self.__file.write, live.problems)
-        self.__summaries = Summaries(self.__options, live.problems, existing.plugins)
+        self.__summaries = _Summaries(self.__options, live.problems, existing.plugins)
         self.__rows = existing.rows
         self.__files_counted = set(event_files(path))
         self.__first_step: int | None = None
@@ -82,7 +90,9 @@ class TF2Logger(Logger):
             summary += self.__config_summary(self.__curves.latest)
         if self.__first_step is None:
             self.__first_step = step
-        number, self.__rows, self.__last_step = self.__rows, self.__rows + 1, step
+        number = self.__rows
+        self.__rows += 1
+        self.__last_step = step
         records += summary_record(now, step, summary, position_fields(row.step_key, row.iteration, number))
         self.__retries.send(records, len(records))
 
@@ -166,5 +176,104 @@ class TF2Logger(Logger):
         if not existing.has_status:
             self.__retries.send(record, len(record))
         else:  # TensorBoard believes the first status that it reads, so the new one must come before.
-            self.__run.problems.attempt(partial(self.__first_files.write, record))
+            self.__run.problems.attempt(partial(self.__write_first, record))
         existing.has_status, existing.succeeded = True, succeeded
+
+    def __write_first(self, record: bytes) -> None:
+        self.__first_second = write_first_file(self.__run.directory.path, self.__first_second, record)
+
+
+class _Summaries:
+    """Encodes a run's results, and keeps each tag to the kind of value that it first had."""
+
+    def __init__(self, options: Options, problems: Problems, plugins: dict[str, str]) -> None:
+        self._options = options
+        self._problems = problems
+        self._plugins = plugins
+        self._prefix = options.prefix + "/" if options.prefix else ""
+        self._plans = Plans(self._plan)
+        self._texts: dict[str, str] = {}
+
+    def of_row(self, row: Row) -> bytes:
+        plan = self._plans.get(row.shape) or self._plans.add(row.shape)
+        summary = plan.scalars(row.numbers)
+        if plan.others:
+            summary += b"".join([self._other(leaf.tag, row.others[leaf.slot]) for leaf in plan.others])
+        return summary
+
+    def scalar(self, key: str, number: float) -> bytes:
+        return scalar_summary(self._tag(key, "scalars"), number, self._options.legacy_scalars)
+
+    def text(self, key: str, text: str) -> bytes:
+        return text_summary(self._tag(key, "text"), text)
+
+    def has_curve(self, key: str) -> bool:
+        return self._plugins.get(self._prefix + key) == "scalars"
+
+    def forget_texts(self) -> None:
+        """Log each string again, changed or not: a restart may have purged it."""
+        self._texts.clear()
+
+    def _plan(self, shape: Shape) -> _Plan:
+        options = self._options
+        plan = shape.shared(_usual_plan, options.include, options.exclude, self._prefix, options.legacy_scalars)
+        if set(map(self._plugins.setdefault, plan.tags, repeat("scalars"))) <= {"scalars"}:
+            return plan
+        tags = [self._tag(tag.removeprefix(self._prefix), "scalars") for tag in plan.tags]
+        return _Plan(plan.numbers, tags, plan.others, options.legacy_scalars)
+
+    def _other(self, key: str, value: Any) -> bytes:
+        if value is None:
+            return b""
+        if type(value) is bool:
+            return self.scalar(key, value)
+        if type(value) is str:
+            changed = self._texts.get(key) != value
+            self._texts[key] = value
+            return self.text(key, value) if changed else b""
+        from tune_loggers.formats.events import arrays  # It needs numpy, which plain numbers do not.
+
+        try:
+            if (images := arrays.as_images(value)) is not None:
+                return arrays.image_summary(self._tag(key, "images"), images)
+            numbers = arrays.Numbers(value)
+            return arrays.histogram_summary(self._tag(key, "histograms"), numbers) if numbers.size else b""
+        except Exception as error:
+            self._problems.report(f"{key!r} is left out of TensorBoard", error)
+            return b""
+
+    def _tag(self, key: str, plugin: str) -> str:
+        return own_tag(self._prefix + key, plugin, self._plugins, self._problems)
+
+
+class _Plan:
+    """Makes the summary of a shape's numbers with one ``struct.pack``, and lists its other values."""
+
+    def __init__(self, numbers: list[Leaf], tags: list[str], others: list[Leaf], legacy: bool) -> None:
+        self.numbers, self.tags, self.others = numbers, tags, others
+        #: What is packed: the bytes around the floats, with a place for each float between them.
+        self._fields: list[Any] = [b""]
+        for tag in tags:
+            before, after = around_scalar(tag, legacy)
+            self._fields[-1] += before
+            self._fields += 0.0, after
+        self._pack = struct.Struct("<" + "f".join(f"{len(around)}s" for around in self._fields[::2])).pack
+        self._pick = picker([leaf.slot for leaf in numbers])
+
+    def scalars(self, numbers: list[Any]) -> bytes:
+        fields = self._fields.copy()  # Runs in other threads share the plan.
+        fields[1::2] = self._pick(numbers)
+        try:
+            return self._pack(*fields)
+        except (OverflowError, struct.error):
+            fields[1::2] = map(float32, fields[1::2])
+            return self._pack(*fields)
+
+
+def _usual_plan(shape: Shape, include: Globs, exclude: Globs, prefix: str, legacy: bool) -> _Plan:
+    wants = TagFilter(include, exclude)
+    leaves = [leaf for leaf in shape.leaves if leaf.path[0] not in NOT_PLOTTED and wants(leaf.tag)]
+    numbers = [leaf for leaf in leaves if leaf.is_number]
+    tags = [prefix + leaf.tag for leaf in numbers]
+    others = [leaf for leaf in leaves if not leaf.is_number]
+    return _Plan(numbers, tags, others, legacy)

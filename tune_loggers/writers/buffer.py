@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 ADD_EVENTS, REPLACE, APPEND = "events", "replace", "append"
 
+MAX_BUFFERED_BYTES = 4 * 2**20
+_OVERFLOW = 10  # How many times its capacity a queue of tensors may hold before the caller must wait for the device.
+
 
 class PendingWrite(NamedTuple):
     """``ADD_EVENTS`` for the run at ``path`` in the log directory, or data to ``REPLACE`` or ``APPEND`` to a file."""
@@ -40,6 +43,11 @@ class PendingWrite(NamedTuple):
 def inside(logdir: str, path: str) -> str:
     """A slash-separated path of users' text, as one that cannot leave ``logdir``."""
     return os.path.join(logdir, *(distinct_name(part) for part in path.split("/") if part not in ("", ".")))
+
+
+def _is_appended_to(name: str) -> bool:
+    """Whether a writer adds to this stored file, and so must download it first."""
+    return name == PROJECTOR_CONFIG
 
 
 class SummaryFiles:
@@ -74,7 +82,7 @@ class SummaryFiles:
         if self.uploaded:
             self.uploaded.reopen()
         elif self.is_uploaded and (location := checked_destination(*self._destination)):
-            self.uploaded = open_uploaded(location, self._problems, self._upload_every, PROJECTOR_CONFIG.__eq__)
+            self.uploaded = open_uploaded(location, self._problems, self._upload_every, _is_appended_to)
             self.logdir = self.uploaded.path
         if self.uploaded:
             self._note_taken(os.path.join(self.logdir, *name.split("/")) for name in self.uploaded.stored_names())
@@ -138,10 +146,6 @@ class SummaryFiles:
         self._note_taken(file.path for file in self._runs.values())
         self._runs.clear()
         self._is_connected = False
-
-
-MAX_BUFFERED_BYTES = 4 * 2**20
-_OVERFLOW = 10  # How many times its capacity a queue of tensors may hold before the caller must wait for the device.
 
 
 class Buffer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import queue
 import threading
@@ -15,9 +16,6 @@ from typing import Any, Protocol
 from tune_loggers.core.problems import log
 from tune_loggers.core.processes import start_thread
 from tune_loggers.writers.buffer import Buffer, PendingWrite, SummaryFiles
-
-#: Calls a method of the `Receiver`, and returns when it has run. Raises ``RuntimeError`` if it is gone.
-Transport = Callable[..., Any]
 
 BATCH_CALLS = 10_000
 # Calls that come this soon after a batch are gathered, and sent by a thread. Any other is sent before it returns.
@@ -59,7 +57,7 @@ class Receiver(SummaryFiles):
         for sender, (batches_before, _) in dict(self._active).items():
             while True:
                 with self._lock:
-                    batches, heard = self._active.get(sender, (0, float("-inf")))
+                    batches, heard = self._active.get(sender, (0, -math.inf))
                 # The next batch may have been packed already; the one after it has all earlier calls.
                 if not batches_before <= batches < batches_before + 2 or time.monotonic() - heard > _SILENCE_SECONDS:
                     break
@@ -77,29 +75,23 @@ class Receiver(SummaryFiles):
 class Sender(Buffer):
     """Sends one batch at a time, which keeps the order. A caller that fills the next batch meanwhile has to wait."""
 
-    def __init__(
-        self,
-        transport: Transport,
-        is_root: bool,
-        may_block: bool = True,
-        on_burst: Callable[[Sender], object] | None = None,
-    ) -> None:
-        """A call in a burst is left to a thread to send, and without ``may_block`` every call is.
+    #: Whether a lone call is sent before it returns. Otherwise it is left to a thread, as the calls of a burst are.
+    _may_block = True
 
-        ``on_burst`` is called whenever that happens. The root's `flush` and `close` also wait for other senders.
-        """
-        self._transport = transport
-        self._may_block = may_block
-        self._on_burst = on_burst
+    def __init__(self) -> None:
         self._is_written = True
         super().__init__(BATCH_CALLS)
-        self._is_root = is_root
+
+    def _call_receiver(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the `Receiver`, and return when it has run. Raises ``RuntimeError`` if that is gone."""
+        raise NotImplementedError
 
     def after_fork(self) -> None:
         super().after_fork()
+        #: The root's `flush` and `close` also wait for the other senders.
         self._is_root = False
         self._name = os.urandom(8).hex()
-        self._sent_at = float("-inf")
+        self._sent_at = -math.inf
         self._has_sent = False
         self._error: Exception | None = None
         self._thread_lock = threading.Lock()  # held for as long as the thread runs
@@ -107,17 +99,16 @@ class Sender(Buffer):
     def _drain_soon(self) -> None:
         if self._error or (self._may_block and time.monotonic() - self._sent_at > _BURST_SECONDS):
             self.drain()
-            return
-        if self._on_burst:
-            self._on_burst(self)
-        if self._thread_lock.acquire(blocking=False) and not start_thread(
-            "tune_loggers", self._drain_burst, daemon=False
-        ):
+        else:
+            self._drain_in_thread()
+
+    def _drain_in_thread(self) -> None:
+        if self._thread_lock.acquire(blocking=False) and not start_thread("tune_loggers", self._run, daemon=False):
             self._thread_lock.release()
             self.drain()
 
-    def _drain_burst(self) -> None:
-        """Runs while there are calls, so that a worker that is about to be stopped has none left."""
+    def _run(self) -> None:
+        """The thread runs while there are calls, so that a worker that is about to be stopped has none left."""
         while True:
             time.sleep(_BATCH_GAP_SECONDS)
             with self._lock:
@@ -134,13 +125,13 @@ class Sender(Buffer):
         error, self._error = self._error, None
         if writes or (then != "more" and self._has_sent):
             try:
-                self._is_written = self._transport("receive", self._name, writes, then)
+                self._is_written = self._call_receiver("receive", self._name, writes, then)
             except RuntimeError as failure:
-                self._sent_at = float("-inf")  # From here on, every call is sent at once, and raises.
+                self._sent_at = -math.inf  # From here on, every call is sent at once, and raises.
                 lost = sum(write.calls for write in writes)
                 raise RuntimeError(f"{failure} {lost} call(s) may not have been written.") from failure
             self._has_sent = True
-            self._sent_at = time.monotonic() if then == "more" else float("-inf")
+            self._sent_at = time.monotonic() if then == "more" else -math.inf
         if error:
             raise error
 
@@ -148,7 +139,7 @@ class Sender(Buffer):
         with self._lock:
             self._send(self._take(), then)
             if self._is_root:
-                self._transport(root_call)
+                self._call_receiver(root_call)
             if not self._is_written:
                 raise RuntimeError("The process that owns the event file cannot write it; its log says why.")
 
@@ -190,14 +181,17 @@ def serve(router: Router, receiver: Receiver) -> None:
     router.on(_BATCH, on_batch)
 
 
-class RouterTransport:
-    """Carries ``receive``, the one call that a sender other than the root makes, over a user's message bus.
+class BusSender(Sender):
+    """Sends its calls over a user's message bus. It is never the root, so it calls only ``receive``.
 
     Batches are sent again until they are acknowledged, and are written once. Messages hold only text, numbers and
     lists, so that any bus can carry them.
     """
 
+    _may_block = False  # A bus's own handler may log, and could never receive the answer that it waited for.
+
     def __init__(self, router: Router, timeout: float) -> None:
+        super().__init__()
         self._router = router
         self._timeout = timeout
         self._waiting: dict[tuple[str, int], queue.Queue[bool]] = {}
@@ -208,7 +202,8 @@ class RouterTransport:
         if answers := self._waiting.get((sender, number)):
             answers.put(is_written)
 
-    def __call__(self, method: str, sender: str, writes: list[PendingWrite], then: str) -> bool:
+    def _call_receiver(self, method: str, *arguments: Any) -> bool:
+        sender, writes, then = arguments
         encoded = [[action, path, b64encode(data).decode(), calls] for action, path, data, calls in writes]
         number, deadline = next(self._numbers), time.monotonic() + self._timeout
         answers = self._waiting[sender, number] = queue.Queue()

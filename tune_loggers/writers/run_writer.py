@@ -19,26 +19,13 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
 from tune_loggers.core.json_text import to_json
-from tune_loggers.core.problems import Problems
 from tune_loggers.core.values import Simplifier, tensor_to_numpy, valid_text
-from tune_loggers.formats.events.encode import float32, markdown_list
+from tune_loggers.formats.events.encode import float32, markdown_list, plugin_of
 from tune_loggers.formats.events.records import frame
-from tune_loggers.formats.events.summaries import own_tag, plugin_of
 from tune_loggers.writers.buffer import ADD_EVENTS, Buffer, PendingWrite, inside
 
 # These plugins find their data by a fixed tag, or (mesh) by a name that the caller has prefixed.
 _NEVER_PREFIXED = ("hparams", "custom_scalars", "mesh")
-
-
-class TagKinds:
-    """Keeps each tag of each run to the kind of value that it first had, as the loggers do."""
-
-    def __init__(self, problems: Problems) -> None:
-        self._problems = problems
-        self._runs: dict[str, dict[str, str]] = {}
-
-    def own_tag(self, run: str, tag: str, plugin: str) -> str:
-        return own_tag(tag, plugin, self._runs.setdefault(run, {}), self._problems)
 
 
 class _Defaults(threading.local):
@@ -49,13 +36,14 @@ class _Defaults(threading.local):
 class RunWriter(FileWriter):
     """Turns tensorboardX's events into pending writes for one run."""
 
-    def __init__(self, buffer: Buffer, logdir: str, run: str, prefix: str, kinds: TagKinds) -> None:
+    def __init__(self, buffer: Buffer, logdir: str, run: str, prefix: str, own_tag: Callable[[str, str], str]) -> None:
         # FileWriter.__init__ is skipped: it opens a file and starts a thread.
         self._buffer = buffer
         self._logdir = inside(logdir, run)
         self._run = run
         self._prefix = prefix
-        self._kinds = kinds
+        #: The tag to write a value under, given its usual tag and its plugin.
+        self.own_tag = own_tag
         self._defaults = _Defaults()
         #: Records that must precede the first event.
         self.opening = b""
@@ -63,11 +51,12 @@ class RunWriter(FileWriter):
     def get_logdir(self) -> str:
         return self._logdir
 
-    def when(self, step: Any, walltime: Any) -> tuple[int, float]:
+    def step_and_time(self, step: Any, walltime: Any) -> tuple[int, float]:
         """A checked step and wall time, with the defaults of `use_metadata`."""
         step = self._defaults.step if step is None else step
         walltime = self._defaults.walltime if walltime is None else walltime
-        step, walltime = 0 if step is None else int(step), time.time() if walltime is None else float(walltime)
+        step = 0 if step is None else int(step)
+        walltime = time.time() if walltime is None else float(walltime)
         if not (-(2**63) <= step < 2**63 and math.isfinite(walltime)):
             raise ValueError(f"A step must fit in 64 bits and a wall time be finite, not {step} and {walltime}.")
         return step, walltime
@@ -79,13 +68,13 @@ class RunWriter(FileWriter):
         self._add(_copy_as(Event, event), step, walltime)
 
     def _add(self, event: Any, step: Any, walltime: Any) -> None:
-        event.step, event.wall_time = self.when(step if step is not None else event.step or None, walltime)
+        event.step, event.wall_time = self.step_and_time(step if step is not None else event.step or None, walltime)
         for value in event.summary.value:
             plugin = plugin_of(value)
             if plugin not in _NEVER_PREFIXED:
                 tag = self._prefix + value.tag
                 # A tensor need name its plugin only the first time.
-                value.tag = self._kinds.own_tag(self._run, tag, plugin) if plugin else tag
+                value.tag = self.own_tag(tag, plugin) if plugin else tag
         self.add_records(frame(event.SerializeToString()))
 
     def add_records(self, records: bytes) -> None:
@@ -153,7 +142,8 @@ def clean_tag(tag: str) -> str:
     return str(encoders.scalar(tag, 0.0).value[0].tag)
 
 
-def as_float(value: Any) -> float:
+def scalar_to_float(value: Any) -> float:
+    """A number, or any framework's tensor of one element."""
     if getattr(value, "ndim", None) == 0 and hasattr(value, "detach"):  # a loss, many times quicker than by numpy
         return float(value.item())
     if isinstance(value, numbers.Real):
@@ -183,11 +173,11 @@ def as_markdown(text: Any) -> str:
     if isinstance(text, str):
         return valid_text(text)
     if hasattr(text, "items"):
-        text = [f"{key}: {_spelt(value)}" for key, value in text.items()]
+        text = [f"{key}: {_full_text(value)}" for key, value in text.items()]
     return valid_text(markdown_list(list(map(str, text))))
 
 
-def _spelt(value: Any) -> str:
+def _full_text(value: Any) -> str:
     """In full, whereas ``str`` leaves out the middle of a long array."""
     plain = Simplifier().plain(value)
     return to_json(plain).decode() if isinstance(plain, (list, dict, np.ndarray)) else str(plain)

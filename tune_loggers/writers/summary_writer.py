@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -20,19 +21,18 @@ from tune_loggers.core.options import checked_period
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.formats.events import hparams
-from tune_loggers.formats.events.encode import restart_records, tensor_summary
+from tune_loggers.formats.events.encode import own_tag, restart_records, tensor_summary
 from tune_loggers.formats.events.forms import scalar_head
 from tune_loggers.storage.location import StrPath, is_uri, local_path, safe_name
 from tune_loggers.writers.array_methods import ArrayMethods
 from tune_loggers.writers.buffer import Buffer, LocalBuffer, SummaryFiles
 from tune_loggers.writers.graph_methods import GraphMethods, RawGraph
-from tune_loggers.writers.media_methods import MediaMethods
-from tune_loggers.writers.run_writer import RunWriter, TagKinds, also_in_torchs_order, as_float, as_markdown, clean_tag
+from tune_loggers.writers.run_writer import RunWriter, also_in_torchs_order, as_markdown, clean_tag, scalar_to_float
 
 _MAX_CACHED_TAGS = 100_000
 
 
-class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
+class SummaryWriter(ArrayMethods, GraphMethods):
     """A drop-in for torch's and tensorboardX's, safe from several threads and after a fork.
 
     Calls are buffered, and written at the latest by `flush`, `close` or the process's normal exit.
@@ -78,6 +78,7 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         self._settings: dict[str, Any] = {
             "max_queue": max_queue,
             "flush_secs": flush_secs,
+            # With a letter before it, the suffix is checked as the end of a name, and not as a whole one.
             "filename_suffix": filename_suffix and safe_name(f"x{filename_suffix}")[1:],
             "write_to_disk": write_to_disk,
             "filesystem": filesystem,
@@ -87,8 +88,9 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         self._uses_comet = not comet.get("disabled")
         self._prefix = ""
         self._nodes = RawGraph()
-        self._problems = Problems()
-        self._kinds = TagKinds(self._problems)
+        self._problems = problems = Problems()
+        #: By run, a function that keeps each tag to the kind of value that it first had, as the loggers do.
+        self._own_tags: dict[str, Any] = defaultdict(lambda: partial(own_tag, plugins={}, problems=problems))
         self._hparam_columns = HParamColumns()
         files = SummaryFiles(self._path, self._settings["filename_suffix"], filesystem, upload_every)
         self.log_dir = self.logdir
@@ -133,7 +135,8 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
 
     def _use(self, buffer: Buffer) -> None:
         """Send the calls from here on to this buffer."""
-        self._buffer, before = buffer, self._main
+        before = self._main
+        self._buffer = buffer
         self._main = self.file_writer = self._run_writer("")
         if before:
             self._main.opening, before.opening = before.opening, b""
@@ -147,7 +150,7 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         weakref.finalize(self, Problems().attempt, self._main.open, buffer.release)
 
     def _run_writer(self, run: str) -> RunWriter:
-        return RunWriter(self._buffer, self._path, run, self._prefix, self._kinds)
+        return RunWriter(self._buffer, self._path, run, self._prefix, self._own_tags[run])
 
     def _get_file_writer(self) -> Any:
         """Every inherited ``add_*`` method writes through this."""
@@ -181,7 +184,7 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
             double_precision: With ``new_style``, write 64 bits, which TensorBoard's default loader does not show.
         """
         if display_name or summary_description or new_style or self._uses_comet:
-            scalar_value = float(scalar_value) if isinstance(scalar_value, float) else as_float(scalar_value)
+            scalar_value = float(scalar_value) if isinstance(scalar_value, float) else scalar_to_float(scalar_value)
             if new_style or display_name is True:  # torch has its two flags where tensorboardX has its two texts.
                 is_double = double_precision or summary_description is True
                 self._add_scalar_tensor(tag, scalar_value, global_step, walltime, is_double)
@@ -195,7 +198,7 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         if walltime is None and type(global_step) is int and 0 <= global_step < 2**63 and not self._has_defaults:
             walltime = time()
         else:
-            global_step, walltime = self._main.when(global_step, walltime)
+            global_step, walltime = self._main.step_and_time(global_step, walltime)
         buffer = self._buffer
         buffer.pending.append((head, scalar_value, global_step, walltime))
         if len(buffer.pending) >= buffer.wake_at:
@@ -206,7 +209,7 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         if isinstance(value, float):
             return float(value)
         if getattr(value, "is_cpu", False) or not is_device_scalar(value):
-            return as_float(value)
+            return scalar_to_float(value)
         self._buffer.has_tensors = True
         return library_for(value).copy(value)
 
@@ -214,11 +217,11 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         self._main.open()
         if len(self._heads) > _MAX_CACHED_TAGS:
             self._heads.clear()
-        head = self._heads[tag] = scalar_head(self._kinds.own_tag("", self._prefix + clean_tag(tag), "scalars"))
+        head = self._heads[tag] = scalar_head(self._main.own_tag(self._prefix + clean_tag(tag), "scalars"))
         return head
 
     def _add_scalar_tensor(self, tag: str, value: float, step: Any, walltime: Any, is_double: bool) -> None:
-        tensor: dict[str, Any] = {"dtype": "DT_FLOAT", "float_val": [as_float(value)]}
+        tensor: dict[str, Any] = {"dtype": "DT_FLOAT", "float_val": [scalar_to_float(value)]}
         if is_double:
             self._problems.report("TensorBoard shows scalars of double_precision only with --load_fast=false.")
             tensor = {"dtype": "DT_DOUBLE", "double_val": [value]}
@@ -239,16 +242,16 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
             global_step: The place on the x axis.
             walltime: Seconds since the epoch; by default, now.
         """
-        step, walltime = self._main.when(global_step, walltime)
+        step, walltime = self._main.step_and_time(global_step, walltime)
         for key, value in tag_scalar_dict.items():
-            run, number = self._run_writer(f"{self._prefix}{main_tag}/{key}"), as_float(value)
+            run = self._run_writer(f"{self._prefix}{main_tag}/{key}")
+            number = scalar_to_float(value)
             if self._purge and run.get_logdir() not in self._purged_runs:
                 self._purged_runs.add(run.get_logdir())
                 run.opening = self._purge
             run.add_summary(encoders.scalar(main_tag, number), step, walltime)
-            self.scalar_dict.setdefault(os.path.join(self.logdir, main_tag, str(key)), []).append(
-                [walltime, step, number]
-            )
+            points = self.scalar_dict.setdefault(os.path.join(self.logdir, main_tag, str(key)), [])
+            points.append([walltime, step, number])
         self._get_comet_logger().log_metrics(tag_scalar_dict, main_tag, step=global_step)
 
     @also_in_torchs_order(
@@ -279,7 +282,7 @@ class SummaryWriter(ArrayMethods, GraphMethods, MediaMethods):
         for key, domain in dict(hparam_domain_discrete or {}).items():
             if key not in hparam_dict or not isinstance(domain, list):
                 raise TypeError(f"hparam_domain_discrete[{key!r}] should be a list, for a key of hparam_dict.")
-        metrics = [encoders.scalar(tag, as_float(value)) for tag, value in metric_dict.items()]
+        metrics = [encoders.scalar(tag, scalar_to_float(value)) for tag, value in metric_dict.items()]
         name = os.fspath(name or run_name or str(time()))
         for own in (self._path, self.logdir):  # A full path is the usual way to name the run itself, besides ".".
             if Path(name).is_absolute() and Path(name).is_relative_to(own):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
 from tune_loggers.core.names import AXIS_KEYS
+from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.records import MAX_RECORD_BYTES, frame
 
 #: The message of a restart that came with a new config, and so replays nothing.
@@ -23,6 +24,7 @@ CONFIG_CHANGED = "config changed"
 # How protobuf announces the first three fields of an Event.
 WALL_TIME_FIELD, STEP_FIELD, SUMMARY_FIELD = b"\x09", b"\x10", b"\x2a"
 
+_OLD_STYLE_PLUGINS = {"simple_value": "scalars", "histo": "histograms", "image": "images", "audio": "audio"}
 _MARKER = b"\xfe\xff\xfe\x7e"  # a finite float32 that is not UTF-8, so no tag contains it
 _FLOAT = struct.Struct("<f")
 _BYTES = [bytes([value]) for value in range(256)]
@@ -132,6 +134,21 @@ def tensor_shape(*sizes: int) -> dict[str, Any]:
 def text_summary(tag: str, text: str, plugin: str = "text", content: bytes = b"") -> bytes:
     strings = [text.encode()]
     return tensor_summary(tag, plugin, content, dtype="DT_STRING", tensor_shape={}, string_val=strings)
+
+
+def plugin_of(value: Any) -> str:
+    """The plugin that shows a summary value; empty if only an earlier value of its tag says."""
+    return str(_OLD_STYLE_PLUGINS.get(value.WhichOneof("value")) or value.metadata.plugin_data.plugin_name)
+
+
+def own_tag(usual: str, plugin: str, plugins: dict[str, str], problems: Problems) -> str:
+    """TensorBoard fails on a tag of mixed kinds, so a value of another kind than ``plugins`` has gets its own tag."""
+    tag = usual
+    while plugins.setdefault(tag, plugin) != plugin:
+        tag = f"{tag} ({plugin})"
+    if tag != usual:
+        problems.report(f"{usual!r} changed its kind of value; TensorBoard shows these as {tag!r}.")
+    return tag
 
 
 def markdown_list(lines: Sequence[str]) -> str:

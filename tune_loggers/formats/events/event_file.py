@@ -16,14 +16,14 @@ from tensorboard.compat.proto import event_pb2
 from tune_loggers.core.config import HParam
 from tune_loggers.core.names import is_event_file
 from tune_loggers.formats.events import hparams
-from tune_loggers.formats.events.encode import EventPosition, event_record, read_position
+from tune_loggers.formats.events.encode import EventPosition, event_record, plugin_of, read_position
 from tune_loggers.formats.events.records import RecordScanner
-from tune_loggers.formats.events.summaries import plugin_of
 from tune_loggers.storage import append
 from tune_loggers.storage.append import RollingFile
 
 _STEM = "events.out.tfevents."
 _STAMPED = re.compile(r"events\.out\.tfevents\.(\d{10})(?!\d)")
+_SHORT_RECORD = 1024
 
 
 def event_files(directory: str) -> list[str]:
@@ -61,18 +61,15 @@ def _version_record() -> bytes:
     return event_record(wall_time=time.time(), file_version="brain.Event:2")
 
 
-class FirstFiles:
-    """Puts records in new files that TensorBoard reads before all others."""
+def write_first_file(directory: str, before: int, records: bytes) -> int:
+    """Put records in a new file that TensorBoard reads before all others, and return the second in its name.
 
-    def __init__(self, directory: str, before: int) -> None:
-        """The files' names are stamped earlier than the second ``before``, even if the directory is emptied."""
-        self._directory = directory
-        self._second = before
-
-    def write(self, records: bytes) -> None:
-        self._second = min([self._second, *stamps(self._directory).values()]) - 1
-        os.makedirs(self._directory, exist_ok=True)
-        append.create(os.path.join(self._directory, f"{_STEM}{self._second:010d}.00"), _version_record() + records)
+    That is earlier than the second ``before``, even if the directory has been emptied.
+    """
+    second = min([before, *stamps(directory).values()]) - 1
+    os.makedirs(directory, exist_ok=True)
+    append.create(os.path.join(directory, f"{_STEM}{second:010d}.00"), _version_record() + records)
+    return second
 
 
 class EventFile(RollingFile):
@@ -97,9 +94,6 @@ class EventFile(RollingFile):
             return os.path.join(directory, name + (f".{os.urandom(6).hex()}" if is_partial_copy else "") + suffix)
 
         super().__init__(next_path, _version_record, on_deleted)
-
-
-_SHORT_RECORD = 1024
 
 
 class ExistingEvents:
