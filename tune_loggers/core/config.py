@@ -19,6 +19,10 @@ from tune_loggers.core.secrets import WELL_KNOWN_HINT, Secrets
 from tune_loggers.core.values import ADDRESS, Simplifier, describe
 
 _Memo = dict[int, tuple[int, Any]]
+HParam = bool | float | str
+
+MAX_CELL_CHARS = 200
+AS_TEXT = " (text)"
 
 
 class Config:
@@ -68,19 +72,20 @@ def flatten_apart_from_config(result: Mapping[Any, Any], last_config: Config | N
         row = flatten(result)
     else:
         row = flatten({**result, CONFIG: None})
-        is_same = last_config and last_config.matches(given)
-        row.config = last_config if is_same else Config(given, secrets, is_watched=True)
-        if row.config and not is_same:
+        if last_config and last_config.matches(given):
+            row.config = last_config
+        else:
+            row.config = Config(given, secrets, is_watched=True)
             row.notes = row.notes + row.config.notes
-    may_have_one = secrets.found or (row.others and _has_well_known_hint(row.others))
-    for leaf in row.shape.other_leaves if may_have_one else row.shape.suspect_leaves:
+    may_be_anywhere = secrets.found or (row.others and _has_well_known_hint(row.others))
+    for leaf in row.shape.other_leaves if may_be_anywhere else row.shape.suspect_leaves:
         if type(row.others[leaf.slot]) in (str, list):
             row.others[leaf.slot] = secrets.masked_result(row.others[leaf.slot], leaf.tag)
     return row
 
 
 def _has_well_known_hint(values: list[Any]) -> bool:
-    """Ray's own texts, such as its date, are too short to be searched."""
+    """Whether a text may hold a well-known kind of token. Ray's own, such as its date, are too short to."""
     return any([WELL_KNOWN_HINT.search(value) for value in values if type(value) is str and len(value) > 19])  # noqa: C419
 
 
@@ -142,12 +147,6 @@ class _Pickler(pickle.Pickler):
             self.constants.setdefault(id(value), (len(self.constants), value))
         plain = Simplifier().plain(value)
         return tuple, ([plain.dtype.str, plain.shape, plain.tobytes()] if hasattr(plain, "dtype") else [[plain]],)
-
-
-HParam = bool | float | str
-
-MAX_CELL_CHARS = 200
-AS_TEXT = " (text)"
 
 
 def config_cells(config: dict[str, Any]) -> dict[str, Any]:

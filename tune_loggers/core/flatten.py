@@ -99,10 +99,13 @@ class Shape:
                 tree[key] = self._read_dict(path, outline)
                 continue
             is_number = mark is None
-            slot = self.number_count if is_number else len(self.leaves) - self.number_count
+            if is_number:
+                slot = self.number_count
+                self.number_count += 1
+            else:
+                slot = len(self.leaves) - self.number_count
             tree[key] = len(self.leaves)
             self.leaves.append(Leaf("/".join(path) or "(empty)", path, is_number, slot))
-            self.number_count += is_number
         return tree
 
     def _rename_clashes(self) -> None:
@@ -178,7 +181,7 @@ class Row:
                 joined = orjson.dumps(exact, option=_NUMPY)
             texts = joined[1:-1].split(b",") if self.numbers else []
             # orjson spells the non-finite ones "null", and no finite number has a "u".
-            self._texts = texts, _respell(texts, self.numbers, joined) if _LETTER_U in joined else {}
+            self._texts = texts, _replace_nulls(texts, self.numbers, joined) if _LETTER_U in joined else {}
         return self._texts
 
     def get(self, tag: str) -> Any:
@@ -199,8 +202,8 @@ class Row:
                 yield leaf.tag, (self.numbers if leaf.is_number else self.others)[leaf.slot]
 
 
-def _respell(texts: list[bytes], numbers: list[Any], joined: bytes) -> dict[int, bytes]:
-    """Give the nulls among the texts their JSON spelling, and return their CSV spelling."""
+def _replace_nulls(texts: list[bytes], numbers: list[Any], joined: bytes) -> dict[int, bytes]:
+    """Put NaN or Infinity in place of each "null" among the texts, and return by slot what the CSV has for it."""
     in_csv, slot = {}, 0
     for up_to_null in joined.split(b"u")[:-1]:
         slot += up_to_null.count(b",")

@@ -1,4 +1,4 @@
-"""Plain data as JSON text, exact, with NaN and infinities spelt as Python's ``json`` reads them."""
+"""Plain data as JSON text, exact, with NaN and infinities written as Python's ``json`` reads them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PIECE_ELEMENTS = 2**14
 
 @dataclass
 class Json:
-    """A value that has been spelt out already, so that CSV and JSON can share the work."""
+    """A value that has been serialised already, so that CSV and JSON can share the work."""
 
     text: bytes
 
@@ -63,15 +63,15 @@ def _at_once(value: Any) -> bytes:
         if b"null" not in text:
             return text
         if is_array:
-            return _respelt(text, value[~sys.modules["numpy"].isfinite(value)].tolist())
+            return _with_non_finite(text, value[~sys.modules["numpy"].isfinite(value)].tolist())
         if type(value) is list and set(map(type, value)) == {float}:
-            return _respelt(text, filterfalse(math.isfinite, value))
+            return _with_non_finite(text, filterfalse(math.isfinite, value))
     except TypeError:
         pass
     return json.dumps(value, default=_as_list, ensure_ascii=False, separators=(",", ":")).encode()
 
 
-def _respelt(numbers: bytes, non_finite: Iterable[float]) -> bytes:
+def _with_non_finite(numbers: bytes, non_finite: Iterable[float]) -> bytes:
     """The text of some numbers, with the right word in place of each "null"."""
     words = (b"NaN" if math.isnan(number) else b"Infinity" if number > 0 else b"-Infinity" for number in non_finite)
     return numbers.replace(b"null", b"%b") % tuple(words)

@@ -259,7 +259,8 @@ def _credentials(text: str, is_python: bool = False) -> list[tuple[int, int, str
     found = [(*match.span(), match[0]) for match in known if not text[match.start() - 1 : match.start()].isalnum()]
     for match in _URL_LOGIN.finditer(text):
         user, password = match.groups()
-        if not _NOT_A_VALUE.fullmatch(password) or password.isalnum() if password else _looks_random(user):
+        is_secret = (password.isalnum() or not _NOT_A_VALUE.fullmatch(password)) if password else _looks_random(user)
+        if is_secret:
             found.append((match.start(1), match.end() - 1, password or user))
     return sorted(found + [(start, end, text[start:end]) for start, end in _named_values(text, is_python)])
 

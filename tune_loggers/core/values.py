@@ -23,16 +23,16 @@ from tune_loggers.core.problems import raise_if_from_signal
 
 MAX_DEPTH = 64
 MAX_KEYS = 100_000  # in one mapping
-MAX_TEXT_ELEMENTS = 10_000_000  # in the lists and arrays that one result spells out in CSV or JSON
+MAX_TEXT_ELEMENTS = 10_000_000  # in the lists and arrays that one result writes as text in CSV or JSON
 MAX_ARRAY_ELEMENTS = 250_000_000  # in one array, or in those of one list together
-SMALL_ELEMENTS = 1024  # A list or array of no more than these is always spelt out.
+SMALL_ELEMENTS = 1024  # A list or array of no more than these is always written as text.
 MAX_TABLE_CELLS = 10_000  # in a DataFrame, or a Series with named rows
 MAX_DECIMAL_INT = 10**4000  # Python refuses to read or write much longer decimal integers
 
 SINGLE_TYPES = frozenset({float, int, bool, str, type(None)})
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
-_CONTAINER_COST = 25  # in elements, so that a web of shared containers meets the limit quickly
+_CONTAINER_COST = 25  # in elements, so that containers which hold each other many times meet the limit quickly
 _NAMED = (type, FunctionType, BuiltinFunctionType, MethodType)
 
 
@@ -41,7 +41,7 @@ class _TooLargeError(Exception):
 
 
 def valid_text(text: str) -> str:
-    """The same text as an exact ``str``, with lone surrogates spelt out so that it is valid UTF-8."""
+    """The same text as an exact ``str``, with lone surrogates escaped so that it is valid UTF-8."""
     if type(text) is str and text.isascii():
         return text
     return str.encode(text, "utf-8", "backslashreplace").decode()
@@ -129,7 +129,7 @@ class Simplifier:
         if value is None or kind is float or kind is bool or (kind is int and abs(value) < MAX_DECIMAL_INT):
             return value
         if depth <= 1:
-            self._budget = MAX_TEXT_ELEMENTS  # per top-level key: one huge value spares the others
+            self._budget = MAX_TEXT_ELEMENTS  # for each top-level key, so that a huge value costs only itself
         if id(value) in self._ancestors:
             return self._replace(path, "a cycle")
         if depth > MAX_DEPTH:
@@ -286,7 +286,8 @@ class Simplifier:
 
 def _key_text(key: Any) -> str:
     if isinstance(key, tuple):  # by hand, since str() spells a numpy integer "np.int64(1)"
-        return f"({', '.join(map(_key_text, key))}{',' * (len(key) == 1)})"
+        items = ", ".join(map(_key_text, key))
+        return f"({items},)" if len(key) == 1 else f"({items})"
     if isinstance(key, bytes):
         return key.decode("utf-8", "backslashreplace")
     return valid_text(key) if isinstance(key, str) else describe(key)

@@ -33,9 +33,8 @@ class ParamsFiles:
         self._secrets = secrets
         self._problems = directory.problems
         self._contents: dict[str, bytes] = {}
-        self.retries: RetryBuffer[None] = RetryBuffer(
-            f"the params in {directory.path}", self._replace_both, self._problems
-        )
+        self.retries = RetryBuffer(f"the params in {directory.path}", self._replace_both, self._problems)
+        self.retry = self.retries.retry
 
     def write(self, given: Any, config: Config) -> None:
         """``config`` is the plain copy of the user's ``given`` one."""
@@ -45,12 +44,9 @@ class ParamsFiles:
 
     def write_again(self) -> None:
         if self.retries.held:  # The held write takes the latest contents.
-            self.retries.retry()
+            self.retry()
         elif self._contents:
             self.retries.send(None, 0)
-
-    def retry(self) -> None:
-        self.retries.retry()
 
     def _replace_both(self, _: None) -> None:
         for name, content in self._contents.items():

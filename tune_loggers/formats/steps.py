@@ -46,14 +46,15 @@ def next_step(
     for candidate in (step_key,) if step_key else keys:
         value = get(candidate)
         if value is not None and (stated := as_step(value)) is not None:
-            if stated or step_key or not _counts_nothing(candidate, as_step(get(ITERATION)), key, step):
+            if stated or step_key or not _stays_at_zero(candidate, as_step(get(ITERATION)), key, step):
                 return candidate, stated, True
         elif candidate == key:
             break
-    return key, step + (not key and not step_key), False
+    is_counting_results = not (key or step_key)
+    return key, step + 1 if is_counting_results else step, False
 
 
-def _counts_nothing(zero_key: str, iteration: int | None, key: str, step: int) -> bool:
+def _stays_at_zero(zero_key: str, iteration: int | None, key: str, step: int) -> bool:
     """Whether timesteps stay at 0, as in offline RL. Then ``training_iteration`` is the x axis."""
     if not iteration or (zero_key == key and step):
         return False
@@ -75,13 +76,17 @@ class AxisRecorder:
 
     def follow(self, row: Row, shows_step: bool, shows_iteration: bool) -> None:
         """Call this before a row is written, saying whether the file has columns for these two."""
-        step, is_new = row.step, row.restart or row.step_key != self._key
+        step = row.step
+        is_new = row.restart or row.step_key != self._key
         if is_new or not (row.stated and shows_step and shows_iteration) or self._hidden_iteration is not None:
             iteration = None if shows_iteration else row.iteration
             is_step_known = (shows_step and row.stated) or step == self._step + self._stride
             is_iteration_known = iteration == (None if self._hidden_iteration is None else self._hidden_iteration + 1)
             if is_new or not (is_step_known and is_iteration_known):
-                self._stride = 0 if shows_step and row.step_key else 1 if is_new else step - self._step
+                if shows_step and row.step_key:
+                    self._stride = 0
+                else:
+                    self._stride = 1 if is_new else step - self._step
                 self._add_entry(AXIS, key=row.step_key or None, step=step, stride=self._stride, iteration=iteration)
             self._key, self._hidden_iteration = row.step_key, iteration
         self._step = step
@@ -93,6 +98,7 @@ def steps_after(entry: Entry, offsets: Sequence[int], stated: Sequence[Any] | No
     step, at = entry["step"], 0
     for offset, value in zip(offsets, stated or [None] * len(offsets), strict=True):
         own = as_step(value)
-        step, at = step + entry["stride"] * (offset - at) if own is None else own, offset
+        step = step + entry["stride"] * (offset - at) if own is None else own
+        at = offset
         steps.append(step)
     return steps

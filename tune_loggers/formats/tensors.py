@@ -8,7 +8,6 @@ import math
 import os
 import re
 import time
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -30,6 +29,8 @@ MAX_TENSOR_BYTES = 2**32 - 2**20  # Readers find records again after damage by t
 BYTES = "bytes"
 
 _REFERENCE = re.compile(r"<array \w+ [\dx]+ ([0-9a-f]{20})>")
+_WORKER = "results"
+_DTYPE_KINDS = {float: "f", int: "iu", bool: "b"}
 
 
 class Mode(enum.Enum):
@@ -66,16 +67,6 @@ class Entry(NamedTuple):
 
     def fields(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value or name not in self._field_defaults}
-
-
-def opening_record(worker: str, version: int) -> bytes:
-    """The first record of a data file."""
-    return frame(json.dumps({"format": FORMAT, "version": version, "worker": worker}).encode())
-
-
-def data_record(entry: Entry, values: bytes) -> bytes:
-    """The entry as a line of JSON, then the values."""
-    return frame(json.dumps(entry.fields()).encode() + b"\n" + values)
 
 
 def split_data(payload: bytes) -> tuple[Entry, memoryview]:
@@ -152,15 +143,6 @@ def _with_tuples(description: Any) -> Any:
     ]
 
 
-def new_key() -> str:
-    """Random, so that no restore, replay or other writer needs to know which keys are taken."""
-    return os.urandom(10).hex()
-
-
-def reference_to(array: Any, key: str) -> str:
-    return f"<array {array.dtype.name} {'x'.join(map(str, array.shape))} {key}>"
-
-
 def key_of(reference: Any) -> str:
     """The key in a reference.
 
@@ -172,23 +154,21 @@ def key_of(reference: Any) -> str:
     raise ValueError(f"{reference!r:.80} is not a reference such as '<array uint8 64x64x3 ...>'.")
 
 
-_WORKER = "results"
-_DTYPE_KINDS = {float: "f", int: "iu", bool: "b"}
-
-
 class TensorFiles:
     """The files that one writer adds under ``logdir``. A failed write is held and retried. The caller has a lock."""
 
     def __init__(self, logdir: str, worker: str, problems: Problems, version: int) -> None:
         self._folder = os.path.join(logdir, FOLDER)
-        self._data = RollingFile(self._next_path, partial(opening_record, worker, version))
+        first_record = frame(json.dumps({"format": FORMAT, "version": version, "worker": worker}).encode())
+        self._data = RollingFile(self._next_path, lambda: first_record)
         self.retries: RetryBuffer[tuple[Entry, bytes]] = RetryBuffer(self._folder, self._append, problems)
 
     def _next_path(self) -> str:
         return os.path.join(self._folder, f"{time.time_ns():020d}-{os.urandom(4).hex()}{DATA}")
 
     def write(self, entry: Entry, values: bytes) -> None:
-        record = data_record(entry, values)
+        """The record has the entry as a line of JSON, then the values."""
+        record = frame(json.dumps(entry.fields()).encode() + b"\n" + values)
         self.retries.send((entry, record), len(record))
 
     def _append(self, item: tuple[Entry, bytes]) -> None:
@@ -230,11 +210,12 @@ class ResultArrays(TensorFiles):
         return value
 
     def _store(self, array: NDArray[Any], name: str, step: int) -> str:
-        key, dtype = new_key(), describe_dtype(array.dtype)
+        key = os.urandom(10).hex()  # Random, so that no restore, replay or other writer needs to know which are taken.
+        dtype = describe_dtype(array.dtype)
         values, codec = compressed(to_values(array))
         entry = Entry(name, Mode.GLOBAL.value, step, step, list(array.shape), dtype, time.time(), key, codec)
         self.write(entry, values)
-        return reference_to(array, key)
+        return f"<array {array.dtype.name} {'x'.join(map(str, array.shape))} {key}>"
 
 
 def _as_array(value: Any) -> NDArray[Any] | None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -23,8 +24,8 @@ from tune_loggers.core.values import Simplifier, valid_text
 from tune_loggers.formats.record import FAILED, FINISHED, INTERRUPTED, PAUSED
 from tune_loggers.integrations import ray_private
 from tune_loggers.integrations.monitor import Monitor
+from tune_loggers.integrations.pending_trials import PendingTrials
 from tune_loggers.integrations.search_space import described_space, inexact_keys
-from tune_loggers.integrations.sweep import PendingTrials, lend_files_at_trial_ends
 from tune_loggers.integrations.trial_run import TrialRun
 from tune_loggers.loggers.csv import CSVLogger
 from tune_loggers.loggers.json import JsonLogger
@@ -44,7 +45,7 @@ _runs: WeakValueDictionary[int, TrialRun] = WeakValueDictionary()
 _opened: WeakSet[Any] = WeakSet()
 
 # What `_start_afresh` sets, and a pickle leaves out.
-_LIVE_STATE = {"_runs", "_left_to_duplicate", "_callback_before", "_watched", "_waiting_for_storage"}
+_LIVE_STATE = {"_runs", "_logged_by_another", "_callback_before", "_watched", "_waiting_for_storage"}
 _LIVE_STATE |= {"_pending", "_columns", "_seen", "_checked_options", "_told_to_tune", "_trials", "_monitor"}
 
 
@@ -67,7 +68,8 @@ class _Callback(stock.LoggerCallback):
 
     def _start_afresh(self) -> None:
         self._runs: dict[Any, TrialRun] = {}
-        self._left_to_duplicate: WeakSet[Any] = WeakSet()
+        #: The trials that another callback of this format logs.
+        self._logged_by_another: WeakSet[Any] = WeakSet()
         self._is_set_up = False
         self._callback_before: object = None
         #: The running trials that this callback samples, and whose pauses it records, since no earlier one does.
@@ -101,14 +103,14 @@ class _Callback(stock.LoggerCallback):
         self._told_to_tune = _goal_and_space(self._description)
         if "launch" in self._description:  # git can answer while Tune starts the first trial.
             origin_of_this_process(self._description["launch"])
-        lend_files_at_trial_ends(lambda trial: _runs.get(id(trial)))
+        ray_private.wrap_trial_ends(_with_files_in_staging)
 
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
         self._pending.settle_earlier_trials(trials, self._checked_options)
 
     def log_trial_start(self, trial: Any) -> None:
         if run := self._runs.get(trial):  # resumed after a pause or failure, perhaps with a new config
-            run.configure(self, trial.config)
+            run.writer.configure_for(id(self), trial.config)
         if run := run or self._open(trial):
             run.started()
             if run.watcher is self:
@@ -146,7 +148,7 @@ class _Callback(stock.LoggerCallback):
         with ignoring(Exception):  # A sample is never worth a trial.
             for trial, sample in monitor.new_samples(self._watched).items():
                 if trial in self._watched:
-                    self._runs[trial].sampled(sample)
+                    self._runs[trial].writer.add_sample(sample)
 
     def log_trial_end(self, trial: Any, failed: bool = False) -> None:
         self._end(trial, FAILED if failed else FINISHED)
@@ -167,7 +169,7 @@ class _Callback(stock.LoggerCallback):
         told = {**self._told_to_tune, **self._description}
         has_number = DEFAULT_METRIC in getattr(run.trial, "last_result", ())
         if has_number and "mode" in told and "metric" not in told and run.callbacks[0] is self:
-            self._relay.attempt(partial(run.describe, {"metric": DEFAULT_METRIC, "mode": told["mode"]}))
+            self._relay.attempt(partial(run.writer.describe, {"metric": DEFAULT_METRIC, "mode": told["mode"]}))
 
     def on_experiment_end(self, trials: list[Any], **info: Any) -> None:
         """Close the trials that have not ended, and wait until storage has everything."""
@@ -188,8 +190,8 @@ class _Callback(stock.LoggerCallback):
         run = _runs.get(id(trial))
         # Ray adds the callbacks of RAY_TUNE_CALLBACKS even to the same ones given in code. Only one may write.
         formats = [other._format for other in run.callbacks] if run and not run.is_closed else []
-        if trial in self._left_to_duplicate or (self._format and self._format in formats):
-            self._left_to_duplicate.add(trial)
+        if trial in self._logged_by_another or (self._format and self._format in formats):
+            self._logged_by_another.add(trial)
             return None
         try:
             if run is None or run.is_closed:
@@ -205,12 +207,13 @@ class _Callback(stock.LoggerCallback):
             run.join(self, follows, classes, self._checked_options, self._columns)
             if len(run.callbacks) == 1:
                 outputs: Description = {"output_files": files} if (files := ray_private.output_files(trial)) else {}
-                run.describe({**self._told_to_tune, **self._description, **outputs})
+                run.writer.describe({**self._told_to_tune, **self._description, **outputs})
         except Exception as error:
             self._relay.report(f"{type(self).__name__} cannot log {trial}", error)
             return None
         self._runs[trial] = run
-        if run.watcher is None or not run.watcher._has_stock("on_step_end"):  # An override may never pass the call on.
+        # An override of that hook may never pass the call on.
+        if run.watcher is None or not run.watcher._keeps_our_hooks("on_step_end"):
             run.watcher = self
             if every := self._checked_options.system_every:
                 self._monitor = self._monitor or Monitor(every)
@@ -221,14 +224,25 @@ class _Callback(stock.LoggerCallback):
     def _follows(self, previous: _Callback) -> bool:
         """Whether no code of the user's can come between the previous callback's result and this one's."""
         hooks = "on_trial_result", "log_trial_result", "log_trial_start", "log_trial_save", "log_trial_end"
-        if not (previous._has_stock(*hooks) and self._has_stock(*hooks)):  # An override may edit or add results.
-            return False
+        if not (previous._keeps_our_hooks(*hooks) and self._keeps_our_hooks(*hooks)):
+            return False  # An override may edit or add results.
         if self._callback_before is None:  # Tune does not call it directly, so go by what `logger_callbacks` made.
             return previous._relay is self._relay
         return previous is self._callback_before
 
-    def _has_stock(self, *hooks: str) -> bool:
+    def _keeps_our_hooks(self, *hooks: str) -> bool:
         return all(getattr(getattr(self, hook), "__func__", None) is getattr(_Callback, hook) for hook in hooks)
+
+
+def _with_files_in_staging(hook: Callable[..., None], *, trial: Any, **info: Any) -> None:
+    """Let every callback find our files in ``trial.local_path`` as a trial ends, as MLflow's expects to.
+
+    They are removed at once, since Tune would copy whatever lies there again with every sync.
+    """
+    with ExitStack() as stack:
+        if run := _runs.get(id(trial)):
+            run.link_files_into_staging(stack)
+        hook(trial=trial, **info)
 
 
 def _goal_and_space(given: Description) -> Description:
@@ -279,7 +293,7 @@ class JsonLoggerCallback(_Callback, stock.JsonLoggerCallback):
             config: Its new hyperparameters.
         """
         if run := self._runs.get(trial) or self._open(trial):
-            run.configure(self, config)
+            run.writer.configure_for(id(self), config)
 
 
 class TF2LoggerCallback(_Callback, stock.TBXLoggerCallback):
@@ -341,12 +355,8 @@ def logger_callbacks(
         origin: Record the command, the git commit and diff, the packages' versions and the host.
         **options: The logging options, such as ``exclude`` or ``upload_every``; `Logger` lists them.
     """
-    callbacks: list[_Callback] = [
-        CSVLoggerCallback(**options),
-        JsonLoggerCallback(**options),
-        TF2LoggerCallback(**options),
-    ]
-    further, checked = list(checked_loggers(loggers)), checked_tags(tags)
+    callbacks = [kind(**options) for kind in (CSVLoggerCallback, JsonLoggerCallback, TF2LoggerCallback)]
+    further, tag_list = list(checked_loggers(loggers)), checked_tags(tags)
     description = checked_description(metric, mode, origin, callbacks[0]._checked_options.mask_secrets)
     has_extras = any(cls not in (CSVLogger, JsonLogger, TF2Logger) for cls in further)
     for callback in callbacks:
@@ -358,7 +368,7 @@ def logger_callbacks(
         callbacks.append(UsersLoggersCallback(**options))
         callbacks[-1]._classes = further
     for callback in callbacks:
-        callback._relay, callback._tags, callback._has_extras = callbacks[0]._relay, checked, has_extras
+        callback._relay, callback._tags, callback._has_extras = callbacks[0]._relay, tag_list, has_extras
         callback._description = description
         callback._start_afresh()
     return list(callbacks)

@@ -142,10 +142,9 @@ def goal_of_the_sweep() -> tuple[Any, Any]:
     """From a callback's ``setup``: the metric and the mode, from wherever they were given. Either may be None."""
     given = _arguments_of_tune_run()
     owners = [(getattr(owner, "_metric", None), getattr(owner, "_mode", None)) for owner in _schedulers_and_searchers()]
+    told = [(given["metric"], given["mode"]), *owners]
     # A scheduler that was told no metric makes one up.
-    goals = [
-        (None if own == DEFAULT_METRIC else own, mode) for own, mode in [(given["metric"], given["mode"]), *owners]
-    ]
+    goals = [(None if own == DEFAULT_METRIC else own, mode) for own, mode in told]
     metric = next((metric for metric, _ in goals if metric), None)
     return metric, next((mode for own, mode in goals if mode and own in (metric, None)), None)
 
@@ -195,11 +194,9 @@ def _from_optuna(distribution: Any) -> Any:
         return None
     low, high, step = distribution.low, distribution.high, distribution.step
     if not isinstance(low, int):
-        return (
-            tune.quniform(low, high, step)
-            if step
-            else (tune.loguniform if distribution.log else tune.uniform)(low, high)
-        )
+        if step:
+            return tune.quniform(low, high, step)
+        return (tune.loguniform if distribution.log else tune.uniform)(low, high)
     if step > 1:
         return tune.choice(list(range(low, high + 1, step)))
     return (tune.lograndint if distribution.log else tune.randint)(low, high + 1)

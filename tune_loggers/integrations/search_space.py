@@ -42,20 +42,15 @@ def _is_plain(value: Any) -> bool:
 
 
 def _searched(value: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    if _is_grid(value):
-        yield key, _one_of("grid", value["grid_search"])
-    elif isinstance(value, sample.Categorical):
-        yield key, _one_of("choice", value.categories)
+    if (options := _options(value)) is not None:
+        kind = "grid" if _is_grid(value) else "choice"
+        is_nested = any(_searched(list(options), "values"))
+        yield key, {"kind": "other"} if is_nested else {"kind": kind, "values": list(options)}
     elif isinstance(value, sample.Domain):
         yield key, _range(value)
     elif isinstance(value, (dict, list, tuple)):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _searched(item, f"{key}/{name}" if key else str(name))
-
-
-def _one_of(kind: str, values: Any) -> dict[str, Any]:
-    is_nested = any(_searched(list(values), "values"))
-    return {"kind": "other"} if is_nested else {"kind": kind, "values": list(values)}
 
 
 def _range(domain: Any) -> dict[str, Any]:

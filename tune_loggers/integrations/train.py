@@ -24,7 +24,7 @@ from tune_loggers.loggers.base import run_of
 from tune_loggers.loggers.record_writer import Description, checked_description
 from tune_loggers.loggers.run import LiveRun
 from tune_loggers.loggers.timeline import Restart
-from tune_loggers.loggers.unified import LOGGERS, start_logger
+from tune_loggers.loggers.unified import LOGGERS, check_creator, start_logger
 from tune_loggers.storage.location import Location
 from tune_loggers.storage.store import open_uploaded
 
@@ -56,8 +56,8 @@ class TrainLoggerCallback(UserCallback):
         mode: str | None = None,
         origin: bool = True,
     ) -> None:
-        if logger_creator is not None and not callable(logger_creator):
-            raise TypeError(f"'logger_creator' must be a function of the config, not {logger_creator!r}.")
+        if logger_creator is not None:
+            check_creator(logger_creator)
         self._creator = logger_creator
         self._average = average
         self._description = checked_description(metric, mode, origin)
@@ -86,7 +86,8 @@ class _Fit:
         self.context = context
         self._description: Description | None = description
         if isinstance(creators := getattr(creator, "_description", None), dict):  # One of ours describes its own runs.
-            creator, self._description = copy.copy(creator), None
+            creator = copy.copy(creator)
+            self._description = None
             both = {**creators, **description}
             if not ("launch" in creators and "launch" in description):
                 both.pop("launch", None)
@@ -150,11 +151,12 @@ class _Fit:
         path = None
         if controller and controller.latest_checkpoint is not reported:  # Ray has registered that one already.
             path = _path(controller.latest_checkpoint, run)
-        name, entries = self.context.run_config.name, list(run.existing.record.of_kind(CHECKPOINT)) if run else []
-        for entry in reversed(entries):
-            stored = posixpath.normpath(posixpath.join(run.directory.stored_at, entry["path"])) if run else ""
-            if stored == path or entry["path"] == path or (not path and stored.split("/")[-2:-1] == [name]):
-                return path or stored, entry.get("reports", 0)
+        name = self.context.run_config.name
+        if run:
+            for entry in reversed(list(run.existing.record.of_kind(CHECKPOINT))):
+                stored = posixpath.normpath(posixpath.join(run.directory.stored_at, entry["path"]))
+                if path in (stored, entry["path"]) or (not path and stored.split("/")[-2:-1] == [name]):
+                    return path or stored, entry.get("reports", 0)
         with suppress(Exception), open(os.path.join(self._logger.logdir, _COUNTS_FILE), "rb") as stream:
             return path, int(json.load(stream)[name])
         return path, ((controller and controller.reports) or 1) - 1

@@ -16,6 +16,7 @@ from tune_loggers.integrations.ray_private import RAY_DRIVES_LOGGERS
 from tune_loggers.loggers.base import run_of
 from tune_loggers.loggers.run import LiveRun
 from tune_loggers.loggers.timeline import Restart
+from tune_loggers.loggers.unified import check_creator
 from tune_loggers.storage.location import is_uri, printable
 
 _Logger = TypeVar("_Logger")
@@ -132,10 +133,9 @@ class _Link:
         run.restarting(Restart(REPLAYED, path))
 
     def flush(self) -> None:
-        """Ray also calls this in ``reset``, so the logger is left alone until ``cleanup``."""
+        """Ray also calls this and ``close`` in ``reset``, so the logger is left alone until ``cleanup``."""
 
-    def close(self) -> None:
-        """Ray also calls this in ``reset``, so the logger is left alone until ``cleanup``."""
+    close = flush
 
     def _reset_and_update(self, new_config: Any) -> Any:
         succeeded = self._reset_config(new_config)
@@ -195,7 +195,7 @@ class Trainable(tune.Trainable):
         """Arrange for the creator to be called, and return the keywords that Ray needs for that."""
         if creator is None:
             return {}
-        _check_creator(creator)
+        check_creator(creator)
         link = _Link.of(self)
         link.next_creator = creator
         return {"logger_creator": link.open} if RAY_DRIVES_LOGGERS else {}
@@ -226,7 +226,7 @@ def attach(trainable: tune.Trainable, logger_creator: Callable[[Any], _Logger]) 
             f"attach() needs a built Trainable, such as config.build_algo(), not {trainable!r}. "
             "For a Ray actor, subclass tune_loggers.Trainable and pass logger_creator= to it."
         )
-    _check_creator(logger_creator)
+    check_creator(logger_creator)
     logger = logger_creator(trainable.config)  # first, so that a failure leaves the Trainable as it was
     link = _Link.of(trainable)
     link.next_creator = lambda _: logger
@@ -251,11 +251,6 @@ def _checkpoint_path(given: Any) -> str | None:
         return printable(path)
     is_local = getattr(getattr(checkpoint, "filesystem", None), "type_name", "local") == "local"
     return os.path.abspath(path) if is_local else path
-
-
-def _check_creator(creator: Any) -> None:
-    if not callable(creator):
-        raise TypeError(f"'logger_creator' must be a function of the config, not {creator!r}.")
 
 
 def _reaches_our_log_result(cls: type) -> bool:

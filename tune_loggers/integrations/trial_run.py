@@ -8,7 +8,7 @@ import posixpath
 import re
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import methodcaller
@@ -23,7 +23,6 @@ from tune_loggers.core.names import (
     PARAMS_JSON,
     PARAMS_PICKLE,
     PROGRESS_FILE,
-    RECORD_FILE,
     RESULT_FILE,
     is_of_this_run,
     is_ours,
@@ -39,15 +38,13 @@ from tune_loggers.formats.record import (
     REPLAYED,
     RESTARTED,
     RESUMED,
-    Record,
 )
 from tune_loggers.integrations import ray_private
 from tune_loggers.loggers.csv import CSVLogger
 from tune_loggers.loggers.json import JsonLogger
-from tune_loggers.loggers.record_writer import Description
 from tune_loggers.loggers.run import LiveRun, LoggerClass
-from tune_loggers.loggers.timeline import Restart
-from tune_loggers.storage.directory import Directory
+from tune_loggers.loggers.timeline import Restart, read_record
+from tune_loggers.storage.directory import Directory, remove_quietly
 from tune_loggers.storage.location import Location
 from tune_loggers.storage.uploaded import UploadedDirectory
 
@@ -56,6 +53,9 @@ _NAMES_ITS_TRIAL = {
     PROGRESS_FILE: re.compile(rb"(?:[^\n]*,)?trial_id(?:,[^\n]*|\r)?\n[^\n]+\n"),
     RESULT_FILE: re.compile(rb'[^\n]*"trial_id":[^\n]*\n'),
 }
+# The files that a restored trial adds to. Event files are not among them, since it starts a new one.
+_REWRITTEN_FILES = {CSVLogger: [PROGRESS_FILE], JsonLogger: [RESULT_FILE, PARAMS_JSON, PARAMS_PICKLE]}
+_MAX_CALLS = 10_000  # in a backlog
 
 
 class TrialRun:
@@ -88,7 +88,7 @@ class TrialRun:
         self._new_run = partial(SharedRun, directory, trial.config, trial, tags, options.mask_secrets)
         self.run = self._new_run()
         #: Every change to the open run goes through this.
-        self._writer: SharedRun | Backlog = self.run if is_reached else Backlog(self.run)
+        self.writer: SharedRun | Backlog = self.run if is_reached else Backlog(self.run)
         #: Those that have joined, in order.
         self.callbacks: list[Any] = []
         #: The one of them that looks for a pause at each of Tune's steps.
@@ -108,7 +108,7 @@ class TrialRun:
         """A callback that ``follows`` is given each result just as the one that joined before it was."""
         previous = id(self.callbacks[-1]) if follows else 0
         self.callbacks.append(callback)
-        self._writer.join(id(callback), previous, classes, options, columns)
+        self.writer.join(id(callback), previous, classes, options, columns)
 
     def log(self, callback: object, result: dict[str, Any]) -> None:
         """Write a result for this callback and its followers, unless that is done already."""
@@ -120,7 +120,7 @@ class TrialRun:
             with suppress(Exception):  # Arrays may not compare.
                 if written == result:
                     return
-            self._writer.stop_following()
+            self.writer.stop_following()
         for follower in share.followers:
             follower.written = result
         self._state = "running"
@@ -128,17 +128,8 @@ class TrialRun:
             self._is_stopping = ray_private.is_stopping_at_this_result(self.trial)
         if callback is not self.callbacks[0] and not self._may_differ:  # The CSV may lack what this one is given.
             self._may_differ = True
-            self._writer.add_to_record(PARTIAL, [PROGRESS_FILE])
-        self._writer.log(result, share.all_loggers)
-
-    def describe(self, description: Description) -> None:
-        self._writer.describe(description)
-
-    def sampled(self, sample: Sample) -> None:
-        self._writer.sampled(sample)
-
-    def configure(self, callback: object, config: Any) -> None:
-        self._writer.configure_for(id(callback), config)
+            self.writer.add_to_record(PARTIAL, [PROGRESS_FILE])
+        self.writer.log_for(id(callback), result)
 
     # Each callback passes on the events below, and only the first to do so counts.
 
@@ -153,9 +144,9 @@ class TrialRun:
         elif self._restart is None or self.run.position.restart is self._restart:  # An unrecorded exploit stays one.
             self._restart = Restart(REPLAYED, path, error=self._error) if path or self._has_results else Restart()
         if self._state == "paused":  # The restart itself is recorded only with the next result.
-            self._writer.add_to_record(RESUMED)
+            self.writer.add_to_record(RESUMED)
         self._checkpoint, self._error, self._state = checkpoint, None, "starting"
-        self._writer.restarting(self._restart)
+        self.writer.restarting(self._restart)
 
     @property
     def _has_results(self) -> bool:
@@ -168,9 +159,9 @@ class TrialRun:
                 self.saved()
             return checkpoint is not self._checkpoint
         # A new driver has only paths to go by. Another trial's is an exploit, unless the trial has been there before.
-        own, sweep = self.run.directory.stored_at, posixpath.dirname(self.run.directory.stored_at)
+        own, holder = self.run.directory.stored_at, posixpath.dirname(path)
         last = self.run.existing.record.last(CHECKPOINT, RESTARTED)
-        is_anothers = posixpath.dirname(posixpath.dirname(path)) == sweep and posixpath.dirname(path) != own
+        is_anothers = holder != own and posixpath.dirname(holder) == posixpath.dirname(own)
         return is_anothers and last.get("checkpoint") != self.run.record.relative(path)
 
     def saved(self) -> None:
@@ -178,7 +169,7 @@ class TrialRun:
         if checkpoint is not None and checkpoint is not self._checkpoint:
             self._checkpoint = checkpoint
             self._saved_paths.add(checkpoint.path.rstrip("/"))
-            self._writer.saved(checkpoint.path)
+            self.writer.saved(checkpoint.path)
 
     def failed_and_retries(self) -> None:
         self._error, self._state = ray_private.trial_error(self.trial), "retrying"
@@ -186,14 +177,14 @@ class TrialRun:
     def paused(self) -> None:
         if self._state == "running":
             self._state = "paused"
-            self._writer.pause()
+            self.writer.pause()
 
     def leave(self, callback: object, status: str, error: BaseException | dict[str, str] | None) -> None:
         if self._state != "ended":
             self._state = "ended"
             self._resume_if_there_may_be_history()
             self.catch_up_with_storage()
-            self._writer = self.run
+            self.writer = self.run
             stopped = status == FINISHED and (self._is_stopping or ray_private.was_stopped_between_results(self.trial))
             self.run.problems.attempt(partial(self.run.set_status, status, error, stopped))
         loggers = self.run.shares.pop(id(callback)).loggers
@@ -206,50 +197,48 @@ class TrialRun:
     def is_closed(self) -> bool:
         return self._state == "ended" and not self.run.shares
 
-    def lend_files(self) -> list[str]:
-        """Put the files into Tune's staging directory, for callbacks that look there. Returns the paths made."""
-        lent = []
+    def link_files_into_staging(self, stack: ExitStack) -> None:
+        """Put the files into Tune's staging directory, for callbacks that look there, until the ``stack`` closes."""
         for path in Path(self.uploaded.path).rglob("*") if self.uploaded else ():
             target = Path(self.trial.local_path, path.relative_to(self.run.directory.path))
             with suppress(OSError):
                 if path.is_file() and not target.exists():
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    lent.append(str(target))
+                    stack.callback(remove_quietly, target)
                     try:
                         os.link(path, target)
                     except OSError:  # It is on another disk.
                         shutil.copyfile(path, target)
-        return lent
 
     # While storage could not be reached at the start
 
     @property
     def waits_for_storage(self) -> bool:
-        return self._writer is not self.run
+        return self.writer is not self.run
 
     def _resume_if_there_may_be_history(self) -> None:
         """Try once more to fetch the trial's earlier logs, if it may have some. The driver waits for this."""
-        if not (self.uploaded and isinstance(self._writer, Backlog)):
+        if not (self.uploaded and isinstance(self.writer, Backlog)):
             return
-        if self._checkpoint is not None or self._writer.first_iteration != 1:
+        if self._checkpoint is not None or self.writer.first_iteration != 1:
             with suppress(OSError):
                 self.uploaded.resume(is_in_use=True)
 
     def catch_up_with_storage(self) -> None:
         """Act on what the uploader has learnt."""
-        if not (self.uploaded and isinstance(backlog := self._writer, Backlog)):
+        if not (self.uploaded and isinstance(backlog := self.writer, Backlog)):
             return
         if self.uploaded.unmerged is not None:
-            self._writer = self.run
+            self.writer = self.run
             self.run.problems.attempt(partial(self._log_after_history, self.uploaded, backlog))
         elif self.uploaded.has_resumed or backlog.is_full:
-            self._writer = self.run
+            self.writer = self.run
             self.uploaded.may_divert = True
 
     def _log_after_history(self, uploaded: UploadedDirectory, backlog: Backlog) -> None:
         self.run.call([logger for share in self.run.shares.values() for logger in share.loggers], "close")
         uploaded.start_over()
-        self._writer = self.run = self._new_run()
+        self.writer = self.run = self._new_run()
         backlog.replay(self.run)
 
 
@@ -268,19 +257,13 @@ def _is_not_tunes(name: str) -> bool:
 
 def _is_another_trials(trial_id: str, directory: Path) -> bool:
     """A ``trial_dirname_creator`` gives the same directories again when an experiment is run anew."""
-    with suppress(OSError, ValueError):
-        opened = Record((directory / RECORD_FILE).read_bytes()).of_kind(OPENED)
-        if ids := {entry.get("trial_id") for entry in opened} - {None}:
-            return trial_id not in ids
+    if ids := {entry.get("trial_id") for entry in read_record(directory).of_kind(OPENED)} - {None}:
+        return trial_id not in ids
     for name, pattern in _NAMES_ITS_TRIAL.items():
         with suppress(OSError), (directory / name).open("rb") as stream:
             if pattern.match(start := stream.read(2**20)):
                 return trial_id.encode() not in start
     return False
-
-
-# Event files are not among them, since a restored trial starts a new one.
-_REWRITTEN_FILES = {CSVLogger: [PROGRESS_FILE], JsonLogger: [RESULT_FILE, PARAMS_JSON, PARAMS_PICKLE]}
 
 
 @dataclass(eq=False)
@@ -330,6 +313,9 @@ class SharedRun(LiveRun):
         for share in self.shares.values():
             share.followers, share.all_loggers = [], share.loggers.copy()
 
+    def log_for(self, key: int, result: dict[str, Any]) -> None:
+        self.log(result, self.shares[key].all_loggers)
+
     def configure_for(self, key: int, config: Any) -> None:
         self.configure(config)
         self.call(self.shares[key].loggers, "update_config", config)
@@ -337,8 +323,9 @@ class SharedRun(LiveRun):
     def add_to_record(self, kind: str, *arguments: Any) -> None:
         self.locked(self.record.add, kind, *arguments)
 
-
-_MAX_CALLS = 10_000
+    def add_sample(self, sample: Sample) -> None:
+        """Record the memory, CPU and GPU of the process that trains."""
+        self.locked(self.system.add, sample)
 
 
 class Backlog:
@@ -353,20 +340,17 @@ class Backlog:
         self.first_iteration: Any = None
 
     def __getattr__(self, method: str) -> Callable[..., None]:
-        def call(*arguments: Any) -> None:
-            self._calls.append(methodcaller(method, *arguments))
-            getattr(self._run, method)(*arguments)
+        return partial(self._keep_and_call, method)
 
-        return call
+    def _keep_and_call(self, method: str, *arguments: Any) -> None:
+        self._calls.append(call := methodcaller(method, *arguments))
+        call(self._run)
 
-    def log(self, result: dict[str, Any], loggers: list[Any]) -> None:
-        """The next run has other loggers, so what is kept is the callback that these belong to."""
-        key = next(key for key, share in self._run.shares.items() if share.all_loggers is loggers)
+    def log_for(self, key: int, result: dict[str, Any]) -> None:
         with suppress(Exception):  # Its arrays are the caller's. What cannot be copied is kept as it is.
             result = copy.deepcopy(result)
         self.first_iteration = self.first_iteration or result.get(ITERATION, 1)
-        self._calls.append(lambda run: run.log(result, run.shares[key].all_loggers))
-        self._run.log(result, loggers)
+        self._keep_and_call("log_for", key, result)
 
     @property
     def is_full(self) -> bool:

@@ -67,7 +67,8 @@ class CSVLogger(Logger):
         if columns.has_fieldnames and self.__fix_columns(row.get(CSV_FIELDNAMES)):
             return CSVLogger.on_row(self, row)
         cells, non_finite = row.texts()
-        size, is_blank = 64 * len(cells), not columns.has_numbers  # The size is roughly their memory.
+        size = 64 * len(cells)  # roughly their memory
+        is_blank = not columns.has_numbers
         if columns.others or non_finite:
             others = [
                 self.__cell(name, _setting(row, tag) if slot is None else row.for_text[slot])
@@ -76,7 +77,8 @@ class CSVLogger(Logger):
             cells = cells + others  # a new list, since other loggers share the texts
             for slot, text in non_finite.items():
                 cells[slot] = text
-            size, is_blank = size + 64 * len(others) + sum(map(len, others)), is_blank and not any(others)
+            size += 64 * len(others) + sum(map(len, others))
+            is_blank = is_blank and not any(others)
         if self.__kinds.unrecorded:
             self.__kinds.record()
             self.__plans.clear()  # New plans check whether a column of text now holds numbers.

@@ -72,12 +72,12 @@ class JsonLogger(Logger):
 def _template(shape: Shape) -> _Template:
     positions = []
 
-    def spell(node: dict[str, Any] | int) -> bytes:
+    def text(node: dict[str, Any] | int) -> bytes:
         if isinstance(node, int):
             positions.append(shape.position(shape.leaves[node]))
             return b"%b"
-        return b"{%b}" % b",".join(dumps(key).replace(b"%", b"%%") + b":" + spell(child) for key, child in node.items())
+        return b"{%b}" % b",".join(dumps(key).replace(b"%", b"%%") + b":" + text(child) for key, child in node.items())
 
-    line = spell({key: child for key, child in shape.tree.items() if key != CSV_FIELDNAMES}) + b"\n"
+    line = text({key: child for key, child in shape.tree.items() if key != CSV_FIELDNAMES}) + b"\n"
     config = shape.by_tag.get(CONFIG)
     return _Template(line, picker(positions, len(shape.leaves)), shape.position(config) if config else -1)

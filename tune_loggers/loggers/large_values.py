@@ -49,7 +49,7 @@ class LargeValues:
         self._directory = directory
         self._option = "inline"
         self._arrays: ResultArrays | None = None
-        self._elements_left = 0  # that the latest row may still spell out
+        self._elements_left = 0  # that the latest row may still write as text
 
     def add_option(self, arrays: str) -> None:
         """The loggers share each row, so of their ``arrays`` options the one that stores the most holds for all."""
@@ -58,7 +58,7 @@ class LargeValues:
     def handle(self, row: Row) -> None:
         """Called once for each row that has its step, under the directory's lock. It may replace ``row.for_text``."""
         if self._arrays:
-            self._arrays.retries.retry()
+            self.retry()
         if SINGLE_TYPES.issuperset(map(type, row.others)):
             return
         to_files = self._option == "files"
@@ -79,7 +79,7 @@ class LargeValues:
         value, tag = values[slot], tags[slot]
         try:
             count = count_elements(value)
-            # Each element takes at least two bytes, so the largest values need not be spelt out to be measured.
+            # Each element takes at least two bytes, so the largest values need not be serialised to be measured.
             if self._option == "auto" and SMALL_ELEMENTS < count <= min(_MAX_INLINE_BYTES // 2, self._elements_left):
                 text = to_json(value)
                 if len(text) <= _MAX_INLINE_BYTES:

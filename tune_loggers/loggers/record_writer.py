@@ -6,7 +6,6 @@ import os
 import posixpath
 import zlib
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypedDict
 
@@ -38,6 +37,9 @@ from tune_loggers.storage.location import is_uri
 
 # A config that changes with every result would make a line of each. Then only result.json has it.
 _MAX_CONFIGS_FROM_RESULTS = 20
+
+# By a sweep's path and a diff's id: the directory name of the run whose record holds that diff.
+_diff_holders: dict[tuple[str, str], str] = {}
 
 
 class RecordWriter:
@@ -87,19 +89,19 @@ class RecordWriter:
             fields |= {**self._identity, "config": config.plain}
             if not self._identity.get("trial_id"):  # A trial of Tune's is a whole trial, wherever it runs.
                 fields |= rank_in_job()
-        if not (is_joining or existing.record or existing.params is None) and not config.is_like(
-            Config(existing.params, self._secrets)
-        ):
-            fields["earlier_config"] = existing.params  # The rows so far have it only in the file that is now replaced.
-        if not (is_joining or existing.record) and existing.has_events and existing.events.step is not None:
-            fields["earlier_events"] = True  # Their rows have no numbers, so the counts below do not show them.
+        if not (is_joining or existing.record):  # Any rows so far are from a writer that kept no record.
+            if existing.params is not None and not config.is_like(Config(existing.params, self._secrets)):
+                fields["earlier_config"] = existing.params  # They have it only in the file that is now replaced.
+            if existing.has_events and existing.events.step is not None:
+                fields["earlier_events"] = True  # Their rows have no numbers, so the counts below do not show them.
         rows = existing.rows | {name: count() for name, count in self._counters.items()}
         self.file.add(OPENED, rows, **masked_entry(fields, self._secrets))
 
     def described(self, fields: dict[str, Any], origin: Origin | None, earlier: Iterable[Record]) -> None:
         if origin:
-            self.pending_origin, self._earlier_records = None if origin.is_complete else origin, earlier
-            fields = fields | {"origin": origin_fields(origin, self._directory, earlier, self._secrets)}
+            self.pending_origin = None if origin.is_complete else origin
+            self._earlier_records = earlier
+            fields = fields | {"origin": _origin_fields(origin, self._directory, earlier, self._secrets)}
         if fields:
             self.add(DESCRIBED, (), writer=self._writer["id"], **fields)
 
@@ -112,7 +114,8 @@ class RecordWriter:
             return
         previous, self._config = self._config, config
         if previous is None or previous.json != config.json:
-            self._configs_from_results += by_result
+            if by_result:
+                self._configs_from_results += 1
             if not by_result or self._configs_from_results <= _MAX_CONFIGS_FROM_RESULTS:
                 self.add(CONFIGURED, config=config.plain)
             elif self._configs_from_results == _MAX_CONFIGS_FROM_RESULTS + 1:
@@ -120,8 +123,8 @@ class RecordWriter:
 
     def restarted(self, files: Collection[str], row: Row, restart: Restart) -> None:
         self._configs_from_results = 0
-        known = {"checkpoint": restart.checkpoint and self.relative(restart.checkpoint)}
-        details = {**known, "donor": restart.donor, "error": restart.error}
+        checkpoint = restart.checkpoint and self.relative(restart.checkpoint)
+        details = {"checkpoint": checkpoint, "donor": restart.donor, "error": restart.error}
         fields = {name: value for name, value in details.items() if value}
         self.add(RESTARTED, files, cause=row.restart, step=row.step, iteration=row.iteration, **fields)
 
@@ -154,10 +157,8 @@ class RecordWriter:
             while block := stream.read(2**20):
                 checksum = extend(checksum, block)
         texts = [name for name in (RESULT_FILE, PROGRESS_FILE) if name in self._counters]
-        return {
-            "sizes": {name: os.path.getsize(self._directory.file(name)) for name in texts},
-            "csv_checksum": checksum,
-        }
+        sizes = {name: os.path.getsize(self._directory.file(name)) for name in texts}
+        return {"sizes": sizes, "csv_checksum": checksum}
 
     def relative(self, path: str) -> str:
         """A path inside the sweep as seen from the run, so that the sweep can be moved. Any other stays whole."""
@@ -169,10 +170,6 @@ class RecordWriter:
         if not path.startswith(posixpath.dirname(self._stored_at).rstrip("/") + "/"):
             return path
         return posixpath.relpath("/" + path.lstrip("/"), "/" + self._stored_at.lstrip("/"))
-
-
-# By a sweep's path and a diff's id: the directory name of the run whose record holds that diff.
-_diff_holders: dict[tuple[str, str], str] = {}
 
 
 class Description(TypedDict, total=False):
@@ -204,7 +201,7 @@ def checked_description(metric: Any, mode: Any, origin: Any, mask_secrets: bool 
     return description
 
 
-def origin_fields(origin: Origin, directory: Directory, earlier: Iterable[Record], secrets: Secrets) -> dict[str, Any]:
+def _origin_fields(origin: Origin, directory: Directory, earlier: Iterable[Record], secrets: Secrets) -> dict[str, Any]:
     """A sweep's first run holds the diff, and the others name that run. An ``earlier`` record may know of one."""
     fields = dict(origin.fields)  # first, since git's thread completes it last
     diff, with_credentials = secrets.masked_diff(origin.diff or b"")
@@ -226,9 +223,3 @@ def origin_fields(origin: Origin, directory: Directory, earlier: Iterable[Record
         return fields | {"diff": diff.decode()}
     except UnicodeDecodeError:
         return fields | {"diff": diff.decode("latin-1"), "diff_encoding": "latin-1"}
-
-
-def records_in(directories: Iterable[str]) -> Iterable[Record]:
-    for directory in directories:
-        with suppress(OSError, ValueError), open(os.path.join(directory, RECORD_FILE), "rb") as stream:
-            yield Record(stream.read())

@@ -17,7 +17,6 @@ from typing import Any
 from tune_loggers.core import processes
 from tune_loggers.core.config import Config, HParamColumns, flatten_apart_from_config
 from tune_loggers.core.flatten import Row
-from tune_loggers.core.machine import Sample
 from tune_loggers.core.options import Options
 from tune_loggers.core.origin import origin_of_this_process
 from tune_loggers.core.problems import is_from_signal, raise_if_from_signal
@@ -37,8 +36,8 @@ from tune_loggers.formats.record import (
 )
 from tune_loggers.formats.system import SystemFile
 from tune_loggers.loggers.large_values import LargeValues
-from tune_loggers.loggers.record_writer import Description, RecordWriter, records_in
-from tune_loggers.loggers.timeline import ExistingLogs, Position, Restart, assign_step
+from tune_loggers.loggers.record_writer import Description, RecordWriter
+from tune_loggers.loggers.timeline import ExistingLogs, Position, Restart, assign_step, read_record
 from tune_loggers.storage.directory import Directory
 
 LoggerClass = Callable[..., Any]
@@ -106,7 +105,9 @@ class _RunLock:
 
     def _call(self, action: Callable[..., object], arguments: tuple[Any, ...], may_queue: bool) -> None:
         if self._busy_in == processes.pid:
-            return self._queue.append(partial(action, *arguments)) if may_queue else self._interrupt(action, arguments)
+            if may_queue:
+                return self._queue.append(partial(action, *arguments))
+            return self._interrupt(action, arguments)
         try:
             self._busy_in = processes.pid
             action(*arguments)
@@ -124,6 +125,7 @@ class _RunLock:
                 self._call(self._queue.popleft(), (), True)
 
     def _interrupt(self, action: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+        """In a signal handler: make the queued calls and then this one, although another call is under way."""
         if self._queue:
             self.must_rescan = True
             self._directory.reset()
@@ -201,7 +203,7 @@ class LiveRun:
     def log(self, result: Result, loggers: list[Any]) -> None:
         """Hand a result to these loggers: first as a row to those that take rows, then as it is to the others."""
         if loggers != self._loggers_given:  # The list is the user's to change.
-            self._sort(loggers)
+            self._note_loggers(loggers)
         if self.is_closed:
             self.directory.reopen()
         if not self._result_takers:
@@ -277,13 +279,14 @@ class LiveRun:
             self._open_again()
             self._params.write_again()
         elif self._params.retries.held:
-            self._params.retries.retry()
+            self._params.retry()
         if self.record.pending_origin:
             self.record.complete_origin()
         if monotonic() >= self.system.due and self._is_open:
             self.system.sample_this_process()
 
-    def _sort(self, loggers: list[Any]) -> None:
+    def _note_loggers(self, loggers: list[Any]) -> None:
+        """Find which of these loggers take rows, and which take the result as it was given."""
         members = [self._members.get(id(logger)) for logger in loggers]
         takers = [one for one in members if one and one.takes_rows and "on_result" not in vars(one.logger)]
         self._result_takers = [logger for logger, one in zip(loggers, members, strict=True) if one not in takers]
@@ -374,7 +377,7 @@ class LiveRun:
         origin = origin_of_this_process(fields.pop("launch")) if "launch" in fields else None
         if origin:
             origin.wait_to_start()
-        self.locked(self.record.described, fields, origin, chain([self.existing.record], records_in(neighbours)))
+        self.locked(self.record.described, fields, origin, chain([self.existing.record], map(read_record, neighbours)))
 
     def configure(self, config: Any) -> None:
         """The results from here on come from this config."""
@@ -410,17 +413,14 @@ class LiveRun:
         """Record that a checkpoint of the latest result is at ``path``."""
         self.locked(self.record.saved, path, self.position, counters)
 
-    def sampled(self, sample: Sample) -> None:
-        """Record the memory, CPU and GPU of the process that trains."""
-        self.locked(self.system.add, sample)
-
     def set_status(
         self, status: str, error: BaseException | dict[str, str] | None = None, stopped: bool = False
     ) -> None:
         """Say how the run ended, just before it is closed. It was ``stopped`` if a scheduler or a stopper ended it."""
         details: dict[str, Any] = {"stopped": True} if stopped else {}
         if isinstance(error, BaseException):
-            details["traceback"], error = traceback_text(error), describe_error(error)
+            details["traceback"] = traceback_text(error)
+            error = describe_error(error)
         self._status = status, error, details
         self._announce(status)
 
@@ -469,7 +469,8 @@ class LiveRun:
             self.set_status(FINISHED if self.position.is_done else UNKNOWN)
 
     def _close(self) -> None:
-        was_open, self._is_open, self.is_closed = self._is_open, False, True
+        was_open = self._is_open
+        self._is_open, self.is_closed = False, True
         self._lock.must_rescan = True  # This may be a signal handler, in the middle of a result.
         if was_open and self._status:
             if self.record.pending_origin:

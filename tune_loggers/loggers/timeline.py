@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tune_loggers.core.config import Config
@@ -41,24 +42,21 @@ from tune_loggers.formats.steps import as_step, next_step, steps_after
 from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.pieces import join_in_place
 
+if TYPE_CHECKING:
+    from tune_loggers.formats.events.event_file import ExistingEvents
 
+
+@dataclass(eq=False)
 class Restart:
     """What is known of a restart before its first result comes. Each object stands for one restart."""
 
-    def __init__(
-        self,
-        cause: str | None = None,
-        checkpoint: str | None = None,
-        donor: str | None = None,
-        error: dict[str, str] | None = None,
-    ) -> None:
-        #: None leaves the cause to that result. `REPLAYED` becomes `CONTINUED` if no result is repeated.
-        self.cause = cause
-        self.checkpoint = checkpoint
-        #: The directory name of the trial whose checkpoint was taken over.
-        self.donor = donor
-        #: The type and message of the error that led to it.
-        self.error = error
+    #: None leaves the cause to that result. `REPLAYED` becomes `CONTINUED` if no result is repeated.
+    cause: str | None = None
+    checkpoint: str | None = None
+    #: The directory name of the trial whose checkpoint was taken over.
+    donor: str | None = None
+    #: The type and message of the error that led to it.
+    error: dict[str, str] | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -94,11 +92,10 @@ def assign_step(row: Row, position: Position, step_key: str | None, config: Conf
     row.step_key, row.step, row.stated = key, step, stated
     row.iteration, row.restart = iteration, None
     if restart is not position.restart:
-        row.restart = (
-            _cause(position, row, config, restart.cause, since_restore) if position.has_results else restart.cause
-        )
-        if row.restart == REPLAYED and not position.has_results:
-            row.restart = CONTINUED
+        if position.has_results:
+            row.restart = _cause(position, row, config, restart.cause, since_restore)
+        else:  # There is nothing to replay.
+            row.restart = CONTINUED if restart.cause == REPLAYED else restart.cause
     elif since_restore == 1 or 0 < since_restore < position.since_restore:  # Ray's own sign of a restore
         row.restart = _cause(position, row, config, None, since_restore)
     position.has_results, position.key, position.step = True, key, step
@@ -111,10 +108,8 @@ def assign_step(row: Row, position: Position, step_key: str | None, config: Conf
 def _drop_unfit_keys(get: Callable[[str], Any], position: Position) -> None:
     """A fraction is no step, and nor is a count that starts again in each epoch. The axis then counts results."""
     values: dict[str, Any] = {key: value for key in LOOP_KEYS if isinstance(value := get(key), Real)}
-    is_later_epoch, position.epoch = (
-        values.get("epoch", -math.inf) > position.epoch,
-        values.get("epoch", position.epoch),
-    )
+    is_later_epoch = values.get("epoch", -math.inf) > position.epoch
+    position.epoch = values.get("epoch", position.epoch)
     for key, value in values.items():
         if key == position.key and (value % 1 > 0 or (is_later_epoch and value < position.step)):
             position.key, position.keys = "", STEP_KEYS
@@ -136,8 +131,11 @@ def _cause(before: Position, row: Row, config: Config, announced: str | None, si
     return REPLAYED if repeats else CONTINUED
 
 
-if TYPE_CHECKING:
-    from tune_loggers.formats.events.event_file import ExistingEvents
+def read_record(directory: str | Path) -> Record:
+    """A local run's record. It is empty if there is none, or if it cannot be read."""
+    with ignoring(OSError, ValueError):
+        return Record(Path(directory, RECORD_FILE).read_bytes())
+    return Record()
 
 
 class ExistingLogs:
@@ -148,9 +146,7 @@ class ExistingLogs:
         with ignoring(OSError):
             join_in_place(self._path)
         names = os.listdir(self._path) if os.path.isdir(self._path) else []
-        self.record = Record()
-        with ignoring(OSError, ValueError), open(directory.file(RECORD_FILE), "rb") as stream:
-            self.record = Record(stream.read())
+        self.record = read_record(self._path)
         self.dialect = Dialect(self.record)
         self.params = read_params(directory)
         #: How many results each file holds.
@@ -203,9 +199,8 @@ class ExistingLogs:
         for earlier in reversed([{}, *(entry["rows"] for entry in self.record.of_kind(OPENED))]):
             grown = [file for file, rows in self.rows.items() if rows > earlier.get(file, 0)]
             if (EVENTS in grown or not earlier) and self.has_events and self.events.step is not None:
-                return self._last_step_in_events(
-                    step_key, prefix, self._last_results.get(grown[0], {}) if grown else {}
-                )
+                last_result = self._last_results.get(grown[0], {}) if grown else {}
+                return self._last_step_in_events(step_key, prefix, last_result)
             if grown:
                 return self._last_step_in_text(grown[0], step_key)
         return None
@@ -224,7 +219,8 @@ class ExistingLogs:
     def _last_step_in_text(self, file: str, step_key: str | None) -> tuple[str, int, int | None]:
         result, last_row = self._last_results[file], self.rows[file] - 1
         iteration = as_step(result.get(ITERATION))
-        for row, entry in self.record.about(file, AXIS)[-1:]:
+        if axes := self.record.about(file, AXIS):
+            row, entry = axes[-1]
             if entry.get("iteration") is not None:
                 iteration = entry["iteration"] + last_row - row
             return entry["key"] or "", steps_after(entry, [last_row - row], [result.get(entry["key"])])[0], iteration

@@ -26,6 +26,11 @@ def checked_loggers(loggers: Iterable[LoggerClass]) -> tuple[LoggerClass, ...]:
     return tuple(dict.fromkeys(classes))
 
 
+def check_creator(creator: Any) -> None:
+    if not callable(creator):
+        raise TypeError(f"'logger_creator' must be a function of the config, not {creator!r}.")
+
+
 class UnifiedLogger(Logger):
     """Hands each call to several loggers. One's failure does not stop the others.
 

@@ -15,7 +15,7 @@ from typing import IO, Any, Generic, TypeVar
 
 from tune_loggers.core import processes
 from tune_loggers.core.problems import Problems, ignoring, raise_if_from_signal
-from tune_loggers.storage.directory import Directory, sync_file
+from tune_loggers.storage.directory import Directory, remove_quietly, sync_file
 
 _Record = TypeVar("_Record")
 
@@ -110,8 +110,7 @@ def create(path: str, data: bytes) -> AppendFile:
     try:
         file.append(data)
     except OSError:
-        with ignoring(OSError):
-            os.remove(path)
+        remove_quietly(path)
         raise
     return file
 
@@ -156,7 +155,7 @@ class LineFile(AppendFile, Generic[_Record]):
         with ignoring(OSError):  # The next write meets the same error, and reports it.
             if _size_of(self.path) != self.size:
                 self._catch_up()
-        return self._rows + len(self._retries)
+        return self._rows + len(self._retries.held)
 
     def _forget(self) -> None:
         self.size = _UNKNOWN
@@ -165,9 +164,8 @@ class LineFile(AppendFile, Generic[_Record]):
         """Read what others have done to the file. If they only added to it, only that is read."""
         if _size_of(self.path) is None and (self._rows or not os.path.isdir(self._directory.path)):
             self._directory.recover()
-        if self.size == _UNKNOWN:
-            with ignoring(OSError):  # A rewrite that was killed or interrupted must not take the file's place.
-                os.remove(self._directory.temporary(self.name))
+        if self.size == _UNKNOWN:  # A rewrite that was killed or interrupted must not take the file's place.
+            remove_quietly(self._directory.temporary(self.name))
         with open(self.path, "a+b") as stream:
             start, self.size = self.size, _UNKNOWN
             inode = os.fstat(stream.fileno()).st_ino
@@ -269,9 +267,6 @@ class RetryBuffer(Generic[_Record]):
         self._dropped = 0
         self._pid = processes.pid
         self._next_attempt = 0.0
-
-    def __len__(self) -> int:
-        return len(self.held)
 
     def send(self, record: _Record, size: int, count: int = 1) -> None:
         """Write a record of about ``size`` bytes, after any that are held."""

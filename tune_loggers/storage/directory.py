@@ -142,8 +142,7 @@ def lock_on(file: str) -> Lock:
 def replacing(path: str, temporary: str, *, durable: bool = False) -> Iterator[str]:
     """Yield ``temporary`` to be written, then move it to ``path`` in one step."""
     try:
-        with ignoring(OSError):  # A call that a signal handler interrupted may still have it open.
-            os.remove(temporary)
+        remove_quietly(temporary)  # A call that a signal handler interrupted may still have it open.
         yield temporary
         if durable:
             sync_file(temporary)
@@ -151,8 +150,7 @@ def replacing(path: str, temporary: str, *, durable: bool = False) -> Iterator[s
             os.chmod(temporary, os.stat(path).st_mode & 0o777)
         os.replace(temporary, path)
     except BaseException:
-        with ignoring(OSError):
-            os.remove(temporary)
+        remove_quietly(temporary)
         raise
 
 
@@ -160,6 +158,11 @@ def replace_file(path: str, temporary: str, chunks: Iterable[bytes], *, durable:
     """Give a file new contents, atomically."""
     with replacing(path, temporary, durable=durable), open(temporary, "wb") as stream:
         stream.writelines(chunks)
+
+
+def remove_quietly(path: StrPath) -> None:
+    with ignoring(OSError):
+        os.remove(path)
 
 
 def sync_file(path: str) -> None:

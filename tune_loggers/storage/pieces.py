@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 from tune_loggers.core.names import is_event_file
+from tune_loggers.storage.directory import replace_file
 
 _PIECE = re.compile(r"(.+)\.at(\d{13})(?:-([0-9a-f]{8}))?", re.DOTALL)
 _CHUNK = 2**24
@@ -35,7 +36,8 @@ class Piece(NamedTuple):
 
 def piece_name(name: str, start: int, edition: str) -> str:
     """The first piece has the file's own name. The others sort after it in order, which is how TensorBoard reads."""
-    return f"{name}.at{start:013d}{edition and '-'}{edition}" if start else name
+    suffix = f"-{edition}" if edition else ""
+    return f"{name}.at{start:013d}{suffix}" if start else name
 
 
 def edition_of(name: str, stream: IO[bytes]) -> str:
@@ -86,17 +88,16 @@ def join_in_place(directory: str) -> None:
     """Make whole files of the pieces in a local directory, such as a copy of a killed run's bucket."""
     for name, pieces in whole_files(os.listdir(directory)).items():
         if pieces and not is_event_file(name):  # Each piece of an event file is a valid one.
-            temporary = os.path.join(directory, ".joined.tmp")
-            with open(temporary, "wb") as stream:
-                stream.writelines(joined(name, pieces, lambda piece: open(os.path.join(directory, piece), "rb")))  # noqa: SIM115
-            os.replace(temporary, os.path.join(directory, name))
+            chunks = joined(name, pieces, lambda piece: open(os.path.join(directory, piece), "rb"))  # noqa: SIM115
+            replace_file(os.path.join(directory, name), os.path.join(directory, ".joined.tmp"), chunks)
             for piece in pieces:
                 os.remove(os.path.join(directory, piece))
 
 
 def extended(pieces: Sequence[Piece], end: int, uploads: int, may_rewrite: bool) -> list[Piece]:
     """The pieces once the file has grown to ``end``, after this many ``uploads``. The last one has to be written."""
-    last, writes = pieces[-1], _WRITES_WHILE_YOUNG if uploads < _YOUNG_UPLOADS else _WRITES_LATER
+    last = pieces[-1]
+    writes = _WRITES_WHILE_YOUNG if uploads < _YOUNG_UPLOADS else _WRITES_LATER
     if may_rewrite and uploads % writes and last.end - last.start < _MAX_REWRITTEN_BYTES:
         return [*pieces[:-1], last._replace(end=end)]
     return [*pieces, Piece(last.end, end, time.time())]

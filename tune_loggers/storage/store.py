@@ -15,7 +15,7 @@ from typing import IO, TYPE_CHECKING, Any
 from tune_loggers.core.names import is_of_this_run
 from tune_loggers.core.problems import Problems
 from tune_loggers.storage.append import AppendFile
-from tune_loggers.storage.directory import make_writable, replace_file, sync_file
+from tune_loggers.storage.directory import make_writable, remove_quietly, replace_file, sync_file
 from tune_loggers.storage.location import Location, is_uri, locate
 
 if TYPE_CHECKING:
@@ -187,8 +187,7 @@ def can_append(directory: str) -> bool:
     except OSError as error:
         return error.errno not in _REFUSALS
     finally:
-        with suppress(OSError):
-            os.remove(probe)
+        remove_quietly(probe)
     return True
 
 

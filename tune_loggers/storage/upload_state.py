@@ -142,33 +142,35 @@ class UploadState:
         self, store: Store, name: str, stream: IO[bytes], signature: list[int], is_last: bool, may_merge: bool
     ) -> None:
         """Bring one file up to date. After the last upload, it is an ordinary file."""
-        old, edition, size = self.files.get(name) or StoredFile(), edition_of(name, stream), signature[0]
+        old = self.files.get(name) or StoredFile()
+        edition, size = edition_of(name, stream), signature[0]
         # A user's file may have been changed in the middle.
         may_add = is_log(name) or (grows(name) and not is_last and size != old.tail_end)
         has_only_grown = may_add and 0 < old.size <= size and edition == old.edition
-        there = old.pieces if has_only_grown and _tail(stream, old.tail_end) == old.tail else []
+        # The stored pieces that still hold the start of the file.
+        kept = old.pieces if has_only_grown and _tail(stream, old.tail_end) == old.tail else []
         # Only our own uploads are sure to have ended with a whole record.
-        end = _end_of_records(name, stream, old.tail_end if there and old.uploads else 0, size)
+        end = _end_of_records(name, stream, old.tail_end if kept and old.uploads else 0, size)
         if end == 0 and is_log(name):  # It has no whole record yet, and must not replace one that has.
             self.files[name] = replace(old, signature=signature)
             return
         pieces = [Piece(0, end)]
-        if len(there) == 1 and end > old.size and store.is_disk:
+        if len(kept) == 1 and end > old.size and store.is_disk:
             try:
                 if store.append(name, old.size, partial(_chunks, stream, old.size, end)):
-                    there = pieces
+                    kept = pieces
             except FileNotFoundError:  # Somebody has deleted it, so it is stored anew.
-                there = []
-        if there:
-            pieces = extended(there, end, old.uploads, store.replaces_whole) if there[-1].end < end else there
+                kept = []
+        if kept:
+            pieces = extended(kept, end, old.uploads, store.replaces_whole) if kept[-1].end < end else kept
             # TensorBoard would show the points of merged pieces twice if they stayed. Other readers do not.
             if len(pieces) > 1 and (may_merge or (is_last and not is_event_file(name))):
                 pieces = _after_merges(name, pieces, old.uploads, is_last)
         written = [name]  # The file's own name is never garbage.
-        for piece in sorted(set(pieces).difference(there), reverse=True):  # The newest data first, then any merge.
+        for piece in sorted(set(pieces).difference(kept), reverse=True):  # The newest data first, then any merge.
             written.append(piece_name(name, piece.start, edition))
             store.put(written[-1], partial(_chunks, stream, piece.start, piece.end))
-        is_guessed = bool(there) and not is_log(name)
+        is_guessed = bool(kept) and not is_log(name)
         self.files[name] = StoredFile(
             signature, pieces, [], edition, _tail(stream, end), end, old.uploads + 1, is_guessed
         )

@@ -94,7 +94,7 @@ class UploadedDirectory(Directory):
         self._delete_again_at = 0.0
         self._must_sync = False
         self._system_due = monotonic() + _ROUNDS_PER_SYSTEM_UPLOAD * upload_every
-        self._checked_at = self._rivals_lease_ends = 0.0
+        self._checked_at = self._other_machines_lease_ends = 0.0
         self.after_fork()
         self.is_open = True
         processes.watchers.add(self)
@@ -206,7 +206,7 @@ class UploadedDirectory(Directory):
         if self.has_resumed and not self.local.state.has_claimed:
             with ignoring(OSError):  # The first round tries again, and reports.
                 self.local.lock.holding(self._store_record)
-            self._rivals_lease_ends = monotonic() + _LEASE_SECONDS
+            self._other_machines_lease_ends = monotonic() + _LEASE_SECONDS
 
     def recover(self) -> None:
         if self.has_resumed:  # Otherwise the files begin anew, and `resume` will compare them with the stored ones.
@@ -269,7 +269,8 @@ class UploadedDirectory(Directory):
             return self._failed(error)
         if monotonic() > self._late_at:
             self._warn_of_delay()
-        has_recovered, self._late_at = self._error is not None, self._unsent_since + self._period + LATE_SECONDS
+        has_recovered = self._error is not None
+        self._late_at = self._unsent_since + self._period + LATE_SECONDS
         self._error = self.failing_since = None
         if self.has_resumed or not self.is_open:
             self._flushes_completed = requested
@@ -331,7 +332,7 @@ class UploadedDirectory(Directory):
         if self.local.has_logs and not self.local.state.has_claimed:
             if not self._store_record():
                 return False
-            sleep(max(self._rivals_lease_ends - monotonic(), 0))
+            sleep(max(self._other_machines_lease_ends - monotonic(), 0))
         self._checked_at = monotonic()
         is_kept = self._keeps_run()
         self.local.state.has_claimed = self.local.has_logs

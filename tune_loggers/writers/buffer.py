@@ -75,7 +75,8 @@ class SummaryFiles:
 
     @property
     def is_behind(self) -> bool:
-        return len(self._retries) > 0
+        """Whether writes have failed, and wait for a retry."""
+        return bool(self._retries.held)
 
     def connect(self) -> None:
         """Make ``logdir`` the local copy, if the files are uploaded. Raises ``OSError`` if they cannot be."""

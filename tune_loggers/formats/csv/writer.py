@@ -35,6 +35,10 @@ from tune_loggers.storage.directory import Directory
 _FREE_REWRITE_BYTES = 4 * 2**20
 _REWRITES_PER_BYTE = 8
 
+_DECIMAL_COMMA = re.compile(rb'"-?\d+,\d+(?:E[-+]\d+)?"')
+_DECIMAL_POINT = re.compile(rb"(?:^|,)-?\d+(?:\.\d+|(?:\.\d+)?e[-+]?\d+)(?:,|\r?$)")
+_SET_ASIDE = re.compile(r"progress\.(\d+)\.csv")
+
 _header_cell = lru_cache(maxsize=4096)(text_cell)  # Every rewrite, in every trial, spells the same names.
 
 
@@ -82,7 +86,8 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
             return  # Nothing to write, and no table yet to write a blank row into.
         # A lone empty cell is quoted, since readers skip blank lines.
         self.append((line or b'""') + self._end, self._header)
-        self._rows += order.has_numbers or not is_blank(line)
+        if order.has_numbers or not is_blank(line):
+            self._rows += 1
 
     def _fit(self, order: CellOrder, cells: list[bytes]) -> Sequence[bytes]:
         """Make room for a new set of cells, and return the row's cells in the file's order."""
@@ -137,7 +142,7 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
             if stream.read(len(self._header)) != self._header or os.path.getsize(self.path) != self.size:
                 raise FileChangedError(self.path)
             has_late = self._columns[-1:] == [LATE_COLUMN]
-            own = self._columns[: len(self._columns) - has_late]
+            own = self._columns[:-1] if has_late else self._columns
             only_wider = LATE_COLUMN not in own and columns[: len(own)] == own
             for record in split_records(stream):
                 line = record.rstrip(b"\r\n")
@@ -162,8 +167,9 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
         if stream.read(len(self._header)) != self._header:
             start = 0
         earlier = 0 if start else rows_set_aside(self._directory.path)
+        logged = self._logged.after(earlier)
         # From now on the run is open, so any row that lacks its line end may be torn.
-        logged, self._logged = self._logged.after(earlier), self._logged._replace(rows=math.inf)
+        self._logged = self._logged._replace(rows=math.inf)
         try:
             found = scan_existing(stream, self._escape_formulas, logged, start)
             self._columns = found.columns
@@ -184,7 +190,8 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
             self._header, self._end = found.header, line_end(found.header)
             self._rows = earlier
             self._durable = self._durable or bool(found.rows)  # An earlier run may have flushed them.
-        self.size, self._rows = found.whole_size + len(found.missing_end), self._rows + found.rows
+        self.size = found.whole_size + len(found.missing_end)
+        self._rows += found.rows
 
     def _find_late(self, stream: IO[bytes], found: ExistingTable, start: int) -> dict[str, None]:
         names: dict[str, None] = {}
@@ -225,11 +232,6 @@ class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
 
     def _is_untidy(self) -> bool:
         return LATE_COLUMN in self._columns or (bool(self._columns) and not self._is_in_order())
-
-
-_DECIMAL_COMMA = re.compile(rb'"-?\d+,\d+(?:E[-+]\d+)?"')
-_DECIMAL_POINT = re.compile(rb"(?:^|,)-?\d+(?:\.\d+|(?:\.\d+)?e[-+]?\d+)(?:,|\r?$)")
-_SET_ASIDE = re.compile(r"progress\.(\d+)\.csv")
 
 
 class ForeignDialectError(Exception):
@@ -288,7 +290,7 @@ def scan_existing(stream: IO[bytes], escape_formulas: bool, logged: Logged, star
     """Read through a file, which may be torn or re-saved by a spreadsheet. Rows before ``start`` are skipped."""
     stream.seek(0)
     header = next(split_records(stream), b"")
-    _check_text(header, is_header=True)
+    _check_header(header)
     if not header.endswith(b"\n") or ends_in_quotes(header):
         return ExistingTable(b"", [], 0, 0, bool(header), doubtful=header if b"\n" in header else b"")
     columns = [unquote(cell).decode() for cell in split_cells(header.removeprefix(BOM_UTF8))]
@@ -297,39 +299,36 @@ def scan_existing(stream: IO[bytes], escape_formulas: bool, logged: Logged, star
         raise ForeignDialectError("its first line is not a header of distinct names")
     rows, size, last = 0, stream.seek(start or len(header)), b""
     resaved = header.startswith(BOM_UTF8)
-    commas = points = False
+    has_commas = has_points = is_torn = False
+    missing_end = doubtful = b""
     for record in split_records(stream):
-        _check_text(record)
+        _check_encoding(record)
         bare = without_quoted(record)
         width = bare.count(b",") + 1
         is_open = b'"' in bare and ends_in_quotes(record)
         if width > len(columns) and not is_open:
             raise ForeignDialectError("it has rows with more cells than its header")
-        if not points:
-            points, commas = (
-                bool(_DECIMAL_POINT.search(bare)),
-                commas or _has_decimal_comma(record, columns, logged.text_columns),
-            )
+        if not has_points:
+            has_points = bool(_DECIMAL_POINT.search(bare))
+            has_commas = has_commas or _has_decimal_comma(record, columns, logged.text_columns)
         resaved = resaved or (rows == 0 and bool(SPREADSHEET_FLAG.search(bare)))
-        if is_open or not record.endswith(b"\n"):
+        if is_open or not record.endswith(b"\n"):  # Only the last record can be like this.
             complete = width == len(columns) and not is_open
             may_be_torn = logged.may_be_torn(header, bare, rows, size + len(record))
-            if complete and (resaved or record.endswith(b"\r") or not may_be_torn):
-                end = b"\n" if record.endswith(b"\r") else line_end(header)
-                found = ExistingTable(
-                    header, columns, rows + (not is_blank(record)), size + len(record), missing_end=end
-                )
-                last = record
-            else:
+            if not complete or (may_be_torn and not resaved and not record.endswith(b"\r")):
+                is_torn = True
                 doubtful = record if complete or b"\n" in record else b""
-                found = ExistingTable(header, columns, rows, size, is_torn=True, doubtful=doubtful)
+                break
+            missing_end = b"\n" if record.endswith(b"\r") else line_end(header)
+        if not is_blank(record):
+            rows += 1
+        size += len(record)
+        last = record
+        if missing_end:
             break
-        rows, size, last = rows + (not is_blank(record)), size + len(record), record
-    else:
-        found = ExistingTable(header, columns, rows, size)
-    if commas and not points:
+    if has_commas and not has_points:
         raise ForeignDialectError("it has decimal commas")
-    return found._replace(last=last)
+    return ExistingTable(header, columns, rows, size, is_torn, missing_end, doubtful, last)
 
 
 def _has_decimal_comma(record: bytes, columns: list[str], text_columns: Container[str]) -> bool:
@@ -337,15 +336,18 @@ def _has_decimal_comma(record: bytes, columns: list[str], text_columns: Containe
     return any(name not in text_columns and _DECIMAL_COMMA.fullmatch(cell) for name, cell in cells)
 
 
-def _check_text(record: bytes, is_header: bool = False) -> None:
-    if is_header:
-        bare = without_quoted(record.removeprefix(BOM_UTF8))
-        if b"\0" in record:
-            raise ForeignDialectError("it is not UTF-8")
-        if not ends_in_quotes(bare) and (b";" in bare or b"\t" in bare):
-            raise ForeignDialectError("it is not separated by commas")
-        if not ends_in_quotes(bare) and b"\r" in bare.rstrip(b"\r\n"):
-            raise ForeignDialectError("its lines end in carriage returns")
+def _check_header(header: bytes) -> None:
+    bare = without_quoted(header.removeprefix(BOM_UTF8))
+    if b"\0" in header:
+        raise ForeignDialectError("it is not UTF-8")
+    if not ends_in_quotes(bare) and (b";" in bare or b"\t" in bare):
+        raise ForeignDialectError("it is not separated by commas")
+    if not ends_in_quotes(bare) and b"\r" in bare.rstrip(b"\r\n"):
+        raise ForeignDialectError("its lines end in carriage returns")
+    _check_encoding(header)
+
+
+def _check_encoding(record: bytes) -> None:
     if not record.isascii() and record.endswith(b"\n"):  # A tear may fall inside a character.
         try:
             record.decode()

@@ -24,6 +24,10 @@ _BUCKETS = 30
 _MAX_ESTIMATED_BUCKETS = 100_000
 _CHUNK = 2**20
 _DEVICE_CHUNK = 2**23  # Counts up to 2**24 are exact in float32.
+_CHANNELS = (3, 1, 4)  # likeliest first
+_VIDEO_FPS = 20
+_UNIT_SCALE_BELOW = 16  # Floats up to here are nearer, by ratio, to a white of 1 than of 255.
+_OVERSHOOT = 0.05  # Resizing and rounding push pixels a little outside their range.
 
 
 class Numbers:
@@ -38,10 +42,11 @@ class Numbers:
         if self.size <= _CHUNK and len(self._arrays) > 1:  # Many small chunks would be slow.
             self._arrays = [np.concatenate([array.ravel() for array in self._arrays])]
         self.count, self.low, self.high = 0, math.inf, -math.inf
-        self._sums = np.zeros(2)
+        #: That of the finite values, and that of their squares.
+        self.sums = np.zeros(2)
         for chunk in self.finite_chunks():
             with np.errstate(all="ignore"):
-                self._sums += (wide := chunk.astype(float, copy=False)).sum(), np.einsum("i,i", wide, wide)
+                self.sums += (wide := chunk.astype(float, copy=False)).sum(), np.einsum("i,i", wide, wide)
             self.count += chunk.size
             self.low, self.high = min(self.low, float(chunk.min())), max(self.high, float(chunk.max()))
 
@@ -68,10 +73,6 @@ class Numbers:
             counts += np.histogram(chunk, edges)[0]
         return counts
 
-    def sums(self) -> tuple[float, float]:
-        """That of the finite values, and that of their squares."""
-        return float(self._sums[0]), float(self._sums[1])
-
 
 class DeviceNumbers(Numbers):
     """The floats of a tensor, counted on its device a chunk at a time. Only the counts are copied to the host."""
@@ -94,7 +95,7 @@ class DeviceNumbers(Numbers):
             rows.append(module.stack(row))
         table = tensor_to_numpy(module.stack(rows)).astype(float) if rows else np.empty((0, 5))
         counts, lows, highs, sums, squares = table.T
-        self._sums = np.array([sums.sum(), squares.sum()])
+        self.sums = np.array([sums.sum(), squares.sum()])
         self.count, self.low, self.high = int(counts.sum()), lows.min(initial=math.inf), highs.max(initial=-math.inf)
 
     def _chunks(self) -> Iterator[Any]:
@@ -163,16 +164,14 @@ def histogram_summary(tag: str, numbers: Numbers) -> bytes:
 
 
 def edges_for(numbers: Numbers, bins: Any) -> Array:
-    """The edges that ``numpy.histogram`` makes of ``bins``, or even ones where the values defeat it."""
+    """The edges that ``numpy.histogram`` makes of ``bins``, or even ones where it fails on these values."""
     given = np.histogram_bin_edges([0.0, 1.0], bins)  # What this raises is the call's fault, not the data's.
     if np.ndim(bins) or not numbers.count:
         return np.asarray(given, float)
-    is_estimated = isinstance(bins, str)  # A number of buckets needs only the range.
-    values = (
-        np.concatenate(list(numbers.finite_chunks()), dtype=float)
-        if is_estimated
-        else np.array([numbers.low, numbers.high])
-    )
+    if isinstance(bins, str):
+        values = np.concatenate(list(numbers.finite_chunks()), dtype=float)
+    else:  # A number of buckets needs only the range.
+        values = np.array([numbers.low, numbers.high])
     with np.errstate(all="ignore"):
         if bins in ("auto", "fd"):  # For one outlier, these would fill the memory with narrow buckets.
             width = 2 * np.ptp(np.percentile(values, [25, 75])) / np.cbrt(values.size)
@@ -194,25 +193,12 @@ def histogram_fields(numbers: Numbers, edges: Array, max_bins: int | None) -> di
     filled = np.flatnonzero(counts)
     if not filled.size:
         return None
-    total, squares = numbers.sums()
+    total, squares = numbers.sums.tolist()
+    fields = {"min": numbers.low, "max": numbers.high, "num": numbers.count, "sum": total, "sum_squares": squares}
     # Each bucket has only a right edge, so an empty one in front gives the first its left edge.
-    buckets = {
-        "bucket_limit": edges[filled[0] : filled[-1] + 2].tolist(),
-        "bucket": [0, *counts[filled[0] : filled[-1] + 1].tolist()],
-    }
-    return {
-        "min": numbers.low,
-        "max": numbers.high,
-        "num": numbers.count,
-        "sum": total,
-        "sum_squares": squares,
-    } | buckets
-
-
-_CHANNELS = (3, 1, 4)  # likeliest first
-_VIDEO_FPS = 20
-_UNIT_SCALE_BELOW = 16  # Floats up to here are nearer, by ratio, to a white of 1 than of 255.
-_OVERSHOOT = 0.05  # Resizing and rounding push pixels a little outside their range.
+    fields["bucket_limit"] = edges[filled[0] : filled[-1] + 2].tolist()
+    fields["bucket"] = [0, *counts[filled[0] : filled[-1] + 1].tolist()]
+    return fields
 
 
 def as_images(value: Any) -> Array | None:

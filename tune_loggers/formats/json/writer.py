@@ -14,12 +14,15 @@ class JsonLines(LineFile[bytes]):
 
     def _read_from(self, stream: IO[bytes], start: int) -> None:
         rows, _, end = _scan(stream, start)
-        size, descriptor = stream.tell(), stream.fileno()
+        size = stream.tell()
         if as_object(end) is not None:  # It is whole but for its line end.
-            size, rows = size + os.write(descriptor, b"\n"), rows + 1
+            size += os.write(stream.fileno(), b"\n")
+            rows += 1
         elif end:
-            os.ftruncate(descriptor, size := size - len(end))
-        self.size, self._rows = size, self._rows + rows
+            size -= len(end)
+            os.ftruncate(stream.fileno(), size)
+        self.size = size
+        self._rows += rows
 
 
 def extent(path: str) -> tuple[int, dict[str, Any]]:

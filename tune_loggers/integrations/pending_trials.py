@@ -1,11 +1,8 @@
-"""What concerns a sweep as a whole: trials that end without a callback, and files that are not stored yet."""
+"""Trials that end without a callback, and trials whose files are not stored yet."""
 
 from __future__ import annotations
 
-import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -97,22 +94,3 @@ class PendingTrials:
         uploader.wait(self._directories.values())
         if trials and (sweep := ray_private.stored_sweep(trials[0])):
             store_leftovers(sweep)
-
-
-def lend_files_at_trial_ends(run_of: Callable[[Any], TrialRun | None]) -> None:
-    """Let every callback find our files in ``trial.local_path`` as a trial ends, as MLflow's expects to.
-
-    They are taken back at once, since Tune would copy whatever lies there again with every sync.
-    """
-
-    def with_files(hook: Callable[..., None], *, trial: Any, **info: Any) -> None:
-        run = run_of(trial)
-        lent = run.lend_files() if run else []
-        try:
-            hook(trial=trial, **info)
-        finally:
-            for path in lent:
-                with suppress(OSError):
-                    os.remove(path)
-
-    ray_private.wrap_trial_ends(with_files)
