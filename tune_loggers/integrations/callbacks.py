@@ -355,7 +355,8 @@ def logger_callbacks(
         origin: Record the command, the git commit and diff, the packages' versions and the host.
         **options: The logging options, such as ``exclude`` or ``upload_every``; `Logger` lists them.
     """
-    callbacks = [kind(**options) for kind in (CSVLoggerCallback, JsonLoggerCallback, TF2LoggerCallback)]
+    kinds = CSVLoggerCallback, JsonLoggerCallback, TF2LoggerCallback
+    callbacks: list[_Callback] = [kind(**options) for kind in kinds]
     further, tag_list = list(checked_loggers(loggers)), checked_tags(tags)
     description = checked_description(metric, mode, origin, callbacks[0]._checked_options.mask_secrets)
     has_extras = any(cls not in (CSVLogger, JsonLogger, TF2Logger) for cls in further)

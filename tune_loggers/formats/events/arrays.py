@@ -194,11 +194,11 @@ def histogram_fields(numbers: Numbers, edges: Array, max_bins: int | None) -> di
     if not filled.size:
         return None
     total, squares = numbers.sums.tolist()
-    fields = {"min": numbers.low, "max": numbers.high, "num": numbers.count, "sum": total, "sum_squares": squares}
     # Each bucket has only a right edge, so an empty one in front gives the first its left edge.
-    fields["bucket_limit"] = edges[filled[0] : filled[-1] + 2].tolist()
-    fields["bucket"] = [0, *counts[filled[0] : filled[-1] + 1].tolist()]
-    return fields
+    limits = edges[filled[0] : filled[-1] + 2].tolist()
+    buckets = [0, *counts[filled[0] : filled[-1] + 1].tolist()]
+    statistics = {"min": numbers.low, "max": numbers.high, "num": numbers.count, "sum": total, "sum_squares": squares}
+    return {**statistics, "bucket_limit": limits, "bucket": buckets}
 
 
 def as_images(value: Any) -> Array | None:
