@@ -94,6 +94,7 @@ def test_uris_are_not_followed_in_pieces_and_keep_their_secrets(stand_in):
 
 
 @pytest.mark.usefixtures("no_frameworks")
+@pytest.mark.any_version
 def test_modules_in_the_working_directory_are_not_imported(tmp_path, monkeypatch):
     (tmp_path / "tensorboard.py").write_text("raise SystemExit('a script of the same name')")
     monkeypatch.chdir(tmp_path)
@@ -109,6 +110,7 @@ def test_a_failed_start_reports_tensorboards_error(stand_in):
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.usefixtures("no_frameworks")
+@pytest.mark.any_version
 def test_the_command_leaves_no_process(signal_number, tmp_path):
     command = [sys.executable, "-m", "tune_loggers", "board", tmp_path, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as board:
@@ -121,6 +123,7 @@ def test_the_command_leaves_no_process(signal_number, tmp_path):
 
 
 @pytest.mark.usefixtures("no_frameworks")
+@pytest.mark.any_version
 def test_the_interpreters_exit_stops_it(tmp_path):
     code = """
         import psutil, sys, tune_loggers

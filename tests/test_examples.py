@@ -22,6 +22,15 @@ def example(tmp_path):
     return run
 
 
+@pytest.fixture
+def shared_ray(local_ray, monkeypatch):
+    """An example that leaves it to Tune to start Ray joins the tests' cluster."""
+    import ray
+
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+
+
+@pytest.mark.usefixtures("no_frameworks")
 def test_sweep(example):
     logs, output = example("sweep.py")
     assert len(read_results(logs)) == 12 * 40
@@ -37,6 +46,7 @@ def test_sweep(example):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("shared_ray")
 def test_confirm(example):
     logs, output = example("confirm.py")
     assert "fresh seeds" in output
@@ -46,11 +56,13 @@ def test_confirm(example):
     assert table.attrs["caption"] in (logs / "test_scores.md").read_text().replace("\\", "")
 
 
+@pytest.mark.any_version
 def test_trainable(example):
     assert files.scalars(example("trainable.py")[0])["loss"][0] == (100, 16)
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("shared_ray")
 def test_keras_sweep(example):
     frame = read_results(example("keras_sweep.py")[0])
     assert frame.groupby("config/width")["val_accuracy"].count().to_dict() == {4: 5, 32: 5}
@@ -64,6 +76,8 @@ def test_rllib_ppo(example):
     assert [step for step, _ in files.scalars(logdir)[evaluation]] == [1000, 1500, 2000]
 
 
+@pytest.mark.any_version  # tests/with_ray has what Ray can change.
+@pytest.mark.usefixtures("no_frameworks")
 def test_distributed_writer(example):
     found = files.scalars(example("distributed_writer.py")[0])
     assert {tag: len(points) for tag, points in found.items()} == {"worker_0/reward": 1000, "worker_1/reward": 1000}

@@ -14,6 +14,8 @@ from support.logs import ALL, log, without_record
 
 from tune_loggers import CSVLogger, JsonLogger, UnifiedLogger, read_results
 
+pytestmark = pytest.mark.any_version
+
 
 def logged(logdir):
     """The values of ``n`` in each of the three files."""

@@ -42,6 +42,7 @@ def test_late_fieldnames_reorder_but_drop_no_old_cell(log):
     assert [list(row.items()) for row in rows] == [[("b", "2"), ("a", "x,y")], [("b", "4"), ("a", "")]]
 
 
+@pytest.mark.any_version
 def test_fieldnames_that_keep_changing_do_not_rewrite_for_every_row(log, monkeypatch):
     cells = {n: f"n{n}" * 400 for n in range(1000, 2000)}  # Together they are large beside the 4 MiB of free rewrites.
     rewritten, replace = [], os.replace
@@ -151,6 +152,7 @@ def test_a_file_resaved_while_the_run_goes_on(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_new_key_on_every_result_is_cheap_and_loses_nothing(tmp_path, monkeypatch):
     rewritten, replace = [], os.replace
     monkeypatch.setattr(os, "replace", lambda old, new: rewritten.append(os.path.getsize(old)) or replace(old, new))

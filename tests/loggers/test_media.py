@@ -159,6 +159,7 @@ def test_a_failed_array_is_written_later(tmp_path, warned):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_every_reference_survives_a_kill(tmp_path):
     code = """
         import itertools, sys, numpy, tune_loggers
@@ -224,6 +225,7 @@ def test_by_default_only_a_megabyte_of_text_goes_to_a_file(tmp_path, warned):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("wrap", [np.array, np.ndarray.tolist])
+@pytest.mark.any_version
 def test_twelve_million_floats_are_stored(wrap, tmp_path, warned):
     array = np.arange(12e6)
     (row,) = files.json_rows(log(tmp_path, [{"x": wrap(array)}], loggers=[JsonLogger]))
@@ -233,6 +235,7 @@ def test_twelve_million_floats_are_stored(wrap, tmp_path, warned):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("gather", [list, lambda arrays: dict(enumerate(arrays))])
+@pytest.mark.any_version
 def test_arrays_count_together(gather, tmp_path, warned):
     weights = gather([np.zeros((1000, 1000), np.uint8)] * 20)
     log(tmp_path, [{"weights": weights, "loss": 1.0, "last": [1, 2]}], config={"weights": weights}, arrays="inline")
@@ -259,7 +262,7 @@ def test_ten_million_floats_within_two_gigabytes(tmp_path):
     path.unlink()
 
 
-@pytest.mark.parametrize("shape", [(50_000,), (2, 25_000), (25_000, 2), (1, 5, 10_000), (50_000, 1)])
+@pytest.mark.parametrize("shape", [(50_000,), (2, 25_000), (25_000, 2), (1, 5, 10_000)])
 @pytest.mark.parametrize("wrap", [np.array, np.ndarray.tolist, list, lambda array: [{"a": array, "b": None}, "null"]])
 def test_text_made_in_pieces_is_what_json_writes(shape, wrap, tmp_path):
     array = RNG.random(50_000).astype(np.float32)

@@ -96,6 +96,28 @@ def test_a_csv_alone_gives_what_was_logged(result, escape_formulas, tmp_path, wa
     assert not warned()
 
 
+@pytest.mark.slow
+@pytest.mark.any_version
+def test_the_packages_are_recorded_if_git_answers_while_they_are_listed(tmp_path):
+    code = """
+        import sys, threading, time, tune_loggers
+        creator, is_diffing = tune_loggers.tf2_logger_creator_factory("run", "runs", unique=False), threading.Event()
+        def hold_up(event, arguments):
+            if event == "subprocess.Popen" and "diff" in arguments[1]:
+                is_diffing.set()
+                time.sleep(0.2)
+            elif event == "os.listdir" and str(arguments[0]).endswith("-packages"):
+                is_diffing.wait(0.3)
+        sys.addaudithook(hold_up)
+        creator({}).close()
+    """
+    git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["commit", "--allow-empty", "-m", "Test"]):
+        files.run([*git, *command])
+    files.run_python(code, cwd=tmp_path)
+    assert "orjson" in files.record(tmp_path / "runs" / "run", "described")[-1]["origin"]["packages"]
+
+
 def test_a_params_file_of_mostly_chinese_text_in_utf16(tmp_path):
     log(tmp_path, [{"x": 1}])
     (tmp_path / "params.json").write_text(json.dumps({"名": "学习率" * 200}, ensure_ascii=False), "utf-16")

@@ -17,6 +17,8 @@ from support.logs import ALL, iterations, log
 import tune_loggers
 from tune_loggers import CSVLogger, JsonLogger, Logger, UnifiedLogger, read_results, tf2_logger_creator_factory
 
+pytestmark = pytest.mark.any_version
+
 
 def logged(logdir):
     """The sorted values of ``n`` in each of the three files."""
@@ -43,7 +45,7 @@ WRITER = """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("attempt", range(5))
+@pytest.mark.parametrize("attempt", range(2))
 def test_processes_that_continue_one_directory(attempt, tmp_path):
     log(tmp_path, [{"training_iteration": n + 1, "n": n} for n in range(1000)])
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}

@@ -196,6 +196,7 @@ def nested(depth, wrap):
     return value
 
 
+LONG = [pytest.mark.slow, pytest.mark.any_version]
 ODD = {
     "cycle": cycle,
     "list cycle": lambda: (items := [], items.append(items))[0],
@@ -211,7 +212,7 @@ ODD = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * ("web" in n)) for n in ODD])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=LONG if "web" in n else ()) for n in ODD])
 def test_what_cannot_be_held_is_named_and_spares_its_neighbours(name, tmp_path, warned):
     with UnifiedLogger({}, tmp_path, loggers=ALL) as logger:
         logger.on_result({"before": 1, "odd": ODD[name](), "after": 2})
@@ -262,6 +263,7 @@ def test_an_unpicklable_config_value_costs_only_itself(tmp_path, warned):
     assert "lock" in message
 
 
+@pytest.mark.any_version
 def test_a_config_that_is_just_too_deep_to_pickle(tmp_path):
     def nested(depth):
         return functools.reduce(lambda inner, _: {"in": inner}, range(depth), 0)

@@ -51,6 +51,7 @@ def creator_on(bucket, upload_every):
     return tf2_logger_creator_factory("run", "b", **options)
 
 
+@pytest.mark.any_version
 def test_runs_upload_side_by_side_the_oldest_first_and_a_closing_one_ahead():
     creator, gate = creator_on(bucket := Bucket(), 0.01), Gate(bucket)
     loggers = []
@@ -77,6 +78,7 @@ def test_runs_upload_side_by_side_the_oldest_first_and_a_closing_one_ahead():
     assert len(read_results("b", filesystem=bucket.filesystem)) == POOL + 4
 
 
+@pytest.mark.any_version
 def test_one_warning_says_how_far_storage_is_behind(monkeypatch, warned):
     set_limit(monkeypatch, "LATE_SECONDS", 1)
     creator, gate = creator_on(bucket := Bucket(), 0.01), Gate(bucket)
@@ -91,6 +93,7 @@ def test_one_warning_says_how_far_storage_is_behind(monkeypatch, warned):
     assert int(re.search(r"Uploads to .*b are (\d+) s behind", warning)[1]) >= 1
 
 
+@pytest.mark.any_version
 def test_one_warning_for_all_runs_and_ever_fewer_tries_while_an_error_lasts(warned):
     creator, tries = creator_on(bucket := Bucket(), 0.002), []
     busy, other = creator({}), creator({})
@@ -114,6 +117,7 @@ def test_one_warning_for_all_runs_and_ever_fewer_tries_while_an_error_lasts(warn
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_child_that_is_forked_during_an_outage_uploads_by_itself(warned):
     logger, parent = creator_on(bucket := Bucket(), 0.01)({}), multiprocessing.current_process()
 
@@ -171,6 +175,7 @@ KILLED = """
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_the_next_creator_stores_what_a_kill_left_and_leaves_live_runs_alone(s3, staging, warned):
     place, elsewhere = s3.uri(s3.new_bucket()), s3.uri(s3.new_bucket())
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

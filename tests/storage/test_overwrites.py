@@ -16,7 +16,7 @@ from support.logs import ALL
 
 from tune_loggers import SummaryWriter, read_results, tf2_logger_creator_factory
 
-pytestmark = pytest.mark.usefixtures("staging", "one_second")
+pytestmark = [pytest.mark.any_version, pytest.mark.usefixtures("staging", "one_second")]
 
 
 @pytest.fixture

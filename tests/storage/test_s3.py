@@ -73,6 +73,7 @@ def killed(uri, upload_every):
         return returned + list(map(int, child.stdout.read().split()))
 
 
+@pytest.mark.any_version
 def test_the_same_machine_recovers_what_a_kill_left(s3, bucket, tmp_path):
     returned = killed(s3.uri(bucket), 1000)
     assert list(read_results(s3.uri(bucket))["n"]) == returned[:6]
@@ -80,6 +81,7 @@ def test_the_same_machine_recovers_what_a_kill_left(s3, bucket, tmp_path):
     assert all(found[: len(returned)] == returned for found in in_each_file(s3.download(bucket, tmp_path) / "run"))
 
 
+@pytest.mark.any_version
 def test_another_machine_continues_and_the_first_does_not_undo_that(s3, bucket, tmp_path, monkeypatch, warned):
     returned = killed(s3.uri(bucket), 0.1)
     uploaded = list(read_results(s3.uri(bucket))["n"])
@@ -131,7 +133,7 @@ def test_a_local_creator_starts_no_thread(tmp_path):
     assert os.listdir(tmp_path) == ["run"]
 
 
-@pytest.mark.parametrize("writes", [1, 3])
+@pytest.mark.parametrize("writes", [1, pytest.param(3, marks=pytest.mark.any_version)])
 def test_stock_tensorboard_follows_a_live_run_through_merges_and_its_close(writes, s3, bucket, monkeypatch):
     set_limit(monkeypatch, "_WRITES_WHILE_YOUNG", writes)
     set_limit(monkeypatch, "_MERGED_WHILE_YOUNG", 2)

@@ -62,6 +62,7 @@ def test_each_format_reads_whole(sample, count, only, memory, warned):
 
 
 @each_sample
+@pytest.mark.any_version
 def test_another_machine_continues(sample, count, memory, tmp_path, warned):
     put(memory, sample)
     go_on(memory, count + 1)

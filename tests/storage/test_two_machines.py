@@ -13,12 +13,15 @@ from support.logs import ALL
 
 from tune_loggers import read_results, tf2_logger_creator_factory
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.any_version]
 
 # It forks a machine for each scenario, since starting Python anew would take most of the time.
 MACHINE = """
-    import os, signal, sys, pyarrow.fs, tune_loggers
+    import os, signal, sys, pyarrow.fs, tune_loggers.creator
     from support.logs import ALL
+    from tune_loggers.storage import uploaded
+
+    uploaded.sleep = lambda seconds: None  # The machines take turns, so none has a round under way to wait for.
 
     def run(uri, staging, first):
         os.environ["TUNE_LOGGERS_STAGING"] = staging

@@ -4,6 +4,7 @@ import errno
 import multiprocessing
 import os
 import threading
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,7 @@ def stored(bucket):
 
 
 @pytest.mark.parametrize("spared", [1, 12])
+@pytest.mark.any_version
 def test_the_plan_of_a_week_with_an_upload_every_ten_seconds(spared):
     """Each upload adds one byte. The benchmark makes these uploads for real, which takes too long for a test."""
     current, sent, requests, multiples = [pieces.Piece(0, 1)], 1, 1, {}
@@ -53,6 +55,7 @@ def test_the_plan_of_a_week_with_an_upload_every_ten_seconds(spared):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_two_processes_take_turns_and_neither_sends_what_the_other_has(tmp_path, staging, warned):
     context, turns = multiprocessing.get_context("fork"), 100
     sent, (ours, theirs) = context.Value("q"), context.Pipe()
@@ -98,6 +101,7 @@ def test_two_processes_take_turns_and_neither_sends_what_the_other_has(tmp_path,
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_real_uploads_grow_linearly_and_end_as_ordinary_files(tmp_path, staging):
     cost = {}
     for uploads in (60, 600):
@@ -127,6 +131,7 @@ def test_storage_is_whole_after_every_request(writes, bucket, tmp_path, monkeypa
         set_limit(monkeypatch, "_WRITES_WHILE_YOUNG", writes)
         set_limit(monkeypatch, "_MERGED_WHILE_YOUNG", 2)
         set_limit(monkeypatch, "_MERGED_LATER", 2)
+    monkeypatch.setattr("tune_loggers.storage.uploaded.sleep", lambda seconds: None)  # No other machine is writing.
     states, flushed = [], []
     bucket.before = lambda request, path: states.append((dict(bucket.objects), len(flushed)))
     with open_run(bucket) as logger:
@@ -134,11 +139,16 @@ def test_storage_is_whole_after_every_request(writes, bucket, tmp_path, monkeypa
             logger.on_result({"n": n, f"key{n // 7}": "two\nlines"})
             logger.flush()
             flushed.append(n)
+
+    @cache  # Most requests leave the files of any one format as they were.
+    def stored_in(objects):
+        (then := Bucket()).objects = dict(objects)
+        return stored(then)
+
     for index, (objects, count) in enumerate(states):
         for kept in ("result.json", "progress.csv", "tfevents") if count else ():
-            then = Bucket()
-            then.objects = {path: data for path, data in objects.items() if kept in path or "run.jsonl" in path}
-            assert stored(then) in (flushed[:count], flushed[: count + 1]), (index, kept)
+            own = frozenset((path, data) for path, data in objects.items() if kept in path or "run.jsonl" in path)
+            assert stored_in(own) in (flushed[:count], flushed[: count + 1]), (index, kept)
         if count and index % 10 == 0:
             (then := Bucket()).objects = dict(objects)
             with JsonLogger({}, then.copy_to(tmp_path / str(index)) / "b/run") as local, open_run(then) as again:
@@ -186,6 +196,7 @@ def test_close_gives_up_on_storage_that_hangs_and_says_where_the_copy_is(bucket,
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_idle_runs_cost_no_request_and_all_share_one_pool(bucket):
     threads = threading.active_count()
     creator = tf2_logger_creator_factory("run", "b", loggers=[JsonLogger], filesystem=bucket.filesystem, upload_every=1)
@@ -304,6 +315,7 @@ def test_stores_with_the_same_paths_have_their_own_local_copies(s3, tmp_path):
     assert len(local_copies) == 4
 
 
+@pytest.mark.any_version
 def test_a_dead_process_whose_id_is_in_use_again_is_no_user(bucket, staging):
     with open_run(bucket) as first:
         open_run(bucket).close()

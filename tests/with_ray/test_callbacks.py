@@ -111,6 +111,7 @@ def test_the_callbacks_of_release_3a27815_unpickle_and_continue(sample, trial):
     assert files.values(trial.path, "text")["tags"] == [(0, b"- a")]
 
 
+@pytest.mark.any_version
 def test_live_files_reach_a_disk_without_tune_and_lie_outside_its_sync(trial):
     run(callbacks := logger_callbacks(), trial, [3])
     wait_until_stored(trial, [1, 2, 3])
@@ -188,6 +189,7 @@ def test_rows_that_a_kill_left_in_one_outage_outlast_a_restart_in_another(trial,
 
 
 @pytest.mark.parametrize("ending", ["trial", "experiment", "overflow"])
+@pytest.mark.any_version
 def test_a_fetch_that_never_works_loses_nothing(ending, trial, outage):
     ids = list(range(3, 10_004 if ending == "overflow" else 6))  # Up to 10,000 may wait.
     run(callbacks := logger_callbacks(upload_every=0.05), trial, ids)
@@ -233,6 +235,7 @@ def test_a_new_trial_that_runs_wholly_within_an_outage(tmp_path):
 
 
 @pytest.mark.parametrize("upload_is_quicker", [True, False])
+@pytest.mark.any_version
 def test_a_trial_that_fails_before_it_starts_is_stored_as_one_run(upload_is_quicker, tmp_path, warned):
     """Each callback opens and closes it in turn, while the one before may be at any point of its upload."""
     callbacks = CallbackList(ours := logger_callbacks())
@@ -371,6 +374,7 @@ def test_a_subclass_that_overrides_a_step_hook_costs_no_pause(tmp_path):
     end(callbacks, trial)
 
 
+@pytest.mark.any_version
 def test_a_row_that_waits_for_a_slow_logger_is_stored_within_the_usual_period(tmp_path):
     class Slow(CSVLogger):
         def on_row(self, row):
@@ -399,17 +403,17 @@ def test_an_ended_trial_leaves_nothing_behind(tmp_path):
 
 
 @pytest.mark.any_version
-def test_a_thousand_live_trials_and_flat_memory(tmp_path):
+def test_more_live_trials_than_descriptors_and_flat_memory(tmp_path):
     code = """
         import gc, os, resource, sys, threading, psutil, ray
         from support.trials import local_copy, make_trial, report
         from tune_loggers import logger_callbacks
         ray.init(address=sys.argv[2])
-        trials, callbacks = [make_trial(sys.argv[1], {"n": n}) for n in range(1000)], logger_callbacks(strict=True)
+        trials, callbacks = [make_trial(sys.argv[1], {"n": n}) for n in range(300)], logger_callbacks(strict=True)
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         threads = threading.active_count()
-        for count in range(35):
-            if count == 5:
+        for count in range(115):
+            if count == 15:
                 gc.collect()
                 memory = psutil.Process().memory_info().rss
             for trial in trials:
@@ -419,9 +423,10 @@ def test_a_thousand_live_trials_and_flat_memory(tmp_path):
         print("\\n" + trials[-1].path)
     """
     staging = files.run_python(code, tmp_path, ray.get_runtime_context().gcs_address).stdout.splitlines()[-1]
-    assert len(files.json_rows(staging)) == len(files.csv_rows(staging)) == len(files.scalars(staging)["x/y"]) == 35
+    assert len(files.json_rows(staging)) == len(files.csv_rows(staging)) == len(files.scalars(staging)["x/y"]) == 115
 
 
+@pytest.mark.any_version
 def test_rows_wait_when_a_deleted_file_cannot_be_fetched(trial, outage):
     outage.down, outage.error = False, RuntimeError
     run(callbacks := logger_callbacks(upload_every=0.05), trial, [3])
@@ -464,6 +469,7 @@ def test_a_trial_that_ends_before_any_starts_does_not_split_a_mixed_column(endin
     assert [files.hparams(trial.path) for trial in trials] == [{"batch": "True"}, {"batch": "32"}]
 
 
+@pytest.mark.any_version
 def test_params_that_changed_after_the_last_sync_are_stored(tmp_path):
     run(callbacks := logger_callbacks(), trial := make_trial(tmp_path, {"lr": 0.125}), [1])
     wait_until_stored(trial, [1])
@@ -481,6 +487,7 @@ def test_a_second_set_of_callbacks_writes_nothing(tmp_path):
     assert len(files.event_files(trial.path)) == 1
 
 
+@pytest.mark.any_version
 def test_a_deleted_staging_directory_does_not_cost_the_stored_history(trial):
     run(callbacks := logger_callbacks(), trial, [3])
     wait_until_stored(trial, [1, 2, 3])

@@ -29,7 +29,7 @@ def suggested_space(path):
     return scope["param_space"]
 
 
-@pytest.mark.parametrize("callbacks", [None, []], ids=["ours", "rays"])
+@pytest.mark.parametrize("callbacks", [None, pytest.param([], marks=pytest.mark.any_version)], ids=["ours", "rays"])
 def test_a_search_is_confirmed(callbacks, tmp_path):
     def train(config):
         assert config["api_key"] == "hunter2hunter2"
@@ -128,7 +128,6 @@ def test_a_space_that_only_optuna_was_given_is_suggested_and_confirmed(tmp_path)
 
 @pytest.mark.full
 def test_rllibs_config_is_suggested_and_shown_in_short_and_confirmed(tmp_path):
-    import tensorflow  # noqa: F401  If RLlib imports it first, the tests that follow run in graph mode.
     from ray.rllib.algorithms.ppo import PPOConfig
 
     def train(config):  # It builds the config as PPO does, which is quicker than training.

@@ -214,6 +214,7 @@ def test_a_task_whose_worker_exits_and_whose_writer_is_a_global(tmp_path):
     assert {tag: len(points) for tag, points in files.scalars(tmp_path).items()} == dict.fromkeys("abc", 5000)
 
 
+@pytest.mark.any_version
 def test_a_bucket(s3, tmp_path):
     name = os.urandom(4).hex()
     run = f"{s3.new_bucket()}/{name}"

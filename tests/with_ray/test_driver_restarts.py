@@ -59,8 +59,9 @@ def interrupted_sweep(storage, signal_number, options="{}", **environment):
     ("signal_number", "on_s3", "elsewhere"),
     [
         (signal.SIGKILL, False, True),
-        (signal.SIGKILL, True, True),
-        (signal.SIGKILL, True, False),
+        # To Ray, these two are the same as the first.
+        pytest.param(signal.SIGKILL, True, True, marks=pytest.mark.any_version),
+        pytest.param(signal.SIGKILL, True, False, marks=pytest.mark.any_version),
         (signal.SIGINT, True, True),
     ],
 )
@@ -169,6 +170,7 @@ KILLED_WITH_STAGED_ROWS = """
 """
 
 
+@pytest.mark.any_version
 def test_restore_stores_the_staged_rows_of_a_trial_that_waits_for_its_turn(s3, staging):
     command = files.python_command(
         KILLED_WITH_STAGED_ROWS, ray.get_runtime_context().gcs_address, s3.uri(s3.new_bucket())

@@ -88,6 +88,7 @@ def test_the_goal_of_a_scheduler_a_searcher_and_the_callbacks(tmp_path):
     assert goal(run(tmp_path / "b", callbacks, metric="id", mode="max")) == ("training_iteration", None)
 
 
+@pytest.mark.any_version
 def test_only_the_goal_is_lost_if_rays_private_part_changes(tmp_path, warned):
     callbacks = logger_callbacks()
     for callback in callbacks:  # Called from here, they find none of Tune's frames.
@@ -115,12 +116,12 @@ def test_a_resumed_trial_is_running_before_it_reports(tmp_path):
 
 def test_two_tuners_of_one_name_are_not_one_sweep_in_silence(tmp_path, warned):
     assert summarize_results(run(tmp_path, metric="id", mode="max")).attrs["caveats"] == []
-    time.sleep(1)  # Ray names each driver's state by the second.
     (caveat,) = summarize_results(run(tmp_path, metric="id", mode="max")).attrs["caveats"]
     assert caveat.startswith("Several Tuners had one name")
     assert warned() == [caveat]
 
 
+@pytest.mark.any_version
 def test_trials_that_a_restore_forgot_are_replaced(tmp_path):
     def state(name, *trials):
         pairs = [

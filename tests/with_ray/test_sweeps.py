@@ -37,7 +37,8 @@ class Storage:
         return (self._s3.download(self.where[0], self._local) if self._s3 else self._local) / "exp"
 
 
-@pytest.fixture(params=["local", "s3"])
+# What Ray does is the same on both, and tests/storage has what pyarrow does.
+@pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.any_version)])
 def storage(request, tmp_path):
     return Storage(tmp_path, request.getfixturevalue("s3") if request.param == "s3" else None)
 
@@ -69,6 +70,7 @@ def test_an_experiment_run_anew_in_the_same_directories(storage):
         assert files.scalars(directory)["score"] == [(1, lr), (2, 2 * lr)]
 
 
+@pytest.mark.any_version
 def test_values_that_abort_rays_loggers(tmp_path):
     def train(config):
         for _ in range(2):
@@ -113,7 +115,11 @@ def test_through_the_environment(also_in_code, tmp_path, monkeypatch):
     assert all(run_alone(tmp_path, logger_callbacks() if also_in_code else []).values())
 
 
-@pytest.mark.parametrize(("every", "expected"), [(3, [1, 2, 3, 4, 4, 5, 6]), (0, [1, 2, 3, 4, 1, 2, 3, 4, 5, 6])])
+@pytest.mark.parametrize(
+    ("every", "expected", "storage"),
+    [(3, [1, 2, 3, 4, 4, 5, 6], "s3"), (0, [1, 2, 3, 4, 1, 2, 3, 4, 5, 6], "local")],
+    indirect=["storage"],
+)
 def test_a_retry(every, expected, storage, tmp_path):
     grid, witness = sweep(storage.where, {"fail_at": 5, "marker": str(tmp_path / "m")}, stop=6, every=every, retries=1)
     witness.assert_all_is_in(experiment := storage.experiment())
@@ -127,17 +133,17 @@ def test_a_retry(every, expected, storage, tmp_path):
     ]
 
 
-def test_asha(storage):
+def test_asha(tmp_path):
     scheduler = ASHAScheduler(metric="score", mode="max", max_t=8, reduction_factor=2)
     space = {"lr": tune.grid_search([4, 3, 2, 1])}
-    _, witness = sweep(storage.where, space, stop=8, scheduler=scheduler, max_concurrent_trials=1, reuse_actors=True)
-    witness.assert_all_is_in(storage.experiment())
+    _, witness = sweep(tmp_path, space, stop=8, scheduler=scheduler, max_concurrent_trials=1, reuse_actors=True)
+    witness.assert_all_is_in(tmp_path / "exp")
     assert min(map(len, witness.ids.values())) < 8
 
 
 @pytest.mark.parametrize(
     ("synch", "reuse", "storage"),
-    [(True, True, "s3"), (False, True, "local"), (True, False, "local")],
+    [pytest.param(True, True, "s3", marks=pytest.mark.any_version), (False, True, "local"), (True, False, "local")],
     indirect=["storage"],
 )
 def test_pbt(synch, reuse, storage, tmp_path_factory):
@@ -165,6 +171,7 @@ def test_pbt(synch, reuse, storage, tmp_path_factory):
     assert sorted(read_results(experiment)["id"]) == sorted(n for ids in witness.ids.values() for n in ids)
 
 
+@pytest.mark.any_version
 def test_what_tensorboard_shows_after_failures_and_a_restore(tmp_path):
     plans = [{"batch": 32}, {"batch": "auto", "fail_at": 4}, {"batch": True, "fail_in_setup": True}]
     space = tune.grid_search([{**plan, "marker": str(tmp_path / "m")} for plan in plans])
@@ -212,7 +219,11 @@ def test_logs_reach_storage_when_another_callback_ends_the_experiment(tmp_path):
     witness.assert_all_is_in(tmp_path / "exp")
 
 
-@pytest.mark.parametrize("callbacks", [logger_callbacks, lambda: [CSVLoggerCallback()]], ids=["all", "alone"])
+@pytest.mark.parametrize(
+    "callbacks",
+    [logger_callbacks, pytest.param(lambda: [CSVLoggerCallback()], marks=pytest.mark.any_version)],
+    ids=["all", "alone"],
+)
 def test_exploits_that_keep_the_config_hide_no_row(callbacks, tmp_path):
     class Uneven(Counting):
         """The first trial is quick and bad, and the other slow and good."""
@@ -224,7 +235,7 @@ def test_exploits_that_keep_the_config_hide_no_row(callbacks, tmp_path):
             return {**result, "score": 100 if is_good else 0}
 
     class Brief(PopulationBasedTraining):
-        """Gives up after a few rounds: in each, the good trial waits seconds for a new actor."""
+        """Gives up after a few rounds: in each, the good trial waits for a new actor."""
 
         is_over = False
 

@@ -111,7 +111,6 @@ def test_attach_changes_no_class_and_refuses_other_things(creator):
 
 @pytest.mark.full
 def test_rllib(creator, tmp_path):
-    import tensorflow  # noqa: F401  If RLlib imports it first, the tests that follow run in graph mode.
     from ray.rllib.algorithms.algorithm import Algorithm
     from ray.rllib.algorithms.ppo import PPO, PPOConfig
 

@@ -69,6 +69,7 @@ def test_a_wrong_bucket_raises_at_once(writer_class, s3, staging):
     assert not staging.exists()
 
 
+@pytest.mark.any_version
 def test_a_fork_a_kill_and_an_exit_without_close(s3, run, stored, staging):
     code = """
         import multiprocessing, os, sys

@@ -11,8 +11,11 @@ from support.bus import Bus, log_over_a_lossy_bus
 
 from tune_loggers import DistributedWriter
 
+pytestmark = pytest.mark.any_version
+
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_frameworks")
 def test_over_a_lossy_bus(tmp_path):
     context = multiprocessing.get_context("forkserver")  # A plain fork can crash once Ray has run here.
     with context.Manager() as manager:
@@ -77,3 +80,10 @@ def test_flush_raises_while_the_owner_cannot_write(tmp_path):
     blocker.unlink()
     worker.flush()
     assert files.scalars(blocker) == {"x": [(1, 1)]}
+
+
+def test_a_writer_on_a_bus_cannot_be_pickled(tmp_path):
+    writer = DistributedWriter(tmp_path).plugin(Bus([queue.Queue()], 0))
+    for one in (writer, writer.with_prefix("a")):
+        with pytest.raises(TypeError, match="cannot be pickled"):
+            pickle.dumps(one)

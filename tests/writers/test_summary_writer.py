@@ -119,6 +119,8 @@ def test_when_buffered_data_is_written(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
+@pytest.mark.usefixtures("no_frameworks")
 def test_exit_and_forks(tmp_path):
     code = """
         import atexit, multiprocessing, sys, tune_loggers

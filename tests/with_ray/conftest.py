@@ -1,0 +1,56 @@
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+from support import workers
+
+
+def pytest_configure(config):
+    """Every cluster that this process starts forks its workers. Those of the examples and the manual start as usual."""
+    from ray._private.parameter import RayParams
+
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    patch, usual_init = stack.enter_context(pytest.MonkeyPatch.context()), RayParams.__init__
+    # RLlib would import TensorFlow, which it does not use here, and put the whole process in graph mode.
+    patch.setenv("RLLIB_TEST_NO_TF_IMPORT", "1")
+
+    @cache
+    def start_server():
+        path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/workers"
+        patch.setenv(workers.SOCKET_VARIABLE, path)
+        with socket.create_server(path, family=socket.AF_UNIX) as listener:
+            command = [sys.executable, "-m", "support.workers", "serve", str(listener.fileno())]
+            server = stack.enter_context(subprocess.Popen(command, pass_fds=[listener.fileno()]))
+        stack.callback(server.kill)
+
+    def init(self, *args, **kwargs):
+        start_server()
+        usual_init(self, *args, **kwargs | {"setup_worker_path": workers.__file__})
+
+    patch.setattr(RayParams, "__init__", init)
+
+
+@pytest.fixture(autouse=True)
+def one_sweep_a_second(monkeypatch):
+    """Tune names its staging directory and its state by the second, so sweeps that began in one would share them."""
+    from ray.tune.execution.tune_controller import TuneController
+
+    usual_init, usual_cleanup = TuneController.__init__, TuneController.cleanup
+    began = []
+
+    def init(self, *args, **kwargs):
+        usual_init(self, *args, **kwargs)
+        began.append(time.time())
+
+    def cleanup(self):
+        usual_cleanup(self)
+        time.sleep(max(int(began[-1]) + 1 - time.time(), 0))
+
+    monkeypatch.setattr(TuneController, "__init__", init)
+    monkeypatch.setattr(TuneController, "cleanup", cleanup)
