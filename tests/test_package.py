@@ -54,12 +54,12 @@ def test_imports_point_down_and_only_integrations_know_ray():
 
 
 def test_the_commands_get_their_answers_only_from_the_methods_of_sweep():
-    for path in (SOURCE / "cli").glob("*.py"):
-        layouts = ("tune_loggers.outputs.screens.", "tune_loggers.outputs.terminal")
-        lower = tuple(f"tune_loggers.{layer}" for layer in ("outputs", "analysis", "reading"))
-        assert not [name for name in imports(path) if name.startswith(lower) and not name.startswith(layouts)]
-        for name in re.findall(r"\bsweep\.(\w+)", path.read_text().replace("tune_loggers.sweep", "")):
-            assert hasattr(tune_loggers.Sweep, name), name
+    path, layouts = SOURCE / "cli.py", ("tune_loggers.outputs.screens.", "tune_loggers.outputs.terminal")
+    lower = tuple(f"tune_loggers.{layer}" for layer in ("outputs", "analysis", "reading"))
+    assert not [name for name in imports(path) if name.startswith(lower) and not name.startswith(layouts)]
+    asked = set(re.findall(r"\bsweep\.(\w+)", path.read_text().replace("tune_loggers.sweep", "")))
+    assert "leaderboard" in asked
+    assert asked <= set(dir(tune_loggers.Sweep))
 
 
 def test_every_public_name_loads_and_is_seen_by_type_checkers():

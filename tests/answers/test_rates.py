@@ -6,9 +6,8 @@ import pytest
 from scipy import stats
 from support.answers import random_parameters
 
-from tune_loggers.analysis.evidence import find_evident
 from tune_loggers.analysis.importance import features_of, ranks_of, samples_of
-from tune_loggers.analysis.statistics import Moments, Sample, compare, winner_interval
+from tune_loggers.analysis.statistics import Moments, Sample, compare, find_evident, winner_interval
 
 pytestmark = [pytest.mark.slow, pytest.mark.any_version]
 

@@ -15,10 +15,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.evidence import Feature, Matrix, Splits, find_evident, find_predictor
 from tune_loggers.analysis.scores import Criterion, TrialScore
 from tune_loggers.analysis.seeds import SWEEP, Grouping, identities, identity, is_seed
-from tune_loggers.analysis.statistics import ranks_of
+from tune_loggers.analysis.statistics import Feature, Matrix, Splits, find_evident, find_predictor, ranks_of
 from tune_loggers.analysis.where import with_elements
 from tune_loggers.core.columns import CONFIG_PREFIX, column_of, floats_of
 from tune_loggers.core.text import counted, figure, in_words, listed

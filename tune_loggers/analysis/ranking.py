@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, cast
 
-from tune_loggers.analysis import caveats
-from tune_loggers.analysis.caveats import Caveat
 from tune_loggers.analysis.comparable import (
     Confirmation,
     mark_those_cut_short,
@@ -24,7 +22,14 @@ from tune_loggers.analysis.scores import Criterion, TrialScore
 from tune_loggers.analysis.seeds import SWEEP, Combining, Grouping, Keys, as_keys, is_seed, varying_keys
 from tune_loggers.analysis.statistics import LEVEL
 from tune_loggers.analysis.trials import TrialReader
-from tune_loggers.analysis.verdict import Verdict
+from tune_loggers.analysis.verdict import (
+    Caveat,
+    Verdict,
+    caveats_for_the_verdict,
+    caveats_of_the_leader,
+    caveats_of_the_trials,
+    different_axes,
+)
 from tune_loggers.analysis.where import Where
 from tune_loggers.core.columns import CONFIG_PREFIX, STEP, TRIAL
 from tune_loggers.core.options import suggestion
@@ -157,7 +162,7 @@ class Ranking:
     def verdict(self) -> Verdict:
         verdict = self.verdict_among(self.board.rows)
         if self.criterion.mode and self.board.winner:
-            verdict.text = " ".join([verdict.text, *caveats.for_the_verdict(self, self.board.winner)])
+            verdict.text = " ".join([verdict.text, *caveats_for_the_verdict(self, self.board.winner)])
         if reasons := list(dict.fromkeys(filter(None, (trial.exclusion for trial in self.trials)))):
             verdict.text = f"A note excludes all of these trials ({listed(reasons)}). Among them: {verdict.text}"
         return verdict
@@ -274,19 +279,19 @@ class Ranking:
 
     @cached_property
     def x_label(self) -> str:
-        for caveat in caveats.different_axes(self):
+        for caveat in different_axes(self):
             log.warning("%s", caveat.text)
         return " or ".join(self.step_keys) or STEP
 
     @cached_property
     def caveats(self) -> list[Caveat]:
         """What to doubt. A healthy sweep has none."""
-        return [*self.caveats_of_the_trials, *caveats.of_the_leader(self)]
+        return [*self.caveats_of_the_trials, *caveats_of_the_leader(self)]
 
     @cached_property
     def caveats_of_the_trials(self) -> list[Caveat]:
         """The caveats that do not depend on which row leads."""
-        return list(caveats.of_the_trials(self))
+        return list(caveats_of_the_trials(self))
 
 
 def second_against_first(first: Ranking, second: Ranking) -> tuple[str, bool]:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tune_loggers.analysis.evidence import Matrix, find_evident
 from tune_loggers.analysis.importance import (
     Cause,
     Columns,
@@ -30,7 +29,7 @@ from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import sample_of
 from tune_loggers.analysis.seeds import identity, is_seed
 from tune_loggers.analysis.space import Domain, comparable, excludes_high, search_space_of, setting_at
-from tune_loggers.analysis.statistics import LEVEL, Sample, compare, ranks_of
+from tune_loggers.analysis.statistics import LEVEL, Matrix, Sample, compare, find_evident, ranks_of
 from tune_loggers.core.columns import CONFIG_PREFIX
 from tune_loggers.core.text import counted, figure, in_words, listed
 

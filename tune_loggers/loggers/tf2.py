@@ -5,20 +5,22 @@ from __future__ import annotations
 import os
 import struct
 import time
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
-from tune_loggers.core.config import config_cells
+from tune_loggers.core.config import AS_TEXT, config_cells
 from tune_loggers.core.flatten import Leaf, Plans, Row, Shape, picker
 from tune_loggers.core.names import CONFIG, EVENTS, NOT_PLOTTED
 from tune_loggers.core.options import Globs, Options, TagFilter
 from tune_loggers.core.problems import Problems, ignoring
-from tune_loggers.formats.events import hparams
 from tune_loggers.formats.events.encode import (
     CONFIG_CHANGED,
     around_scalar,
     float32,
+    hparams_end_record,
+    hparams_start_record,
     markdown_list,
     own_tag,
     position_fields,
@@ -131,10 +133,10 @@ class TF2Logger(Logger):
     def __begin(self) -> None:
         """Write the HParams row, unless the run has one, and the tags."""
         cells, first = config_cells(self.__run.config.plain), self.__existing.hparams
-        self.__curves = hparams.ConfigCurves(cells if first is None else first, self.__has_curve)
+        self.__curves = _ConfigCurves(cells if first is None else first, self.__has_curve)
         self.__curves.update(cells)
         if self.__options.hparams:
-            self.__start_record = hparams.start_record(self.__run.hparam_columns.fit(cells) if first is None else first)
+            self.__start_record = hparams_start_record(self.__run.hparam_columns.fit(cells) if first is None else first)
         if records := (self.__start_record if first is None else b"") + self.__tags_record():
             self.__retries.send(records, len(records))
 
@@ -172,7 +174,7 @@ class TF2Logger(Logger):
         existing = self.__existing
         if not self.__options.hparams or succeeded == existing.succeeded:
             return
-        record = hparams.end_record(succeeded)
+        record = hparams_end_record(succeeded)
         if not existing.has_status:
             self.__retries.send(record, len(record))
         else:  # TensorBoard believes the first status that it reads, so the new one must come before.
@@ -277,3 +279,37 @@ def _usual_plan(shape: Shape, include: Globs, exclude: Globs, prefix: str, legac
     tags = [prefix + leaf.tag for leaf in numbers]
     others = [leaf for leaf in leaves if not leaf.is_number]
     return _Plan(numbers, tags, others, legacy)
+
+
+class _ConfigCurves:
+    """Curves under ``config/`` for the numbers that change, as under PBT. The table keeps a run's first config."""
+
+    def __init__(self, first: Mapping[str, Any], has_curve: Callable[[str], bool]) -> None:
+        self._first = _numbers(first)
+        # A number that did not fit its column is in the table as text.
+        self._first_texts = {key.removesuffix(AS_TEXT): text for key, text in first.items() if isinstance(text, str)}
+        self._curves = {key for key in self._first if has_curve(key)}
+        self._unstarted: list[str] = []
+        #: What to log with every result, since a rewind may purge any earlier point.
+        self.latest: dict[str, float] = {}
+
+    def update(self, cells: Mapping[str, Any]) -> None:
+        numbers = _numbers(cells)
+        changed = [
+            key
+            for key, value in numbers.items()
+            if value != self._first.get(key) and str(cells[key]) != self._first_texts.get(key)
+        ]
+        self._unstarted += [key for key in changed if key not in self._curves and key in self._first]
+        self._curves.update(changed)
+        self.latest = {key: value for key, value in numbers.items() if key in self._curves}
+
+    def take_beginnings(self) -> dict[str, float]:
+        """The first values of the curves that begin now."""
+        keys, self._unstarted = self._unstarted, []
+        return {key: self._first[key] for key in keys}
+
+
+def _numbers(cells: Mapping[str, Any]) -> dict[str, float]:
+    # As floats, which is how the HParams record holds them. NaN would always look changed.
+    return {key: float(v) for key, v in cells.items() if not isinstance(v, str) and v == v}  # noqa: PLR0124

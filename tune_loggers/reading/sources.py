@@ -35,8 +35,7 @@ from tune_loggers.core.values import unused_name
 from tune_loggers.formats.csv.dialect import Dialect
 from tune_loggers.formats.csv.reader import CsvParser
 from tune_loggers.formats.events.reader import EventParser, EventTable, Scalars, event_table
-from tune_loggers.formats.json.reader import JsonParser
-from tune_loggers.formats.json.templates import without_config
+from tune_loggers.formats.json.reader import JsonParser, without_config
 from tune_loggers.formats.json.writer import as_object
 from tune_loggers.formats.other_tools import SEED, check_is_one_curve
 from tune_loggers.formats.record import AXIS, OPENED, PARTIAL, Record, Segment

@@ -1,27 +1,50 @@
-"""The local copy of a stored directory: where it is, who uses it, and which of its files have changed."""
+"""The local copy of a stored directory: where it is, who uses it, and how it is filled from storage.
+
+It is compared with storage first, so that what is uploaded continues the stored run. Whoever calls a function that
+takes a `Store` holds the local copy's lock, and gets an ``OSError`` if storage cannot be reached.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import os
+import posixpath
+import re
 import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from tune_loggers.core import processes
-from tune_loggers.core.names import LOCK_FILE, RECORD_FILE
+from tune_loggers.core.names import (
+    LOCK_FILE,
+    PROGRESS_FILE,
+    PROJECTOR_CONFIG,
+    RECORD_FILE,
+    RESULT_FILE,
+    is_event_file,
+    is_log,
+    is_ours,
+)
+from tune_loggers.core.problems import Problems
 from tune_loggers.core.processes import process_mark
 from tune_loggers.storage.directory import lock_on
 from tune_loggers.storage.location import Location, safe_name, unique_stamp
-from tune_loggers.storage.store import Store
-from tune_loggers.storage.upload_state import UploadState, signature_of
+from tune_loggers.storage.pieces import StoredFile, UploadState, has_lines, joined, signature_of, whole_files
+from tune_loggers.storage.store import TEMPORARY, Store
 
+#: Chooses the stored files to download. Those that the local copy has too are always downloaded, to be compared.
+NameFilter = Callable[[str], bool]
+#: Tells whether a local directory holds the logs of another run than the one that is being opened.
+ForeignTest = Callable[[Path], bool]
+
+_PROJECTOR_ENTRY = re.compile(rb"^embeddings \{.*?(?=^embeddings \{|\Z)", re.DOTALL | re.MULTILINE)
 _states: WeakValueDictionary[Path, UploadState] = WeakValueDictionary()
 
 
@@ -197,3 +220,196 @@ def _root() -> Path:
     if root.lstat().st_uid != user or not stat.S_ISDIR(root.lstat().st_mode):
         raise PermissionError(f"{root} is not your own directory; set TUNE_LOGGERS_STAGING to one that is.")
     return root
+
+
+def resume_from_storage(
+    store: Store,
+    local: LocalCopy,
+    problems: Problems,
+    wanted: NameFilter,
+    is_foreign: ForeignTest | None,
+    is_in_use: bool,
+) -> UploadState | None:
+    """Download the stored run, but for files in which the local copy, such as one that a kill left, goes further.
+
+    Local logs that do not continue the stored ones are set aside, unless the copy ``is_in_use`` or they began during
+    an outage. Both are then left as they are, and what was downloaded is returned, for a later `take_downloads`.
+    """
+    if local.has_other_users(that_have_resumed=True) and local.has_owner:
+        local.take_over(store)
+        # A summary writer, say, has had no use for a logger's files.
+        if any(wanted(name) and not (local.files / name).exists() for name in local.state.files):
+            fetch_missing(store, local, wanted)
+        return None
+    stored = _download(store, local, wanted)
+    if is_foreign and is_foreign(_downloads(local)):
+        _move_stored_aside(store, problems)
+        stored = _download(store, local, wanted)
+    is_another_run = not is_in_use and is_foreign and is_foreign(local.files)
+    if local.has_logs and (is_another_run or not _continues(local, stored)):
+        if is_in_use or (local.began_apart and not is_another_run):
+            return stored
+        keep_what_storage_lacks(store, local, problems, local.signatures())
+        local.empty()
+    outdated = [] if is_in_use else _outdated_users_files(local, stored)
+    keep_what_storage_lacks(store, local, problems, outdated)
+    take_downloads(local, stored, outdated)
+    return None
+
+
+def fetch_missing(store: Store, local: LocalCopy, wanted: NameFilter) -> None:
+    """Download the stored files that the local copy lacks, while it is in use."""
+    local.take_over(store)
+    stored = _download(store.below(local.state.folder), local, wanted)
+    stored.folder = local.state.folder
+    # The listing may have left out subdirectories, whose pieces must not be forgotten.
+    earlier = {name: file for name, file in local.state.files.items() if "/" in name and name not in stored.files}
+    take_downloads(local, stored)
+    local.state.files |= earlier
+
+
+def is_used_by_another_machine(store: Store, local: LocalCopy) -> bool:
+    """Whether another machine has opened the stored run, or is writing to it. It mostly takes one listing.
+
+    Every machine that opens a run adds to its record, so the run belongs to the one whose own record begins with the
+    stored record. The other machine may have had an upload under way as it lost the run. The winner repairs that by
+    uploading its logs whole.
+    """
+    state, sizes = local.state, store.sizes(recursive=False)
+    changed = state.changed_by_others(sizes)
+    if state.has_claimed and not changed:
+        return False
+    text_logs = [name for name in (RECORD_FILE, RESULT_FILE, PROGRESS_FILE) if (local.files / name).exists()]
+    if not state.has_claimed and not changed.isdisjoint(text_logs[1:]):  # It has added rows since our download.
+        return True
+    if RECORD_FILE in sizes:
+        with store.location.reaching():
+            stored = b"".join(joined(RECORD_FILE, whole_files(sizes)[RECORD_FILE], store.open))
+        if not (local.files / RECORD_FILE).read_bytes().startswith(stored[: stored.rfind(b"\n") + 1]):
+            return True
+    state.forget_contents({*changed, *text_logs} if changed and state.has_claimed else changed, sizes)
+    return False
+
+
+def store_unsynced(store: Store, directory: Path) -> None:
+    """Store the logs in Tune's own staging directory, where they go further than the stored ones."""
+    if not (logs := [path for path in directory.glob("*") if is_log(path.name)]):
+        return
+    sizes = store.sizes(recursive=False)
+    pieces = whole_files(sizes)
+    for path in logs:
+        name = path.name
+        if pieces.get(name) or path.stat().st_size <= sizes.get(name, 0):
+            continue
+        if RECORD_FILE in sizes and name in sizes:  # Our loggers may have added rows that Tune's copy lacks.
+            with store.location.reaching(), store.open(name) as stored, path.open("rb") as unsynced:
+                if stored.read() != unsynced.read(sizes[name]):
+                    continue
+        store.put(name, partial(joined, name, [], lambda name: (directory / name).open("rb")))
+
+
+def take_downloads(local: LocalCopy, stored: UploadState, outdated: Container[str] = ()) -> None:
+    """Move in each download that is missing or ``outdated`` here, or goes further. The rest is due for upload."""
+    for name, file in stored.files.items():
+        if not file.pieces:
+            continue
+        path, download = local.files / name, _downloads(local) / name
+        if not path.exists() or name in outdated or (is_log(name) and _length(name, download) > _length(name, path)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(download, path)
+            continue
+        file.signature = []
+        if name == PROJECTOR_CONFIG:
+            _add_missing_embeddings(download, path)
+    shutil.rmtree(_downloads(local), ignore_errors=True)
+    local.own(stored)
+
+
+def replace_by_downloads(local: LocalCopy, stored: UploadState) -> None:
+    local.empty()
+    take_downloads(local, stored)
+
+
+def _downloads(local: LocalCopy) -> Path:
+    return local.home / "downloads"
+
+
+def _download(store: Store, local: LocalCopy, wanted: NameFilter) -> UploadState:
+    """Put whole files into the directory of downloads, and return what storage has of each."""
+    stored = UploadState()
+    sizes = store.sizes(recursive=wanted is not is_ours)  # Checkpoints may make a full listing long.
+    shutil.rmtree(_downloads(local), ignore_errors=True)
+    for name, pieces in whole_files(sizes).items():
+        if name.rpartition("/")[2] == TEMPORARY:
+            stored.garbage.append(name)
+        elif ".." not in name.split("/") and (wanted(name) or (local.files / name).is_file()):
+            path = _downloads(local) / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with store.location.reaching(), path.open("wb") as stream:
+                stream.writelines(joined(name, pieces, store.open))
+            if path.stat().st_size < sizes[name]:
+                raise OSError(f"only a part of {name} arrived")
+            stored.note_download(name, str(path), {piece: sizes[piece] for piece in [name, *pieces]})
+        else:
+            stored.files[name] = StoredFile()
+    return stored
+
+
+def _continues(local: LocalCopy, stored: UploadState) -> bool:
+    """Whether the local files are the stored run, gone further. Each opening elsewhere changes the record."""
+    # Logs that we do not write, such as those of Ray's own loggers beside ours, say nothing.
+    if not any(is_log(name) and (local.files / name).exists() for name in stored.files):
+        return not local.was_stored  # If it was, the user has deleted the run, and does not want it back.
+    return _starts_with(local.files / RECORD_FILE, _downloads(local) / RECORD_FILE)
+
+
+def _outdated_users_files(local: LocalCopy, stored: UploadState) -> list[str]:
+    """The user's files here that differ from the stored ones, if a writer elsewhere has begun a later event file."""
+
+    def newest_event_file(names: Iterable[str]) -> str:
+        return max(map(posixpath.basename, filter(is_event_file, names)), default="")
+
+    here = local.signatures()
+    if newest_event_file(stored.files) <= newest_event_file(here):
+        return []
+    both = [name for name in here if name in stored.files and not is_log(name) and name != PROJECTOR_CONFIG]
+    return [name for name in both if not _starts_with(local.files / name, _downloads(local) / name)]
+
+
+def keep_what_storage_lacks(store: Store, local: LocalCopy, problems: Problems, names: Iterable[str]) -> None:
+    """These local files are about to go. If storage lacks anything of them, keep the local copy beside its place."""
+    if not all(_starts_with(_downloads(local) / name, local.files / name) for name in names):
+        aside = local.home.with_name(f"{local.home.name}_{unique_stamp()}")
+        problems.report(f"{store.location} has changed since a run here was killed. What that left is in {aside}.")
+        shutil.copytree(local.files, aside)
+
+
+def _move_stored_aside(store: Store, problems: Problems) -> None:
+    aside, files = f"earlier_{unique_stamp()}", whole_files(store.sizes(recursive=False))
+    # The logs name their trial, so they are moved last: a move that fails halfway is then taken up again.
+    for name in sorted(filter(is_ours, files), key=lambda name: (name == RECORD_FILE, is_log(name))):
+        for piece in [*files[name], name]:
+            store.move(piece, f"{aside}/{piece}")
+    problems.report(f"{store.location} held the logs of another trial; they are now in {aside}/ there.")
+
+
+def _starts_with(path: Path, start: Path) -> bool:
+    """Whether one file begins with all of another. False if either is missing."""
+    with suppress(FileNotFoundError), path.open("rb") as whole, start.open("rb") as part:
+        return all(chunk == whole.read(len(chunk)) for chunk in iter(lambda: part.read(2**20), b""))
+    return False
+
+
+def _length(name: str, path: Path) -> int:
+    """Of a log: in lines if it has those, since by size a torn record that was dropped here would count."""
+    if not has_lines(name):
+        return path.stat().st_size
+    with path.open("rb") as stream:
+        return sum(chunk.count(b"\n") for chunk in iter(lambda: stream.read(2**20), b""))
+
+
+def _add_missing_embeddings(download: Path, local: Path) -> None:
+    """The local list may have been begun during an outage, or before another machine added to the stored one."""
+    known = set(_PROJECTOR_ENTRY.findall(local.read_bytes()))
+    with local.open("ab") as stream:
+        stream.write(b"".join(entry for entry in _PROJECTOR_ENTRY.findall(download.read_bytes()) if entry not in known))

@@ -1,4 +1,4 @@
-"""A growing file where nothing can be appended: the file itself holds its start, and pieces beside it the rest.
+"""Store a growing file where nothing can be appended, by uploading its new parts as pieces beside it.
 
 The first bytes are stored under the file's own name, and later ones in ``<file>.at<offset>``. The newest piece is
 written again with the new bytes a few times, before another begins. Pieces are merged by writing the first of them
@@ -12,10 +12,15 @@ import re
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import IO, TYPE_CHECKING, NamedTuple
 
-from tune_loggers.core.names import is_event_file
+from tune_loggers.core.names import is_event_file, is_log
 from tune_loggers.storage.directory import replace_file
+
+if TYPE_CHECKING:
+    from tune_loggers.storage.store import Store
 
 _PIECE = re.compile(r"(.+)\.at(\d{13})(?:-([0-9a-f]{8}))?", re.DOTALL)
 _CHUNK = 2**24
@@ -25,6 +30,12 @@ _YOUNG_UPLOADS, _WRITES_WHILE_YOUNG, _WRITES_LATER = 1000, 9, 3
 # At this many pieces, some are merged.
 _MERGED_WHILE_YOUNG, _MERGED_LATER = 16, 88
 _MAX_REWRITTEN_BYTES = 2**20
+_TAIL = 64
+# Users' files with these endings mostly grow at the end too.
+_GROWING = (".csv", ".tsv", ".jsonl", ".log", ".txt")
+# TensorBoard stops for good if the file that it is following is deleted. So this many of an event
+# file's newest pieces are left alone while the run goes on, and as it closes, unless they have been there for long.
+_SPARED_WHILE_LIVE, _SPARED_AT_CLOSE, _FOLLOWED_SECONDS = 12, 3, 120
 
 
 class Piece(NamedTuple):
@@ -115,3 +126,205 @@ def merged(pieces: Sequence[Piece], uploads: int, spared: int) -> list[Piece]:
     end = pieces[count - 1].end
     first = min(range(count - 1), key=lambda index: (end - pieces[index].start) / (count - index) ** 2)
     return [*pieces[:first], pieces[first]._replace(end=end), *pieces[count:]]
+
+
+@dataclass
+class StoredFile:
+    """One file in storage."""
+
+    #: The local file's size and time of change when it was last uploaded.
+    signature: list[int] = field(default_factory=list)
+    #: Empty if the file has not been fetched, and so has no local copy.
+    pieces: list[Piece] = field(default_factory=list)
+    #: The names of other pieces of it, which its next upload makes garbage.
+    outdated: list[str] = field(default_factory=list)
+    #: A checksum of a CSV's header, and the bytes before ``tail_end``. If either differs, it has not merely grown.
+    edition: str = ""
+    tail: bytes | None = None
+    tail_end: int = 0
+    #: How often this process has uploaded it.
+    uploads: int = 0
+    #: Whether it is only a guess that storage has the same bytes, as when a user's file seems to have merely grown.
+    is_guessed: bool = False
+
+    @property
+    def is_final(self) -> bool:
+        return len(self.pieces) <= 1 and not self.outdated and not self.is_guessed
+
+    @property
+    def size(self) -> int:
+        return self.pieces[-1].end if self.pieces else 0
+
+    def note_pieces(self, name: str, sizes: dict[str, int], now: float) -> None:
+        """Take the pieces from their listed sizes, in order. Those that are new here count as begun ``now``."""
+        began = {piece.start: piece.began for piece in self.pieces}
+        self.pieces, self.outdated = [], []
+        for piece, size in sizes.items():
+            start = 0 if piece == name else start_of(piece)
+            if not start or (piece == piece_name(name, start, self.edition) and start <= self.size < start + size):
+                self.pieces.append(Piece(start, start + size, began.get(start, now)))
+            else:  # A kill came between a merge and its deletions, or the CSV has another header.
+                self.outdated.append(piece)
+
+
+def grows(name: str) -> bool:
+    """Whether a file of this name is expected to change only at its end, so that its new part is enough to upload."""
+    return is_log(name) or name.endswith(_GROWING)
+
+
+def has_lines(name: str) -> bool:
+    """Whether each record of this log ends with a line break."""
+    return name.endswith((".csv", ".json", ".jsonl"))
+
+
+def signature_of(stat: os.stat_result) -> list[int]:
+    return [stat.st_size, stat.st_mtime_ns]
+
+
+@dataclass
+class UploadState:
+    """What storage has of one directory, as far as this process knows."""
+
+    files: dict[str, StoredFile] = field(default_factory=dict)
+    #: Pieces that have been merged, and are still to be deleted.
+    garbage: list[str] = field(default_factory=list)
+    #: Where the files go, below the run's stored directory.
+    folder: str = ""
+    #: Whether this process has stored its record, and then found that no other machine had changed the run.
+    has_claimed: bool = False
+    #: Tells this state from an earlier one of the same process.
+    token: str = field(default_factory=lambda: os.urandom(4).hex())
+
+    def note_download(self, name: str, path: str, sizes: dict[str, int]) -> None:
+        """Learn what storage has of a file from a downloaded copy, and from the sizes of its pieces there."""
+        with open(path, "rb") as stream:
+            stat = os.fstat(stream.fileno())
+            stored = StoredFile(signature_of(stat), edition=edition_of(name, stream))
+            stored.tail, stored.tail_end = _tail(stream, stat.st_size), stat.st_size
+        stored.note_pieces(name, sizes, now=0.0)
+        self.garbage += stored.outdated
+        self.files[name] = replace(stored, outdated=[])
+
+    def note_listing(self, sizes: dict[str, int], signatures: dict[str, list[int]]) -> None:
+        """Learn from a listing what another process has uploaded of the local files, which have these signatures."""
+        files = {}
+        for name, pieces in whole_files(sizes).items():
+            if name not in signatures:
+                files[name] = StoredFile()
+                continue
+            stored = files[name] = self.files.get(name, StoredFile())
+            stored.note_pieces(name, {piece: sizes[piece] for piece in [name, *pieces]}, time.time())
+            # A log only grows, so there is nothing to compare. A CSV that was replaced has another edition.
+            if stored.tail is None and is_log(name):
+                stored.tail = b""
+            if not stored.signature and stored.size == signatures[name][0]:
+                stored.signature = signatures[name]
+            stored.is_guessed = not is_log(name)
+        self.files, self.garbage, self.has_claimed = files, [], False
+
+    def changed_by_others(self, sizes: dict[str, int]) -> set[str]:
+        """The logs that a listing of the run's own directory shows to be other than this process left them."""
+        listed, changed = whole_files(sizes), set()
+        for name in filter(is_log, {*listed, *(name for name in self.files if "/" not in name)}):
+            stored = self.files.get(name)
+            if stored is None:
+                changed.add(name)
+            elif stored.pieces:
+                expected = {piece_name(name, start, stored.edition): end - start for start, end, _ in stored.pieces}
+                names = {name, *listed.get(name, ())}.difference(self.garbage, stored.outdated)
+                if expected != {piece: sizes.get(piece) for piece in names}:
+                    changed.add(name)
+        return changed
+
+    def forget_contents(self, names: Iterable[str], sizes: dict[str, int]) -> None:
+        """Have the next upload replace these files whole. Another writer's event files and tensors are left to it."""
+        listed = whole_files(sizes)
+        for name in names:
+            old = self.files.get(name, StoredFile())
+            is_own = old.uploads or has_lines(name)
+            self.files[name] = StoredFile(outdated=listed.get(name, [])) if is_own else StoredFile(old.signature)
+
+    def upload(
+        self, store: Store, name: str, stream: IO[bytes], signature: list[int], is_last: bool, may_merge: bool
+    ) -> None:
+        """Bring one file up to date. After the last upload, it is an ordinary file."""
+        old = self.files.get(name) or StoredFile()
+        edition, size = edition_of(name, stream), signature[0]
+        # A user's file may have been changed in the middle.
+        may_add = is_log(name) or (grows(name) and not is_last and size != old.tail_end)
+        has_only_grown = may_add and 0 < old.size <= size and edition == old.edition
+        # The stored pieces that still hold the start of the file.
+        kept = old.pieces if has_only_grown and _tail(stream, old.tail_end) == old.tail else []
+        # Only our own uploads are sure to have ended with a whole record.
+        end = _end_of_records(name, stream, old.tail_end if kept and old.uploads else 0, size)
+        if end == 0 and is_log(name):  # It has no whole record yet, and must not replace one that has.
+            self.files[name] = replace(old, signature=signature)
+            return
+        pieces = [Piece(0, end)]
+        if len(kept) == 1 and end > old.size and store.is_disk:
+            try:
+                if store.append(name, old.size, partial(_chunks, stream, old.size, end)):
+                    kept = pieces
+            except FileNotFoundError:  # Somebody has deleted it, so it is stored anew.
+                kept = []
+        if kept:
+            pieces = extended(kept, end, old.uploads, store.replaces_whole) if kept[-1].end < end else kept
+            # TensorBoard would show the points of merged pieces twice if they stayed. Other readers do not.
+            if len(pieces) > 1 and (may_merge or (is_last and not is_event_file(name))):
+                pieces = _after_merges(name, pieces, old.uploads, is_last)
+        written = [name]  # The file's own name is never garbage.
+        for piece in sorted(set(pieces).difference(kept), reverse=True):  # The newest data first, then any merge.
+            written.append(piece_name(name, piece.start, edition))
+            store.put(written[-1], partial(_chunks, stream, piece.start, piece.end))
+        is_guessed = bool(kept) and not is_log(name)
+        self.files[name] = StoredFile(
+            signature, pieces, [], edition, _tail(stream, end), end, old.uploads + 1, is_guessed
+        )
+        replaced = [piece_name(name, piece.start, old.edition) for piece in set(old.pieces).difference(pieces)]
+        garbage = {*self.garbage, *old.outdated, *replaced}
+        self.garbage = sorted(garbage.difference(written))
+
+
+def _after_merges(name: str, pieces: list[Piece], uploads: int, is_last: bool) -> list[Piece]:
+    """The file's pieces after any merge that is due. The last upload merges all that TensorBoard can do without."""
+    spared = 0 if is_last else 1  # The newest may still grow.
+    if is_event_file(name):  # TensorBoard may still be on the piece before each recent one.
+        lately = time.time() - _FOLLOWED_SECONDS
+        recent = sum(piece.began > lately for piece in pieces[-_SPARED_WHILE_LIVE:])
+        spared = min(recent + 1, _SPARED_AT_CLOSE if is_last else _SPARED_WHILE_LIVE)
+    if not is_last:
+        return merged(pieces, uploads, spared)
+    split = max(len(pieces) - spared, 1)
+    return [pieces[0]._replace(end=pieces[split - 1].end), *pieces[split:]]
+
+
+def _tail(stream: IO[bytes], end: int) -> bytes:
+    return stream.read(end - stream.seek(max(end - _TAIL, 0)))
+
+
+def _chunks(stream: IO[bytes], start: int, end: int) -> Iterator[bytes]:
+    while start < end:
+        stream.seek(start)
+        if not (chunk := stream.read(min(end - start, _CHUNK))):
+            raise OSError("the local file has been cut short")
+        start += len(chunk)
+        yield chunk
+
+
+def _end_of_records(name: str, stream: IO[bytes], start: int, size: int) -> int:
+    """Where a log's last whole record ends, since the next may be partly written. Other files end at ``size``."""
+    if is_event_file(name):
+        while stream.seek(start) + 16 <= size:
+            length = 16 + int.from_bytes(stream.read(8), "little")
+            if start + length > size:
+                break
+            start += length
+        return start
+    if not (is_log(name) and has_lines(name)):
+        return size
+    while size > start:
+        at = stream.seek(max(size - 2**16, start))
+        if (line_end := stream.read(size - at).rfind(b"\n")) >= 0:
+            return at + line_end + 1
+        size = at
+    return start

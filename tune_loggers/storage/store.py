@@ -19,7 +19,7 @@ from tune_loggers.storage.directory import make_writable, remove_quietly, replac
 from tune_loggers.storage.location import Location, is_uri, locate
 
 if TYPE_CHECKING:
-    from tune_loggers.storage.resume import NameFilter
+    from tune_loggers.storage.local_copy import NameFilter
     from tune_loggers.storage.uploaded import UploadedDirectory
 
 #: Gives a file's bytes in chunks, anew on each call.

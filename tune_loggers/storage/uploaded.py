@@ -16,13 +16,12 @@ from weakref import WeakValueDictionary
 from tune_loggers.core import processes
 from tune_loggers.core.names import PROGRESS_FILE, RECORD_FILE, SYSTEM_FILE, is_log, is_ours
 from tune_loggers.core.problems import Problems, ignoring
-from tune_loggers.storage import resume
+from tune_loggers.storage import local_copy
 from tune_loggers.storage.directory import Directory
-from tune_loggers.storage.local_copy import LocalCopy, leftovers
+from tune_loggers.storage.local_copy import ForeignTest, LocalCopy, NameFilter
 from tune_loggers.storage.location import Location, unique_stamp
-from tune_loggers.storage.resume import ForeignTest, NameFilter
+from tune_loggers.storage.pieces import UploadState, grows, signature_of
 from tune_loggers.storage.store import Store
-from tune_loggers.storage.upload_state import UploadState, grows, signature_of
 from tune_loggers.storage.uploader import uploader
 
 #: A result that is still not stored this long after its upload was due gets a warning.
@@ -138,14 +137,14 @@ class UploadedDirectory(Directory):
         if self.has_resumed:
             return
         if self.unsynced:
-            resume.store_unsynced(self._store, self.unsynced)
+            local_copy.store_unsynced(self._store, self.unsynced)
             self.unsynced = None
-        unmerged = resume.resume_from_storage(
+        unmerged = local_copy.resume_from_storage(
             self._store, self.local, self._warnings, self._wanted, self._is_foreign, is_in_use
         )
         if unmerged is not None and not is_in_use:
             self._store_killed_logs_apart()
-            resume.replace_by_downloads(self.local, unmerged)
+            local_copy.replace_by_downloads(self.local, unmerged)
             unmerged = None
         self.unmerged, self.has_resumed = unmerged, unmerged is None
         self.local.enter(self.has_resumed)
@@ -170,8 +169,8 @@ class UploadedDirectory(Directory):
         """Replace the local files by the `unmerged` history. The caller then logs its results again."""
         if self.unmerged is not None:
             if self._had_logs:  # A killed process wrote them, so the caller cannot log them again.
-                resume.keep_what_storage_lacks(self._store, self.local, self._warnings, self.local.signatures())
-            self.local.lock.holding(resume.replace_by_downloads, self.local, self.unmerged)
+                local_copy.keep_what_storage_lacks(self._store, self.local, self._warnings, self.local.signatures())
+            self.local.lock.holding(local_copy.replace_by_downloads, self.local, self.unmerged)
             self._note_resumed()
 
     def _note_resumed(self) -> None:
@@ -211,7 +210,7 @@ class UploadedDirectory(Directory):
     def recover(self) -> None:
         if self.has_resumed:  # Otherwise the files begin anew, and `resume` will compare them with the stored ones.
             self.local.enter(has_resumed=True)
-            self.local.lock.holding(resume.fetch_missing, self._store, self.local, self._wanted)
+            self.local.lock.holding(local_copy.fetch_missing, self._store, self.local, self._wanted)
         super().recover()
 
     def reopen(self) -> None:
@@ -316,7 +315,7 @@ class UploadedDirectory(Directory):
         """Look in storage for another machine. If there is one, give way to it, and go on in a folder of our own."""
         if self.local.state.folder or not self.local.has_logs:
             return True
-        if is_lost := resume.is_used_by_another_machine(self._store, self.local):
+        if is_lost := local_copy.is_used_by_another_machine(self._store, self.local):
             self._divert("are being written by another machine")
         return not is_lost
 
@@ -480,7 +479,7 @@ def store_leftovers(place: Location, but_for: Container[str] = ()) -> None:
         closing.append(directory)
 
     try:
-        uploader.for_each(store, [location for location in leftovers(place) if location.name not in but_for])
+        uploader.for_each(store, [location for location in local_copy.leftovers(place) if location.name not in but_for])
     except OSError as error:
         problems.report(f"Cannot store what killed runs left of {place}; it stays on this machine", error)
     uploader.wait(closing)

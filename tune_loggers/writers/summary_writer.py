@@ -20,8 +20,13 @@ from tune_loggers.core.devices import is_device_scalar, library_for
 from tune_loggers.core.options import checked_period
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.secrets import Secrets
-from tune_loggers.formats.events import hparams
-from tune_loggers.formats.events.encode import own_tag, restart_records, tensor_summary
+from tune_loggers.formats.events.encode import (
+    hparams_end_record,
+    hparams_start_record,
+    own_tag,
+    restart_records,
+    tensor_summary,
+)
 from tune_loggers.formats.events.forms import scalar_head
 from tune_loggers.storage.location import StrPath, is_uri, local_path, safe_name
 from tune_loggers.writers.array_methods import ArrayMethods
@@ -290,7 +295,7 @@ class SummaryWriter(ArrayMethods, GraphMethods):
         run = self._run_writer(self._prefix + name)
         config = Config(hparam_dict, Secrets(self._settings["mask_secrets"]))
         row = self._hparam_columns.fit(config_cells(config.plain))
-        run.add_records(hparams.start_record(row) + hparams.end_record(succeeded=True))
+        run.add_records(hparams_start_record(row) + hparams_end_record(succeeded=True))
         for metric in metrics:
             run.add_summary(metric, global_step)
         self._get_comet_logger().log_parameters(hparam_dict, step=global_step)

@@ -1,4 +1,4 @@
-"""Events and scalars as bytes, fast.
+"""Events as bytes: scalars, text, restart markers and the rows of the HParams table.
 
 Serialised protobuf messages merge when concatenated. So protobuf serialises each tag once, around
 a marker, and a result only fills in its floats.
@@ -8,18 +8,25 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from google.protobuf.struct_pb2 import Struct
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
+from tensorboard.plugins.hparams import api_pb2, plugin_data_pb2
 
+from tune_loggers.core.config import HParam
 from tune_loggers.core.names import AXIS_KEYS
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats.events.records import MAX_RECORD_BYTES, frame
 
 #: The message of a restart that came with a new config, and so replays nothing.
 CONFIG_CHANGED = "config changed"
+HPARAMS_START_TAG = "_hparams_/session_start_info"
+HPARAMS_END_TAG = "_hparams_/session_end_info"
+_STATUSES = {True: api_pb2.STATUS_SUCCESS, False: api_pb2.STATUS_FAILURE, None: api_pb2.STATUS_UNKNOWN}
 
 # How protobuf announces the first three fields of an Event.
 WALL_TIME_FIELD, STEP_FIELD, SUMMARY_FIELD = b"\x09", b"\x10", b"\x2a"
@@ -154,3 +161,43 @@ def own_tag(usual: str, plugin: str, plugins: dict[str, str], problems: Problems
 def markdown_list(lines: Sequence[str]) -> str:
     """Several strings as one, since a text tensor with several elements breaks other readers."""
     return "\n".join("- " + line.replace("\n", "\n    ") for line in lines)
+
+
+def hparams_start_record(hparams: Mapping[str, HParam]) -> bytes:
+    """The run's row in the HParams table. With no group name, it is not merged with any other.
+
+    No Experiment summary is written: TensorBoard would pick one run's, and hide all other columns.
+    """
+    (cells := Struct()).update(hparams)
+    start = {"start_time_secs": time.time(), "hparams": dict(cells.fields)}
+    return _hparams_record(HPARAMS_START_TAG, plugin_data_pb2.HParamsPluginData(session_start_info=start))
+
+
+def hparams_end_record(succeeded: bool | None) -> bytes:
+    """The run's status in the HParams table. None takes an earlier one back."""
+    end = {"status": _STATUSES[succeeded], "end_time_secs": time.time()}
+    return _hparams_record(HPARAMS_END_TAG, plugin_data_pb2.HParamsPluginData(session_end_info=end))
+
+
+def read_hparams(value: Any) -> dict[str, HParam]:
+    """The row in a summary value tagged `HPARAMS_START_TAG`."""
+    cells = _plugin_data(value).session_start_info.hparams
+    kinds = {name: cell.WhichOneof("kind") for name, cell in cells.items()}
+    simple = ("bool_value", "number_value", "string_value")
+    return {name: getattr(cells[name], kinds[name]) for name in sorted(cells) if kinds[name] in simple}
+
+
+def read_succeeded(value: Any) -> bool | None:
+    """The status in a summary value tagged `HPARAMS_END_TAG`."""
+    status = _plugin_data(value).session_end_info.status
+    return next((succeeded for succeeded, code in _STATUSES.items() if code == status), None)
+
+
+def _plugin_data(value: Any) -> Any:
+    return plugin_data_pb2.HParamsPluginData.FromString(value.metadata.plugin_data.content)
+
+
+def _hparams_record(tag: str, data: Any) -> bytes:
+    content = data.SerializeToString()
+    summary = tensor_summary(tag, "hparams", content, dtype="DT_FLOAT", tensor_shape=tensor_shape(0))
+    return summary_record(time.time(), 0, summary)

@@ -15,8 +15,16 @@ from tensorboard.compat.proto import event_pb2
 
 from tune_loggers.core.config import HParam
 from tune_loggers.core.names import is_event_file
-from tune_loggers.formats.events import hparams
-from tune_loggers.formats.events.encode import EventPosition, event_record, plugin_of, read_position
+from tune_loggers.formats.events.encode import (
+    HPARAMS_END_TAG,
+    HPARAMS_START_TAG,
+    EventPosition,
+    event_record,
+    plugin_of,
+    read_hparams,
+    read_position,
+    read_succeeded,
+)
 from tune_loggers.formats.events.records import RecordScanner
 from tune_loggers.storage import append
 from tune_loggers.storage.append import RollingFile
@@ -122,10 +130,10 @@ class ExistingEvents:
         if position.row is not None and position.row + 1 >= self.rows:
             self.step, self.position, self.rows = event.step, position, position.row + 1
         for value in event.summary.value:
-            if value.tag == hparams.START_TAG and self.hparams is None:
-                self.hparams = hparams.read_hparams(value)
-            elif value.tag == hparams.END_TAG and not self.has_status:
-                self.has_status, self.succeeded = True, hparams.read_succeeded(value)
+            if value.tag == HPARAMS_START_TAG and self.hparams is None:
+                self.hparams = read_hparams(value)
+            elif value.tag == HPARAMS_END_TAG and not self.has_status:
+                self.has_status, self.succeeded = True, read_succeeded(value)
             elif not value.tag.startswith("_hparams_/"):
                 plugin = self.plugins.setdefault(value.tag, plugin_of(value))
                 if not self.rows and (event.step or plugin != "text"):  # Tags are text at step 0, not progress.
@@ -138,8 +146,8 @@ def first_hparams(directory: str) -> dict[str, HParam]:
         for name in event_files(directory)[:3]:
             for payload in islice(_payloads(os.path.join(directory, name)), 3):
                 for value in event_pb2.Event.FromString(payload).summary.value:
-                    if value.tag == hparams.START_TAG:
-                        return hparams.read_hparams(value)
+                    if value.tag == HPARAMS_START_TAG:
+                        return read_hparams(value)
     return {}
 
 

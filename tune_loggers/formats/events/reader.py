@@ -27,8 +27,16 @@ from tune_loggers.core.columns import STEP, Wanted, spread_table
 from tune_loggers.core.decoding import Warn
 from tune_loggers.core.names import RAY_PREFIX
 from tune_loggers.core.values import unused_name
-from tune_loggers.formats.events import forms, hparams
-from tune_loggers.formats.events.encode import CONFIG_CHANGED, ITERATION_FIELD, ROW_FIELD, read_position
+from tune_loggers.formats.events import forms
+from tune_loggers.formats.events.encode import (
+    CONFIG_CHANGED,
+    HPARAMS_END_TAG,
+    HPARAMS_START_TAG,
+    ITERATION_FIELD,
+    ROW_FIELD,
+    read_hparams,
+    read_position,
+)
 from tune_loggers.formats.events.forms import sound_records
 from tune_loggers.formats.events.records import RecordScanner
 
@@ -148,13 +156,13 @@ class EventParser:
         if not values and event.session_log.status == event_pb2.SessionLog.START:
             kind = NEW_CONFIG if event.session_log.msg == CONFIG_CHANGED else REPLAY
         for place, value in enumerate(values):
-            if value.tag == hparams.START_TAG:
-                self._found.hparams = self._found.hparams or hparams.read_hparams(value)
+            if value.tag == HPARAMS_START_TAG:
+                self._found.hparams = self._found.hparams or read_hparams(value)
             elif value.tag in _TRAINERS_CONFIGS:
                 with suppress(ValueError, IndexError, TypeError):
                     config, key = dict(json.loads(value.tensor.string_val[0])), _TRAINERS_CONFIGS[value.tag]
                     self._found.hparams = (self._found.hparams or {}) | ({key: config} if key else config)
-            elif value.tag == hparams.END_TAG:
+            elif value.tag == HPARAMS_END_TAG:
                 kind = HPARAMS_END
             elif (number := self._number(value)) is not None:
                 self._see_tag(value.tag, (index, place))
