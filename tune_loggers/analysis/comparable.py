@@ -1,12 +1,12 @@
 """Decide which runs count, before they are ranked.
 
-Those do not that are only a part of a trial, were cut short, repeat another, or chose a config that was then rerun.
+A run does not count if it is only a part of a trial, was cut short, repeats another, or chose a config for a rerun.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 from tune_loggers.analysis.scores import SAME_LENGTH, Criterion, TrialScore, sample_of
 from tune_loggers.analysis.seeds import Group, Grouping, identity, job_of, varying_keys
 from tune_loggers.analysis.statistics import LEVEL, MIN_SEEDS
+from tune_loggers.core.values import grouped
 from tune_loggers.formats.record import FINISHED, OPENED, UNKNOWN
 from tune_loggers.reading.statuses import TrialInfo
 
@@ -44,11 +45,8 @@ def keras_training_runs(scores: Mapping[TrialInfo, TrialScore]) -> set[TrialInfo
 
 def mark_those_cut_short(scores: Sequence[TrialScore], grouping: Grouping) -> None:
     """Ray's own logs do not say which trials a scheduler stopped. There, it shows in many ending at a few lengths."""
-    alike: dict[tuple[str, str], list[TrialScore]] = defaultdict(list)
-    for score in scores:
-        if score.trial.is_sound and score.length and not score.diverged:
-            alike[score.trial.sweep, grouping.task_of(score.trial)].append(score)
-    for own in alike.values():
+    healthy = [score for score in scores if score.trial.is_sound and score.length and not score.diverged]
+    for own in grouped(healthy, lambda score: (score.trial.sweep, grouping.task_of(score.trial))).values():
         step, results = max(score.length for score in own), max(score.trial.results or 0 for score in own)
         short = [s for s in own if s.length < SAME_LENGTH * step and (s.trial.results or 0) < SAME_LENGTH * results]
         unrecorded = [score for score in short if not score.trial.record]

@@ -6,7 +6,7 @@ A forest says how much a parameter matters, and a permutation test whether it do
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from tune_loggers.analysis.statistics import Feature, Matrix, Splits, find_evide
 from tune_loggers.analysis.where import with_elements
 from tune_loggers.core.columns import CONFIG_PREFIX, column_of, floats_of
 from tune_loggers.core.text import counted, figure, in_words, listed
-from tune_loggers.core.values import unused_name
+from tune_loggers.core.values import grouped, unused_name
 from tune_loggers.formats.record import FAILED
 
 #: By a parameter's name, its value in each trial. None is where it is not set.
@@ -163,14 +163,13 @@ def parameter_columns(scores: Sequence[TrialScore], grouping: Grouping) -> Colum
 
 
 def samples_of(columns: Columns, count: int) -> list[list[int]]:
-    """The trials to average into each sample: seeds repeat a config's chance likeness to the parameter that matters.
+    """The trials to average into each sample of a test: usually the seeds of one config.
 
-    In a full grid there is no such likeness, so each trial counts, and a few configs are enough for a test.
+    In a random search, a parameter can be correlated by chance with one that matters. Counting each seed would make
+    that look like evidence. A full grid has no such correlation, so there each trial is a sample.
     """
     usable = [values for values in columns.values() if _inputs(values).size]
-    configs: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for index in range(count):
-        configs[tuple(identity(values[index]) for values in usable)].append(index)
+    configs = grouped(range(count), lambda index: tuple(identity(values[index]) for values in usable))
     is_grid = len(configs) == math.prod(len(set(map(identity, values))) for values in usable)
     # A config with more trials than is usual was drawn several times, as one without its conditional parameters is.
     seeds = 1 if is_grid or not count else math.ceil(np.median(list(map(len, configs.values()))))
@@ -181,7 +180,7 @@ def samples_of(columns: Columns, count: int) -> list[list[int]]:
 
 
 def find_causes(columns: Columns, scores: Sequence[TrialScore]) -> list[Cause]:
-    """Of divergence, and then of failure. Each is sought among the trials that the other has spared."""
+    """Of divergence, and then of failure. The search for one leaves out the trials that were lost to the other."""
     causes: list[Cause] = []
     for has_failed in (False, True):
         kept = [at for at, s in enumerate(scores) if not is_lost(s) or (s.trial.status == FAILED) == has_failed]
@@ -276,9 +275,7 @@ def is_log_scaled(values: Sequence[Any]) -> bool:
 def ranks_by_task(costs: Matrix, scores: Sequence[TrialScore], grouping: Grouping) -> Matrix:
     """Within each environment, or whatever else is combined over and is no seed: their scales may differ widely."""
     keys = grouping.task_keys or [key for key in grouping.keys if not is_seed(key)]
-    tasks: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for index, score in enumerate(scores):
-        tasks[identities(score.trial.first_config, keys)].append(index)
+    tasks = grouped(range(len(scores)), lambda index: identities(scores[index].trial.first_config, keys))
     # A key with so many values is no task: it may be a directory's name, which each trial has to itself.
     if len(tasks) > len(scores) / 3 and not grouping.task_keys:
         return ranks_of(costs)

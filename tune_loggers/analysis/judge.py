@@ -33,7 +33,7 @@ _PEAKS_LEVEL = 0.3
 
 
 class Match(NamedTuple):
-    """How a leader stands against one rival."""
+    """The comparison of a leader with one rival."""
 
     rival: Candidate
     comparison: Comparison
@@ -112,7 +112,8 @@ class Judge:
             if has_few_seeds or seeds_run(rival, self._grouping) < MIN_SEEDS:
                 comparison = comparison._replace(p_value=math.nan)
             seems_ahead = comparison.is_ahead_at(self._level)
-            # The peaks themselves favour a noisier curve, and the second test a steadier one. So the peaks must agree.
+            # A noisier curve peaks higher by luck, so a test without that luck decides. That test favours the steadier
+            # curve, so it is used only where the peaks themselves point the same way.
             if comparison.is_ahead_at(_PEAKS_LEVEL) and self._criterion.kind in ("peak", "best"):
                 comparison = self._without_luck(leader, rival)
             is_ahead = comparison.is_ahead_at(self._level)

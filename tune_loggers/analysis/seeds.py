@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +14,7 @@ from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.core.text import figure, listed
-from tune_loggers.core.values import unused_name
+from tune_loggers.core.values import grouped, unused_name
 from tune_loggers.formats.record import REPLACED
 from tune_loggers.reading.configs import FlatConfig
 from tune_loggers.reading.statuses import TrialInfo
@@ -124,9 +123,7 @@ class ShownKeys:
     """The config keys that tell trials apart. Sweeps that share under half their keys each get a list of their own."""
 
     def __init__(self, trials: Sequence[TrialInfo], configs: Sequence[FlatConfig]) -> None:
-        by_sweep: dict[str, list[tuple[TrialInfo, FlatConfig]]] = defaultdict(list)
-        for trial, config in zip(trials, configs, strict=True):
-            by_sweep[trial.sweep].append((trial, config))
+        by_sweep = grouped(zip(trials, configs, strict=True), lambda pair: pair[0].sweep)
         used = [keys for pairs in by_sweep.values() if (keys := {key for _, config in pairs for key in config})]
         self.are_sweeps_unrelated = len(used) > 1 and len(set.intersection(*used)) < len(set.union(*used)) / 2
         if self.are_sweeps_unrelated:
@@ -203,10 +200,8 @@ class Grouping:
 
     def by_task(self, scores: Iterable[TrialScore]) -> dict[str, list[TrialScore]]:
         """In the order of their tasks, and then of their seeds."""
-        found = defaultdict(list)
-        for score in sorted(scores, key=lambda score: (self.task_of(score.trial), repr(self.seed_of(score.trial)))):
-            found[self.task_of(score.trial)].append(score)
-        return found
+        in_order = sorted(scores, key=lambda score: (self.task_of(score.trial), repr(self.seed_of(score.trial))))
+        return grouped(in_order, lambda score: self.task_of(score.trial))
 
     @property
     def task_noun(self) -> str:

@@ -125,9 +125,7 @@ def compare(first: Sample, second: Sample) -> Comparison:
             gaps = Sample([sum(one[seed]) / len(one[seed]) - sum(other[seed]) / len(other[seed]) for seed in shared])
             if is_tie(first.mean, second.mean):
                 return Comparison(0, 1, True)
-            error = gaps.error
-            if error <= 1e-9 * abs(gaps.mean):
-                error = _rounding_std(first, second) * math.sqrt(1 / first.count + 1 / second.count)
+            error = _rounding_error(first, second) if gaps.error <= 1e-9 * abs(gaps.mean) else gaps.error
             paired = _p_value(gaps.mean, error, gaps.count - 1)
             unpaired = _welch(first, second) if (first.mean - second.mean) * gaps.mean > 0 else 1
             return Comparison(gaps.mean, float(np.minimum(2 * np.minimum(paired, unpaired), 1)), True)
@@ -170,16 +168,16 @@ def _welch(first: Sample, second: Sample) -> float:
         return 1
     difference = first.mean - second.mean
     if error <= 1e-9 * abs(difference):
-        error = _rounding_std(first, second) * math.sqrt(1 / first.count + 1 / second.count)
-        return _p_value(difference, error, first.count + second.count - 2)
+        return _p_value(difference, _rounding_error(first, second), first.count + second.count - 2)
     shares = sum((side.error / error) ** 4 / (side.count - 1) for side in (first, second))
     return _p_value(difference, error, 1 / shares)
 
 
-def _rounding_std(first: Sample, second: Sample) -> float:
-    """Seeds of a coarse metric, such as an accuracy, can agree by chance. That hides a spread below its resolution."""
+def _rounding_error(first: Sample, second: Sample) -> float:
+    """The standard error that rounding hides, where the seeds of a coarse metric, such as an accuracy, all agree."""
     gaps = np.diff(np.unique(np.array([*first.values, *second.values], float)))
-    return float(gaps[gaps > 1e-9 * gaps.max(initial=0)].min(initial=math.inf)) / math.sqrt(12)
+    resolution = float(gaps[gaps > 1e-9 * gaps.max(initial=0)].min(initial=math.inf))
+    return resolution / math.sqrt(12) * math.sqrt(1 / first.count + 1 / second.count)
 
 
 def _p_value(difference: float, error: float, freedom: float) -> float:
@@ -237,8 +235,8 @@ def best_stretch(costs: NDArray[np.float64], parts: NDArray[Any] | None = None) 
             if parts is not None:
                 means[parts[length - 1 :] != parts[: len(means)]] = np.inf
             first = int(means.argmin())
-            if (handicapped := means[first] + penalty / math.sqrt(length)) < lowest:
-                lowest, best = handicapped, slice(first, first + length)
+            if (penalised := means[first] + penalty / math.sqrt(length)) < lowest:
+                lowest, best = penalised, slice(first, first + length)
             length //= 2
     return best
 

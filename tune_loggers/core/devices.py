@@ -6,14 +6,13 @@ Each copy to the host makes the training wait for the device. So scalars are sta
 from __future__ import annotations
 
 import importlib
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from tune_loggers.core.problems import ignoring
-from tune_loggers.core.values import MAX_DEPTH, tensor_to_numpy
+from tune_loggers.core.values import MAX_DEPTH, grouped, tensor_to_numpy
 
 _MODULES = {"torch": "torch", "jax": "jax.numpy", "jaxlib": "jax.numpy", "tensorflow": "tensorflow", "cupy": "cupy"}
 
@@ -87,10 +86,9 @@ def library_for(tensor: Any) -> Library:
 
 def scalars_to_host(tensors: Sequence[Any]) -> list[Any]:
     """Each as an exact Python number, in one transfer for each device and dtype. One that fails stays a tensor."""
-    groups, values = defaultdict(list), list(tensors)
-    for index, tensor in enumerate(tensors):
-        groups[type(tensor), str(tensor.device), str(tensor.dtype)].append(index)
-    for indices in groups.values():
+    values = list(tensors)
+    kinds = [(type(tensor), str(tensor.device), str(tensor.dtype)) for tensor in tensors]
+    for indices in grouped(range(len(tensors)), kinds.__getitem__).values():
         library = library_for(tensors[indices[0]])
         with ignoring(Exception):
             scalars = [library.detached(tensors[index]) for index in indices]

@@ -36,10 +36,10 @@ _NUMPY = orjson.OPT_SERIALIZE_NUMPY
 _LETTER_U = ord("u")
 
 # Types that orjson and struct both take as they are, and those that become a float first.
-# numpy's join when the first one is seen.
+# numpy's types are added when the first of them is logged, so that numpy need not be imported.
 _NUMBER_TYPES: set[type] = {float, int}
 _NARROW_FLOATS: set[type] = set()
-# torch's tensor joins when the first one is seen. Its `item` is many times as quick as going through numpy.
+# torch's tensor is added in the same way. Its `item` is many times as quick as going through numpy.
 _TENSOR_TYPES: set[type] = set()
 
 
@@ -61,6 +61,7 @@ class Shape:
         self.notes: list[str] = []
         self.leaves: list[Leaf] = []
         self.number_count = 0
+        #: Whether a key is not valid text, so that the result must go through `Simplifier`.
         self.has_odd_keys = False
         #: The nested keys, with each leaf's position in ``leaves`` as its value.
         self.tree = self._read_dict((), deque(outline))
@@ -134,21 +135,6 @@ class Row:
         restart: None, unless this is the first result after a restart. Then it is the cause:
             ``"continued"``, ``"replayed"``, ``"exploited"`` or ``"reset"``.
     """
-
-    __slots__ = (
-        "_texts",
-        "config",
-        "for_text",
-        "iteration",
-        "notes",
-        "numbers",
-        "others",
-        "restart",
-        "shape",
-        "stated",
-        "step",
-        "step_key",
-    )
 
     # The run fills these in, before any logger sees the row.
     step: int
@@ -228,14 +214,9 @@ def flatten(result: Mapping[Any, Any], may_be_on_device: bool = True) -> Row:
     >>> list(flatten({"a": {"b": 1.5, "c": {}}, 7: "x"}).items())
     [('a/b', 1.5), ('7', 'x')]
     """
-    outline: list[Any] = []
-    numbers: list[Any] = []
-    others: list[Any] = []
     try:
-        if type(result) is dict:
-            _walk(result, outline, numbers, others, MAX_DEPTH)
-            if not (shape := _shapes.of(outline)).has_odd_keys:
-                return Row(shape, numbers, others)
+        if type(result) is dict and not (row := flatten_plain(result, MAX_DEPTH)).shape.has_odd_keys:
+            return row
     except _OnDeviceError:
         if may_be_on_device:
             return flatten(with_scalars_on_host(result), may_be_on_device=False)
@@ -254,12 +235,12 @@ def plain_result(result: Any, simplifier: Simplifier) -> dict[str, Any]:
     return plain
 
 
-def flatten_plain(plain: dict[str, Any]) -> Row:
-    """Flatten a dict that holds only plain data."""
+def flatten_plain(plain: dict[str, Any], room: int | None = None) -> Row:
+    """Flatten a dict that holds only plain data. With ``room``, as in `_walk`, any other value is converted."""
     outline: list[Any] = []
     numbers: list[Any] = []
     others: list[Any] = []
-    _walk(plain, outline, numbers, others, None)
+    _walk(plain, outline, numbers, others, room)
     return Row(_shapes.of(outline), numbers, others)
 
 
@@ -364,12 +345,12 @@ _shapes = _Shapes()
 
 
 class Plans(dict[Shape, _Plan]):
-    """What one logger or parser has prepared for the last few shapes that it saw."""
+    """What one logger or parser has prepared for the last few shapes that it saw. Others are prepared on demand."""
 
     def __init__(self, prepare: Callable[[Shape], _Plan]) -> None:
         self._prepare = prepare
 
-    def add(self, shape: Shape) -> _Plan:
+    def __missing__(self, shape: Shape) -> _Plan:
         if len(self) >= _MAX_PLANS:
             del self[next(iter(self))]
         plan = self[shape] = self._prepare(shape)

@@ -17,16 +17,21 @@ class _Watcher(Protocol):
     def after_fork(self) -> None: ...
 
 
-#: Changes in a forked child, so that inherited objects can tell that they have moved.
+#: This process's id. An object that remembers it can tell when it has been inherited by a forked child.
 pid = os.getpid()
-#: Each of these has its ``after_fork`` called in a forked child, to drop its parent's locks and work.
-watchers: WeakSet[_Watcher] = WeakSet()
+_watchers: WeakSet[_Watcher] = WeakSet()
+
+
+def watch_for_forks(watcher: _Watcher) -> None:
+    """Call its ``after_fork`` now, to set it up, and in each forked child, to drop the parent's locks and work."""
+    watcher.after_fork()
+    _watchers.add(watcher)
 
 
 def _after_fork() -> None:
     global pid  # noqa: PLW0603
     pid = os.getpid()
-    for watcher in list(watchers):
+    for watcher in list(_watchers):
         watcher.after_fork()
 
 

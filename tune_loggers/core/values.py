@@ -13,13 +13,16 @@ import re
 import sys
 import zlib
 from collections import deque
-from collections.abc import Collection, Container, Mapping, Sequence, Set, ValuesView
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence, Set, ValuesView
 from functools import cached_property
 from itertools import islice
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 from tune_loggers.core.problems import raise_if_from_signal
+
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 
 MAX_DEPTH = 64
 MAX_KEYS = 100_000  # in one mapping
@@ -32,7 +35,8 @@ MAX_DECIMAL_INT = 10**4000  # Python refuses to read or write much longer decima
 SINGLE_TYPES = frozenset({float, int, bool, str, type(None)})
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
-_CONTAINER_COST = 25  # in elements, so that containers which hold each other many times meet the limit quickly
+# A list or dict counts as this many elements, so that lists which each hold the next twice reach the limit quickly.
+_CONTAINER_COST = 25
 _NAMED = (type, FunctionType, BuiltinFunctionType, MethodType)
 
 
@@ -81,6 +85,14 @@ def unused_name(name: str, taken: Container[str]) -> str:
         count += 1
         candidate = f"{name} ({count})"
     return candidate
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    """The items by their keys, in order. Unlike with ``itertools.groupby``, they need not be sorted."""
+    groups: dict[_Key, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def tensor_to_numpy(value: Any) -> Any:
@@ -219,7 +231,7 @@ class Simplifier:
         if array.dtype.kind in "mM":
             array = array.astype(str)
         elif "float" in array.dtype.name and array.dtype.char not in "efd":
-            array = array.astype(float)  # long double, bfloat16 and their kin
+            array = array.astype(float)  # such as long double and bfloat16
         if array.dtype.kind in "biuf" and array.ndim:
             return array
         self._spend(array.size)

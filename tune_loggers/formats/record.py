@@ -1,6 +1,6 @@
-"""``run.jsonl``: what a run's writers knew about its life. ``docs/formats.md`` describes each entry.
+"""``run.jsonl``: when a run was opened, restarted and closed, and with what config.
 
-Every entry says where it stands by its ``rows``: how many results each file held when it was written.
+``docs/formats.md`` describes each entry. Every entry has ``rows``: how many results each file held by then.
 """
 
 from __future__ import annotations

@@ -62,7 +62,7 @@ def _stays_at_zero(zero_key: str, iteration: int | None, key: str, step: int) ->
 
 
 class AxisRecorder:
-    """The writer's side. ``add_entry`` tells the run record what applies from the file's next row."""
+    """Adds an entry to the run record, through ``add_entry``, whenever a reader could not work out a row's step."""
 
     def __init__(self, add_entry: Callable[..., None], directory: Directory) -> None:
         self._add_entry = add_entry

@@ -1,13 +1,16 @@
-"""The tensor store's format, which ``docs/formats.md`` describes, and writing to a store."""
+"""The tensor store's format, which ``docs/formats.md`` describes, and writing and reading its files."""
 
 from __future__ import annotations
 
 import enum
+import io
 import json
 import math
 import os
 import re
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -16,7 +19,7 @@ from numpy.typing import NDArray
 
 from tune_loggers.core.problems import Problems, ignoring
 from tune_loggers.core.values import SINGLE_TYPES, SMALL_ELEMENTS, Picture, count_elements
-from tune_loggers.formats.events.records import frame
+from tune_loggers.formats.events.records import RecordScanner, frame
 from tune_loggers.storage.append import RetryBuffer, RollingFile
 
 FOLDER = "tensors"
@@ -74,11 +77,11 @@ def split_data(payload: bytes) -> tuple[Entry, memoryview]:
     return Entry(**json.loads(payload[:line_end])), memoryview(payload)[line_end + 1 :]
 
 
-def index_record(entry: Entry, start: int, end: int) -> bytes:
+def _index_record(entry: Entry, start: int, end: int) -> bytes:
     return frame(json.dumps({"start": start, "end": end, **entry.fields()}).encode())
 
 
-def split_index(payload: bytes) -> tuple[Entry, int, int]:
+def _split_index(payload: bytes) -> tuple[Entry, int, int]:
     fields = json.loads(payload)
     start, end = fields.pop("start"), fields.pop("end")
     return Entry(**fields), start, end
@@ -176,7 +179,7 @@ class TensorFiles:
         self._data.write(record)
         # A failure here loses nothing: readers fill any gap in the index from the data file.
         with ignoring(OSError), open(self._data.path.removesuffix(DATA) + INDEX, "ab") as index:
-            index.write(index_record(entry, self._data.size - len(record), self._data.size))
+            index.write(_index_record(entry, self._data.size - len(record), self._data.size))
 
     def sync(self) -> None:
         self.retries.retry()
@@ -234,3 +237,76 @@ def _as_array(value: Any) -> NDArray[Any] | None:
             return None
         parts.append(part)
     return np.stack(parts)
+
+
+class StoredTensor(NamedTuple):
+    """Where a tensor's record is."""
+
+    entry: Entry
+    file: Any
+    start: int
+    end: int
+
+
+class IndexedFile:
+    """One data file with its index, and how far each has been read. `TensorReader` provides the two files."""
+
+    def __init__(self, data: Any, index: Any, problems: Problems) -> None:
+        self.worker: str | None = None
+        self._data = data
+        self._index = index
+        self._problems = problems
+        self._data_read = self._index_read = 0
+
+    def new_tensors(self) -> list[StoredTensor]:
+        """The tensors since the last call. A call that raises skips none."""
+        size = self._data.size()
+        if size <= self._data_read or (self.worker is None and not self._read_opening(size)):
+            return []
+        tensors, data_read, index_read = [], self._data_read, self._index_read
+        for tensor, index_end in self._indexed():
+            if tensor.end > size:
+                break
+            index_read = index_end
+            if tensor.start >= data_read:
+                tensors += [*self._scanned(data_read, tensor.start)[0], tensor]
+                data_read = tensor.end
+        rest, self._data_read = self._scanned(data_read, size)
+        self._index_read = index_read
+        if rest and not self._index.size():
+            records = b"".join(_index_record(tensor.entry, tensor.start, tensor.end) for tensor in rest)
+            with suppress(OSError):  # The store may be read-only, or its writer may have been quicker.
+                self._index.create_if_local(records)
+        return tensors + rest
+
+    def _read_opening(self, size: int) -> bool:
+        scanner = RecordScanner(self._data, size)
+        payload = next(iter(scanner), None)
+        if payload is None or scanner.start:
+            if scanner.damaged:
+                self.worker = "unknown"
+                self._problems.report(f"The start of {self._data.path} is damaged, so its worker is {self.worker!r}.")
+            return bool(scanner.damaged)
+        opening = json.loads(payload)
+        if opening.get("format") != FORMAT or opening["version"] > VERSION:
+            raise ValueError(f"{self._data.path} is not of tensor format {VERSION} or older; upgrade tune_loggers.")
+        self.worker, self._data_read = opening["worker"], scanner.end
+        return True
+
+    def _indexed(self) -> Iterator[tuple[StoredTensor, int]]:
+        """Each new record of the index, and where it ends there."""
+        new = b""
+        with suppress(FileNotFoundError):
+            new = self._index.between(self._index_read, self._index.size())
+        scanner = RecordScanner(io.BytesIO(new), len(new))
+        for payload in scanner:
+            entry, start, end = _split_index(payload)
+            yield StoredTensor(entry, self._data, start, end), self._index_read + scanner.end
+
+    def _scanned(self, start: int, until: int) -> tuple[list[StoredTensor], int]:
+        """The records between two offsets, which the index lacks, and where the last of them ends."""
+        scanner = RecordScanner(self._data, until, start, trust_lengths=True)
+        tensors = [StoredTensor(split_data(p)[0], self._data, scanner.start, scanner.end) for p in scanner]
+        if scanner.damaged:
+            self._problems.report(f"{self._data.path} is damaged; the tensors at the damage are left out.")
+        return tensors, scanner.end

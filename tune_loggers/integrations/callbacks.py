@@ -39,12 +39,12 @@ if TYPE_CHECKING:
 
 _Relay = Problems  # Pickles of the first release name this class. It reports problems for all three callbacks.
 
-# By the trial's id. Callbacks that Ray builds from RAY_TUNE_CALLBACKS know nothing of each other, and meet here.
+# By the trial's id. Callbacks that Ray builds from RAY_TUNE_CALLBACKS find each other's runs only here.
 _runs: WeakValueDictionary[int, TrialRun] = WeakValueDictionary()
 # The trials that have had a run. One that ends without starting is opened and closed by each callback in turn.
 _opened: WeakSet[Any] = WeakSet()
 
-# What `_start_afresh` sets, and a pickle leaves out.
+# What `_reset_live_state` sets, and a pickle leaves out.
 _LIVE_STATE = {"_runs", "_logged_by_another", "_callback_before", "_watched", "_waiting_for_storage"}
 _LIVE_STATE |= {"_pending", "_columns", "_seen", "_checked_options", "_told_to_tune", "_trials", "_monitor"}
 
@@ -64,9 +64,9 @@ class _Callback(stock.LoggerCallback):
         # The stock classes' __init__ is skipped: it sets up their files, and one imports torch.
         self._options = Options(options).keywords()
         self._relay = Problems(self._options["strict"])
-        self._start_afresh()
+        self._reset_live_state()
 
-    def _start_afresh(self) -> None:
+    def _reset_live_state(self) -> None:
         self._runs: dict[Any, TrialRun] = {}
         #: The trials that another callback of this format logs.
         self._logged_by_another: WeakSet[Any] = WeakSet()
@@ -88,7 +88,7 @@ class _Callback(stock.LoggerCallback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start_afresh()
+        self._reset_live_state()
 
     def get_state(self) -> dict[str, Any]:
         return {"hparam_columns": dict(self._columns.written), **self._pending.state()}
@@ -184,7 +184,7 @@ class _Callback(stock.LoggerCallback):
         finally:
             if self._monitor:
                 self._monitor.close()
-            self._start_afresh()
+            self._reset_live_state()
 
     def _open(self, trial: Any) -> TrialRun | None:
         run = _runs.get(id(trial))
@@ -371,5 +371,5 @@ def logger_callbacks(
     for callback in callbacks:
         callback._relay, callback._tags, callback._has_extras = callbacks[0]._relay, tag_list, has_extras
         callback._description = description
-        callback._start_afresh()
+        callback._reset_live_state()
     return list(callbacks)

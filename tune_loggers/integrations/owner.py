@@ -13,7 +13,6 @@ from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from tune_loggers.core import processes
 from tune_loggers.core.problems import Problems
 from tune_loggers.storage.location import printable
 from tune_loggers.writers.remote import Receiver, Sender
@@ -21,22 +20,22 @@ from tune_loggers.writers.remote import Receiver, Sender
 _NAMESPACE = "tune_loggers"
 _LINGER_SECONDS = 30  # how long an owner outlives its closed root, for workers that are late
 
-
-class _Connection:
-    is_inherited = False
-
-    def after_fork(self) -> None:
-        self.is_inherited = self.is_inherited or ray_is_usable()
+_has_inherited_connection = False
 
 
-_connection = _Connection()
-processes.watchers.add(_connection)
+def _after_fork() -> None:
+    global _has_inherited_connection  # noqa: PLW0603
+    _has_inherited_connection = _has_inherited_connection or ray_is_usable()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def ray_is_usable() -> bool:
     """Whether this process is connected to Ray. A connection inherited through a fork would hang."""
     ray = sys.modules.get("ray")
-    return ray is not None and bool(ray.is_initialized()) and not _connection.is_inherited
+    return ray is not None and bool(ray.is_initialized()) and not _has_inherited_connection
 
 
 class Address(NamedTuple):

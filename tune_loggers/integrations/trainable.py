@@ -179,7 +179,7 @@ class Trainable(tune.Trainable):
     """
 
     def __init__(self, config: Any = None, logger_creator: _Creator | None = None, **kwargs: Any) -> None:
-        super().__init__(config, **kwargs, **self._hand_over(logger_creator))
+        super().__init__(config, **kwargs, **self._prepare_creator(logger_creator))
 
     def reset(self, new_config: Any, logger_creator: _Creator | None = None, **kwargs: Any) -> bool:  # type: ignore[override]
         """Take on a new config without restarting, and return whether ``reset_config`` succeeded.
@@ -189,9 +189,9 @@ class Trainable(tune.Trainable):
             logger_creator: If given, the logger is closed and this makes the next. Otherwise the same files go on.
             **kwargs: Passed on to Ray's method.
         """
-        return bool(super().reset(new_config, **kwargs, **self._hand_over(logger_creator)))
+        return bool(super().reset(new_config, **kwargs, **self._prepare_creator(logger_creator)))
 
-    def _hand_over(self, creator: _Creator | None) -> dict[str, Any]:
+    def _prepare_creator(self, creator: _Creator | None) -> dict[str, Any]:
         """Arrange for the creator to be called, and return the keywords that Ray needs for that."""
         if creator is None:
             return {}

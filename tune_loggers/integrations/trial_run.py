@@ -93,7 +93,7 @@ class TrialRun:
         self.callbacks: list[Any] = []
         #: The one of them that looks for a pause at each of Tune's steps.
         self.watcher: Any = None
-        self._may_differ = False
+        self._is_csv_marked_partial = False
         #: The checkpoint that the trial last saved or started from. PBT puts another object in its place.
         self._checkpoint: Any = None
         self._saved_paths: set[str] = set()
@@ -126,8 +126,8 @@ class TrialRun:
         self._state = "running"
         if isinstance(result, dict) and result.get(DONE) is True:
             self._is_stopping = ray_private.is_stopping_at_this_result(self.trial)
-        if callback is not self.callbacks[0] and not self._may_differ:  # The CSV may lack what this one is given.
-            self._may_differ = True
+        if callback is not self.callbacks[0] and not self._is_csv_marked_partial:  # It may get other results.
+            self._is_csv_marked_partial = True
             self.writer.add_to_record(PARTIAL, [PROGRESS_FILE])
         self.writer.log_for(id(callback), result)
 
@@ -225,7 +225,7 @@ class TrialRun:
                 self.uploaded.resume(is_in_use=True)
 
     def catch_up_with_storage(self) -> None:
-        """Act on what the uploader has learnt."""
+        """End the backlog, once the uploader has found out whether storage holds earlier results."""
         if not (self.uploaded and isinstance(backlog := self.writer, Backlog)):
             return
         if self.uploaded.unmerged is not None:

@@ -63,7 +63,7 @@ class CSVLogger(Logger):
     _on_unpickled = on_open
 
     def on_row(self, row: Row) -> None:
-        columns, order = self.__plans.get(row.shape) or self.__plans.add(row.shape)
+        columns, order = self.__plans[row.shape]
         if columns.has_fieldnames and self.__fix_columns(row.get(CSV_FIELDNAMES)):
             return CSVLogger.on_row(self, row)
         cells, non_finite = row.texts()
@@ -84,7 +84,7 @@ class CSVLogger(Logger):
             self.__plans.clear()  # New plans check whether a column of text now holds numbers.
         if not is_blank:  # Readers do not count a blank row.
             self.__axis.follow(row, row.step_key in columns.positions, ITERATION in columns.positions)
-        # The record lacks a config that is no mapping.
+        # A result's config that is not a mapping is in neither the CSV nor the record.
         if is_blank or not columns.is_whole or (columns.has_config and row.config is None):
             self.__record_partial()
         self.__file.send((order, cells), size)
@@ -116,7 +116,7 @@ class CSVLogger(Logger):
             self.__record(PARTIAL)
 
     def __record_again(self) -> None:
-        """The record may have been deleted, with all that it was told."""
+        """The record may have been deleted, so its entries about the columns must be written again."""
         self.__is_whole = True
         self.__kinds.unrecorded.update(self.__kinds.current)
 

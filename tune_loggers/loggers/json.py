@@ -48,7 +48,7 @@ class JsonLogger(Logger):
     _on_unpickled = on_open
 
     def on_row(self, row: Row) -> None:
-        template = self.__templates.get(row.shape) or self.__templates.add(row.shape)
+        template = self.__templates[row.shape]
         texts = row.texts()[0]
         if row.others:
             texts = texts + [dumps(value) if type(value) in _SIMPLE else to_json(value) for value in row.for_text]

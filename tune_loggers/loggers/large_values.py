@@ -43,7 +43,7 @@ class _OnDemand:
 
 
 class LargeValues:
-    """Decides, for all of a run's text files, what stands for each list, array and picture."""
+    """Decides once for both text files how each list, array and picture is written."""
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory

@@ -43,7 +43,7 @@ _diff_holders: dict[tuple[str, str], str] = {}
 
 
 class RecordWriter:
-    """Knows the run's results files, so that each entry can say at which of their rows it stands.
+    """Knows the run's results files, so that each entry can say how many rows they had by then.
 
     Whoever calls a method holds the directory's lock.
     """
@@ -76,7 +76,7 @@ class RecordWriter:
         self._counters[name], self._options[name] = count, options
 
     def add(self, kind: str, files: Collection[str] | None = None, **fields: Any) -> None:
-        """Add an entry that stands before the next row of these files, or of all."""
+        """Add an entry that applies from the next row of these files, or of all."""
         rows = {name: count() for name, count in self._counters.items() if files is None or name in files}
         self.file.add(kind, rows, **masked_entry(fields, self._secrets))
 
@@ -87,11 +87,11 @@ class RecordWriter:
         if not is_joining:
             self._config, self._configs_from_results = config, 0
             fields |= {**self._identity, "config": config.plain}
-            if not self._identity.get("trial_id"):  # A trial of Tune's is a whole trial, wherever it runs.
+            if not self._identity.get("trial_id"):  # Under Tune, RANK says nothing about the trial.
                 fields |= rank_in_job()
         if not (is_joining or existing.record):  # Any rows so far are from a writer that kept no record.
             if existing.params is not None and not config.is_like(Config(existing.params, self._secrets)):
-                fields["earlier_config"] = existing.params  # They have it only in the file that is now replaced.
+                fields["earlier_config"] = existing.params  # params.json is about to be replaced.
             if existing.has_events and existing.events.step is not None:
                 fields["earlier_events"] = True  # Their rows have no numbers, so the counts below do not show them.
         rows = existing.rows | {name: count() for name, count in self._counters.items()}

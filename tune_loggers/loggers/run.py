@@ -21,7 +21,7 @@ from tune_loggers.core.options import Options
 from tune_loggers.core.origin import origin_of_this_process
 from tune_loggers.core.problems import is_from_signal, raise_if_from_signal
 from tune_loggers.core.secrets import Secrets
-from tune_loggers.core.values import describe
+from tune_loggers.core.values import describe, grouped
 from tune_loggers.formats.params import ParamsFiles
 from tune_loggers.formats.record import (
     CONTINUED,
@@ -75,15 +75,8 @@ class _Group:
             member.position = self.position
 
 
-def _in_groups(members: list[_Member]) -> list[_Group]:
-    by_position: dict[Position, list[_Member]] = {}
-    for member in members:
-        by_position.setdefault(member.position, []).append(member)
-    return list(map(_Group, by_position.values()))
-
-
 class _RunLock:
-    """Has threads and processes change a run's files one at a time, and lets a signal handler log at any moment.
+    """Lets one thread or process at a time change a run's files, and a signal handler log at any moment.
 
     A handler runs in the thread that holds the lock, in the middle of its call. So the handler's result is queued
     until that call ends. Its ``flush`` or ``close`` cannot wait, since the process may exit next, so that writes the
@@ -165,7 +158,7 @@ class LiveRun:
         )
         #: The logger that was handed to the user, whose ``flush`` and ``close`` are the run's.
         self.owner: Any = None
-        #: Where the latest result stands.
+        #: The step and counters of the latest result.
         self.position = Position()
         #: Both are false until the run is first opened.
         self._is_open = self.is_closed = False
@@ -218,7 +211,8 @@ class LiveRun:
             if self.position.restart is self._restart:
                 self._restart = Restart()
         if members != self._grouped:
-            self._groups, self._grouped = _in_groups(members), members
+            self._groups = list(map(_Group, grouped(members, lambda member: member.position).values()))
+            self._grouped = members
         failures: _Failures = []  # They are reported last, since under strict=True that raises.
         for group in self._groups:  # There is one, unless the loggers have different step keys.
             if (row := self._row_for(group, result, failures)) is None:
@@ -273,7 +267,7 @@ class LiveRun:
 
     def _update_own_files(self) -> None:
         """Bring the record, the params files and the samples up to date. Mostly there is nothing to do."""
-        if self.is_closed and self._status:  # A signal handler closed the run, and counted it without this result.
+        if self.is_closed and self._status:  # A signal handler closed the run before this result was counted.
             self.record.ended(*self._status, self.position, True)
         if self.directory.was_deleted:
             self._open_again()
@@ -298,11 +292,11 @@ class LiveRun:
         if self.is_closed:
             self.directory.reopen()
         self._lock.call_or_queue(self._write_row, result, [member])
-        if member.takes_rows and member.file and logger is not self.owner:  # A user's wrapper decides what it gets.
+        if member.takes_rows and member.file and logger is not self.owner:  # A user's wrapper may filter results.
             member.takes_rows = False
             self.locked(self.record.add, PARTIAL, [member.file])
 
-    # Loggers join
+    # Adding loggers
 
     @contextmanager
     def admitting(self, options: Options) -> Iterator[None]:
@@ -354,7 +348,7 @@ class LiveRun:
         methods = [getattr(logger, method) for logger in loggers if hasattr(logger, method)]
         self.problems.attempt(*(partial(bound, *arguments) for bound in methods))
 
-    # The run's life
+    # Opening, restarting and closing
 
     def open(self) -> None:
         """Record that the run is open, with the loggers that it has now."""
@@ -399,7 +393,7 @@ class LiveRun:
 
     def write_params(self, config: Any) -> None:
         """Have the params files hold a logger's config. That is the run's, unless a subclass has replaced it."""
-        if config is not self.given_config:  # It may have taken secrets out, which the record must not keep either.
+        if config is not self.given_config:  # The subclass may have removed secrets, so the record follows it.
             self.configure(config)
         if self._config_in_params is not self.config:
             self._config_in_params = self.config
@@ -457,14 +451,14 @@ class LiveRun:
         """Close these loggers and then the run, and ``wait`` until its files are in their final place."""
         self.problems.attempt(
             partial(self.locked, self._params.retry),  # It also writes what a signal handler has queued.
-            self._settle_status,
+            self._set_status_unless_known,
             partial(self.call, loggers, "close"),
             partial(self.locked, self._close),
             partial(self.directory.close, wait),
         )
 
-    def _settle_status(self) -> None:
-        """Failed runs are closed too, so a bare `close` shows a finished run only by ``done=True``."""
+    def _set_status_unless_known(self) -> None:
+        """Failed runs are closed too. So `close` alone means "finished" only if the last result had ``done=True``."""
         if self._status is None:
             self.set_status(FINISHED if self.position.is_done else UNKNOWN)
 

@@ -56,7 +56,7 @@ class TF2Logger(Logger):
         path = live.directory.path
         live.write_params(self.config)
         self.__existing = existing = live.existing.events
-        taken = stamps(path)  # If deleted here, they live on in storage, so their names stay taken.
+        taken = stamps(path)  # New files must sort after these, even if these are deleted here and stay in storage.
         self.__first_second = min(taken.values(), default=int(time.time()))
         self.__file = self.__open_file(after=max(taken, default=""))
         self.__retries: RetryBuffer[bytes] = RetryBuffer(f"the event file in {path}", self.__file.write, live.problems)
@@ -177,7 +177,7 @@ class TF2Logger(Logger):
         record = hparams_end_record(succeeded)
         if not existing.has_status:
             self.__retries.send(record, len(record))
-        else:  # TensorBoard believes the first status that it reads, so the new one must come before.
+        else:  # TensorBoard shows the first status that it reads, so the new one goes into an earlier file.
             self.__run.problems.attempt(partial(self.__write_first, record))
         existing.has_status, existing.succeeded = True, succeeded
 
@@ -197,7 +197,7 @@ class _Summaries:
         self._texts: dict[str, str] = {}
 
     def of_row(self, row: Row) -> bytes:
-        plan = self._plans.get(row.shape) or self._plans.add(row.shape)
+        plan = self._plans[row.shape]
         summary = plan.scalars(row.numbers)
         if plan.others:
             summary += b"".join([self._other(leaf.tag, row.others[leaf.slot]) for leaf in plan.others])
@@ -289,7 +289,7 @@ class _ConfigCurves:
         # A number that did not fit its column is in the table as text.
         self._first_texts = {key.removesuffix(AS_TEXT): text for key, text in first.items() if isinstance(text, str)}
         self._curves = {key for key in self._first if has_curve(key)}
-        self._unstarted: list[str] = []
+        self._without_first_point: list[str] = []
         #: What to log with every result, since a rewind may purge any earlier point.
         self.latest: dict[str, float] = {}
 
@@ -300,13 +300,13 @@ class _ConfigCurves:
             for key, value in numbers.items()
             if value != self._first.get(key) and str(cells[key]) != self._first_texts.get(key)
         ]
-        self._unstarted += [key for key in changed if key not in self._curves and key in self._first]
+        self._without_first_point += [key for key in changed if key not in self._curves and key in self._first]
         self._curves.update(changed)
         self.latest = {key: value for key, value in numbers.items() if key in self._curves}
 
     def take_beginnings(self) -> dict[str, float]:
         """The first values of the curves that begin now."""
-        keys, self._unstarted = self._unstarted, []
+        keys, self._without_first_point = self._without_first_point, []
         return {key: self._first[key] for key in keys}
 
 

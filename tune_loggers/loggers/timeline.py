@@ -1,4 +1,4 @@
-"""Where a run stands: the last result that its directory holds, each new result's step, and whether it has restarted.
+"""The last result that a run's directory holds, each new result's step, and whether the run has restarted.
 
 This is the only place that decides. The loggers read the decision from the row, and readers from the record.
 """
@@ -61,7 +61,7 @@ class Restart:
 
 @dataclass(slots=True, eq=False)
 class Position:
-    """Where a logger stands: the step and counters of the last result that it was given."""
+    """The step and counters of the last result that it was given."""
 
     has_results: bool = False
     #: The step key that the axis follows, or "" while it counts results.
@@ -75,6 +75,7 @@ class Position:
     restart: Restart | None = None
     #: The keys that the axis may follow, best first.
     keys: tuple[str, ...] = AXIS_KEYS
+    #: That of the last result, which shows whether a step starts again in each epoch.
     epoch: float = math.inf
 
 
@@ -106,7 +107,7 @@ def assign_step(row: Row, position: Position, step_key: str | None, config: Conf
 
 
 def _drop_unfit_keys(get: Callable[[str], Any], position: Position) -> None:
-    """A fraction is no step, and nor is a count that starts again in each epoch. The axis then counts results."""
+    """Stop using a key as the x axis if it holds fractions, or starts again in each epoch. Results are then counted."""
     values: dict[str, Any] = {key: value for key in LOOP_KEYS if isinstance(value := get(key), Real)}
     is_later_epoch = values.get("epoch", -math.inf) > position.epoch
     position.epoch = values.get("epoch", position.epoch)

@@ -8,6 +8,7 @@ import shlex
 import zlib
 from contextlib import suppress
 from copy import deepcopy
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -148,7 +149,7 @@ def _only_or_best(ranking: Ranking) -> TrialInfo | None:
 def description_of(info: TrialInfo, reader: TrialReader) -> dict[str, Any]:
     criterion, record = reader.criterion, info.record
     score = reader.scores.get(info)
-    *earlier, origin = _distinct([_whole_origin(info, own) for own in record.origins]) or [_whole_origin(info, {})]
+    *earlier, origin = (origin for origin, _ in groupby(_whole_origin(info, own) for own in record.origins or [{}]))
     restarts = ("cause", "time", STEP, "checkpoint", "donor", "error")
     return {
         "trial": info.name,
@@ -172,10 +173,6 @@ def description_of(info: TrialInfo, reader: TrialReader) -> dict[str, Any]:
         "origin": origin,
         "earlier_origins": earlier,
     }
-
-
-def _distinct(origins: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [origin for origin, later in zip(origins, [*origins[1:], None], strict=False) if origin != later]
 
 
 def _whole_origin(info: TrialInfo, recorded: dict[str, Any]) -> dict[str, Any]:

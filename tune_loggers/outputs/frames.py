@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,13 +32,13 @@ from tune_loggers.core.columns import (
 from tune_loggers.core.options import Globs, TagFilter, as_globs
 from tune_loggers.core.problems import log
 from tune_loggers.core.text import listed
+from tune_loggers.core.values import grouped
 from tune_loggers.formats.record import FAILED, RUNNING
 from tune_loggers.formats.system import FIELDS
 from tune_loggers.outputs.destination import Output
 from tune_loggers.reading.checkpoints import existing
 from tune_loggers.reading.notes import notes_in, texts_of
 from tune_loggers.reading.reader import Selection
-from tune_loggers.reading.statuses import TrialInfo
 
 _KINDS = {pa.int64(): "number", pa.float64(): "number", pa.bool_(): "flag", MIXED: "mixed"}
 _REFERENCE = re.compile(r"<array \w+ ([\dx]+) \w+>")
@@ -144,9 +143,7 @@ def system_frame(reader: TrialReader) -> pd.DataFrame:
 
 def sweeps_frame(reader: TrialReader) -> pd.DataFrame:
     scores = reader.scores_by_own_goals()
-    by_sweep: dict[str, list[TrialInfo]] = defaultdict(list)
-    for info in sorted(reader.trials, key=lambda info: info.updated or 0):
-        by_sweep[info.sweep].append(info)
+    by_sweep = grouped(sorted(reader.trials, key=lambda info: info.updated or 0), lambda info: info.sweep)
     rows = []
     for name, own in by_sweep.items():
         trials = [info for info in own if not (info.part or info.is_further_rank)] or own

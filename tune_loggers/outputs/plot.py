@@ -7,7 +7,6 @@ import math
 import numbers
 import re
 import textwrap
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +24,7 @@ from tune_loggers.analysis.scores import Direction
 from tune_loggers.analysis.seeds import SWEEP, identity, sort_key
 from tune_loggers.core.problems import log
 from tune_loggers.core.text import counted, escape_controls, listed
+from tune_loggers.core.values import grouped
 from tune_loggers.outputs.destination import OutputFile
 
 _BANDS = {
@@ -84,9 +84,7 @@ def plot(ranking: Ranking, facet: str | None, appearance: Appearance, target: Ou
     facets = sorted({identity(series.facet): series.facet for series in all_series}.values(), key=sort_key)
     if len(facets) > _MAX_FACETS:
         raise ValueError(f"{facet!r} has {len(facets):,} values, and a figure takes {_MAX_FACETS} panels.")
-    by_name: dict[str, list[Series]] = defaultdict(list)
-    for series in all_series:
-        by_name[series.name].append(series)
+    by_name = grouped(all_series, lambda series: series.name)
     chosen, heading = _chosen(list(by_name), ranking.criterion.mode)
     colours = dict(zip(chosen, _COLOURS, strict=False))
 

@@ -28,6 +28,7 @@ from tune_loggers.core.columns import (
 )
 from tune_loggers.core.flatten import flatten
 from tune_loggers.core.names import CONFIG, EVENTS, ITERATION
+from tune_loggers.core.values import grouped
 from tune_loggers.formats.other_tools import HYDRA, LIGHTNINGS_CONFIG, LOGGERS_FOLDER, SEED, configs_among
 from tune_loggers.reading.axis import COLUMNS_FOR_GUESSES
 from tune_loggers.reading.configs import config_in_files
@@ -86,11 +87,9 @@ def _has_jobs_config(run: StoredRun) -> bool:
 
 def _pair_loggers(job: StoredRun, logs: list[StoredRun]) -> None:
     """Event files belong to the table that has their config, if the names or the job show that they are one run's."""
-    tables = defaultdict(list)
-    for run in filter(lambda run: run.has_table, logs):
-        tables[_settings(run)].append(run)
+    tables = grouped((run for run in logs if run.has_table), _settings)
     for second in filter(lambda run: not run.has_table, logs):
-        alike = tables[_settings(second)]
+        alike = tables.get(_settings(second), [])
         if not (alike or second.own_config):
             alike = [run for run in logs if run.has_table]
         is_loggers = (
@@ -284,12 +283,12 @@ def _goes_on_from(later: Trial, earlier: Trial) -> bool:
 
 def _with_other_stages(trials: list[Trial]) -> list[Trial]:
     """Two runs of one config in one place that share no metric, such as a training and its test, are one trial."""
-    places = defaultdict(list)
-    for trial in trials:
-        job = trial.run.job
-        places[job if job and job.logs_below > 1 else trial.run.folder.parent].append(trial)
+
+    def place_of(trial: Trial) -> object:
+        return job if (job := trial.run.job) and job.logs_below > 1 else trial.run.folder.parent
+
     joined = []
-    for own in places.values():
+    for own in grouped(trials, place_of).values():
         are_stages = len(own) == 2 and _names(own[0]).isdisjoint(_names(own[1])) and not own[0].is_one_of_a_file
         joined += [_with_second_log(*sorted(own, key=lambda trial: -trial.table.num_rows))] if are_stages else own
     return joined

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -20,6 +20,7 @@ from tune_loggers.core.names import PARAMS_JSON
 from tune_loggers.core.options import Globs, TagFilter, as_globs
 from tune_loggers.core.problems import log
 from tune_loggers.core.text import listed
+from tune_loggers.core.values import grouped
 from tune_loggers.reading.axis import FOREIGN_STEP_KEYS
 from tune_loggers.reading.jobs import read_family
 from tune_loggers.reading.runs import StoredRun
@@ -161,9 +162,7 @@ class Reader:
 
     def causes(self) -> str:
         """Why the `unreadable` runs are so."""
-        names_by_cause = defaultdict(list)
-        for name, cause in self.unreadable.items():
-            names_by_cause[cause].append(name)
+        names_by_cause = grouped(self.unreadable, self.unreadable.__getitem__)
         return "; ".join(f"{', '.join(names)} ({cause})" for cause, names in names_by_cause.items())
 
     def _outcomes(self, families: Sequence[list[StoredRun]], progress: bool) -> Iterator[_Outcome]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from tune_loggers.core.decoding import UnreadableError
 from tune_loggers.core.names import PARAMS_JSON, PROGRESS_FILE, RECORD_FILE, RESULT_FILE
-from tune_loggers.core.values import unused_name, valid_text
+from tune_loggers.core.values import grouped, unused_name, valid_text
 from tune_loggers.formats.other_tools import (
     HYDRA,
     LOGGERS_FOLDER,
@@ -196,9 +196,7 @@ def _with_listing(folder: StoredPath) -> StoredPath:
 
 def _listed_at_once(top: StoredPath) -> dict[str, StoredPath]:
     assert top.location is not None
-    entries = defaultdict(list)
-    for info in top.location.entries(recursive=True):
-        entries[posixpath.dirname(info.path)].append(info)
+    entries = grouped(top.location.entries(recursive=True), lambda info: posixpath.dirname(info.path))
     paths = (path for path in entries if not any(map(is_clutter, path.removeprefix(top.path).split("/"))))
     folders = {path: StoredPath(path, top.source, top.mask_secrets) for path in paths}
     for path, folder in folders.items():

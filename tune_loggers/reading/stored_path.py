@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import errno
-import io
 import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 from tune_loggers.core.names import is_ours
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import valid_text
 from tune_loggers.storage.location import Location, StrPath, local_path, locate
-from tune_loggers.storage.pieces import edition_of, piece_name, start_of, whole_files
+from tune_loggers.storage.pieces import bytes_between, start_of, whole_files
 
 #: How often to list a directory again for one read. The writer may merge a file's pieces after any listing.
 MAX_LISTINGS = 5
@@ -30,7 +30,7 @@ class Stamp(NamedTuple):
 
 @dataclass(unsafe_hash=True)
 class StoredPath:
-    """It knows no files until it has been listed. Two are equal if their paths are."""
+    """A path, with the names of its files once `list_again` has been called. Two are equal if their paths are."""
 
     path: str
     #: A file system, or a URI that names one. None for local files, since pyarrow cannot name all of those.
@@ -195,29 +195,15 @@ class StoredPath:
                 yield stream
 
     def blocks(self, name: str, block_bytes: int, position: int = 0, end: int = 2**63) -> Iterator[bytes]:
-        """A file's bytes from ``position`` to ``end``, through its pieces. A CSV file must be read from its start.
+        """A file's bytes from ``position`` to ``end``, through its pieces. See `bytes_between`."""
+        read = partial(self._blocks_of_piece, block_bytes, has_others=bool(self.pieces.get(name)))
+        return bytes_between(name, self.pieces.get(name, ()), read, position, end)
 
-        Raises ``FileNotFoundError`` if a piece is missing, as when the listing is out of date.
-        """
-        first_line = b""
-        for piece in (name, *self.pieces.get(name, ())):
-            start = 0 if piece == name else start_of(piece)
-            # A CSV file's first line tells its pieces from those of a file that it replaced.
-            if position >= end or (
-                start and piece != piece_name(name, start, edition_of(name, io.BytesIO(first_line)))
-            ):
-                continue
-            if self.pieces.get(name) and start + self.stamp(piece).size <= position:
-                continue
-            if start > position:
-                raise FileNotFoundError(f"{name} lacks its bytes from {position} to {start}")
-            for block in self._blocks_of_piece(piece, position - start, end - start, block_bytes):
-                if not first_line.endswith(b"\n"):
-                    first_line += block[: block.find(b"\n") + 1 or None] if name.endswith(".csv") else b"\n"
-                position += len(block)
-                yield block
-
-    def _blocks_of_piece(self, piece: str, position: int, end: int, block_bytes: int) -> Iterator[bytes]:
+    def _blocks_of_piece(
+        self, block_bytes: int, piece: str, position: int, end: int, has_others: bool
+    ) -> Iterator[bytes]:
+        if has_others and self.stamp(piece).size <= position:  # In a bucket, opening it would be a request.
+            return
         with self.open(piece) as stream:
             size = min(stream.seek(0, os.SEEK_END), end)
             stream.seek(min(position, size))

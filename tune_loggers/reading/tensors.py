@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import io
-import json
 import posixpath
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import NDArray
 
 from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import Problems
 from tune_loggers.formats import tensors as tensor_format
-from tune_loggers.formats.events.records import DamagedRecordError, RecordScanner, unframe
-from tune_loggers.formats.tensors import DATA, FOLDER, FORMAT, INDEX, VERSION, Entry, Mode, as_mode, key_of
+from tune_loggers.formats.events.records import DamagedRecordError, unframe
+from tune_loggers.formats.tensors import (
+    DATA,
+    FOLDER,
+    INDEX,
+    Entry,
+    IndexedFile,
+    Mode,
+    StoredTensor,
+    as_mode,
+    key_of,
+)
 from tune_loggers.reading.search import folders_under
 from tune_loggers.reading.stored_path import MAX_LISTINGS, StoredPath
 from tune_loggers.storage import append
@@ -216,78 +223,3 @@ class _StoredFile:
 def _precedence(entry: Entry, mode: str) -> tuple[bool, bool, float]:
     """A tensor written in this very mode comes first, then one with values, then the later."""
     return entry.mode == mode, entry.dtype is not None, entry.time
-
-
-class StoredTensor(NamedTuple):
-    """Where a tensor's record is."""
-
-    entry: Entry
-    file: _StoredFile
-    start: int
-    end: int
-
-
-class IndexedFile:
-    """One data file with its index, and how far each has been read."""
-
-    def __init__(self, data: _StoredFile, index: _StoredFile, problems: Problems) -> None:
-        self.worker: str | None = None
-        self._data: Any = data
-        self._index = index
-        self._problems = problems
-        self._data_read = self._index_read = 0
-
-    def new_tensors(self) -> list[StoredTensor]:
-        """The tensors since the last call. A call that raises skips none."""
-        size = self._data.size()
-        if size <= self._data_read or (self.worker is None and not self._read_opening(size)):
-            return []
-        tensors, data_read, index_read = [], self._data_read, self._index_read
-        for tensor, index_end in self._indexed():
-            if tensor.end > size:
-                break
-            index_read = index_end
-            if tensor.start >= data_read:
-                tensors += [*self._scanned(data_read, tensor.start)[0], tensor]
-                data_read = tensor.end
-        rest, self._data_read = self._scanned(data_read, size)
-        self._index_read = index_read
-        if rest and not self._index.size():
-            records = b"".join(tensor_format.index_record(tensor.entry, tensor.start, tensor.end) for tensor in rest)
-            with suppress(OSError):  # The store may be read-only, or its writer may have been quicker.
-                self._index.create_if_local(records)
-        return tensors + rest
-
-    def _read_opening(self, size: int) -> bool:
-        scanner = RecordScanner(self._data, size)
-        payload = next(iter(scanner), None)
-        if payload is None or scanner.start:
-            if scanner.damaged:
-                self.worker = "unknown"
-                self._problems.report(f"The start of {self._data.path} is damaged, so its worker is {self.worker!r}.")
-            return bool(scanner.damaged)
-        opening = json.loads(payload)
-        if opening.get("format") != FORMAT or opening["version"] > VERSION:
-            raise ValueError(f"{self._data.path} is not of tensor format {VERSION} or older; upgrade tune_loggers.")
-        self.worker, self._data_read = opening["worker"], scanner.end
-        return True
-
-    def _indexed(self) -> Iterator[tuple[StoredTensor, int]]:
-        """Each new record of the index, and where it ends there."""
-        new = b""
-        with suppress(FileNotFoundError):
-            new = self._index.between(self._index_read, self._index.size())
-        scanner = RecordScanner(io.BytesIO(new), len(new))
-        for payload in scanner:
-            entry, start, end = tensor_format.split_index(payload)
-            yield StoredTensor(entry, self._data, start, end), self._index_read + scanner.end
-
-    def _scanned(self, start: int, until: int) -> tuple[list[StoredTensor], int]:
-        """The records between two offsets, which the index lacks, and where the last of them ends."""
-        scanner = RecordScanner(self._data, until, start, trust_lengths=True)
-        tensors = [
-            StoredTensor(tensor_format.split_data(p)[0], self._data, scanner.start, scanner.end) for p in scanner
-        ]
-        if scanner.damaged:
-            self._problems.report(f"{self._data.path} is damaged; the tensors at the damage are left out.")
-        return tensors, scanner.end

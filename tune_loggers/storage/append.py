@@ -73,7 +73,7 @@ class AppendFile:
     def _finish(self, descriptor: int, data: bytes, written: int | None) -> int:
         """Write the rest after a short write, or after an earlier try. Returns the offset of the data."""
         start = self.size
-        written = self._found(descriptor, data) if written is None else written
+        written = self._already_written(descriptor, data) if written is None else written
         self._unfinished = start, data
         try:
             while written < len(data):
@@ -86,7 +86,7 @@ class AppendFile:
             raise ShortWriteError(*error.args) from error
         return start
 
-    def _found(self, descriptor: int, data: bytes) -> int:
+    def _already_written(self, descriptor: int, data: bytes) -> int:
         """How much of the data an earlier, failed try wrote. Raises if that does not explain the file's size."""
         if self._unfinished == (self.size, data):
             os.lseek(descriptor, self.size, os.SEEK_SET)
@@ -128,12 +128,12 @@ class LineFile(AppendFile, Generic[_Record]):
         self._inode = 0
         self._rows = 0
         self._retries: RetryBuffer[_Record] = RetryBuffer(self.path, self._write, problems or directory.problems)
-        self.send = self._retries.send
+        self.send, self.retry = self._retries.send, self._retries.retry
         directory.on_reset.append(self._forget)
         self.count()
 
     def _add(self, record: Any) -> None:
-        """Append a record, and count it. Unless a subclass knows better, it is a whole line."""
+        """Append a record, and count it. By default, the record is the bytes of a whole line."""
         self.append(record)
         self._rows += 1
 
@@ -174,9 +174,6 @@ class LineFile(AppendFile, Generic[_Record]):
                 start = self._rows = 0
             self._inode = inode
             self._read_from(stream, start)
-
-    def retry(self) -> None:
-        self._retries.retry()
 
     def sync(self) -> None:
         """Bring the file to the disk. This alone needs no lock."""
@@ -234,7 +231,7 @@ class RollingFile:
             try:
                 file = create(path, self._opening() + self._to_write_again + records)
                 break
-            except FileExistsError:  # Another process was quicker, unless that is no file at all.
+            except FileExistsError:  # Another process took the name first. A directory in the way is an error.
                 if not os.path.isfile(path):
                     raise
         self._file, self.path, self._pid, self._to_write_again = file, path, processes.pid, b""
@@ -261,7 +258,7 @@ class RetryBuffer(Generic[_Record]):
         self._target = target
         self._write = write
         self._problems = problems
-        #: Each with its size, and the count of results or calls that it stands for.
+        #: The records that failed, each with its size and the number of results or calls in it.
         self.held: deque[tuple[_Record, int, int]] = deque()
         self._bytes = 0
         self._dropped = 0

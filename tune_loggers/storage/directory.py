@@ -29,7 +29,7 @@ class Directory:
         self.path = local_path(path)
         self.problems = problems
         make_writable(self.path)
-        # Not a file with data: on CIFS, a lock also stops its holder's own writes. A private directory has one process.
+        # The lock has a file of its own, since on CIFS it also blocks its holder's writes. One process needs none.
         self.lock = Lock(None) if is_private else lock_on(self.file(LOCK_FILE))
         #: Set by `recover`, until the run has written its record and params again.
         self.was_deleted = False
@@ -60,7 +60,7 @@ class Directory:
         """Called after each write. This and the next four matter only to a directory that is uploaded."""
 
     def claim(self) -> None:
-        """The run was left open, perhaps by a machine that still writes to it. Tell that one to give way."""
+        """The run was left open, perhaps by a machine that still writes to it. Make that one upload elsewhere."""
 
     def reopen(self) -> None:
         """Get ready for more results, after `close`."""
@@ -81,23 +81,22 @@ class Directory:
 
 
 class Lock:
-    """Threads take turns by a lock in memory, and processes by locking ``file``, if one is given.
+    """A lock in memory for threads and, if a ``file`` is given, a lock on that for processes.
 
-    The thread whose turn it is may come in again, so a signal handler that logs never waits for the call
-    that it interrupted. Where a file cannot be locked, logging goes on without.
+    It is re-entrant, so a signal handler that logs never waits for the call that it interrupted. Where a file cannot
+    be locked, logging goes on without.
     """
 
     def __init__(self, file: str | None) -> None:
         self._file = None if sys.platform == "win32" else file
-        self.after_fork()
-        processes.watchers.add(self)
+        processes.watch_for_forks(self)
 
     def after_fork(self) -> None:
         self._threads = threading.RLock()
         self._descriptor: int | None = None
 
     def holding(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Call ``action`` in this thread's turn."""
+        """Call ``action`` while holding the lock."""
         with self._threads:
             if self._file is None:
                 return action(*arguments)

@@ -49,7 +49,7 @@ _states: WeakValueDictionary[Path, UploadState] = WeakValueDictionary()
 
 
 class LocalCopy:
-    """Its place follows from the stored one's, so a run that is continued on this machine finds what a kill left.
+    """Its path is a hash of the stored one, so a run that is continued on this machine finds what a kill left.
 
     Each object is one user of the copy. Between `enter` and `leave`, a marker file tells the others so.
     One process at a time owns the stored run, and has its `state` in memory. The file ``owner`` says which.
@@ -65,7 +65,7 @@ class LocalCopy:
         self.state = _states.setdefault(self.home, UploadState())
         self._owner_file, self._stored_mark = str(self.home / "owner"), str(self.home / "record_is_stored")
 
-    # The owner. To become that, the caller holds the lock.
+    # The owner. A process needs the lock to become it.
 
     @property
     def has_owner(self) -> bool:
@@ -108,8 +108,8 @@ class LocalCopy:
         return None
 
     @property
-    def began_apart(self) -> bool:
-        """Whether its logs began without the stored ones: they have had no owner, or go to a folder of their own."""
+    def began_without_stored_logs(self) -> bool:
+        """As during an outage. The logs then have had no owner, or go to a folder of their own."""
         return self.last_folder != ""
 
     @property
@@ -247,7 +247,7 @@ def resume_from_storage(
         stored = _download(store, local, wanted)
     is_another_run = not is_in_use and is_foreign and is_foreign(local.files)
     if local.has_logs and (is_another_run or not _continues(local, stored)):
-        if is_in_use or (local.began_apart and not is_another_run):
+        if is_in_use or (local.began_without_stored_logs and not is_another_run):
             return stored
         keep_what_storage_lacks(store, local, problems, local.signatures())
         local.empty()

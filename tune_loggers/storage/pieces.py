@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 _PIECE = re.compile(r"(.+)\.at(\d{13})(?:-([0-9a-f]{8}))?", re.DOTALL)
 _CHUNK = 2**24
-# Writing a piece again costs bytes, and a new one costs three requests on S3 when it is deleted. A young file is
-# small, so it saves requests. After that many uploads it saves bytes, which keeps a week under five times its size.
+# Writing a piece again costs bytes, while a new piece costs three more requests on S3. For its first 1,000 uploads
+# a file is small, so each piece is written 9 times; later 3 times. A week then uploads under five times its size.
 _YOUNG_UPLOADS, _WRITES_WHILE_YOUNG, _WRITES_LATER = 1000, 9, 3
 # At this many pieces, some are merged.
 _MERGED_WHILE_YOUNG, _MERGED_LATER = 16, 88
@@ -45,21 +45,21 @@ class Piece(NamedTuple):
     began: float = 0.0
 
 
-def piece_name(name: str, start: int, edition: str) -> str:
+def piece_name(name: str, start: int, header_id: str) -> str:
     """The first piece has the file's own name. The others sort after it in order, which is how TensorBoard reads."""
-    suffix = f"-{edition}" if edition else ""
+    suffix = f"-{header_id}" if header_id else ""
     return f"{name}.at{start:013d}{suffix}" if start else name
 
 
-def edition_of(name: str, stream: IO[bytes]) -> str:
-    """A CSV file is replaced when its header grows. This checksum tells its pieces from those of the old one."""
-    stream.seek(0)
-    return _edition(name, stream.readline() if name.endswith(".csv") else b"")
-
-
-def _edition(name: str, start: bytes) -> str:
+def _header_id(name: str, start: bytes) -> str:
+    """A checksum of a CSV's header. The file is replaced when that grows, and its old pieces have another checksum."""
     header = start.partition(b"\n")[0]
     return f"{zlib.crc32(header):08x}" if name.endswith(".csv") and not is_event_file(name) else ""
+
+
+def _header_id_of(name: str, stream: IO[bytes]) -> str:
+    stream.seek(0)
+    return _header_id(name, stream.readline() if name.endswith(".csv") else b"")
 
 
 def whole_files(names: Iterable[str]) -> dict[str, list[str]]:
@@ -77,22 +77,36 @@ def start_of(piece: str) -> int:
     return int(piece.rpartition(".at")[2][:13])
 
 
-def joined(name: str, pieces: Sequence[str], open_file: Callable[[str], IO[bytes]]) -> Iterator[bytes]:
-    """A file's bytes, in chunks. Raises ``FileNotFoundError`` if a merge has outdated the list of its pieces."""
-    size, edition = 0, None
-    for piece in [name, *pieces]:
+def bytes_between(
+    name: str, pieces: Sequence[str], read: Callable[[str, int, int], Iterable[bytes]], position: int, end: int
+) -> Iterator[bytes]:
+    """A part of a file, in chunks. ``read(piece, start, end)`` gives a part of one piece.
+
+    A CSV must be read from its start. Raises ``FileNotFoundError`` if a merge has outdated the list of pieces.
+    """
+    first_line = b""
+    for piece in (name, *pieces):
         start = 0 if piece == name else start_of(piece)
-        if edition is not None and piece != piece_name(name, start, edition):
+        if position >= end or (start and piece != piece_name(name, start, _header_id(name, first_line))):
             continue
-        if start > size:
-            raise FileNotFoundError(f"{name} lacks its bytes from {size} to {start}")
+        if start > position:
+            raise FileNotFoundError(f"{name} lacks its bytes from {position} to {start}")
+        for chunk in read(piece, position - start, end - start):
+            if not first_line.endswith(b"\n"):
+                first_line += chunk[: chunk.find(b"\n") + 1 or None] if name.endswith(".csv") else b"\n"
+            position += len(chunk)
+            yield chunk
+
+
+def joined(name: str, pieces: Sequence[str], open_file: Callable[[str], IO[bytes]]) -> Iterator[bytes]:
+    """All of a file, from streams that need not be able to seek."""
+
+    def read(piece: str, start: int, end: int) -> Iterator[bytes]:
         with open_file(piece) as stream:
-            while chunk := stream.read(_CHUNK):
-                edition = _edition(name, chunk) if edition is None else edition
-                if start + len(chunk) > size:
-                    yield chunk[size - start :]
-                    size = start + len(chunk)
-                start += len(chunk)
+            stream.read(start)  # An earlier piece had those bytes too.
+            yield from iter(partial(stream.read, _CHUNK), b"")
+
+    return bytes_between(name, pieces, read, 0, 2**63)
 
 
 def join_in_place(directory: str) -> None:
@@ -139,7 +153,7 @@ class StoredFile:
     #: The names of other pieces of it, which its next upload makes garbage.
     outdated: list[str] = field(default_factory=list)
     #: A checksum of a CSV's header, and the bytes before ``tail_end``. If either differs, it has not merely grown.
-    edition: str = ""
+    header_id: str = ""
     tail: bytes | None = None
     tail_end: int = 0
     #: How often this process has uploaded it.
@@ -161,7 +175,7 @@ class StoredFile:
         self.pieces, self.outdated = [], []
         for piece, size in sizes.items():
             start = 0 if piece == name else start_of(piece)
-            if not start or (piece == piece_name(name, start, self.edition) and start <= self.size < start + size):
+            if not start or (piece == piece_name(name, start, self.header_id) and start <= self.size < start + size):
                 self.pieces.append(Piece(start, start + size, began.get(start, now)))
             else:  # A kill came between a merge and its deletions, or the CSV has another header.
                 self.outdated.append(piece)
@@ -199,7 +213,7 @@ class UploadState:
         """Learn what storage has of a file from a downloaded copy, and from the sizes of its pieces there."""
         with open(path, "rb") as stream:
             stat = os.fstat(stream.fileno())
-            stored = StoredFile(signature_of(stat), edition=edition_of(name, stream))
+            stored = StoredFile(signature_of(stat), header_id=_header_id_of(name, stream))
             stored.tail, stored.tail_end = _tail(stream, stat.st_size), stat.st_size
         stored.note_pieces(name, sizes, now=0.0)
         self.garbage += stored.outdated
@@ -214,7 +228,7 @@ class UploadState:
                 continue
             stored = files[name] = self.files.get(name, StoredFile())
             stored.note_pieces(name, {piece: sizes[piece] for piece in [name, *pieces]}, time.time())
-            # A log only grows, so there is nothing to compare. A CSV that was replaced has another edition.
+            # A log only grows, so there is nothing to compare. A CSV that was replaced has another header.
             if stored.tail is None and is_log(name):
                 stored.tail = b""
             if not stored.signature and stored.size == signatures[name][0]:
@@ -230,7 +244,7 @@ class UploadState:
             if stored is None:
                 changed.add(name)
             elif stored.pieces:
-                expected = {piece_name(name, start, stored.edition): end - start for start, end, _ in stored.pieces}
+                expected = {piece_name(name, start, stored.header_id): end - start for start, end, _ in stored.pieces}
                 names = {name, *listed.get(name, ())}.difference(self.garbage, stored.outdated)
                 if expected != {piece: sizes.get(piece) for piece in names}:
                     changed.add(name)
@@ -249,10 +263,10 @@ class UploadState:
     ) -> None:
         """Bring one file up to date. After the last upload, it is an ordinary file."""
         old = self.files.get(name) or StoredFile()
-        edition, size = edition_of(name, stream), signature[0]
+        header_id, size = _header_id_of(name, stream), signature[0]
         # A user's file may have been changed in the middle.
         may_add = is_log(name) or (grows(name) and not is_last and size != old.tail_end)
-        has_only_grown = may_add and 0 < old.size <= size and edition == old.edition
+        has_only_grown = may_add and 0 < old.size <= size and header_id == old.header_id
         # The stored pieces that still hold the start of the file.
         kept = old.pieces if has_only_grown and _tail(stream, old.tail_end) == old.tail else []
         # Only our own uploads are sure to have ended with a whole record.
@@ -274,13 +288,13 @@ class UploadState:
                 pieces = _after_merges(name, pieces, old.uploads, is_last)
         written = [name]  # The file's own name is never garbage.
         for piece in sorted(set(pieces).difference(kept), reverse=True):  # The newest data first, then any merge.
-            written.append(piece_name(name, piece.start, edition))
+            written.append(piece_name(name, piece.start, header_id))
             store.put(written[-1], partial(_chunks, stream, piece.start, piece.end))
         is_guessed = bool(kept) and not is_log(name)
         self.files[name] = StoredFile(
-            signature, pieces, [], edition, _tail(stream, end), end, old.uploads + 1, is_guessed
+            signature, pieces, [], header_id, _tail(stream, end), end, old.uploads + 1, is_guessed
         )
-        replaced = [piece_name(name, piece.start, old.edition) for piece in set(old.pieces).difference(pieces)]
+        replaced = [piece_name(name, piece.start, old.header_id) for piece in set(old.pieces).difference(pieces)]
         garbage = {*self.garbage, *old.outdated, *replaced}
         self.garbage = sorted(garbage.difference(written))
 

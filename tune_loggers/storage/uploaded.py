@@ -27,7 +27,7 @@ from tune_loggers.storage.uploader import uploader
 #: A result that is still not stored this long after its upload was due gets a warning.
 LATE_SECONDS = 30.0
 
-#: Having found no other machine in storage, a round may write for this long. A machine that takes over waits as long.
+# After finding no other machine in storage, a round may write for this long. A machine that takes over waits as long.
 _LEASE_SECONDS = 1.0
 _DISK_SECONDS = 1.0
 _RETRY_SECONDS = 0.5  # the least, while somebody waits
@@ -46,7 +46,7 @@ class Snapshot(NamedTuple):
 
 
 class _Warnings(Problems):
-    """Those of a sweep, or of a creator's place, so that what concerns all of its runs is said once."""
+    """Shared by the runs in one stored directory, so that an outage is reported once and not for each run."""
 
     has_told_of_delay = False
 
@@ -87,22 +87,21 @@ class UploadedDirectory(Directory):
         self.unmerged: UploadState | None = None
         #: Tune's own staging directory. `resume` first stores its logs, where they go further than the stored ones.
         self.unsynced: Path | None = None
-        #: Whether to upload beside such a history, as opposed to waiting for `start_over`.
+        #: Whether to upload to a new folder beside such a history, instead of waiting for `start_over`.
         self.may_divert = False
         #: When to try again, while deleting pieces fails. Otherwise 0.
         self._delete_again_at = 0.0
         self._must_sync = False
         self._system_due = monotonic() + _ROUNDS_PER_SYSTEM_UPLOAD * upload_every
         self._checked_at = self._other_machines_lease_ends = 0.0
-        self.after_fork()
+        processes.watch_for_forks(self)
         self.is_open = True
-        processes.watchers.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _connected, (self.location, self.problems, self._upload_every, self._wanted)
 
     def after_fork(self) -> None:
-        """A child takes part once it logs, so that it stores its rows whether or not its parent lives."""
+        """A forked child begins to upload once it logs, so that its rows are stored even if its parent has ended."""
         self.is_open = self._is_closing = False
         #: Since when each round has failed, if the last one has.
         self.failing_since: float | None = None
@@ -311,8 +310,8 @@ class UploadedDirectory(Directory):
             if not is_done:
                 self._upload_changes(is_closing)
 
-    def _keeps_run(self) -> bool:
-        """Look in storage for another machine. If there is one, give way to it, and go on in a folder of our own."""
+    def _still_owns_run(self) -> bool:
+        """False if another machine has taken over the stored run. Our uploads then go to a new folder beside it."""
         if self.local.state.folder or not self.local.has_logs:
             return True
         if is_lost := local_copy.is_used_by_another_machine(self._store, self.local):
@@ -322,18 +321,18 @@ class UploadedDirectory(Directory):
     def _store_record(self) -> bool:
         """Claim the run, by storing the record and nothing else. False if another machine has it."""
         self.local.take_over(self._store)
-        if is_kept := self._keeps_run():
+        if is_kept := self._still_owns_run():
             self._send([RECORD_FILE], {}, is_last=False)
         return is_kept
 
     def _may_write(self) -> bool:
-        """Of two machines that each store their record and then look, at least one sees the other."""
+        """Store the record, then look for another machine. If two do that at once, at least one sees the other."""
         if self.local.has_logs and not self.local.state.has_claimed:
             if not self._store_record():
                 return False
             sleep(max(self._other_machines_lease_ends - monotonic(), 0))
         self._checked_at = monotonic()
-        is_kept = self._keeps_run()
+        is_kept = self._still_owns_run()
         self.local.state.has_claimed = self.local.has_logs
         return is_kept
 
@@ -354,9 +353,9 @@ class UploadedDirectory(Directory):
         self._send(local.changed(), copies, is_last)
         # After a slow round, another machine may have taken the run over without seeing these rows.
         if self.is_waited_for and monotonic() - self._checked_at > _LEASE_SECONDS:
-            if not self._keeps_run():
+            if not self._still_owns_run():
                 return False
-            self._send(local.changed(), {}, is_last)  # Any repair; otherwise there is nothing to send.
+            self._send(local.changed(), {}, is_last)  # Whatever the other machine has overwritten.
         if is_closing and self._is_closing:
             is_last = is_last and not local.has_other_users()  # One may have come during the upload.
             if is_last and (changed := local.changed()):

@@ -49,8 +49,7 @@ class Uploader:
     """
 
     def __init__(self) -> None:
-        self.after_fork()
-        processes.watchers.add(self)
+        processes.watch_for_forks(self)
 
     def after_fork(self) -> None:
         self._jobs: set[Job] = set()
@@ -64,7 +63,7 @@ class Uploader:
         self._due: dict[Job, float] = {}
         self._queue: list[tuple[float, int, Job]] = []
         self._order = itertools.count()
-        #: When storage last took something; and for each job that is in a round, something of its own.
+        #: When a request last succeeded: of any job, and of each job that is in a round.
         self._progressed_at = 0.0
         self._running: dict[Job, float] = {}
         self._gave_up_at = -math.inf

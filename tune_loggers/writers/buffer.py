@@ -14,6 +14,7 @@ from tune_loggers.core import processes
 from tune_loggers.core.devices import scalars_from_any_stream
 from tune_loggers.core.names import PROJECTOR_CONFIG
 from tune_loggers.core.problems import Problems
+from tune_loggers.core.values import grouped
 from tune_loggers.formats.events.event_file import EventFile, newest_by_directory
 from tune_loggers.formats.events.forms import scalar_records
 from tune_loggers.storage.append import AppendFile, RetryBuffer
@@ -69,9 +70,7 @@ class SummaryFiles:
         #: By directory, the last event file that may be in storage only. New ones must sort after it.
         self._newest: dict[str, str] = {}
         self._unsynced: set[EventFile] = set()
-        self._lock = threading.RLock()
-        self._is_connected = False
-        processes.watchers.add(self)
+        processes.watch_for_forks(self)
 
     @property
     def is_behind(self) -> bool:
@@ -140,7 +139,7 @@ class SummaryFiles:
             self.uploaded.close()
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()  # Another thread may have held it.
+        self._lock = threading.RLock()  # At a fork, another thread may have held the old one.
         self._leave_files()
 
     def _leave_files(self) -> None:
@@ -164,8 +163,7 @@ class Buffer:
         #: Set before the first scalar whose value is still a tensor on a device.
         self.has_tensors = False
         self._problems = Problems()
-        self.after_fork()
-        processes.watchers.add(self)
+        processes.watch_for_forks(self)
 
     def after_fork(self) -> None:
         """Start empty: what was pending is the parent's to write."""
@@ -242,10 +240,7 @@ class Buffer:
 
 def _merged(writes: list[PendingWrite]) -> list[PendingWrite]:
     """Join the events of each run, so that its file is written to once."""
-    runs: dict[str, list[PendingWrite]] = {}
-    for write in writes:
-        if write.action == ADD_EVENTS:
-            runs.setdefault(write.path, []).append(write)
+    runs = grouped((write for write in writes if write.action == ADD_EVENTS), lambda write: write.path)
     events = (
         PendingWrite(ADD_EVENTS, run, b"".join(p.data for p in own), sum(p.calls for p in own))
         for run, own in runs.items()
@@ -297,8 +292,7 @@ class _Timer:
     TICK = 0.05
 
     def __init__(self) -> None:
-        self.after_fork()
-        processes.watchers.add(self)
+        processes.watch_for_forks(self)
 
     def after_fork(self) -> None:
         self._deadlines: dict[Buffer, float] = {}

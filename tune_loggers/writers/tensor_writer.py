@@ -7,8 +7,9 @@ import os
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,11 +25,8 @@ from tune_loggers.storage.directory import make_writable
 from tune_loggers.storage.location import StrPath, distinct_name, local_path
 from tune_loggers.writers.buffer import ADD_EVENTS, PendingWrite, SummaryFiles
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
-
-class TensorWriter:
+class TensorWriter(AbstractContextManager["TensorWriter"]):
     """Appends tensors to ``<logdir>/tensors/``, where `TensorReader` finds them.
 
     Each is with the operating system when its call returns.
@@ -45,8 +43,7 @@ class TensorWriter:
         make_writable(os.path.join(self.logdir, FOLDER))
         self._histograms = histograms
         self._events = SummaryFiles(self.logdir, "")
-        self.after_fork()
-        processes.watchers.add(self)
+        processes.watch_for_forks(self)
 
     def after_fork(self) -> None:
         # A forked child needs a lock and files of its own, since another thread may have been writing.
@@ -105,9 +102,6 @@ class TensorWriter:
         with self._lock:
             self._files.close()
             self._events.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

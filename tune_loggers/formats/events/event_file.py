@@ -105,9 +105,7 @@ class EventFile(RollingFile):
 
 
 class ExistingEvents:
-    """What TensorBoard already believes of a run. It takes a tag's plugin, the HParams and the status from the first
-    record that it reads of each.
-    """
+    """A run's tags, HParams and status as TensorBoard shows them, which is from the first record of each."""
 
     def __init__(self, directory: str) -> None:
         #: By tag, the plugin that shows it.

@@ -139,7 +139,7 @@ class JsonParser:
         return table_of(map(cells, parse_lines(lines, self._damage)))
 
     def _cells(self, row: Row) -> Iterable[tuple[str, Any]]:
-        tags, _, pick = self._chosen_of(row.shape)
+        tags, _, pick = self._chosen[row.shape]
         return zip(tags, pick(row.numbers + row.others), strict=True)
 
     def _flatten(self, result: Any) -> tuple[Row, dict[str, Any]]:
@@ -164,7 +164,7 @@ class JsonParser:
         shapes = dict.fromkeys(shape for _, shape, _ in groups)
         if len(shapes) > _MAX_SHAPES:  # Merging them would give each of their keys a cell in every row.
             raise ValueError("the lines have too many different keys")
-        names = dict.fromkeys(tag for shape in shapes for tag in self._chosen_of(shape).tags)
+        names = dict.fromkeys(tag for shape in shapes for tag in self._chosen[shape].tags)
         count, config_changes = sum(len(lines) for lines, _, _ in groups), [(0, matches[0].config)]
         if len(groups) == 1:
             texts = self._texts(data, matches[0])
@@ -186,7 +186,7 @@ class JsonParser:
 
     def _texts(self, data: bytes, match: MatchedLines) -> dict[str, Any]:
         """The wanted values of some lines, each still as JSON."""
-        tags, leaves, _ = self._chosen_of(match.shape)
+        tags, leaves, _ = self._chosen[match.shape]
         cells = cut_cells(data, *match.spans(leaves))
         if any(column.null_count for column in cells):
             raise ValueError("a key has no value")
@@ -200,9 +200,6 @@ class JsonParser:
         order = np.concatenate([*(match.lines for match in matches), np.array(list(others), int)]).argsort()
         table = concatenate(tables)
         return {name: table[name].combine_chunks().take(order) for name in table.column_names}
-
-    def _chosen_of(self, shape: Shape) -> _Chosen:
-        return self._chosen.get(shape) or self._chosen.add(shape)
 
     def _note_config(self, row: int, config: dict[str, Any]) -> None:
         if not self._configs or config != self._configs[-1][1]:
