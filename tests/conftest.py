@@ -88,6 +88,14 @@ def local_ray():
         ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
 
 
+@pytest.fixture
+def shared_ray(local_ray, monkeypatch):
+    """A script that leaves it to Tune to start Ray joins the tests' cluster."""
+    import ray
+
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+
+
 def pytest_collection_modifyitems(items):
     """The longest files come first, so that all workers end together. Then come the tests that can share one Ray."""
     items.sort(key=lambda item: (item.path.stem not in LONGEST, "local_ray" not in item.fixturenames))

@@ -28,6 +28,7 @@ def gone(processes):
 
 
 @pytest.mark.usefixtures("no_frameworks")
+@pytest.mark.any_version
 def test_servers_side_by_side_from_the_first_free_port(tmp_path):
     log(tmp_path / "-a b;$(c)" / "first", iterations(1))
     log(tmp_path / "two" / "second", iterations(1))
@@ -133,6 +134,7 @@ def test_the_interpreters_exit_stops_it(tmp_path):
     assert not psutil.pid_exists(int(files.run_python(code, tmp_path).stdout))
 
 
+@pytest.mark.any_version
 def test_a_creator_with_a_server(tmp_path):
     """This TensorBoard finds TensorFlow, where that is installed."""
     creator = tf2_logger_creator_factory("a", tmp_path, start_server=True, tags=["baseline"])

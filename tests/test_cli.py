@@ -140,6 +140,7 @@ def test_a_closed_pipe_is_no_error(tmp_path):
         assert export.stderr.read() == b""
 
 
+@pytest.mark.any_version
 def test_each_help_ends_with_two_examples_that_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for sweep in ("exp", "baseline"):

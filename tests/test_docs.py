@@ -24,6 +24,7 @@ def blocks(page, language):
 
 @pytest.mark.slow
 @pytest.mark.full
+@pytest.mark.usefixtures("shared_ray", "no_frameworks")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_samples_run(page, tmp_path, monkeypatch):
     (tmp_path / "samples.py").write_text("\n".join(blocks(page, "python")))

@@ -22,15 +22,8 @@ def example(tmp_path):
     return run
 
 
-@pytest.fixture
-def shared_ray(local_ray, monkeypatch):
-    """An example that leaves it to Tune to start Ray joins the tests' cluster."""
-    import ray
-
-    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
-
-
 @pytest.mark.usefixtures("no_frameworks")
+@pytest.mark.any_version
 def test_sweep(example):
     logs, output = example("sweep.py")
     assert len(read_results(logs)) == 12 * 40
@@ -69,6 +62,7 @@ def test_keras_sweep(example):
 
 
 @pytest.mark.full
+@pytest.mark.usefixtures("shared_ray")
 def test_rllib_ppo(example):
     logdir, _ = example("rllib_ppo.py")
     evaluation = "evaluation/env_runners/episode_return_mean"

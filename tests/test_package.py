@@ -43,6 +43,7 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+@pytest.mark.any_version
 def test_imports_point_down_and_only_integrations_know_ray():
     depth = {name: index for index, layer in enumerate(LAYERS) for name in layer}
     for path in MODULES:

@@ -84,6 +84,7 @@ def asynchronous(local_ray, tmp_path_factory):
     return run(root, trainable, space, logger_callbacks(), every=2, scheduler=pbt(False), reuse_actors=True)
 
 
+@pytest.mark.any_version
 def test_lineage_is_the_history_in_the_checkpoint(asynchronous, tmp_path, warned):
     moved = shutil.copytree(asynchronous, tmp_path / "moved")
     assert_lineages_are_the_histories(moved)
@@ -200,6 +201,7 @@ def test_a_trial_that_asha_stops_is_marked(tmp_path):
     assert (frame["stopped_early"].tolist(), frame.attrs["caveats"]) == ([False, True], [])
 
 
+@pytest.mark.any_version
 def test_a_replayed_schedule_is_a_change_of_config_with_no_donor(tmp_path, warned):
     (meeting := tmp_path / "meeting").mkdir()
     for name in "ab":

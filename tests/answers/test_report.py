@@ -42,6 +42,7 @@ def write_noise(root, trials, results, metrics):
 
 
 @pytest.mark.parametrize("over", [None, "seed"])
+@pytest.mark.any_version
 def test_200_trials_of_500_results_take_under_8_mb(over, tmp_path):
     write_noise(tmp_path, 200, 500, 8)
     assert len(report_results(tmp_path, "m0", "min", over=over).html.encode()) < 8e6
@@ -70,6 +71,7 @@ def pictures_of(report):
     }
 
 
+@pytest.mark.any_version
 def test_pictures_are_chosen_and_shrunk_to_fit_the_budget(tmp_path):
     noise = np.random.default_rng(0).integers(256, size=(3, 400, 600), dtype=np.uint8)
     with SummaryWriter(tmp_path / "t0") as writer:

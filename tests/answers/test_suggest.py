@@ -81,6 +81,7 @@ def rates(case, repeats):
 
 
 @pytest.mark.parametrize("case", ["inside", "outside", "diverging"])
+@pytest.mark.any_version
 def test_the_advice_helps(case):
     shares = rates(case, 8)
     assert shares["is_better"] >= 0.7
@@ -88,6 +89,7 @@ def test_the_advice_helps(case):
     assert shares["unused_is_kept"] >= 0.9
 
 
+@pytest.mark.any_version
 def test_on_noise_all_is_kept():
     assert rates("noise", 8)["is_kept"] >= 0.9
 

@@ -146,6 +146,7 @@ def test_users_loggers_and_their_failures(tmp_path, warned):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_the_default_path_is_light_and_leaves_global_state_alone(tmp_path):
     code = """
         import logging, os, random, sys, threading

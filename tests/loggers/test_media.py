@@ -249,6 +249,7 @@ def test_arrays_count_together(gather, tmp_path, warned):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
+@pytest.mark.any_version
 def test_ten_million_floats_within_two_gigabytes(tmp_path):
     code = """
         import resource, sys, numpy, tune_loggers

@@ -71,6 +71,7 @@ def test_trials_are_read_side_by_side(file, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_watch_lists_no_checkpoint(s3, tmp_path):
     def listed_bytes(files):
         for number in range(8):

@@ -124,6 +124,7 @@ OF_MANY_LENGTHS = [scalar_record(n, "t" * (10 * n + 1)) for n in range(11)]
 
 @settings(max_examples=300)
 @given(EDITS)
+@pytest.mark.any_version
 def test_fuzzed_records_give_exactly_the_untouched_ones(edits):
     data = damage(b"".join(OF_MANY_LENGTHS), edits)
     assert [row["step"] for row in all_events(data)] == [n for n, known in enumerate(OF_MANY_LENGTHS) if known in data]

@@ -142,6 +142,7 @@ def test_export_over_seeds_with_unequal_lengths(sweep, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_export_memory_does_not_grow_with_the_trials(tmp_path):
     code = """
         import os, sys, tune_loggers

@@ -69,6 +69,7 @@ ODD_LINES = [
 
 @settings(max_examples=200)
 @given(st.lists(st.tuples(st.integers(0, 12), st.sampled_from(ODD_LINES)), max_size=3), st.sampled_from([1, 20]))
+@pytest.mark.any_version
 def test_a_few_odd_lines_among_like_ones_are_read_as_python_reads_them(odd_lines, key_length):
     lines = [b'{"a":%d,"b":0.%d}' % (n, n) for n in range(12)]
     for place, line in odd_lines:

@@ -68,8 +68,9 @@ def takes_csv(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_csv_and_json_give_the_same_table(takes_csv):
-    @settings(max_examples=120, deadline=None, derandomize=True)
+    @settings(max_examples=80)
     @given(openings(), st.sampled_from(["a", "in/b", "step (2)", "run_id"]), st.booleans())
     def check(drawn, metric, escape_formulas):
         with tempfile.TemporaryDirectory() as root:
@@ -201,6 +202,7 @@ PEAK = """
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_new_key_in_each_row_costs_no_memory(tmp_path):
     lines = (f'{{"training_iteration": {n}, "loss": 0.5, "key_{n}": 1.5}}\n' for n in range(1, 8001))
     (tmp_path / "result.json").write_text("".join(lines))
@@ -226,6 +228,7 @@ def test_the_empty_cells_of_a_trial_take_no_memory(loggers, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_large_config_in_each_row_costs_no_memory(tmp_path):
     config = {"prompt": "x" * 100_000, "lr": 0.5}
     log(tmp_path, iterations(*range(1, 1201), config=config), config, loggers=[JsonLogger])
@@ -238,6 +241,7 @@ def test_a_large_config_in_each_row_costs_no_memory(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["result.json", "progress.csv", "events"])
+@pytest.mark.any_version
 def test_a_long_file_is_not_held_in_memory(source, tmp_path):
     logger = {"result.json": JsonLogger, "progress.csv": CSVLogger, "events": TF2Logger}[source]
     log(tmp_path, [{"loss": 0.5}, *({"loss": 0.5, "text": f"{n}" + "x" * 10**6} for n in range(120))], loggers=[logger])

@@ -60,6 +60,7 @@ def test_no_permission_to_write_raises_at_once(s3):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rounds", [2, 12])
+@pytest.mark.any_version
 def test_no_permission_to_delete(rounds, s3, tmp_path, staging, monkeypatch, warned):
     set_limit(monkeypatch, "_WRITES_WHILE_YOUNG", 1)
     set_limit(monkeypatch, "_MERGED_WHILE_YOUNG", 2)

@@ -32,7 +32,7 @@ def ranking_of(trials, mode="max"):
         criterion.fill_in(scores[info], pa.array(curve.values), np.arange(len(values)))
     reader = SimpleNamespace(scores=scores, require_goal=lambda **_: criterion, read=dict, require_metrics=dict)
     reader.at, reader.files, reader.shared_directories = None, SimpleNamespace(problems=list), str
-    reader.given_metrics, reader.trials = [], list(scores)
+    reader.given_metrics, reader.trials, reader.until = [], list(scores), ""
     return Ranking(reader, Combining())
 
 

@@ -14,6 +14,8 @@ import signal
 import socket
 import sys
 import threading
+from importlib.util import find_spec
+from pathlib import Path
 
 SOCKET_VARIABLE = "TEST_WORKERS_SOCKET"
 
@@ -35,7 +37,10 @@ def ask_for_a_worker():
 def serve(listener):
     """Returns only in a forked child, with the connection that asked for it."""
     parent = os.getppid()
-    importlib.import_module("ray.tune")
+    # An old Ray seeds the generator of workers' ids on import, so its forks would all draw the same id.
+    worker = Path(find_spec("ray").origin).with_name("_private") / "workers" / "default_worker.py"
+    for module in ["ray.tune"] if "--worker-id" in worker.read_text() else ["pandas", "pyarrow.dataset", "requests"]:
+        importlib.import_module(module)
     gc.freeze()  # A child's garbage collector would otherwise copy every page.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Children that end are reaped.
     while os.getppid() == parent:

@@ -11,7 +11,7 @@ from support import workers
 
 
 def pytest_configure(config):
-    """Every cluster that this process starts forks its workers. Those of the examples and the manual start as usual."""
+    """Every cluster that this process starts forks its workers. That of the README's sweep starts as usual."""
     from ray._private.parameter import RayParams
 
     stack = ExitStack()

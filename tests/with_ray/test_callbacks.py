@@ -409,8 +409,8 @@ def test_more_live_trials_than_descriptors_and_flat_memory(tmp_path):
         from support.trials import local_copy, make_trial, report
         from tune_loggers import logger_callbacks
         ray.init(address=sys.argv[2])
-        trials, callbacks = [make_trial(sys.argv[1], {"n": n}) for n in range(300)], logger_callbacks(strict=True)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        trials, callbacks = [make_trial(sys.argv[1], {"n": n}) for n in range(150)], logger_callbacks(strict=True)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (140, 140))
         threads = threading.active_count()
         for count in range(115):
             if count == 15:

@@ -63,6 +63,7 @@ def test_a_search_is_confirmed(callbacks, tmp_path):
     assert b"hunter2" not in (tmp_path / "confirm" / "confirmation.json").read_bytes()
 
 
+@pytest.mark.any_version
 def test_rounds_go_on_for_the_near_tied_across_a_restore(tmp_path):
     def train(config):
         if config["lr"] == 4:
@@ -152,6 +153,7 @@ def test_rllibs_config_is_suggested_and_shown_in_short_and_confirmed(tmp_path):
     assert sorted(result.metrics["return"] for result in reruns) == [513.01, 514.01]
 
 
+@pytest.mark.any_version
 def test_a_restore_without_a_space_keeps_the_first_and_two_sweeps_give_their_union(tmp_path):
     def train(config):
         if not (tmp_path / "mended").exists():

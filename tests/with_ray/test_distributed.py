@@ -53,6 +53,7 @@ def has_ended(pid):
         return True
 
 
+@pytest.mark.any_version
 def test_four_workers_that_never_flush(tmp_path):
     @ray.remote
     def work(writer, index):
@@ -164,6 +165,7 @@ def test_a_dead_owner_is_an_error(tmp_path):
             call()
 
 
+@pytest.mark.any_version
 def test_a_stalled_owner_holds_callers_back_and_then_times_out(tmp_path):
     writer, owner = writer_and_owner(tmp_path, timeout=2)
     pid = call_in(owner, os.getpid)
@@ -180,6 +182,7 @@ def test_a_stalled_owner_holds_callers_back_and_then_times_out(tmp_path):
         writer.close()
 
 
+@pytest.mark.any_version
 def test_a_writer_made_before_ray_and_never_closed(tmp_path):
     code = """
         import sys, ray, tune_loggers

@@ -59,10 +59,10 @@ def interrupted_sweep(storage, signal_number, options="{}", **environment):
     ("signal_number", "on_s3", "elsewhere"),
     [
         (signal.SIGKILL, False, True),
-        # To Ray, these two are the same as the first.
+        # These differ from the first in what is stored, which Ray's version does not change.
         pytest.param(signal.SIGKILL, True, True, marks=pytest.mark.any_version),
         pytest.param(signal.SIGKILL, True, False, marks=pytest.mark.any_version),
-        (signal.SIGINT, True, True),
+        pytest.param(signal.SIGINT, True, True, marks=pytest.mark.any_version),
     ],
 )
 def test_restore(signal_number, on_s3, elsewhere, tmp_path, request):
@@ -92,6 +92,7 @@ def test_restore(signal_number, on_s3, elsewhere, tmp_path, request):
         assert [entry["status"] for entry in files.record(logdir, "ended")] == ["interrupted", "finished"]
 
 
+@pytest.mark.any_version
 def test_a_sweep_that_the_first_release_began_is_restored(tmp_path):
     release = files.release(tmp_path / "release")
     path = os.pathsep.join([str(release), os.environ["PYTHONPATH"]])
@@ -131,6 +132,7 @@ KILLED_AT_THE_END = """
 """
 
 
+@pytest.mark.any_version
 def test_restore_stores_trials_that_had_all_ended_when_the_driver_was_killed(tmp_path, staging):
     storage = tmp_path / "storage"
     command = files.python_command(KILLED_AT_THE_END, ray.get_runtime_context().gcs_address, storage)

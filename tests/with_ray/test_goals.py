@@ -99,6 +99,7 @@ def test_only_the_goal_is_lost_if_rays_private_part_changes(tmp_path, warned):
     assert described["origin"]["python"]
 
 
+@pytest.mark.any_version
 def test_a_resumed_trial_is_running_before_it_reports(tmp_path):
     class PausingOnce(FIFOScheduler):
         def on_trial_result(self, controller, trial, result):
@@ -114,6 +115,7 @@ def test_a_resumed_trial_is_running_before_it_reports(tmp_path):
     assert seen == ["running", "running"]
 
 
+@pytest.mark.any_version
 def test_two_tuners_of_one_name_are_not_one_sweep_in_silence(tmp_path, warned):
     assert summarize_results(run(tmp_path, metric="id", mode="max")).attrs["caveats"] == []
     (caveat,) = summarize_results(run(tmp_path, metric="id", mode="max")).attrs["caveats"]

@@ -58,6 +58,7 @@ def test_a_sweep_and_a_second_one_with_the_same_callbacks(tmp_path):
     assert len(list(Path(best.path).iterdir())) == 6
 
 
+@pytest.mark.any_version
 def test_an_experiment_run_anew_in_the_same_directories(storage):
     for lr in (100, 1):
         grid, _ = sweep(storage.where, {"lr": lr}, stop=2, trial_dirname_creator=lambda trial: "same")
@@ -221,9 +222,10 @@ def test_logs_reach_storage_when_another_callback_ends_the_experiment(tmp_path):
 
 @pytest.mark.parametrize(
     "callbacks",
-    [logger_callbacks, pytest.param(lambda: [CSVLoggerCallback()], marks=pytest.mark.any_version)],
+    [logger_callbacks, lambda: [CSVLoggerCallback()]],
     ids=["all", "alone"],
 )
+@pytest.mark.any_version
 def test_exploits_that_keep_the_config_hide_no_row(callbacks, tmp_path):
     class Uneven(Counting):
         """The first trial is quick and bad, and the other slow and good."""
@@ -356,6 +358,7 @@ def test_a_trial_that_ends_with_the_whole_experiment_is_interrupted(tmp_path):
     assert statuses(tmp_path / "exp") == ["interrupted"]
 
 
+@pytest.mark.any_version
 def test_users_loggers_and_callbacks_that_read_the_trials_files(storage, tmp_path, capfd):
     class Broken(Logger):
         def on_result(self, result=None):
