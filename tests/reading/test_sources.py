@@ -77,8 +77,7 @@ def test_csv_and_json_give_the_same_table(takes_csv):
             for config, results in drawn:
                 log(root, results, config, loggers=[CSVLogger, JsonLogger], escape_formulas=escape_formulas)
             from_csv, one_from_csv = exactly(root), exactly(root, include=metric)
-            # The JSON's last line is always read, and of a few lines that can be all.
-            assert takes_csv(root) or sum(len(results) for _, results in drawn) < 9
+            assert takes_csv(root) or sum(len(results) for _, results in drawn) < 9  # A small CSV may be the larger.
             Path(root, "progress.csv").unlink()
             assert from_csv == exactly(root)
             assert one_from_csv == exactly(root, include=metric)
@@ -134,6 +133,14 @@ def test_results_that_only_the_json_has_are_read(tmp_path, takes_csv):
     path = log(tmp_path / "other_program", RESULTS[:6]) / "result.json"
     path.write_text(path.read_text() + '{"training_iteration": 7}\n')
     assert list(read_results(tmp_path)["step"]) == [*range(1, 8)] * 2
+
+
+def test_loggers_that_were_constructed_apart_may_have_had_different_results(tmp_path, takes_csv):
+    with CSVLogger({}, tmp_path) as csv_logger, JsonLogger({}, tmp_path) as json_logger:
+        for result in RESULTS:
+            csv_logger.on_result({**result, "acc": 0.25 if result is RESULTS[-1] else 0})
+            json_logger.on_result(result)
+    assert list(read_results(tmp_path)["acc"]) == [0.25] * 7
 
 
 def test_a_damaged_record_cannot_vouch_for_the_csv(tmp_path, takes_csv):

@@ -134,15 +134,16 @@ def cut_cells(data: bytes, starts: NDArray[np.intp], ends: NDArray[np.intp]) -> 
     rows, count = starts.shape
     if not starts.size:
         return [pa.array([], pa.string())] * count
-    if (ends < starts).any():
+    if (shortest := (ends - starts).min()) < 0:
         raise ValueError("a cell ends before it starts")
+    if len(data) >= 2**31:
+        raise ValueError("over 2 GB of it would have to be parsed at once, since it is damaged or re-saved; split it")
     # To Arrow, all of the data is a column in which every second text is a cell.
     offsets = np.empty((rows, count, 2), np.int32)
     offsets[:, :, 0], offsets[:, :, 1] = starts, ends
     texts = pa.Array.from_buffers(pa.string(), offsets.size - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
-    is_empty = (starts == ends).T.ravel()
     by_column = np.arange(0, offsets.size, 2).reshape(rows, count).T.ravel()
-    cells = texts.take(pa.array(by_column, mask=is_empty if is_empty.any() else None))
+    cells = texts.take(pa.array(by_column, mask=None if shortest else (starts == ends).T.ravel()))
     return [cells.slice(column * rows, rows) for column in range(count)]
 
 

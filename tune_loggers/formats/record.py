@@ -98,6 +98,9 @@ class Record:
         self._by_kind: dict[str, list[Entry]] = {}
         for entry in self.entries:
             self._by_kind.setdefault(entry["entry"], []).append(entry)
+        by_writer = {str(entry.get("writer")): set(entry.get("files", ())) for entry in self.of_kind(OPENED)}
+        #: The results files of each writer, and those of all.
+        self.files_of_writers = list(by_writer.values())
         self.written_files = {file for entry in self.of_kind(OPENED) for file in entry.get("files", ())}
         #: All rows of the run, in order. Within a segment, each file that grew holds the same results.
         self.segments = self._segments()

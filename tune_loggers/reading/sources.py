@@ -25,18 +25,14 @@ from tune_loggers.core.columns import (
     is_config,
     is_metric,
     row_numbers,
-    value_at,
 )
 from tune_loggers.core.decoding import parse_blocks, refuse
-from tune_loggers.core.flatten import flatten
-from tune_loggers.core.json_text import to_json
 from tune_loggers.core.names import CONFIG, EVENTS, PROGRESS_FILE, RECORD_FILE, RESULT_FILE, STEP_KEYS
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.csv.dialect import Dialect
 from tune_loggers.formats.csv.reader import CsvParser
 from tune_loggers.formats.events.reader import EventParser, EventTable, Scalars, event_table
-from tune_loggers.formats.json.reader import JsonParser, without_config
-from tune_loggers.formats.json.writer import as_object
+from tune_loggers.formats.json.reader import JsonParser
 from tune_loggers.formats.other_tools import SEED, check_is_one_curve
 from tune_loggers.formats.record import AXIS, OPENED, PARTIAL, Record, Segment
 from tune_loggers.reading.axis import (
@@ -121,6 +117,8 @@ class Sources:
         keys = {entry.get("key") for entry in run.record.of_kind(AXIS)} - {*STEP_KEYS, None}
         keys |= {SEED, SEED.title()} if run.is_foreign else set()
         self._needs = (lambda name: name in keys or request.needs(name)) if keys else request.needs
+        #: The files of each writer that has logged events.
+        self._event_writers = [files for files in run.record.files_of_writers if EVENTS in files]
         self._texts: dict[str, list[_TextFile]] = {}
         if rows := complete_csv(run, self._needs):
             self._texts = {RESULT_FILE: [], PROGRESS_FILE: [_TextFile(PROGRESS_FILE, 0, rows)]}
@@ -161,12 +159,6 @@ class Sources:
             if all(file in files for files in self._event_writers) and (texts := self._parsed(file)):
                 return self._events.results > sum(text.rows.table.num_rows for text in texts)
         return True
-
-    @unlocked_cached_property
-    def _event_writers(self) -> list[Any]:
-        """The files of each writer that has logged events."""
-        by_writer = {str(entry.get("writer")): entry.get("files", ()) for entry in self._run.record.of_kind(OPENED)}
-        return [files for files in by_writer.values() if EVENTS in files]
 
     def _is_after_csv(self, segment: Segment) -> bool:
         """Whether the segment follows the run's closing, and the CSV can have no results from then."""
@@ -360,8 +352,7 @@ def complete_csv(run: StoredRun, wanted: Wanted) -> Rows | None:
     if sizes.items() <= run.record.entries[-1].get("sizes", {}).items() and _has_every_result(run.record, sizes):
         with suppress(OSError, ValueError):
             rows = run.read(PROGRESS_FILE, partial(_parse_unchanged, run.record, wanted))
-            is_whole = rows and rows.table.num_rows == run.record.results > 0
-            return rows if rows and is_whole and (RESULT_FILE not in sizes or _ends_alike(run, rows)) else None
+            return rows if rows and rows.table.num_rows == run.record.results > 0 else None
     return None
 
 
@@ -382,6 +373,9 @@ def _has_every_result(record: Record, files: Collection[str]) -> bool:
     """Whether a closed run wrote each of its results whole to each of these files, and nobody else wrote any."""
     if record.about(PROGRESS_FILE, PARTIAL) or not record.written_files.issuperset(files):
         return False
+    # Loggers that were constructed apart, and so are different writers, may have been given different results.
+    if not all(own.issuperset(files) or own.isdisjoint(files) for own in record.files_of_writers):
+        return False
     for entry in record.of_kind(OPENED):
         hows = [how for file, how in entry.get("files", {}).items() if file in files]
         if any(how.get("edited") or how.get("step_key") != hows[0].get("step_key") for how in hows):
@@ -391,23 +385,3 @@ def _has_every_result(record: Record, files: Collection[str]) -> bool:
         if (most := max(added.values(), default=0)) and not (is_recorded and {*map(added.get, files)} == {most}):
             return False
     return True
-
-
-def _ends_alike(run: StoredRun, rows: Rows) -> bool:
-    """Whether both files end in the same result. Loggers that were constructed apart may have had different ones."""
-    size, table = run.folder.size(RESULT_FILE), rows.table
-    # If the last line is several times as long as the average, it is cut here, and so the JSON is read instead.
-    start = max(size - 4 * size // table.num_rows, 0)
-    result = as_object(b"".join(run.folder.blocks(RESULT_FILE, size, start))[:-1].rpartition(b"\n")[2])
-    if result is None:
-        return False
-    logged = flatten(without_config(result)[0])
-    cells = zip(table.schema.names, table.columns, strict=True)
-    has_all_keys = logged.shape.by_tag.keys() <= set(rows.names)
-    return has_all_keys and all(_is_same(logged.get(name), value_at(column, -1)) for name, column in cells)
-
-
-def _is_same(logged: Any, cell: Any) -> bool:
-    if isinstance(logged, list):
-        return bool(to_json(logged).decode() == cell)
-    return bool(logged == cell or (logged != logged and cell != cell))  # noqa: PLR0124

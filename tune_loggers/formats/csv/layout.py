@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import re
+from bisect import bisect
+from functools import lru_cache
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
@@ -63,6 +65,7 @@ class Section(NamedTuple):
     ends: _Indices
     #: For each row, the index in ``ends`` of its first cell.
     first_cells: _Indices
+    may_have_quotes: bool = True
 
     def cells(self, places: list[int]) -> list[pa.Array]:
         """The columns at these places, as text without its quotes. No other cell is looked at."""
@@ -70,7 +73,7 @@ class Section(NamedTuple):
         starts, ends = self.ends.take(cells - 1) + 1, self.ends.take(cells)
         if places and places[-1] == len(self.names) - 1:
             ends[:, -1] -= codes[ends[:, -1] - 1] == _RETURN
-        if b'"' not in self.data:
+        if not self.may_have_quotes:
             return cut_cells(self.data, starts, ends)
         is_quoted = (codes.take(starts) == _QUOTE) & (codes.take(ends - 1) == _QUOTE)
         columns = zip(cut_cells(self.data, starts + is_quoted, ends - is_quoted), is_quoted.T, strict=True)
@@ -94,9 +97,8 @@ def find_header(data: bytes, is_ours: bool) -> Header:
     declared = _DECLARED_SEPARATOR.match(data)
     if is_ours and not declared:
         text, row, *_ = *islice(split_records(io.BytesIO(data)), 2), b"", b""
-        bare = without_quoted(text)
-        if b"," in bare and bare.count(b",") == without_quoted(row).count(b",") and not _NOT_IN_OUR_HEADER.search(bare):
-            return Header(b",", texts_of(text), text, len(text), len(text.splitlines()), False)
+        if (header := _header_as_we_write_it(text)) and without_quoted(row).count(b",") == len(header.names) - 1:
+            return header
     start = declared.end() if declared else 0
     head = b"".join(islice(io.BytesIO(data), 2 * _MAX_TITLE_LINES))[start:]
     lines = head.splitlines(keepends=True)
@@ -112,48 +114,56 @@ def find_header(data: bytes, is_ours: bool) -> Header:
     return Header(separator, names, text, start + sum(map(len, lines[:count])), count, is_resaved)
 
 
+@lru_cache(maxsize=16)  # A sweep's trials have the same header.
+def _header_as_we_write_it(text: bytes) -> Header | None:
+    bare = without_quoted(text)
+    is_ours = b"," in bare and not _NOT_IN_OUR_HEADER.search(bare)
+    return Header(b",", texts_of(text), text, len(text), len(text.splitlines()), False) if is_ours else None
+
+
 def sound_rows(data: bytes, header: Header, is_whole_file: bool = True) -> SoundRows:
     """Most files have no other rows. numpy and Arrow check them all at once, outside the interpreter's lock."""
     codes, width = np.frombuffer(data, np.uint8), len(header.names)
-    ends, last_cells, line_feeds = _cell_ends(codes, header)
-    line_ends = ends[last_cells]
-    offsets = pa.py_buffer(line_ends.astype(np.int64))
-    rows = pa.Array.from_buffers(pa.large_binary(), len(line_ends) - 1, [None, offsets, pa.py_buffer(data)])
-    # Each of those begins with the line feed before it. A row with a number is neither blank nor a header.
-    has_number = pc.match_substring_regex(rows, _HAS_NUMBER[header.separator].pattern.decode().replace("^", "\n"))
-    has_all_cells = np.diff(last_cells) == width
-    is_sound = has_all_cells & has_number.to_numpy(zero_copy_only=False)
-    count = len(rows)
-    for row in np.flatnonzero(~is_sound).tolist():
-        if not is_blank(line := data[line_ends[row] + 1 : line_ends[row + 1]], header.separator):
-            is_sound[row] = has_all_cells[row] and set(header.names).isdisjoint(texts_of(line, header.separator))
-            if not is_sound[row]:
-                count = row
-                break
-    taken = np.flatnonzero(is_sound[:count])
-    # If more follows, the last row goes with that, since a further header is known by the row before it.
-    if taken.size and not (is_whole_file and line_ends[count] + 1 == len(data)):
-        taken, count = taken[:-1], taken[-1]
+    ends, last_cells, line_feeds, has_quotes = _cell_ends(codes, header)
+    line_ends, first_cells, count = ends.take(last_cells), last_cells[:-1] + 1, len(last_cells) - 1
+    has_all_cells, first_bytes = np.diff(last_cells) == width, codes.take(line_ends[:-1] + 1).tobytes()
+    # Mostly each row begins with a digit, unlike the header. Otherwise a row with any number is no blank or header.
+    if not (has_all_cells.all() and first_bytes.isdigit() and not header.text[:1].isdigit()):
+        buffers = [None, pa.py_buffer(line_ends.astype(np.int64)), pa.py_buffer(data)]
+        rows = pa.Array.from_buffers(pa.large_binary(), count, buffers)  # Each begins with the line feed before it.
+        has_number = pc.match_substring_regex(rows, _HAS_NUMBER[header.separator].pattern.decode().replace("^", "\n"))
+        is_sound = has_all_cells & has_number.to_numpy(zero_copy_only=False)
+        for row in np.flatnonzero(~is_sound).tolist():
+            if not is_blank(line := data[line_ends[row] + 1 : line_ends[row + 1]], header.separator):
+                is_sound[row] = has_all_cells[row] and set(header.names).isdisjoint(texts_of(line, header.separator))
+                if not is_sound[row]:
+                    count = row
+                    break
+        first_cells = first_cells[:count][is_sound[:count]]
     size = int(line_ends[count]) + 1
-    section = Section(header.names, data, ends, last_cells[taken] + 1)
-    return SoundRows(section, size, header.lines + int(line_feeds.searchsorted(size)) - 1)
+    # If more follows, the last row goes with that, since a further header is known by the row before it.
+    if first_cells.size and not (is_whole_file and size == len(data)):
+        first_cells, size = first_cells[:-1], int(ends[first_cells[-1] - 1]) + 1
+    lines = header.lines + bisect(line_feeds, size - 1) - 1
+    return SoundRows(Section(header.names, data, ends, first_cells, has_quotes), size, lines)
 
 
-def _cell_ends(codes: NDArray[np.uint8], header: Header) -> tuple[_Indices, _Indices, _Indices]:
-    """The offsets of the separators and line feeds outside quotes; which of those end a row; and all line feeds.
+def _cell_ends(codes: NDArray[np.uint8], header: Header) -> tuple[_Indices, _Indices, _Indices, bool]:
+    """Where separators and line feeds are outside quotes, which of those end a row, and where all line feeds are.
 
-    They begin with the header's last byte, and stop at any zero, stray quote or stray carriage return.
+    They begin with the header's last byte, and stop at any zero, stray quote or stray carriage return. The flag is
+    false if the rows have no quotes.
     """
-    separator, body = ord(header.separator), codes[header.size :]
+    separator = ord(header.separator)
     # One pass finds those and the quotes, and hardly any part of a number.
-    is_special = body <= separator if separator == ord(",") else (body <= _QUOTE) | (body == separator)
+    is_special = codes <= separator if separator == ord(",") else (codes <= _QUOTE) | (codes == separator)
+    is_special[: header.size - 1], is_special[header.size - 1] = False, True
     offsets = np.flatnonzero(is_special)
-    found = body.take(offsets)
-    offsets, found = np.append(-1, offsets), np.append(np.uint8(_LINE_FEED), found)
-    offsets += header.size
-    is_end = (found == separator) | (found == _LINE_FEED)
-    line_feeds = offsets[found == _LINE_FEED]
-    if not is_end.all():
+    found = codes.take(offsets)
+    found[0] = _LINE_FEED
+    last_cells = np.flatnonzero(is_line_feed := found == _LINE_FEED)
+    line_feeds = offsets.take(last_cells)
+    if has_others := np.count_nonzero(is_separator := found == separator) + len(last_cells) < len(found):
         is_quote = found == _QUOTE
         is_quoted = np.logical_xor.accumulate(is_quote)
 
@@ -167,15 +177,17 @@ def _cell_ends(codes: NDArray[np.uint8], header: Header) -> tuple[_Indices, _Ind
             unless_beside(is_quote & ~is_quoted, 1, [separator, _LINE_FEED, _QUOTE, _RETURN]),
             unless_beside((found == _RETURN) & ~is_quoted, 1, [_LINE_FEED]),
         ]
-        is_end &= ~is_quoted & (offsets < np.concatenate(strays).min(initial=len(codes)))
-        offsets, found = offsets.compress(is_end), found.compress(is_end)
-    return offsets, np.flatnonzero(found == _LINE_FEED), line_feeds
+        is_end = (is_separator | is_line_feed) & ~is_quoted & (offsets < np.concatenate(strays).min(initial=len(codes)))
+        offsets, last_cells = offsets.compress(is_end), np.flatnonzero(is_line_feed.compress(is_end))
+    return offsets, last_cells, line_feeds, bool(has_others and is_quote.any())
 
 
 def other_rows(
     data: bytes, header: Header, sound: SoundRows, logged: Logged, warn: Warn
 ) -> tuple[list[Section], list[int]]:
     """Check the rows after the sound ones line by line. Returns the good ones, and the others as in `Rows.lost`."""
+    if sound.size == len(data):
+        return [], []
     separator, lines = header.separator, data[sound.size :].splitlines(keepends=True)
     names, good, rows, position = header.names, list[bytes](), len(sound.section.first_cells), 0
     sections, lost = [(names, good)], list[int]()
@@ -230,6 +242,8 @@ def count_rows(data: bytes) -> int:
     """How many rows a file in any dialect has, damaged ones included."""
     try:
         header = find_header(text := as_utf8(data, ignore), is_ours=False)
+        if not header.names:
+            return 0
         sound = sound_rows(text, header)
         sections, lost = other_rows(text, header, sound, Logged(), ignore)
     except UnreadableError:

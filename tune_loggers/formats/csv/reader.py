@@ -58,7 +58,7 @@ class CsvParser:
             return 0
         sound = sound_rows(text, header, is_whole_file=False)
         cells = self._cells([sound.section], self._wanted)
-        if not cells.num_rows or self._has_decimal_commas(text, cells):
+        if not cells.num_rows or self._has_decimal_commas([sound.section], cells):
             return 0
         self._add_table(cells, [], None)
         taken, self._header = sound.size - len(self._header), header.text
@@ -80,7 +80,7 @@ class CsvParser:
         others, lost = other_rows(text, header, sound, self._logged(), self._warn)
         sections, rows_before = [sound.section, *others], self._rows
         # Whether a comma is a decimal mark is decided by all of the columns.
-        if header.separator != b"," or self._has_decimal_commas(text, cells := self._cells(sections, self._wanted)):
+        if header.separator != b"," or self._has_decimal_commas(sections, cells := self._cells(sections, self._wanted)):
             self._add_table(self._cells(sections, everything), lost, header)
         else:
             self._add_table(cells, lost, None)
@@ -95,9 +95,9 @@ class CsvParser:
         columns = zip(cells.schema.names, cells.columns, strict=True)
         return {name: text for name, text in columns if not (name in RAY_TEXT_KEYS or name in self._dialect.kinds)}
 
-    def _has_decimal_commas(self, text: bytes, cells: pa.Table) -> bool:
+    def _has_decimal_commas(self, sections: list[Section], cells: pa.Table) -> bool:
         """Or thousands separators. Between commas, such a cell has to be quoted."""
-        columns = self._numeric(cells).values() if b'"' in text else ()
+        columns = self._numeric(cells).values() if any(section.may_have_quotes for section in sections) else ()
         return any(pc.any(_matches(column, _WITH_A_COMMA)).as_py() for column in columns)
 
     def _add_table(self, cells: pa.Table, lost: list[int], resaved: Header | None) -> None:
@@ -108,8 +108,6 @@ class CsvParser:
             is_count = name.lower() in AXIS_KEYS and name.lower() != "epoch"  # So "1,000" is no decimal and no list.
             if mark or (resaved and is_count):
                 numeric[name] = _as_plain_numbers(text, mark or ".", is_count or bool(dialect.escapes))
-            if name.lower() in (ITERATION, SINCE_RESTORE) and pc.any(pc.match_substring(text, ".")).as_py():
-                numeric[name] = pc.replace_substring_regex(numeric[name], r"^([0-9]+)\.0+$", r"\1")  # re-saved as "1.0"
         plain = _plain_numbers({name: text for name, text in numeric.items() if self._wanted(name)})
         numbers = self._first_number + self._rows + row_numbers(cells.num_rows, lost)
         columns = {
@@ -117,6 +115,10 @@ class CsvParser:
             for name, text in zip(cells.schema.names, cells.columns, strict=True)
             if self._wanted(name)
         }
+        for name, column in columns.items():
+            if column.type == pa.float64() and name.lower() in (ITERATION, SINCE_RESTORE):  # re-saved as "1.0"
+                with suppress(pa.ArrowInvalid):
+                    columns[name] = column.cast(pa.int64())
         self._tables.append(table_with(columns, cells.num_rows))
         self._rows += cells.num_rows
 

@@ -145,7 +145,7 @@ class JsonParser:
     def _flatten(self, result: Any) -> tuple[Row, dict[str, Any]]:
         if type(result) is not dict:
             raise ValueError("not an object")
-        values, config = without_config(result)
+        values, config = _without_config(result)
         if list in map(type, values.values()):
             # It may be a whole image, and flattening would check each of its numbers. Only a plain key is its own tag.
             lists = (key for key, value in values.items() if type(value) is list and key.isidentifier())
@@ -340,7 +340,7 @@ def _as_words(windows: list[bytes], width: int) -> NDArray[np.uint64]:
     return np.frombuffer(b"".join(window.rjust(width, b"\0") for window in windows), np.uint64)
 
 
-def without_config(result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _without_config(result: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """A result's values, and the config that Ray puts among them."""
     if type(result.get(CONFIG)) is not dict:
         return result, {}
@@ -403,7 +403,7 @@ def _parse(line: bytes, anchors: list[int]) -> tuple[Shape, dict[str, Any], Temp
     result = from_json(line)
     if type(result) is not dict:
         raise ValueError("not an object")
-    values, config = without_config(result)
+    values, config = _without_config(result)
     shape = flatten(values).shape
     if (template := _templates.get(shape)) and template.fits_line(line, anchors):
         return shape, config, template
