@@ -104,17 +104,22 @@ def one_metric(root):
             lambda frame: pd.DataFrame({METRIC: frame[METRIC].to_numpy()}),
             rounds=9 if trials <= 100 else 3,
         )
-    tools = root / "other_tools"
-    for trial in sorted(path.iterdir())[:100]:
-        (tools / trial.name).mkdir(parents=True)
-        os.link(trial / "progress.csv", tools / trial.name / "progress.csv")
-    compare_readers(
-        "read_results, one metric of 100 CSV files without a run record",
-        "Polars",
-        lambda: read_results(tools, include=METRIC),
-        lambda: scan(tools).select(METRIC).collect(),
-        lambda frame: pd.DataFrame({METRIC: frame[METRIC].to_numpy()}),
-    )
+    plain = (path / "trial_0000" / "progress.csv").read_text().splitlines()
+    quoted = [f"{plain[0]},note", *(f'{line},"a, b"' for line in plain[1:])]
+    for kind, lines in (("", plain), (", with a quoted cell in each row", quoted)):
+        tools = Path(tempfile.mkdtemp(dir=root))
+        (original := tools / "original").write_text("\n".join([*lines, ""]))
+        for index in range(scaled(100)):
+            (tools / f"trial_{index:04d}").mkdir()
+            os.link(original, tools / f"trial_{index:04d}" / "progress.csv")
+        compare_readers(
+            f"read_results, one metric of 100 CSV files without a run record{kind}",
+            "Polars",
+            lambda tools=tools: read_results(tools, include=METRIC),
+            lambda tools=tools: scan(tools).select(METRIC).collect(),
+            lambda frame: pd.DataFrame({METRIC: frame[METRIC].to_numpy()}),
+            rounds=9,
+        )
     reader = Reader(path, columns=METRIC.__eq__)
     with Stopwatch() as first:
         trials = reader.refresh()

@@ -7,7 +7,7 @@ import re
 from bisect import bisect
 from functools import lru_cache
 from itertools import islice, zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -67,20 +67,20 @@ class Section(NamedTuple):
     first_cells: _Indices
     may_have_quotes: bool = True
 
-    def cells(self, places: list[int]) -> list[pa.Array]:
-        """The columns at these places, as text without its quotes. No other cell is looked at."""
+    def cells(self, places: list[int]) -> list[tuple[pa.Array, bool]]:
+        """The columns at these places, as text without its quotes, and whether each had any. No other is looked at."""
         codes, cells = np.frombuffer(self.data, np.uint8), self.first_cells[:, None] + np.array(places, np.intp)
         starts, ends = self.ends.take(cells - 1) + 1, self.ends.take(cells)
         if places and places[-1] == len(self.names) - 1:
             ends[:, -1] -= codes[ends[:, -1] - 1] == _RETURN
         if not self.may_have_quotes:
-            return cut_cells(self.data, starts, ends)
+            return [(texts, False) for texts in cut_cells(self.data, starts, ends)]
         is_quoted = (codes.take(starts) == _QUOTE) & (codes.take(ends - 1) == _QUOTE)
-        columns = zip(cut_cells(self.data, starts + is_quoted, ends - is_quoted), is_quoted.T, strict=True)
-        return [
-            pc.if_else(own, pc.replace_substring(texts, '""', '"'), texts) if own.any() else texts
-            for texts, own in columns
-        ]
+        columns = cut_cells(self.data, starts + is_quoted, ends - is_quoted)
+        has_quotes = is_quoted.any(axis=0).tolist()
+        for at in np.flatnonzero(has_quotes):
+            columns[at] = pc.if_else(is_quoted[:, at], pc.replace_substring(columns[at], '""', '"'), columns[at])
+        return list(zip(columns, has_quotes, strict=True))
 
 
 class SoundRows(NamedTuple):
@@ -163,23 +163,20 @@ def _cell_ends(codes: NDArray[np.uint8], header: Header) -> tuple[_Indices, _Ind
     found[0] = _LINE_FEED
     last_cells = np.flatnonzero(is_line_feed := found == _LINE_FEED)
     line_feeds = offsets.take(last_cells)
-    if has_others := np.count_nonzero(is_separator := found == separator) + len(last_cells) < len(found):
-        is_quote = found == _QUOTE
-        is_quoted = np.logical_xor.accumulate(is_quote)
-
-        def unless_beside(places: Any, step: int, neighbours: list[int]) -> _Indices:
-            own: _Indices = offsets[places]
-            return own[~np.isin(codes.take(own + step, mode="clip"), neighbours)]
-
-        strays = [
-            offsets[found == 0],
-            unless_beside(is_quote & is_quoted, -1, [separator, _LINE_FEED, _QUOTE]),
-            unless_beside(is_quote & ~is_quoted, 1, [separator, _LINE_FEED, _QUOTE, _RETURN]),
-            unless_beside((found == _RETURN) & ~is_quoted, 1, [_LINE_FEED]),
-        ]
-        is_end = (is_separator | is_line_feed) & ~is_quoted & (offsets < np.concatenate(strays).min(initial=len(codes)))
-        offsets, last_cells = offsets.compress(is_end), np.flatnonzero(is_line_feed.compress(is_end))
-    return offsets, last_cells, line_feeds, bool(has_others and is_quote.any())
+    others = np.flatnonzero((found != separator) & ~is_line_feed)
+    if not others.size:
+        return offsets, last_cells, line_feeds, False
+    kinds, before, after = (codes.take(offsets[others] + step, mode="clip") for step in (0, -1, 1))
+    is_quote, may_adjoin_a_quote = kinds == _QUOTE, np.zeros(256, bool)
+    may_adjoin_a_quote[[separator, _LINE_FEED, _QUOTE]] = True
+    is_outside = ~np.logical_xor.accumulate(is_quote)  # of quotes, from each of the others on
+    opens, closes = is_quote & ~is_outside, is_quote & is_outside
+    is_stray = (opens & ~may_adjoin_a_quote[before]) | (closes & ~may_adjoin_a_quote[after] & (after != _RETURN))
+    is_stray |= (kinds == 0) | ((kinds == _RETURN) & is_outside & (after != _LINE_FEED))
+    is_end = np.append(True, is_outside).repeat(np.diff(others, prepend=0, append=len(found)))
+    is_end[others] = is_end[others[is_stray].min(initial=len(found)) :] = False
+    ends = offsets[is_end]
+    return ends, ends.searchsorted(line_feeds[is_end[last_cells]]), line_feeds, bool(is_quote.any())
 
 
 def other_rows(

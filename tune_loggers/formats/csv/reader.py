@@ -45,7 +45,8 @@ class CsvParser:
         self._header = b""
         self._rows = self._size = self._lines = 0
         self._tables: list[pa.Table] = []
-        self._names: set[str] = set()
+        #: Those of all columns, and of the wanted ones that have had a quoted cell.
+        self._names, self._quoted = set[str](), set[str]()
 
     def add(self, data: bytes) -> int:
         if len(data) < BLOCK_BYTES:  # It is the file's last block, which is typed together with any unfinished row.
@@ -58,7 +59,7 @@ class CsvParser:
             return 0
         sound = sound_rows(text, header, is_whole_file=False)
         cells = self._cells([sound.section], self._wanted)
-        if not cells.num_rows or self._has_decimal_commas([sound.section], cells):
+        if not cells.num_rows or self._has_decimal_commas(cells):
             return 0
         self._add_table(cells, [], None)
         taken, self._header = sound.size - len(self._header), header.text
@@ -80,7 +81,7 @@ class CsvParser:
         others, lost = other_rows(text, header, sound, self._logged(), self._warn)
         sections, rows_before = [sound.section, *others], self._rows
         # Whether a comma is a decimal mark is decided by all of the columns.
-        if header.separator != b"," or self._has_decimal_commas(sections, cells := self._cells(sections, self._wanted)):
+        if header.separator != b"," or self._has_decimal_commas(cells := self._cells(sections, self._wanted)):
             self._add_table(self._cells(sections, everything), lost, header)
         else:
             self._add_table(cells, lost, None)
@@ -95,9 +96,9 @@ class CsvParser:
         columns = zip(cells.schema.names, cells.columns, strict=True)
         return {name: text for name, text in columns if not (name in RAY_TEXT_KEYS or name in self._dialect.kinds)}
 
-    def _has_decimal_commas(self, sections: list[Section], cells: pa.Table) -> bool:
+    def _has_decimal_commas(self, cells: pa.Table) -> bool:
         """Or thousands separators. Between commas, such a cell has to be quoted."""
-        columns = self._numeric(cells).values() if any(section.may_have_quotes for section in sections) else ()
+        columns = (column for name, column in self._numeric(cells).items() if name in self._quoted)
         return any(pc.any(_matches(column, _WITH_A_COMMA)).as_py() for column in columns)
 
     def _add_table(self, cells: pa.Table, lost: list[int], resaved: Header | None) -> None:
@@ -129,11 +130,11 @@ class CsvParser:
             places, is_padded = _column_places(tuple(section.names), self._is_escaped)
             self._names.update(places.keys() - {LATE_COLUMN})
             chosen = {name: place for name, place in places.items() if name == LATE_COLUMN or wanted(name)}
-            columns = {
-                name: _trimmed(cells) if is_padded else cells
-                for (name, place), cells in zip(chosen.items(), section.cells(list(chosen.values())), strict=True)
-                if section.names[place] or cells.null_count < len(cells)
-            }
+            columns = {}
+            for name, (cells, has_quotes) in zip(chosen, section.cells(list(chosen.values())), strict=True):
+                self._quoted.update([name] if has_quotes else [])
+                if section.names[chosen[name]] or cells.null_count < len(cells):
+                    columns[name] = _trimmed(cells) if is_padded else cells
             if LATE_COLUMN in columns:
                 columns |= self._late_columns(columns.pop(LATE_COLUMN), section.names, wanted)
             tables.append(table_with(columns, len(section.first_cells)))
