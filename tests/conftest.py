@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -34,6 +35,9 @@ if sys.dont_write_bytecode:
 
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# With TensorFlow, torch and Ray loaded, each full collection visits millions of objects.
+gc.set_threshold(20_000, 20, 20)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

@@ -132,6 +132,7 @@ def test_a_terminal_gets_a_progress_bar(arguments, bars, cli, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_a_closed_pipe_is_no_error(tmp_path):
     log(tmp_path, iterations(*range(1, 20_000)))
     with subprocess.Popen([*COMMAND, "export", tmp_path], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as export:

@@ -120,6 +120,7 @@ def test_a_plot_of_pbt_breaks_at_each_exploit(asynchronous):
     assert any("(last: lr=" in text.get_text() for text in axes.get_legend().get_texts())
 
 
+@pytest.mark.any_version
 def test_lineage_of_a_function_whose_checkpoint_is_older_than_its_iteration(tmp_path):
     (meeting_place := tmp_path / "meeting").mkdir()
 

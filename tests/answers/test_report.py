@@ -24,6 +24,7 @@ from tune_loggers import SummaryWriter, report_results, suggest_space
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.any_version
 def test_the_scripts_pass_the_linter():
     line = [program("biome"), "ci", "--error-on-warnings", "--colors=off"]
     done = subprocess.run(line, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)

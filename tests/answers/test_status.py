@@ -171,6 +171,7 @@ def test_the_commands(sweep):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_watch_shows_what_is_new_and_fits_the_screen(tmp_path):
     for number in range(30):
         trial(tmp_path / f"t{number:02d}", [1])
@@ -184,6 +185,7 @@ def test_watch_shows_what_is_new_and_fits_the_screen(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 def test_watch_waits_for_a_sweep_that_has_not_begun(tmp_path):
     def until(shown):
         if "Waiting for a trial" in shown and not (tmp_path / "sweep").exists():

@@ -150,6 +150,7 @@ def sample(tmp_path_factory):
 
 @settings(max_examples=400)
 @given(edits=EDITS)
+@pytest.mark.any_version
 def test_fuzzed_text_files_never_crash(sample, edits):
     rows, _ = read_file("result.json", damage((sample / "result.json").read_bytes(), edits))
     assert len(rows) >= 20 - 2 * len(edits)

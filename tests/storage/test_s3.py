@@ -97,6 +97,7 @@ def test_another_machine_continues_and_the_first_does_not_undo_that(s3, bucket, 
     assert all("What that left is in" in warning for warning in warned())
 
 
+@pytest.mark.any_version
 def test_forked_children_and_an_exit_without_close(s3, bucket, tmp_path, staging):
     code = """
         import multiprocessing, sys, tune_loggers

@@ -91,6 +91,7 @@ class Worker:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.any_version
 def test_actors_close_flush_and_die_on_their_own(tmp_path):
     with DistributedWriter(tmp_path) as writer:
         first, second = Worker.remote(writer), Worker.remote(writer)
@@ -206,6 +207,7 @@ def test_a_writer_made_before_ray_and_never_closed(tmp_path):
     assert "failed" not in done.stderr
 
 
+@pytest.mark.any_version
 def test_a_task_whose_worker_exits_and_whose_writer_is_a_global(tmp_path):
     @ray.remote(max_calls=1)  # as every GPU task is
     def work(tag):

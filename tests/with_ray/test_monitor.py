@@ -105,6 +105,7 @@ def test_status_before_the_first_trial_starts_and_the_output_of_a_failed_one(tmp
     assert Sweep(tmp_path / "exp").describe()["error"].endswith("ValueError: refused ***")
 
 
+@pytest.mark.any_version
 def test_a_trial_that_is_killed_gets_one_line_with_its_memory(tmp_path):
     def train(config):
         while not list(tmp_path.glob("exp/*/system.jsonl")):

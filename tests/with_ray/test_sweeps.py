@@ -43,6 +43,7 @@ def storage(request, tmp_path):
     return Storage(tmp_path, request.getfixturevalue("s3") if request.param == "s3" else None)
 
 
+@pytest.mark.any_version
 def test_a_sweep_and_a_second_one_with_the_same_callbacks(tmp_path):
     callbacks = logger_callbacks()
     space = {"lr": tune.grid_search([1, 2]), "twice": tune.sample_from(lambda spec: 2 * spec["lr"])}
@@ -336,6 +337,7 @@ def test_an_error_that_tune_raises_is_a_failure(tmp_path):
     assert (ended["status"], ended["error"]) == ("failed", {"type": "RuntimeError", "message": "planned failure"})
 
 
+@pytest.mark.any_version
 def test_a_discarded_trial_is_replaced(tmp_path):
     sweep(tmp_path, {"fail_at": 2, "marker": str(tmp_path / "m")}, stop=3)
     assert statuses(tmp_path / "exp") == ["failed"]
