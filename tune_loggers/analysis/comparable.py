@@ -72,7 +72,7 @@ def _was_improving(score: TrialScore) -> bool:
 
 
 def _make_comparable(seeds: list[TrialScore], criterion: Criterion, grouping: Grouping) -> None:
-    """Change the scores of one config's runs on one task, so that their mean and spread mean what they seem to."""
+    """Change the scores of one config's runs on one task, so that repeats and short runs do not distort their mean."""
     firsts: dict[Any, TrialScore] = {}
     for score in sorted(seeds, key=lambda score: -score.length):
         values = score.curves[criterion.metric].values

@@ -110,7 +110,7 @@ class Leaderboard:
         return trial.status == REPLACED, not has_value, not trial.is_sound, score.value is None, place
 
     def _group_order(self, row: Candidate) -> tuple[Any, ...]:
-        """A seed whose value is NaN or infinite is worse than any number, so the share of those comes first."""
+        """Groups with fewer NaN or infinite seeds come first, since those are worse than any number. Then by mean."""
         if not row.is_ranked:
             return (True,)
         valued = sum(member.trial.is_sound and member.value is not None for member in row.members)

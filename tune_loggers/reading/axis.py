@@ -198,7 +198,7 @@ def guess_current_rows(
 def _is_shuffled(
     progress: NDArray[np.float64], since_restore: NDArray[np.float64], restarted: NDArray[np.bool_]
 ) -> bool:
-    """Whether anything but their order speaks against restarts at the rows, from the second on, that are marked."""
+    """Whether the rows seem to have been sorted, and not restarted. ``restarted`` is for the second row on."""
     if np.isnan(since_restore).all():  # Then a restart must show itself by repeating an iteration.
         _, first_rows = np.unique(progress, return_index=True)
         return bool(np.isin(restarted.nonzero()[0] + 1, first_rows).any())
@@ -224,6 +224,6 @@ def config_changes(table: pa.Table) -> NDArray[np.bool_]:
 
 
 def _own_checkpoint(started_at: NDArray[np.float64], clock: NDArray[np.float64], row: int) -> bool:
-    """An exploit can leave the config as it was, but it carries on from the other trial's clock."""
+    """Whether a restart goes on from this trial's own ``time_total_s``. A PBT exploit goes on from the donor's."""
     known = np.concatenate([[0], clock[:row], started_at[:row]])
     return math.isnan(started_at[row]) or bool(np.isclose(known, started_at[row], rtol=1e-12, atol=1e-9).any())

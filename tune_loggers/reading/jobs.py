@@ -81,7 +81,7 @@ def assign_jobs(runs: list[StoredRun], folders_above: Callable[[StoredRun], Iter
 
 
 def _has_jobs_config(run: StoredRun) -> bool:
-    """Lightning's is written by each logger, not by the job."""
+    """Lightning's ``hparams.yaml`` does not count, since each logger writes one into its own folder."""
     return bool(set(configs_among(run.folder.stamps)) - {LIGHTNINGS_CONFIG})
 
 
@@ -271,7 +271,7 @@ def _continued(trials: list[Trial], request: Request) -> list[Trial]:
 
 
 def _goes_on_from(later: Trial, earlier: Trial) -> bool:
-    """A run of its own logs first after one stride, so it is no continuation, however long its stride is."""
+    """Whether ``later`` continues ``earlier``. A run that logs every 500 steps and begins at 500 is a new one."""
     steps, earlier_steps = np.unique(later.numbers(OWN_STEP)), np.unique(earlier.numbers(OWN_STEP))
     if later.is_one_of_a_file or earlier.is_one_of_a_file or _names(later).isdisjoint(_names(earlier)):
         return False

@@ -129,7 +129,7 @@ class Reader:
             self._say_once("times", log.warning, f"{text}; their wall_time is empty.")
 
     def _say_that_rows_are_counted(self, runs: list[StoredRun]) -> None:
-        # A metric called "step" has made way for the axis.
+        # A metric called "step" has been renamed "step (2)", since the x axis has that name.
         logged = {name.removesuffix(" (2)") for name in self.column_names - {STEP}}
         key = next((key for key in FOREIGN_STEP_KEYS if key in logged), None)
         advice = f"step_key={key!r} or --x {key} chooses that column" if key else "step_key= or --x chooses a column"
@@ -170,7 +170,7 @@ class Reader:
         runs = [family[0] for family in families]
         is_remote = any(run.folder.source is not None for run in runs)
         sample = runs[:: len(runs) // _RUNS_SAMPLED + 1]
-        # For small local files, threads would only take turns at the interpreter.
+        # Small local files are mostly Python's work, which threads cannot do at the same time.
         if not is_remote and all(run.is_small(name) for run in sample for name in run.stamps()):
             yield from map(self._read, with_progress(families, "Reading", progress))
             return
@@ -240,7 +240,7 @@ def _carried_over(earlier: list[_CachedTrial], runs: list[StoredRun]) -> list[_C
 
 
 def _state(run: StoredRun, stamps: Callable[[StoredRun], dict[str, Stamp]]) -> object:
-    """A run without ``params.json`` may have its config from those around it, or from one inside it."""
+    """All that a run's table depends on. Without ``params.json``, its config may come from a run above or below."""
     state: list[object] = [run.name, run.under_pbt, stamps(run)]
     if run.job:
         state += [stamps(run.job), run.job.logs_below, *map(stamps, run.second_logs)]

@@ -77,7 +77,7 @@ class StoredRun:
     under_pbt: bool = False
     #: False for a job's folder that has only a config.
     is_run: bool = True
-    #: The nearest run whose directory holds this one's, and the runs that this one is that to.
+    #: The nearest run whose directory holds this one's, and the runs whose parent this one is.
     parent: StoredRun | None = None
     children: list[StoredRun] = field(default_factory=list)
     #: For another tool's run, its job's folder, which may be itself; and of a job, how many runs it has.
@@ -170,7 +170,7 @@ class StoredRun:
 
     @property
     def is_foreign(self) -> bool:
-        """Whether neither Ray's loggers nor ours, which had no record at first, have left a trace."""
+        """Whether another tool wrote it: it has no file that only Ray's loggers or ours write."""
         files = set(self.files) - {self.only_file}
         traces = {RECORD_FILE, config_history_of(PROGRESS_FILE), config_history_of(RESULT_FILE)}
         return not (files & traces or files >= {PARAMS_JSON, PARAMS_PICKLE})

@@ -252,7 +252,7 @@ def _run_directories(folders: dict[str, StoredPath]) -> list[str]:
 
 
 def _is_jobs_log(folder: StoredPath, runs_below: list[str]) -> bool:
-    """No user's table has the name of Hugging Face's state, or of a monitor file."""
+    """Whether a log above other runs is a job's own, and not a user's summary of them."""
     is_above_its_events = configs_among(folder.stamps) and all(map(LOGGERS_FOLDER.search, runs_below))
     return bool(is_above_its_events or {TRAINER_STATE, MONITOR}.intersection(map(kind_of, folder.stamps)))
 

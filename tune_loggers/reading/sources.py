@@ -223,7 +223,7 @@ class Sources:
         return is_below
 
     def _record_has_every_config(self, rows: Rows) -> bool:
-        """If so, its configs replace those inside the results, so that all of a run's files give the same table."""
+        """If it has, the record's configs are used and not the results' own, so every file gives the same table."""
         record, last = self._run.record, self._run.record.segments[-1]
         was_continued = not last.is_recorded and rows.table.num_rows > last.start.get(RESULT_FILE, 0)
         gave_up = any(entry.get(CONFIG) for entry in record.of_kind(PARTIAL))

@@ -60,7 +60,7 @@ STATUS_COLUMNS = frozenset({"done", "timestamp", "trial_id"})
 
 # A bucket can be a minute behind, and a trial may load its data for long before its first result.
 _STALLED_PACES, _STALLED_SECONDS, _STALLED_WITHOUT_RESULTS_SECONDS = 5, 120, 3600
-# Another machine's process cannot be seen. After this long, and as many paces, nothing shows that it still runs.
+# Another machine's process cannot be seen. It counts as gone once it is silent for a day, and for 20 times its pace.
 _LOST_PACES, _LOST_SECONDS = 20, 86400
 
 #: How the error of a trial begins that may have run out of memory.
@@ -260,7 +260,7 @@ class Statuses:
 
 
 def _is_lone_file(run: StoredRun) -> bool:
-    """Then the file is the trial, and not its directory."""
+    """Whether another tool's log was given by its own path. Then the file is the trial, and not its directory."""
     return bool(run.only_file and run.is_foreign)
 
 

@@ -179,7 +179,7 @@ def _with_chosen_axes(table: pa.Table, found: Sequence[FileRows], request: Reque
     if key is not None:
         if key == WALL_TIME:
             column = pa.array(times)
-        elif key == STEP:  # A metric of that name has made way.
+        elif key == STEP:  # A metric of that name has become "step (2)".
             column = table[f"{STEP} (2)" if f"{STEP} (2)" in columns else STEP]
         elif key == ITERATION:  # Events, and a filtered CSV, have it without having a column.
             column = pa.array(np.concatenate([rows.iterations for rows in found]), from_pandas=True)

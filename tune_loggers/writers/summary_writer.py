@@ -321,7 +321,7 @@ class SummaryWriter(ArrayMethods, GraphMethods):
             global_step: The place on the x axis.
             walltime: Seconds since the epoch.
         """
-        self._has_defaults = True  # It is never reset, since another thread may be inside such a block
+        self._has_defaults = True  # It is never reset, since another thread may be inside such a block.
         with self._main.use_metadata(global_step=global_step, walltime=walltime):
             yield self
 
