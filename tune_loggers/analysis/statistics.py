@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property, lru_cache
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -76,8 +77,12 @@ class Sample:
     def __init__(self, values: Sequence[float], seeds: Sequence[tuple[Any, ...]] = ()) -> None:
         self.values, self.seeds, self.count = list(values), list(seeds), len(values)
         with np.errstate(all="ignore"):
-            self.mean = float(np.mean(values)) if self.count else math.nan
-            self.std = float(np.std(values, ddof=1)) if self.count > 1 else math.nan
+            self.mean = float(np.add.reduce(self.values, dtype=float) / self.count) if self.count else math.nan
+
+    @cached_property
+    def std(self) -> float:
+        with np.errstate(all="ignore"):
+            return float(np.std(self.values, ddof=1)) if self.count > 1 else math.nan
 
     @property
     def error(self) -> float:
@@ -256,13 +261,20 @@ def noise_of(values: NDArray[np.float64]) -> float:
     count, directions = len(values), np.sign(np.diff(values))
     if np.count_nonzero(np.diff(directions[directions != 0])) < max(3, count / 4):
         return 0
-    # The median of a quarter of the curve, taken at a few places and of a sample, so that long curves cost little.
+    centres, windows = _median_windows(count)
+    around, middle = np.sort(values[windows], axis=1), windows.shape[1] // 2
+    medians = (around[:, middle - 1] + around[:, middle]) / 2  # A window's size is even. np.median is slower.
+    return float(np.quantile(np.abs(values - np.interp(np.arange(count), centres, medians)), 0.75))
+
+
+@lru_cache(maxsize=64)  # A sweep's curves have few lengths.
+def _median_windows(count: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """A few places in a curve, and for each a sample of the quarter around it, so that long curves cost little."""
     half = max(count // 8, 1)
     centres = np.unique(np.linspace(0, count - 1, _MEDIANS).astype(int))
     offsets = np.unique(np.linspace(-half, half, _VALUES_PER_MEDIAN).round().astype(int))
-    offsets = offsets[offsets != 0]  # In a curve that zigzags, each value would be its own median.
-    medians = np.median(values[centres.clip(half, count - 1 - half)[:, None] + offsets], axis=1)
-    return float(np.quantile(np.abs(values - np.interp(np.arange(count), centres, medians)), 0.75))
+    # Without its centre: in a curve that zigzags, each value would be its own median.
+    return centres, centres.clip(half, count - 1 - half)[:, None] + offsets[offsets != 0]
 
 
 def on_grid(steps: NDArray[np.int64], values: NDArray[np.float64], grid: NDArray[np.int64]) -> NDArray[np.float64]:
