@@ -14,6 +14,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # keeps Ray on loopback
     RAY_ADDRESS="local",  # A bare ray.init() would otherwise join another test's cluster.
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_enable_worker_prestart="0",  # Each driver would start a worker for every CPU, needed or not.
     RAY_worker_niceness="0",  # By default workers yield to every other process, such as another test's.
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.1",  # Ray Train takes one report each time, by default every 2 s.
     AWS_EC2_METADATA_DISABLED="true",

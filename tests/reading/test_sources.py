@@ -251,7 +251,7 @@ def test_a_large_config_in_each_row_costs_no_memory(tmp_path):
 @pytest.mark.any_version
 def test_a_long_file_is_not_held_in_memory(source, tmp_path):
     logger = {"result.json": JsonLogger, "progress.csv": CSVLogger, "events": TF2Logger}[source]
-    log(tmp_path, [{"loss": 0.5}, *({"loss": 0.5, "text": f"{n}" + "x" * 10**6} for n in range(120))], loggers=[logger])
+    log(tmp_path, [{"loss": 0.5}, *({"loss": 0.5, "text": f"{n}" + "y" * 10**6} for n in range(120))], loggers=[logger])
     rows, peak = map(int, files.run_python(PEAK, tmp_path).stdout.split())
     shutil.rmtree(tmp_path)
     assert rows == 121

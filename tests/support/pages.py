@@ -35,7 +35,7 @@ def program(*names):
 
 @contextmanager
 def launched_chromium():
-    path = program("chromium", "chromium-browser")
+    path = program("chromium-headless-shell", "chromium", "chromium-browser")  # The first opens a page quickest.
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)
 

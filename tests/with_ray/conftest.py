@@ -12,6 +12,7 @@ from support import workers
 
 def pytest_configure(config):
     """Every cluster that this process starts forks its workers. That of the README's sweep starts as usual."""
+    from ray._private.node import Node
     from ray._private.parameter import RayParams
 
     stack = ExitStack()
@@ -31,9 +32,11 @@ def pytest_configure(config):
 
     def init(self, *args, **kwargs):
         start_server()
-        usual_init(self, *args, **kwargs | {"setup_worker_path": workers.__file__})
+        unused = {"no_monitor": True, "include_log_monitor": False}  # the autoscaler, and the relay of workers' output
+        usual_init(self, *args, **kwargs | {"setup_worker_path": workers.__file__} | unused)
 
     patch.setattr(RayParams, "__init__", init)
+    patch.setattr(Node, "start_api_server", lambda *args, **kwargs: None)  # It starts even without the dashboard.
 
 
 @pytest.fixture(autouse=True)
