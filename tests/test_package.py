@@ -55,9 +55,10 @@ def test_imports_point_down_and_only_integrations_know_ray():
 
 
 def test_the_commands_get_their_answers_only_from_the_methods_of_sweep():
-    path, layouts = SOURCE / "cli.py", ("tune_loggers.outputs.screens.", "tune_loggers.outputs.terminal")
-    lower = tuple(f"tune_loggers.{layer}" for layer in ("outputs", "analysis", "reading"))
-    assert not [name for name in imports(path) if name.startswith(lower) and not name.startswith(layouts)]
+    path = SOURCE / "cli.py"
+    lower = tuple(f"tune_loggers.{layer}" for layer in ("outputs.", "analysis", "reading"))
+    assert not [name for name in imports(path) if name.startswith(lower)]
+    assert set(re.findall(r"\boutputs\.(\w+)", path.read_text())) == {"screens", "terminal"}  # They only lay out.
     asked = set(re.findall(r"\bsweep\.(\w+)", path.read_text().replace("tune_loggers.sweep", "")))
     assert "leaderboard" in asked
     assert asked <= set(dir(tune_loggers.Sweep))

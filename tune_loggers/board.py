@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import errno
-import http.client
 import os
 import re
 import shutil
@@ -14,9 +13,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import IO, TYPE_CHECKING
 
+from tune_loggers.core import processes
 from tune_loggers.core.values import unused_name
 from tune_loggers.storage.location import StrPath, is_uri, local_path, printable
 
@@ -84,7 +84,7 @@ class TensorBoardServer:
         """Where the running server answers."""
         if not self.running:
             raise RuntimeError("TensorBoard is not running; call start() first.")
-        host = self._reachable_host()
+        host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://{f'[{host}]' if ':' in host else host}:{self.port}/"
 
     @property
@@ -113,12 +113,7 @@ class TensorBoardServer:
         atexit.unregister(self.stop)
         if process is None or self._owner != os.getpid():  # A forked child leaves its parent's alone.
             return
-        process.terminate()
-        try:
-            process.wait(10)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+        processes.stop(process, 10)
         if self._output:
             self._output.close()
         if self._links:
@@ -157,10 +152,9 @@ class TensorBoardServer:
         atexit.register(self.stop)
         deadline = time.monotonic() + _START_SECONDS
         while self.running and time.monotonic() < deadline:
-            if announced := _ANNOUNCEMENT.search(self._read_output()):
+            if announced := _ANNOUNCEMENT.search(self._read_output()):  # It listens by then.
                 self.port = int(announced[1])
-                if self._answers():
-                    return True
+                return True
             time.sleep(0.05)
         if "already in use" in self._read_output():
             return False
@@ -195,9 +189,6 @@ class TensorBoardServer:
         self._output.seek(0)
         return self._output.read().decode(errors="replace")
 
-    def _reachable_host(self) -> str:
-        return {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-
     def _is_taken(self, port: int) -> bool:
         with socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET) as probe:
             if sys.platform != "win32":  # There it would let us share a port that is in use.
@@ -206,13 +197,6 @@ class TensorBoardServer:
                 probe.bind((self.host, port))
             except OSError as error:
                 return error.errno == errno.EADDRINUSE  # Any other error is TensorBoard's to explain.
-        return False
-
-    def _answers(self) -> bool:
-        connection = http.client.HTTPConnection(self._reachable_host(), self.port, timeout=5)
-        with suppress(OSError, http.client.HTTPException), closing(connection):
-            connection.request("GET", "/data/environment")
-            return connection.getresponse().status == http.client.OK
         return False
 
 

@@ -1,7 +1,4 @@
-"""The ``tune-loggers`` command. Each of its commands asks a `Sweep`, and prints the answer.
-
-The layouts of the answers are imported late, to keep ``--help`` quick.
-"""
+"""The ``tune-loggers`` command. Each of its commands asks a `Sweep`, and prints the answer."""
 
 from __future__ import annotations
 
@@ -22,6 +19,7 @@ from typing import Any
 import click
 
 import tune_loggers
+from tune_loggers import outputs
 from tune_loggers.core.text import SECONDS, escape_controls, terminal_width
 from tune_loggers.sweep import Sweep, split_options
 
@@ -110,10 +108,8 @@ def command(parameters: list[click.Parameter], *examples: str) -> Callable[[Call
 
 def print_answer(answer: Any, as_json: bool, lines: Sequence[str] | _Layout, said: Iterable[str] = ()) -> None:
     """``lines`` show the answer, or lay it out for a width. Warnings that they have ``said`` are not repeated."""
-    from tune_loggers.outputs import terminal
-
     if as_json:
-        click.echo(terminal.as_json(answer))
+        click.echo(outputs.terminal.as_json(answer))
     else:
         click.echo("\n".join(lines(answer, terminal_width()) if callable(lines) else lines))
         click.get_current_context().obj.forget(said)
@@ -250,9 +246,7 @@ def status(sweep: Sweep, watch: bool, every: float, check: bool, as_json: bool, 
     elif as_json:
         click.echo(view.as_json())
     else:
-        view.refresh()
-        view.check_metric()
-        click.echo("\n".join(view.lines(terminal_width())))
+        click.echo("\n".join(view.snapshot(terminal_width())))
     if check and (alarms := view.alarms()):
         click.echo(escape_controls(" ".join(alarms)), err=True)
         sys.exit(_ALARM)
@@ -265,9 +259,7 @@ def status(sweep: Sweep, watch: bool, every: float, check: bool, as_json: bool, 
 )
 def metrics(sweep: Sweep, as_json: bool, glob: Sequence[str] | None = None) -> None:
     """List what was logged, or the names that match a GLOB."""
-    from tune_loggers.outputs.screens import frame_lines
-
-    print_answer(sweep.metrics(glob), as_json, frame_lines)
+    print_answer(sweep.metrics(glob), as_json, outputs.screens.frame_lines)
 
 
 @command(
@@ -300,9 +292,7 @@ def summary(sweep: Sweep, as_json: bool, top: int | None = None, **writing: Any)
 )
 def importance(sweep: Sweep, as_json: bool) -> None:
     """Rank the hyperparameters by how much they decide a metric."""
-    from tune_loggers.outputs.screens import importance_lines
-
-    print_answer(sweep.importance(), as_json, importance_lines)
+    print_answer(sweep.importance(), as_json, outputs.screens.importance_lines)
 
 
 @command(
@@ -312,10 +302,8 @@ def importance(sweep: Sweep, as_json: bool) -> None:
 )
 def suggest(sweep: Sweep, as_json: bool) -> None:
     """Say where to search next, and print a param_space to paste."""
-    from tune_loggers.outputs.screens import suggestion_lines
-
     frame = sweep.suggest()
-    print_answer(frame, as_json, suggestion_lines, frame.attrs["caveats"])
+    print_answer(frame, as_json, outputs.screens.suggestion_lines, frame.attrs["caveats"])
 
 
 @command(
@@ -357,9 +345,7 @@ def lineage(sweep: Sweep, as_json: bool, trial: str | None = None, **writing: An
 @command([_PATHS, *sweep_flags(), _JSON], "ls runs", "ls runs --json")
 def list_sweeps(sweep: Sweep, as_json: bool) -> None:
     """List the sweeps below PATH, the newest first."""
-    from tune_loggers.outputs.screens import sweeps_lines
-
-    print_answer(sweep._list_sweeps(), as_json, sweeps_lines)
+    print_answer(sweep._list_sweeps(), as_json, outputs.screens.sweeps_lines)
 
 
 @command(
@@ -407,9 +393,7 @@ def show(sweep: Sweep, only_diff: bool, as_json: bool, trial: str | None = None)
 )
 def diff(a: str, b: str, as_json: bool, **options: Any) -> None:
     """Say whether B is better than A, and show what differs between the two trials or sweeps."""
-    from tune_loggers.outputs.screens import differences_lines
-
-    print_answer(Sweep(a, **options)._compare_with(Sweep(b, **options)), as_json, differences_lines)
+    print_answer(Sweep(a, **options)._compare_with(Sweep(b, **options)), as_json, outputs.screens.differences_lines)
 
 
 @command(
@@ -424,10 +408,8 @@ def diff(a: str, b: str, as_json: bool, **options: Any) -> None:
 )
 def table(sweep: Sweep, as_json: bool, **layout: Any) -> None:
     """Make a paper's table, such as environments by algorithms."""
-    from tune_loggers.outputs.screens import paper_table_lines
-
     frame = sweep.table(**layout)
-    print_answer(frame, as_json, paper_table_lines, frame.attrs["caveats"])
+    print_answer(frame, as_json, outputs.screens.paper_table_lines, frame.attrs["caveats"])
 
 
 @command(

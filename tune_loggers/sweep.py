@@ -1,7 +1,7 @@
 """`Sweep`, the one object that answers for a sweep. The functions and the commands each make one, and ask it.
 
-Each option is declared here, and described in these docstrings, from which the commands take their help. The methods
-import what they need, so that ``--help`` need not wait for numpy, pandas or pyarrow.
+Each option is declared here, and described in these docstrings, from which the commands take their help. Whatever
+needs numpy, pandas or pyarrow is imported on first use, so that ``--help`` need not wait for those.
 """
 
 from __future__ import annotations
@@ -9,7 +9,10 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable, Mapping
 from copy import copy
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
+
+from tune_loggers import outputs
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,9 +23,6 @@ if TYPE_CHECKING:
     from tune_loggers.analysis.seeds import Keys
     from tune_loggers.analysis.where import Where
     from tune_loggers.core.options import Globs
-    from tune_loggers.outputs.report import Report
-    from tune_loggers.outputs.screens import Summary
-    from tune_loggers.outputs.status import StatusView
     from tune_loggers.reading.search import Paths
     from tune_loggers.storage.location import StrPath
 
@@ -117,14 +117,10 @@ class Sweep:
         return found.folder.unmasked if (found := self._ranking.with_goal().checkpoint) else None
 
     def __repr__(self) -> str:
-        from tune_loggers.outputs.screens import preview_text
-
-        return preview_text(self._ranking)
+        return outputs.screens.preview_text(self._ranking)
 
     def _repr_html_(self) -> str:
-        from tune_loggers.outputs.screens import preview_html
-
-        return preview_html(self._ranking)
+        return outputs.screens.preview_html(self._ranking)
 
     # Fewer trials
 
@@ -172,12 +168,9 @@ class Sweep:
             decimal_comma: Write ``0,5`` in a CSV, whose separator then defaults to ``;``.
             force: Replace the output file if it exists.
         """
-        from tune_loggers.outputs.destination import Output
-        from tune_loggers.outputs.frames import leaderboard_frame
-
-        target = None if output is None else Output(output, separator, decimal_comma, force)
+        target = None if output is None else outputs.destination.Output(output, separator, decimal_comma, force)
         top = None if top is None else checked_count(top)
-        return leaderboard_frame(self._ranking.with_goal(), top, target)
+        return outputs.frames.leaderboard_frame(self._ranking.with_goal(), top, target)
 
     def trials(self) -> pd.DataFrame:
         """One row for each trial, also for those without a result.
@@ -188,9 +181,7 @@ class Sweep:
         the ``rank`` in a distributed job, the ``seconds`` that it has run, whether it is ``excluded``, and its
         ``note``. A metric adds its ``last`` value and whether it has ``diverged``, and a mode adds the ``best`` value.
         """
-        from tune_loggers.outputs.frames import trials_frame
-
-        return trials_frame(self._reader)
+        return outputs.frames.trials_frame(self._reader)
 
     def results(self, include: Globs = None, exclude: Globs = None, *, wall_time: bool = False) -> pd.DataFrame:
         """One row for each result: ``trial``, ``step``, the metrics, and ``config/...`` columns.
@@ -204,10 +195,7 @@ class Sweep:
             exclude: Leave out the columns that match this glob, or one of these.
             wall_time: Add a ``wall_time`` column: when each row was logged, in seconds since 1970.
         """
-        from tune_loggers.outputs.frames import results_frame
-        from tune_loggers.reading.reader import Selection
-
-        return results_frame(self._reader, Selection(include, exclude, wall_time), wall_time)
+        return outputs.frames.results_frame(self._reader, include, exclude, wall_time)
 
     def metrics(self, include: Globs = None) -> pd.DataFrame:
         """One row for each ``metric``: its ``type``, how many ``trials`` and ``results`` have it, ``min`` and ``max``.
@@ -215,9 +203,7 @@ class Sweep:
         Args:
             include: List only the names that match this glob, or one of these.
         """
-        from tune_loggers.outputs.frames import metrics_frame
-
-        return metrics_frame(self._reader, include)
+        return outputs.frames.metrics_frame(self._reader, include)
 
     def system(self) -> pd.DataFrame:
         """One row for each sample of a trial's process and its children.
@@ -225,9 +211,7 @@ class Sweep:
         The columns are ``trial``, ``time`` (in UTC), ``memory_bytes``, ``memory_limit_bytes`` and ``cpu_percent`` (100
         for each busy core). If any trial used a GPU, there are also ``gpu_memory_bytes`` and ``gpu_percent``.
         """
-        from tune_loggers.outputs.frames import system_frame
-
-        return system_frame(self._reader)
+        return outputs.frames.system_frame(self._reader)
 
     def importance(self) -> pd.DataFrame:
         """One row for each config key that varies, the most important first. It needs the ``report`` extra.
@@ -237,9 +221,7 @@ class Sweep:
         is called evident in fewer than 5% of sweeps. ``attrs["verdict"]`` also says which parameter predicts divergence
         or failure, ``attrs["caveats"]`` what was left out, and ``attrs["tested"]`` whether the test could be run.
         """
-        from tune_loggers.outputs.frames import importance_frame
-
-        return importance_frame(self._ranking.with_goal())
+        return outputs.frames.importance_frame(self._ranking.with_goal())
 
     def suggest(self) -> pd.DataFrame:
         """One row for each searched ``parameter``: the ``action`` for the next sweep, its range, and the ``reason``.
@@ -248,9 +230,7 @@ class Sweep:
         ``values``. ``attrs["param_space"]`` is Python source for the whole space, which needs ``from ray import tune``.
         ``attrs`` also has the ``verdict`` and ``caveats``.
         """
-        from tune_loggers.outputs.frames import advice_frame
-
-        return advice_frame(self._ranking.with_goal())
+        return outputs.frames.advice_frame(self._ranking.with_goal())
 
     def reruns(self, top: int = 3, seeds: int = 3, seed_key: str | None = None) -> list[dict[str, Any]]:
         """The configs to run to confirm the winner: each of the best, with each of some seeds that no trial has used.
@@ -282,12 +262,8 @@ class Sweep:
             output: Write every result to this ``.csv``, ``.tsv``, ``.xlsx`` or ``.parquet`` file.
             force: Replace the output file if it exists.
         """
-        from tune_loggers.outputs.destination import Output
-        from tune_loggers.outputs.frames import lineage_frame
-        from tune_loggers.reading.reader import Selection
-
-        target = None if output is None else Output(output, None, False, force)
-        return lineage_frame(self._ranking, trial, Selection(include, None), target)
+        target = None if output is None else outputs.destination.Output(output, None, False, force)
+        return outputs.frames.lineage_frame(self._ranking, trial, include, target)
 
     def describe(self, trial: str | None = None) -> dict[str, Any]:
         """All that the files know of one trial, as plain data. What they do not know is None.
@@ -305,9 +281,7 @@ class Sweep:
             trial: The trial's name in any table, its id, or a part of its name that no other has. By default, the
                 winner.
         """
-        from tune_loggers.outputs.describe import description_of, trial_to_show
-
-        return description_of(trial_to_show(self._ranking, trial), self._reader)
+        return outputs.describe.description_of(outputs.describe.trial_to_show(self._ranking, trial), self._reader)
 
     # Files and pictures
 
@@ -339,9 +313,7 @@ class Sweep:
             aggregate: Add a row ``IQM``: the interquartile mean of the seeds' ranks, with its interval.
             force: Replace the output file if it exists.
         """
-        from tune_loggers.outputs.table import paper_table
-
-        return paper_table(self._ranking, rows, columns, best_of, aggregate, output, force)
+        return outputs.table.paper_table(self._ranking, rows, columns, best_of, aggregate, output, force)
 
     def plot(
         self,
@@ -381,19 +353,15 @@ class Sweep:
             labels: Old text to new: of a legend's entry, a part of one such as ``algo=ppo``, a panel or a metric.
             force: Replace the output file if it exists.
         """
-        try:
-            from tune_loggers.outputs.plot import Appearance, plot
-        except ImportError:
-            raise ImportError("Plotting needs matplotlib: install the 'plot' extra, or matplotlib itself.") from None
-        from tune_loggers.outputs.destination import OutputFile
-
-        appearance = Appearance(band, overlay, smooth, log_x, log_y, size, title, x_label, y_label, labels)
-        target = None if output is None else OutputFile(output, (".png", ".svg", ".pdf"), force)
-        return plot(self._ranking, facet, appearance, target)
+        if not find_spec("matplotlib"):
+            raise ImportError("Plotting needs matplotlib: install the 'plot' extra, or matplotlib itself.")
+        appearance = outputs.plot.Appearance(band, overlay, smooth, log_x, log_y, size, title, x_label, y_label, labels)
+        target = None if output is None else outputs.destination.OutputFile(output, (".png", ".svg", ".pdf"), force)
+        return outputs.plot.plot(self._ranking, facet, appearance, target)
 
     def report(
         self, output: StrPath | None = None, *, include: Globs = None, title: str | None = None, force: bool = False
-    ) -> Report:
+    ) -> outputs.report.Report:
         """One HTML page, which needs no server or network: what won, curves, hyperparameters, pictures and failures.
 
         It needs the ``report`` extra. The result has the page as ``html`` and its file as ``path``, and shows inline in
@@ -405,9 +373,7 @@ class Sweep:
             title: The page's heading. By default, the sweep's name.
             force: Replace the output file if it exists.
         """
-        from tune_loggers.outputs.report import make_report
-
-        return make_report(self._ranking, include, title, output, force)
+        return outputs.report.make_report(self._ranking, include, title, output, force)
 
     def export(
         self,
@@ -437,66 +403,38 @@ class Sweep:
             decimal_comma: Write ``0,5`` in a CSV, whose separator then defaults to ``;``.
             force: Replace the output file if it exists.
         """
-        from tune_loggers.outputs.destination import Output
-        from tune_loggers.outputs.export import export
-        from tune_loggers.reading.reader import Selection
-
-        target, selection = Output(output, separator, decimal_comma, force), Selection(include, exclude, wall_time)
-        export(self._ranking, target, selection, wall_time, varying_config)
+        target = outputs.destination.Output(output, separator, decimal_comma, force)
+        outputs.export.export(self._ranking, target, include, exclude, wall_time, varying_config)
 
     # For the functions and the commands that no public method stands for
 
     def _list_sweeps(self) -> pd.DataFrame:
-        from tune_loggers.outputs.frames import sweeps_frame
-
-        return sweeps_frame(self._reader)
+        return outputs.frames.sweeps_frame(self._reader)
 
     def _add_note(self, text: str, tags: Iterable[str], exclude: bool | None) -> None:
-        from tune_loggers.core.options import checked_tags
         from tune_loggers.reading.notes import write_note
 
-        tags = checked_tags(tags)
-        if not isinstance(text, str) or exclude not in (True, False, None):
-            raise TypeError(
-                f"A note needs a text, and 'exclude' must be True, False or None; not {text!r} and {exclude!r}."
-            )
-        if not text.strip() and (exclude or not (tags or exclude is False)):
-            raise ValueError("Give the reason for the exclusion as the text." if exclude else "The note is empty.")
-        write_note(self._reader.trial_or_sweep(), text.strip(), tags, exclude)
+        write_note(self._reader.trial_or_sweep(), text, tags, exclude)
 
     def _compare_with(self, other: Sweep) -> pd.DataFrame:
-        from tune_loggers.outputs.describe import differences_frame
+        return outputs.describe.differences_frame(self._ranking, other._ranking)
 
-        return differences_frame(self._ranking, other._ranking)
+    def _status(self, stalled: float | None) -> outputs.status.StatusView:
+        return outputs.status.StatusView(self._reader, stalled)
 
-    def _status(self, stalled: float | None) -> StatusView:
-        from tune_loggers.outputs.status import StatusView
-
-        return StatusView(self._reader, stalled)
-
-    def _summary(self, top: int | None, width: int, names_metric: bool) -> Summary:
-        from tune_loggers.outputs.screens import summary_of
-
-        return summary_of(self._ranking.with_goal(), top, width, names_metric)
+    def _summary(self, top: int | None, width: int, names_metric: bool) -> outputs.screens.Summary:
+        return outputs.screens.summary_of(self._ranking.with_goal(), top, width, names_metric)
 
     def _schedule(self, trial: str | None, width: int) -> tuple[dict[str, Any], list[str]]:
         """The stages of `lineage`, as plain data and as lines for a terminal."""
-        from tune_loggers.outputs.screens import schedule_of
-
-        return schedule_of(self._ranking, trial, width)
+        return outputs.screens.schedule_of(self._ranking, trial, width)
 
     def _show(self, trial: str | None, width: int) -> tuple[dict[str, Any], list[str]]:
         """What `describe` gives, and that as lines for a terminal."""
-        from tune_loggers.outputs.describe import description_of, trial_to_show
-        from tune_loggers.outputs.screens import description_lines
-
-        description = description_of(info := trial_to_show(self._ranking, trial), self._reader)
-        return description, description_lines(info, self._reader.unfiltered, description, width)
+        return outputs.screens.description_with_lines(self._ranking, trial, width)
 
     def _diff_of_code(self, trial: str | None) -> bytes:
-        from tune_loggers.outputs.describe import latest_diff, trial_to_show
-
-        return latest_diff(trial_to_show(self._ranking, trial, any_will_do=True))
+        return outputs.describe.latest_diff(outputs.describe.trial_to_show(self._ranking, trial, any_will_do=True))
 
 
 def checked_count(count: int, name: str = "top", least: int = 1) -> int:

@@ -25,10 +25,10 @@ class Request(NamedTuple):
 
 
 def serve(directory):
-    from moto.server import DomainDispatcherApplication, create_backend_app
+    from moto.server import create_backend_app
     from werkzeug import Response, run_simple
 
-    moto = DomainDispatcherApplication(create_backend_app)
+    moto = create_backend_app("s3")
 
     def application(environment, start_response):
         method, key = environment["REQUEST_METHOD"], environment["PATH_INFO"][1:].partition("/")[2]

@@ -41,10 +41,10 @@ class Series(NamedTuple):
 
 class Line(NamedTuple):
     steps: NDArray[np.int64]
-    values: NDArray[np.float64]  # all finite
+    values: NDArray[np.float64]
     #: The points that are not joined to the one before, and those of them that follow an exploit.
-    breaks: NDArray[np.intp]
-    exploits: NDArray[np.intp]
+    breaks: NDArray[np.intp] = np.empty(0, np.intp)
+    exploits: NDArray[np.intp] = np.empty(0, np.intp)
     #: For a mean, the spread and the count of its trials at each step.
     moments: Moments | None = None
 
@@ -145,30 +145,30 @@ def smoothed(values: NDArray[np.float64], starts: NDArray[np.intp], weight: floa
     return np.asarray(pd.Series(values * scale).groupby(pieces).ewm(alpha=1 - weight).mean() / scale)
 
 
-def mean_line(lines: Sequence[Line]) -> Line:
-    """Each trial is interpolated between its own steps, and not extended beyond them."""
+def mean_line(lines: Sequence[Line | Curve]) -> Line:
+    """Each trial is interpolated between its own steps, but not beyond them, nor across NaN or infinity."""
     grid, rows = _interpolated(lines)
     moments = Moments(len(grid))
     for row in rows:
         moments.add(row)
-    return Line(grid, moments.mean, np.empty(0, np.intp), np.empty(0, np.intp), moments)
+    return Line(grid, moments.mean, moments=moments)
 
 
 def median_line(series: Series, metric: str, smooth: float) -> tuple[Line, tuple[Any, Any]]:
     """Like `mean_line`, with the lower and the upper quartile."""
     grid, rows = _interpolated([trial_line(member.curves[metric], smooth) for member in series.members])
     low, median, high = np.nanquantile(list(rows), [0.25, 0.5, 0.75], axis=0) if grid.size else np.empty((3, 0))
-    return Line(grid, median, np.empty(0, np.intp), np.empty(0, np.intp)), (low, high)
+    return Line(grid, median), (low, high)
 
 
-def _interpolated(lines: Sequence[Line]) -> tuple[NDArray[np.int64], Iterator[NDArray[np.float64]]]:
+def _interpolated(lines: Sequence[Line | Curve]) -> tuple[NDArray[np.int64], Iterator[NDArray[np.float64]]]:
     """All the lines' steps, and each line's values at those."""
     grid = np.unique(np.concatenate([np.empty(0, np.int64), *(line.steps for line in lines)]))
 
-    def values_of(line: Line) -> NDArray[np.float64]:
-        placed = on_grid(line.steps, line.values, grid)
-        logged = ~np.isnan(placed)
-        return np.asarray(np.interp(grid, grid[logged], placed[logged], left=np.nan, right=np.nan))
+    def values_of(line: Line | Curve) -> NDArray[np.float64]:
+        steps = np.unique(line.steps)
+        values = on_grid(line.steps, np.where(np.isfinite(line.values), line.values, np.nan), steps)
+        return np.asarray(np.interp(grid, steps, values, left=np.nan, right=np.nan))
 
     return grid, (values_of(line) for line in lines if line.steps.size)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tune_loggers.analysis.importance import is_log_scaled, is_numeric
@@ -58,13 +58,14 @@ def search_space_of(trials: Sequence[TrialInfo], repeats: set[str]) -> SearchSpa
     combinations = {tuple(identity(comparable(setting_at(config, key))) for key in choices) for config in configs}
     if len(domains) == len(choices) and len(combinations) == math.prod(len(domains[key]["values"]) for key in choices):
         domains |= {key: domains[key] | {"kind": "grid"} for key in choices}
-    config = _merged(configs, {*own_texts, "__trial_index__"})
+    config = _merged(configs, lambda key: key not in (*own_texts, "__trial_index__"))
     # JSON cannot hold the values of these keys, such as classes and tuples.
     inexact = list({str(key): 0 for one in trials[0].record.described("inexact_keys") for key in one["inexact_keys"]})
     config = with_values(config, dict.fromkeys(key for key in domains if setting_at(config, key) is ABSENT))
     caveats = []
     if domains and len(list(leaves(config))) > MAX_SETTINGS_SHOWN:
-        config, inexact = _only(config, domains), [key for key in inexact if key in domains]
+        config = _merged([config], lambda key: any(overlap(key, searched) for searched in domains))
+        inexact = [key for key in inexact if key in domains]
         caveats.append(
             "This has only what was searched. Merge it into your own config; "
             "for RLlib, that is config.update_from_dict(param_space)."
@@ -97,14 +98,6 @@ def excludes_high(domain: Domain) -> bool:
 def overlap(key: str, other: str) -> bool:
     """Whether one flat key is the other, or a part of it."""
     return f"{key}/".startswith(f"{other}/") or other.startswith(f"{key}/")
-
-
-def _only(config: dict[str, Any], keys: Collection[str], above: str = "") -> dict[str, Any]:
-    return {
-        name: _only(value, keys, f"{above}{name}/") if isinstance(value, dict) and above + name not in keys else value
-        for name, value in config.items()
-        if any(overlap(above + name, key) for key in keys)
-    }
 
 
 def _domain_of(values: Sequence[Any], is_listed: bool) -> Domain | None:
@@ -160,13 +153,13 @@ def comparable(value: Any) -> Any:
     return None if value is ABSENT else json.dumps(value, sort_keys=True) if isinstance(value, (dict, list)) else value
 
 
-def _merged(configs: Sequence[dict[str, Any]], left_out: Container[str] = (), above: str = "") -> dict[str, Any]:
-    """One config with the keys of all. Each has its value from the first config that has the key."""
+def _merged(configs: Sequence[dict[str, Any]], keeps: Callable[[str], bool], above: str = "") -> dict[str, Any]:
+    """One config with the flat keys of all that it ``keeps``. Each has its value from the first config that has it."""
     merged = {}
-    for name in dict.fromkeys(name for config in configs for name in config if above + name not in left_out):
+    for name in dict.fromkeys(name for config in configs for name in config if keeps(above + name)):
         values = [config[name] for config in configs if name in config]
         inner = [value for value in values if isinstance(value, dict)]
-        merged[name] = _merged(inner, left_out, f"{above}{name}/") if isinstance(values[0], dict) else values[0]
+        merged[name] = _merged(inner, keeps, f"{above}{name}/") if isinstance(values[0], dict) else values[0]
     return merged
 
 

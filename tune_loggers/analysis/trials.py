@@ -353,6 +353,11 @@ class TrialReader:
             cause = f": {self.files.causes()}." if self.files.unreadable else cause
             raise ValueError(f"No results could be read from the {counted(len(self.trials), 'trial')} found{cause}")
 
+    def check_metrics(self) -> None:
+        """As `require_metrics`, but a sweep that has no result yet is fine."""
+        if any(trial.results for trial in self.trials):
+            self.require_metrics()
+
     def require_metrics(self, is_ranking: bool = False) -> None:
         """Raise if no trial has numbers for a metric. Outside a ranking, that is an error only if it was requested."""
         self.require_results()

@@ -147,8 +147,8 @@ class Row:
         self.shape = shape
         self.numbers = numbers
         self.others = others
-        #: What CSV and JSON hold in place of ``others``.
-        self.for_text = others
+        #: What CSV and JSON hold in place of ``others``, by slot.
+        self.for_text: list[Any] | dict[int, Any] = others
         self.notes = shape.notes
         self.config: Config | None = None
         self._texts: tuple[list[bytes], dict[int, bytes]] | None = None

@@ -220,11 +220,11 @@ def _git(directory: str, arguments: str, *paths: str) -> bytes:
         ) as git,
     ):
         assert git.stdout is not None
-        timer = threading.Timer(_GIT_SECONDS, _stop, [git])
+        timer = threading.Timer(_GIT_SECONDS, processes.stop, [git, _CLOSE_SECONDS])
         timer.daemon = True
         with suppress(RuntimeError):  # Python is exiting, and stops git itself.
             timer.start()
-        atexit.register(_stop, git)
+        atexit.register(processes.stop, git, _CLOSE_SECONDS)
         output = git.stdout.read(_MAX_BYTES_READ)
         timer.cancel()
         # With --no-index, git exits with 1 to say that there is a difference.
@@ -233,14 +233,6 @@ def _git(directory: str, arguments: str, *paths: str) -> bytes:
         errors.seek(0)
         message = errors.read(500).decode(errors="replace").strip().partition("\n")[0]
         raise OSError(f"git said: {message}" if message else "git failed, or was stopped because it took too long")
-
-
-def _stop(git: subprocess.Popen[bytes]) -> None:
-    """SIGTERM first, which lets git remove its temporary files."""
-    git.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        git.wait(_CLOSE_SECONDS)
-    git.kill()
 
 
 def _loaded_packages() -> dict[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
 from traceback import walk_tb
 from types import CodeType
@@ -46,20 +47,11 @@ def _code_of(handler: Any) -> CodeType | None:
     return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
 
 
-class ignoring:  # noqa: N801
+class ignoring(suppress):  # noqa: N801
     """Like ``contextlib.suppress``, but what a signal handler raises gets through."""
 
-    def __init__(self, *kinds: type[Exception]) -> None:
-        self._kinds = kinds
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if not isinstance(error, self._kinds):
-            return False
-        raise_if_from_signal(error)
-        return True
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
+        return bool(super().__exit__(kind, error, traceback)) and not is_from_signal(error)
 
 
 class Problems:
@@ -69,15 +61,15 @@ class Problems:
         self.strict = strict
         self._reported: set[str] = set()
 
-    def report(self, message: str, error: Exception | None = None) -> None:
-        """Warn, unless the same message was reported before."""
+    def report(self, message: str, error: Exception | None = None, topic: str | None = None) -> None:
+        """Warn, unless the same message, or one with the same ``topic``, was reported before."""
         if error is not None:
             raise_if_from_signal(error)
         if self.strict:
             raise error or ValueError(message)
-        if message in self._reported or len(self._reported) >= MAX_WARNINGS:
+        if (topic or message) in self._reported or len(self._reported) >= MAX_WARNINGS:
             return
-        self._reported.add(message)
+        self._reported.add(topic or message)
         cause = Secrets().masked_text(f" ({type(error).__name__}: {error})") if error else ""
         log.warning("%s%s", message, cause)
         if len(self._reported) == MAX_WARNINGS:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -49,6 +51,15 @@ def start_thread(name: str, target: Callable[..., None], *arguments: Any, daemon
     except RuntimeError:
         return None
     return thread
+
+
+def stop(process: subprocess.Popen[bytes], seconds: float) -> None:
+    """Ask a child to end, so that it can remove its temporary files, and kill it if that takes this long."""
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    process.kill()
+    process.wait()
 
 
 def process_mark(process_id: int) -> str | None:

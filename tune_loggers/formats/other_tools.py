@@ -186,18 +186,20 @@ def _value_of_call(function: str, arguments: list[Any]) -> Any:
     return arguments
 
 
-def read_json(data: bytes, warn: Warn) -> dict[str, Any]:
-    """A config."""
+def read_config(name: str, data: bytes, warn: Warn) -> dict[str, Any]:
+    """That of a JSON or YAML file of this name."""
+    language, kind, parse = ("JSON", "object", from_json) if name.endswith(".json") else ("YAML", "mapping", _from_yaml)
+    text = as_utf8(data, warn)
     try:
-        config = from_json(as_utf8(data, warn))
-    except json.JSONDecodeError as error:
-        raise UnreadableError(f"it is not valid JSON ({error}), so its config is left out") from None
+        config = parse(text)
+    except ValueError as error:
+        raise UnreadableError(f"it is not valid {language} ({error}), so its config is left out") from None
     if not isinstance(config, dict):
-        raise UnreadableError("it is not a JSON object, so its config is left out")
+        raise UnreadableError(f"it is not a {language} {kind}, so its config is left out")
     return config
 
 
-def read_yaml(data: bytes, warn: Warn) -> dict[str, Any]:
+def _from_yaml(text: bytes) -> Any:
     """Lightning dumps any Python object. None is built here: each becomes the plain data that describes it."""
     import yaml
 
@@ -217,12 +219,6 @@ def read_yaml(data: bytes, warn: Warn) -> dict[str, Any]:
     with_exponent = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
     Loader.add_implicit_resolver("tag:yaml.org,2002:float", with_exponent, list("-+.0123456789"))
     try:
-        config = yaml.load(as_utf8(data, warn), Loader) or {}
+        return Simplifier().plain(yaml.load(text, Loader) or {})
     except yaml.YAMLError as error:
-        raise UnreadableError(
-            f"it is not valid YAML ({' '.join(str(error).split())}), so its config is left out"
-        ) from None
-    if not isinstance(config, dict):
-        raise UnreadableError("it is not a YAML mapping, so its config is left out")
-    plain: dict[str, Any] = Simplifier().plain(config)
-    return plain
+        raise ValueError(" ".join(str(error).split())) from None

@@ -198,15 +198,14 @@ class Record:
                 since = latest
         return max(total + (0 if since is None else max(until, latest) - since), 0)
 
-    def open_writers(self) -> list[Any]:
+    def open_writers(self) -> list[dict[str, Any]]:
         """Those that have opened the run, and not closed it."""
         *_, (_, writers) = [({}, []), *self._writers()]
-        return writers
+        return [writer if isinstance(writer, dict) else {} for writer in writers]
 
     def is_alive(self) -> bool | None:
         """Whether a process that has the run open still exists. None if this machine cannot tell."""
-        writers = [writer if isinstance(writer, dict) else {} for writer in self.open_writers()]
-        verdicts = {is_running(writer.get("pid"), writer.get("started"), writer.get("namespace")) for writer in writers}
+        verdicts = {is_running(one.get("pid"), one.get("started"), one.get("namespace")) for one in self.open_writers()}
         return True if True in verdicts else False if verdicts == {False} else None
 
     def _writers(self) -> Iterator[tuple[Entry, list[Any]]]:

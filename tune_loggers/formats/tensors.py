@@ -164,7 +164,8 @@ class TensorFiles:
         self._folder = os.path.join(logdir, FOLDER)
         first_record = frame(json.dumps({"format": FORMAT, "version": version, "worker": worker}).encode())
         self._data = RollingFile(self._next_path, lambda: first_record)
-        self.retries: RetryBuffer[tuple[Entry, bytes]] = RetryBuffer(self._folder, self._append, problems)
+        self._retries: RetryBuffer[tuple[Entry, bytes]] = RetryBuffer(self._folder, self._append, problems)
+        self.retry, self.sync = self._retries.retry, self._data.sync
 
     def _next_path(self) -> str:
         return os.path.join(self._folder, f"{time.time_ns():020d}-{os.urandom(4).hex()}{DATA}")
@@ -172,7 +173,7 @@ class TensorFiles:
     def write(self, entry: Entry, values: bytes) -> None:
         """The record has the entry as a line of JSON, then the values."""
         record = frame(json.dumps(entry.fields()).encode() + b"\n" + values)
-        self.retries.send((entry, record), len(record))
+        self._retries.send((entry, record), len(record))
 
     def _append(self, item: tuple[Entry, bytes]) -> None:
         entry, record = item
@@ -181,14 +182,10 @@ class TensorFiles:
         with ignoring(OSError), open(self._data.path.removesuffix(DATA) + INDEX, "ab") as index:
             index.write(_index_record(entry, self._data.size - len(record), self._data.size))
 
-    def sync(self) -> None:
-        self.retries.retry()
-        self._data.sync()
-
     def close(self) -> None:
         """A later write begins new files."""
         try:
-            self.retries.close()
+            self._retries.close()
         finally:
             self._data.close()
 

@@ -51,7 +51,8 @@ class JsonLogger(Logger):
         template = self.__templates[row.shape]
         texts = row.texts()[0]
         if row.others:
-            texts = texts + [dumps(value) if type(value) in _SIMPLE else to_json(value) for value in row.for_text]
+            others = row.others if row.for_text is row.others else map(row.for_text.__getitem__, range(len(row.others)))
+            texts = texts + [dumps(value) if type(value) in _SIMPLE else to_json(value) for value in others]
             if row.config is not None:
                 texts[template.config_position] = row.config.json
         line = template.line % template.pick(texts)

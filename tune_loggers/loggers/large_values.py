@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from tune_loggers.core.flatten import Row
 from tune_loggers.core.json_text import Json, to_json
@@ -18,28 +18,18 @@ if TYPE_CHECKING:
 _MAX_INLINE_BYTES = 10**6
 
 
-class _OnDemand:
-    """Stands in for a row's list of values, and converts those in ``slots`` when a logger first takes them.
+class _OnDemand(dict[int, Any]):
+    """A row's values by slot. Those that are missing at first are converted when a logger takes them.
 
     So a value that no text file holds, because of ``exclude`` or the choice of loggers, costs nothing.
     """
 
-    def __init__(self, values: list[Any], slots: set[int], convert: Callable[[int], Any]) -> None:
-        self._values = values.copy()
-        self._unconverted = slots
+    def __init__(self, ready: dict[int, Any], convert: Callable[[int], Any]) -> None:
+        super().__init__(ready)
         self._convert = convert
 
-    def __len__(self) -> int:
-        return len(self._values)
-
-    def __getitem__(self, slot: int) -> Any:
-        if slot in self._unconverted:
-            self._values[slot] = self._convert(slot)
-            self._unconverted.remove(slot)
-        return self._values[slot]
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
+    def __missing__(self, slot: int) -> Any:
+        return self.setdefault(slot, self._convert(slot))
 
 
 class LargeValues:
@@ -48,7 +38,8 @@ class LargeValues:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._option = "inline"
-        self._arrays: ResultArrays | None = None
+        #: The files of arrays, once one has been stored.
+        self.arrays: ResultArrays | None = None
         self._elements_left = 0  # that the latest row may still write as text
 
     def add_option(self, arrays: str) -> None:
@@ -57,23 +48,22 @@ class LargeValues:
 
     def handle(self, row: Row) -> None:
         """Called once for each row that has its step, under the directory's lock. It may replace ``row.for_text``."""
-        if self._arrays:
-            self.retry()
+        if self.arrays:
+            self.arrays.retry()
         if SINGLE_TYPES.issuperset(map(type, row.others)):
             return
         to_files = self._option == "files"
-        slots = {
-            slot
+        ready = {
+            slot: value
             for slot, value in enumerate(row.others)
-            if type(value) not in SINGLE_TYPES
-            and (to_files or type(value) is Picture or count_elements(value) > SMALL_ELEMENTS)
+            if type(value) in SINGLE_TYPES
+            or not (to_files or type(value) is Picture or count_elements(value) > SMALL_ELEMENTS)
         }
-        if slots:
+        if len(ready) < len(row.others):
             self._elements_left = MAX_TEXT_ELEMENTS
             tags = [leaf.tag for leaf in row.shape.other_leaves]
             # Not the row itself, since a cycle through it would keep the caller's arrays alive.
-            convert = partial(self._for_text, row.others, tags, row.step)
-            row.for_text = cast("list[Any]", _OnDemand(row.others, slots, convert))
+            row.for_text = _OnDemand(ready, partial(self._for_text, row.others, tags, row.step))
 
     def _for_text(self, values: list[Any], tags: list[str], step: int, slot: int) -> Any:
         value, tag = values[slot], tags[slot]
@@ -95,8 +85,8 @@ class LargeValues:
     def _stored(self, value: Any, tag: str, step: int) -> Any:
         from tune_loggers.formats.tensors import ResultArrays  # It needs numpy, which plain numbers do not.
 
-        self._arrays = self._arrays or ResultArrays(self._directory.path, self._directory.problems)
-        return self._arrays.with_references(value, tag, step)
+        self.arrays = self.arrays or ResultArrays(self._directory.path, self._directory.problems)
+        return self.arrays.with_references(value, tag, step)
 
     def _as_text(self, value: Any, tag: str) -> Any:
         count = count_elements(value)
@@ -108,15 +98,3 @@ class LargeValues:
             return None
         self._elements_left -= count
         return Json(to_json(value))
-
-    def retry(self) -> None:
-        if self._arrays:
-            self._arrays.retries.retry()
-
-    def sync(self) -> None:
-        if self._arrays:
-            self._directory.lock.holding(self._arrays.sync)
-
-    def close(self) -> None:
-        if self._arrays:
-            self._arrays.close()

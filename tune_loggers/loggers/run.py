@@ -439,7 +439,8 @@ class LiveRun:
 
     def flush(self, loggers: Iterable[Any] = ()) -> None:
         """Flush these loggers and the run's own files, and wait until they are in their final place."""
-        files: list[Any] = [self._params, self._large_values, *([self.record.file] if self._is_open else [])]
+        record = self.record.file if self._is_open else None
+        files: list[Any] = [file for file in (self._params, self._large_values.arrays, record) if file]
         self.problems.attempt(
             *(partial(self.locked, file.retry) for file in files),
             partial(self.call, loggers, "flush"),
@@ -472,7 +473,8 @@ class LiveRun:
                 self.record.complete_origin()
             self.record.ended(*self._status, self.position, True)
             self.record.file.close()
-        self._large_values.close()
+        if self._large_values.arrays:
+            self._large_values.arrays.close()
         self.system.close()
         self._params.retries.close()
 

@@ -178,7 +178,8 @@ class ExistingLogs:
 
     def has_live_writer(self) -> bool:
         """Whether another process on this machine is logging here now."""
-        return any(map(_is_alive_elsewhere, self.record.open_writers()))
+        here = (one for one in self.record.open_writers() if one.get("host") == HOST and type(one.get("pid")) is int)
+        return any(one["pid"] != os.getpid() and process_mark(one["pid"]) == one.get("started", "") for one in here)
 
     def last_position(self, step_key: str | None, prefix: str, secrets: Secrets) -> Position:
         """Where a logger with these options goes on from."""
@@ -227,8 +228,3 @@ class ExistingLogs:
             return entry["key"] or "", steps_after(entry, [last_row - row], [result.get(entry["key"])])[0], iteration
         stated = ((key, as_step(result.get(key))) for key in ([step_key] if step_key else STEP_KEYS))
         return next(((key, step, iteration) for key, step in stated if step is not None), ("", last_row + 1, None))
-
-
-def _is_alive_elsewhere(writer: Any) -> bool:
-    pid = writer.get("pid") if isinstance(writer, dict) and writer.get("host") == HOST else None
-    return type(pid) is int and pid != os.getpid() and process_mark(pid) == writer.get("started", "")

@@ -15,6 +15,7 @@ from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import SWEEP, Grouping, ShownKeys, varying_keys
 from tune_loggers.analysis.trials import TrialReader
 from tune_loggers.core.columns import STEP, TRIAL, Union, concatenate, config_at, is_config, last_values, table_of
+from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
 from tune_loggers.core.text import counted
 from tune_loggers.outputs.destination import Output
@@ -27,8 +28,10 @@ _MAX_CHART_SERIES = 20
 _CELLS_PER_BATCH = 1_000_000
 
 
-def export(ranking: Ranking, target: Output, selection: Selection, wall_time: bool, varying_config: bool) -> None:
-    reader, is_workbook = ranking.reader, target.ending == ".xlsx"
+def export(
+    ranking: Ranking, target: Output, include: Globs, exclude: Globs, wall_time: bool, varying_config: bool
+) -> None:
+    reader, selection, is_workbook = ranking.reader, Selection(include, exclude, wall_time), target.ending == ".xlsx"
     places, latest = {}, {}
     # The scratch file lies beside the output, since the temporary directory may be in memory.
     with tempfile.TemporaryFile(dir=target.file.folder if target.file else None) as scratch:

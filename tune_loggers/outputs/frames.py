@@ -83,7 +83,8 @@ def advice_frame(ranking: Ranking) -> pd.DataFrame:
     return frame
 
 
-def lineage_frame(ranking: Ranking, trial: str | None, selection: Selection, target: Output | None) -> pd.DataFrame:
+def lineage_frame(ranking: Ranking, trial: str | None, include: Globs, target: Output | None) -> pd.DataFrame:
+    selection = Selection(include, None)
     tables = [rows.table for rows in lineage_of(ranking, trial, selection.keeps)]
     table = selection.apply(with_config_last(concatenate(tables)))
     warn_of_unmatched(selection.include, ranking.reader.files.column_names, "column")
@@ -92,8 +93,8 @@ def lineage_frame(ranking: Ranking, trial: str | None, selection: Selection, tar
     return frame_of(table)
 
 
-def results_frame(reader: TrialReader, selection: Selection, wall_time: bool) -> pd.DataFrame:
-    trials = []
+def results_frame(reader: TrialReader, include: Globs, exclude: Globs, wall_time: bool) -> pd.DataFrame:
+    selection, trials = Selection(include, exclude, wall_time), []
     if reader.takes_everything:  # This skips the statuses, which take time to find out.
         files = reader.open(selection.keeps, wall_time=wall_time)
         trials = [(selection.apply(trial.table), trial.superseded) for trial in files.trials(reader.progress)]
@@ -112,8 +113,7 @@ def results_frame(reader: TrialReader, selection: Selection, wall_time: bool) ->
 
 def trials_frame(reader: TrialReader) -> pd.DataFrame:
     reader.read()
-    if any(info.results for info in reader.trials):
-        reader.require_metrics()
+    reader.check_metrics()
     metric, mode = (reader.criterion.metric, reader.criterion.mode) if reader.criterion else (None, None)
     rows, trials = [], sorted(reader.trials, key=lambda info: info.name)
     for info, checkpoint in zip(trials, existing(map(reader.latest_checkpoints.__getitem__, trials)), strict=True):

@@ -19,7 +19,7 @@ from tune_loggers.analysis.seeds import varying_keys
 from tune_loggers.analysis.space import MAX_SETTINGS_SHOWN, overlap, varying_leaves
 from tune_loggers.core.columns import CONFIG_PREFIX, TRIAL
 from tune_loggers.core.text import counted, duration, escape_controls, figure, file_size, listed, shortened
-from tune_loggers.outputs.describe import how_to_repeat, origin_facts
+from tune_loggers.outputs.describe import description_of, how_to_repeat, origin_facts, trial_to_show
 from tune_loggers.outputs.terminal import Column, cell, flag_columns, natural_width, paragraphs, sparkline, table_lines
 from tune_loggers.reading.configs import FlatConfig, flat_config
 from tune_loggers.reading.statuses import TrialInfo
@@ -220,8 +220,9 @@ def sweeps_lines(frame: pd.DataFrame, width: int) -> list[str]:
     return frame_lines(shown, width)
 
 
-def description_lines(info: TrialInfo, others: Sequence[TrialInfo], trial: dict[str, Any], width: int) -> list[str]:
-    """``trial`` is the description of ``info``. Paths, commands and tracebacks stay unfolded, for copying."""
+def description_with_lines(ranking: Ranking, wanted: str | None, width: int) -> tuple[dict[str, Any], list[str]]:
+    """A trial's description, and that as lines. Paths, commands and tracebacks stay unfolded, for copying."""
+    trial = description_of(info := trial_to_show(ranking, wanted), ranking.reader)
 
     def pairs(values: dict[str, Any], left_out: str) -> list[str]:
         return [f"{key}: {cell(value)}" for key, value in values.items() if value is not None and key != left_out]
@@ -237,7 +238,7 @@ def description_lines(info: TrialInfo, others: Sequence[TrialInfo], trial: dict[
         ("The end of its output", (trial["output"] or "").splitlines()),
         ("Notes", [*notes, "It is excluded from the answers."] if trial["excluded"] else notes),
         ("Time and memory", _usage_lines(trial)),
-        ("Config", _config_lines(trial, others)),
+        ("Config", _config_lines(trial, ranking.reader.unfiltered)),
         ("Search space", [f"{key}: {domain_text(one)}" for key, one in (trial["search_space"] or {}).items()]),
         ("Restarts", [", ".join(pairs(one, "time")) for one in trial["restarts"]]),
         ("Checkpoints", [", ".join([one["path"], *pairs(one, "path")]) for one in trial["checkpoints"]]),
@@ -250,7 +251,7 @@ def description_lines(info: TrialInfo, others: Sequence[TrialInfo], trial: dict[
     for title, own in sections:
         if own:
             lines += ["", click.style(title, bold=True), *(f"  {escape_controls(line.expandtabs())}" for line in own)]
-    return lines
+    return trial, lines
 
 
 def _usage_lines(trial: dict[str, Any]) -> list[str]:

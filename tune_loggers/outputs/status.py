@@ -10,6 +10,7 @@ from contextlib import suppress
 import click
 import numpy as np
 
+from tune_loggers import outputs
 from tune_loggers.analysis.names import short_names, totals
 from tune_loggers.analysis.seeds import varying_keys
 from tune_loggers.analysis.trials import TrialReader
@@ -41,13 +42,15 @@ class StatusView:
         self._reader = reader
         self._sparklines: dict[TrialInfo, str] = {}
 
+    def snapshot(self, width: int) -> list[str]:
+        """The lines to show once, without `watch`."""
+        self.refresh()
+        self._reader.check_metrics()
+        return self.lines(width)
+
     def refresh(self) -> None:
         self._reader.refresh()
         self._sparklines = {info: line for info, line in self._sparklines.items() if info in self._reader.scores}
-
-    def check_metric(self) -> None:
-        if any(trial.results for trial in self._reader.trials):
-            self._reader.require_metrics()
 
     def alarms(self) -> list[str]:
         """A sentence for each kind of trouble that some trial has."""
@@ -72,9 +75,7 @@ class StatusView:
 
     def as_json(self) -> str:
         """The table of `Sweep.trials`, with whether each trial has stalled."""
-        from tune_loggers.outputs.frames import trials_frame
-
-        frame = trials_frame(self._reader)
+        frame = outputs.frames.trials_frame(self._reader)
         frame["stalled"] = frame["trial"].isin([t.name for t in self._reader.trials if t.is_stalled(self._stalled)])
         is_filtered_out = self._reader.unfiltered and not self._reader.trials
         verdict = self._reader.filter.none_left() if is_filtered_out else f"{totals(self._reader.trials)}."
@@ -122,7 +123,7 @@ class StatusView:
         with suppress(KeyboardInterrupt), live:
             while True:
                 try:
-                    self.check_metric()
+                    self._reader.check_metrics()
                 except ValueError as error:  # The metric may come later, as an evaluation's does.
                     trouble.append(escape_controls(str(error)))
                 if sys.stdout.isatty():

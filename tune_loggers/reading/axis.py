@@ -46,11 +46,6 @@ class Axis(NamedTuple):
     iterations: NDArray[np.float64]
 
 
-def guessed_axis(table: pa.Table, is_foreign: bool) -> Axis:
-    """For rows that no run record covers."""
-    return Axis(*_guess_steps(table, is_foreign), floats_under(table, ITERATION))
-
-
 def recorded_axis(table: pa.Table, numbers: NDArray[np.int64], record: Record, file: str) -> Axis:
     """The steps that the logger gave these rows of ``file``, from the record's entries about the axis."""
     entries = record.about(file, AXIS)
@@ -64,7 +59,7 @@ def recorded_axis(table: pa.Table, numbers: NDArray[np.int64], record: Record, f
     for start, end in pairwise(bounds):
         rows = slice(start, end)
         if chosen[start] < 0:  # The entry is lost.
-            guessed, key = _guess_steps(table[rows], is_foreign=False)
+            guessed, key = guess_steps(table[rows], is_foreign=False)
             steps[rows] = as_numpy(guessed)
             continue
         first_row, entry = entries[chosen[start]]
@@ -100,8 +95,8 @@ def _in_any_case(key: str, names: list[str]) -> str | None:
     return key if key in names else next((name for name in names if name.lower() == key), None)
 
 
-def _guess_steps(table: pa.Table, is_foreign: bool) -> tuple[Any, str | None]:
-    """The x axis as the loggers choose it by default, and the key that it follows, or None for row numbers."""
+def guess_steps(table: pa.Table, is_foreign: bool) -> tuple[Any, str | None]:
+    """For rows without a record: the steps that the loggers would give them, and their key or None for row numbers."""
     names = table.schema.names
     keys = [key for key in STEP_KEYS if key in names]
     if keys or not is_foreign:

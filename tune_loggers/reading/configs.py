@@ -6,7 +6,7 @@ import json
 import posixpath
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice
 from typing import Any
 
@@ -25,7 +25,7 @@ from tune_loggers.core.secrets import WELL_KNOWN_HINT, Secrets, suggests_credent
 from tune_loggers.core.values import ADDRESS, valid_text
 from tune_loggers.formats.events.reader import EventParser
 from tune_loggers.formats.json.reader import Damage, parse_lines
-from tune_loggers.formats.other_tools import CONFIGS, configs_among, read_json, read_yaml
+from tune_loggers.formats.other_tools import CONFIGS, configs_among, read_config
 from tune_loggers.formats.record import CONFIGURED, OPENED, PARTIAL
 from tune_loggers.reading.runs import StoredRun
 
@@ -181,7 +181,7 @@ def _read_history(data: bytes, warn: Warn) -> list[tuple[int, _Config]]:
 
 
 def params_of(run: StoredRun) -> _Config | None:
-    params = run.parse(PARAMS_JSON, read_json) if PARAMS_JSON in run.files else None
+    params = run.parse(PARAMS_JSON, partial(read_config, PARAMS_JSON)) if PARAMS_JSON in run.files else None
     return params and dict(run.secrets.masked_config(params))
 
 
@@ -191,7 +191,7 @@ def config_in_files(run: StoredRun) -> _Config | None:
         run.own_config = {}
         for name in configs_among(run.files):
             if not run.own_config or name not in CONFIGS:  # The RL Zoo's two files add up.
-                run.own_config |= run.parse(name, read_json if name.endswith(".json") else read_yaml) or {}
+                run.own_config |= run.parse(name, partial(read_config, name)) or {}
     if run.job and run.job is not run:
         return (config_in_files(run.job) or {}) | run.own_config
     return _config_for_children(run.parent) | run.own_config if run.own_config and run.parent else run.own_config

@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from tune_loggers.core.decoding import as_utf8, ignore
 from tune_loggers.core.json_text import to_json
+from tune_loggers.core.options import checked_tags
 from tune_loggers.core.problems import log
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import valid_text
 from tune_loggers.formats.json.writer import as_object
 from tune_loggers.reading.stored_path import StoredPath
-from tune_loggers.storage.directory import replacing
+from tune_loggers.storage.directory import replace_file
 
 _NAME = re.compile(r"note-\d+-[0-9a-f]+\.json")
 
@@ -36,8 +37,12 @@ def is_note(name: str) -> bool:
     return name.startswith("note-") and bool(_NAME.fullmatch(name))
 
 
-def write_note(folder: StoredPath, text: str, tags: list[str], exclude: bool | None) -> None:
-    secrets = Secrets(folder.mask_secrets)
+def write_note(folder: StoredPath, text: str, tags: Iterable[str], exclude: bool | None) -> None:
+    if not isinstance(text, str) or exclude not in (True, False, None):
+        raise TypeError(f"A note needs a text, and 'exclude' True, False or None; not {text!r} and {exclude!r}.")
+    text, tags, secrets = text.strip(), checked_tags(tags), Secrets(folder.mask_secrets)
+    if not text and (exclude or not (tags or exclude is False)):
+        raise ValueError("Give the reason for the exclusion as the text." if exclude else "The note is empty.")
     # It must come after the earlier ones, also if this machine's clock is behind.
     now = max([time.time(), *(note.time + 0.001 for note in notes_in(folder))])
     fields = {"time": now, "text": secrets.masked_text(valid_text(text)), "tags": list(map(secrets.masked_text, tags))}
@@ -46,9 +51,7 @@ def write_note(folder: StoredPath, text: str, tags: list[str], exclude: bool | N
         with folder.location.reaching() as filesystem, filesystem.open_output_stream(f"{folder.path}/{name}") as stream:
             stream.write(data)
     else:
-        path = f"{folder.path}/{name}"
-        with replacing(path, f"{folder.path}/.{name}.tmp") as temporary, open(temporary, "wb") as file:
-            file.write(data)
+        replace_file(f"{folder.path}/{name}", f"{folder.path}/.{name}.tmp", [data])
 
 
 def notes_in(*folders: StoredPath, others: Iterable[Note] = ()) -> list[Note]:

@@ -67,6 +67,8 @@ class Reader:
             raise ValueError(f"'step_key' must be the name of a column, or None, not {step_key!r}.")
         self._find = partial(find_runs, as_list(path), filesystem, mask_secrets)
         self._request = Request(all_rows, columns, step_key, wall_time)
+        #: Those of all columns in the trials that have been read, wanted or not.
+        self.column_names = self._request.names_seen
         self._cache: list[_CachedTrial] = []
         self._said: set[str] = set()
         #: Every run that was found, also those without results.
@@ -77,11 +79,6 @@ class Reader:
         self.incomplete: dict[str, int] = {}
         #: The runs that gave no trial, whether they are empty or unreadable.
         self.without_results: list[StoredRun] = []
-
-    @property
-    def column_names(self) -> set[str]:
-        """Those of all columns in the trials that have been read, wanted or not."""
-        return self._request.names_seen
 
     def trials(self, progress: bool = False) -> Iterator[Trial]:
         """Each trial that has results, a few in memory at a time."""

@@ -21,13 +21,14 @@ from tune_loggers.core.columns import (
     Wanted,
     everything,
     floats_of,
+    floats_under,
     has_column,
     is_config,
     is_metric,
     row_numbers,
 )
 from tune_loggers.core.decoding import parse_blocks, refuse
-from tune_loggers.core.names import CONFIG, EVENTS, PROGRESS_FILE, RECORD_FILE, RESULT_FILE, STEP_KEYS
+from tune_loggers.core.names import CONFIG, EVENTS, ITERATION, PROGRESS_FILE, RECORD_FILE, RESULT_FILE, STEP_KEYS
 from tune_loggers.core.values import unused_name
 from tune_loggers.formats.csv.dialect import Dialect
 from tune_loggers.formats.csv.reader import CsvParser
@@ -39,7 +40,7 @@ from tune_loggers.reading.axis import (
     COLUMNS_FOR_GUESSES,
     TIME_KEYS,
     Axis,
-    guessed_axis,
+    guess_steps,
     logged_times,
     recorded_axis,
     with_rays_spelling,
@@ -198,7 +199,7 @@ class Sources:
                 continue
             else:
                 self._check_has_steps(table, name)
-                axis = guessed_axis(table, run.is_foreign)
+                axis = Axis(*guess_steps(table, run.is_foreign), floats_under(table, ITERATION))
             times = self._times(table, numbers, axis, file, segment) if self._request.needs_time else np.empty(0)
             if axis.key == STEP and _is_the_axis(table, STEP, axis.steps):
                 table = table.drop_columns([STEP])

@@ -45,13 +45,8 @@ class Snapshot(NamedTuple):
     signature: list[int]
 
 
-class _Warnings(Problems):
-    """Shared by the runs in one stored directory, so that an outage is reported once and not for each run."""
-
-    has_told_of_delay = False
-
-
-_warnings_by_place: WeakValueDictionary[str, _Warnings] = WeakValueDictionary()
+# The runs in one stored directory share their warnings, so that an outage is reported once and not for each run.
+_warnings_by_place: WeakValueDictionary[str, Problems] = WeakValueDictionary()
 
 
 class UploadedDirectory(Directory):
@@ -80,7 +75,7 @@ class UploadedDirectory(Directory):
         self.local.lock.holding(self.local.enter)  # An earlier user may be removing the local copy.
         super().__init__(self.local.files, problems, is_private)
         self.stored_at = location.path
-        self._warnings = _warnings_by_place.setdefault(location.parent.identity, _Warnings())
+        self._warnings = _warnings_by_place.setdefault(location.parent.identity, Problems())
         self.has_resumed = False
         self._had_logs = self.local.has_logs
         #: What `resume` downloaded, if storage has a history that the files being written here do not continue.
@@ -288,12 +283,12 @@ class UploadedDirectory(Directory):
         self._warnings.report(f"Cannot store logs in {self.location.parent}; they wait on this machine", error)
 
     def _warn_of_delay(self) -> None:
-        if self._error is None and not self._warnings.has_told_of_delay:  # An error has a warning of its own.
-            self._warnings.has_told_of_delay = True
+        if self._error is None:  # An error has a warning of its own.
             seconds = monotonic() - self._late_at + self._period + LATE_SECONDS
             self._warnings.report(
                 f"Uploads to {self.location.parent} are {seconds:.0f} s behind. The results wait in "
-                f"{self.local.home.parent}, and would be lost with this machine."
+                f"{self.local.home.parent}, and would be lost with this machine.",
+                topic="delay",
             )
 
     def _upload_changes(self, is_closing: bool) -> None:

@@ -7,7 +7,6 @@ import heapq
 import itertools
 import math
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.util import Finalize
@@ -137,23 +136,20 @@ class Uploader:
             self._due[job] = min(due, earlier)
             heapq.heappush(self._queue, (self._due[job], next(self._order), job))
 
-    def for_each(self, action: Callable[[_Item], object], items: Iterable[_Item]) -> None:
+    def for_each(self, action: Callable[[_Item], object], items: list[_Item]) -> None:
         """Call ``action`` on the items side by side, and return when that is done. An error ends it, and is raised.
 
         Unlike a ``ThreadPoolExecutor``, this also works while the interpreter exits.
         """
-        left, errors = deque(items), list[Exception]()
+        left, errors = iter(items), list[Exception]()  # The threads share the list's iterator.
 
         def work() -> None:
-            while not errors:
-                try:
-                    item = left.popleft()
-                except IndexError:
-                    return
-                try:
-                    action(item)
-                except Exception as error:
-                    errors.append(error)
+            try:
+                for item in left:
+                    if not errors:
+                        action(item)
+            except Exception as error:
+                errors.append(error)
 
         def help_out(number: int) -> None:
             work()
@@ -161,7 +157,7 @@ class Uploader:
 
         helpers = []
         with suppress(IndexError):  # The other helpers are busy.
-            for _ in range(len(left) - 1):
+            for _ in range(len(items) - 1):
                 helpers.append(start_thread(_THREAD_NAME, help_out, self._unstarted_helpers.pop(), daemon=True))
         work()
         for helper in filter(None, helpers):

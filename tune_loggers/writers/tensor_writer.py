@@ -95,7 +95,7 @@ class TensorWriter(AbstractContextManager["TensorWriter"]):
     def flush(self) -> None:
         """Bring everything to the disk, so that it survives a power loss."""
         with self._lock:
-            Problems().attempt(self._files.sync, self._events.sync)
+            Problems().attempt(self._files.retry, self._files.sync, self._events.sync)
 
     def close(self) -> None:
         """Try once more to write what has failed. A later call begins new files."""

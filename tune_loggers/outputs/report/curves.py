@@ -14,11 +14,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tune_loggers.analysis.lines import smoothed, warn_of_diverged_seeds
+from tune_loggers.analysis.lines import mean_line, smoothed, warn_of_diverged_seeds
 from tune_loggers.analysis.names import USAGE, is_bookkeeping, prominence, warn_of_unmatched
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import Curve, TrialScore, curves_of, measured_rows
-from tune_loggers.analysis.statistics import Moments
 from tune_loggers.core.columns import concatenate, everything, is_metric, last_values, numeric_metrics
 from tune_loggers.core.options import Globs, TagFilter, as_globs
 from tune_loggers.core.text import counted
@@ -186,15 +185,10 @@ def _batches(curves: Sequence[Curve]) -> list[slice]:
 
 
 def _mean(seeds: Sequence[Curve]) -> tuple[Curve, NDArray[Any], NDArray[Any]]:
-    """The mean, its margins and counts. A seed is interpolated between its steps, but not across NaN or infinity."""
-    grid = np.unique(np.concatenate([np.empty(0, np.int64), *(seed.steps for seed in seeds)]))
-    moments = Moments(len(grid))
-    for seed in seeds:
-        if seed.steps.size:
-            steps, latest = np.unique(seed.steps[::-1], return_index=True)
-            values = np.where(np.isfinite(seed.values), seed.values, np.nan)[::-1][latest]
-            moments.add(np.interp(grid, steps, values, left=np.nan, right=np.nan))
-    return Curve(grid, moments.mean, np.zeros(len(grid), np.int32)), moments.margin, moments.count
+    """The mean, its margins and counts."""
+    steps, values, _, _, moments = mean_line(seeds)
+    assert moments is not None
+    return Curve(steps, values, np.zeros(len(steps), np.int32)), moments.margin, moments.count
 
 
 _Floats = NDArray[np.float64]
