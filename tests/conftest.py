@@ -3,7 +3,9 @@ import logging
 import os
 import signal
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -79,7 +81,27 @@ def no_frameworks():
 
 
 @pytest.fixture(scope="module")
-def local_ray():
+def one_sweep_a_second():
+    """Tune names its staging directory and its state by the second, so sweeps that began in one would share them."""
+    from ray.tune.execution.tune_controller import TuneController
+
+    usual_init, usual_cleanup = TuneController.__init__, TuneController.cleanup
+    began = []
+
+    def init(self, *args, **kwargs):
+        usual_init(self, *args, **kwargs)
+        began.append(time.time())
+
+    def cleanup(self):
+        usual_cleanup(self)
+        time.sleep(max(int(began[-1]) + 1 - time.time(), 0))
+
+    with mock.patch.multiple(TuneController, __init__=init, cleanup=cleanup):
+        yield
+
+
+@pytest.fixture(scope="module")
+def local_ray(one_sweep_a_second):
     """A running Ray. Modules that follow each other share it, and `pytest_runtest_teardown` stops it."""
     import ray
     from ray.util.placement_group import PlacementGroup

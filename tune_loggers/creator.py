@@ -18,7 +18,7 @@ from tune_loggers.loggers.record_writer import Description, checked_description
 from tune_loggers.loggers.run import LiveRun, LoggerClass
 from tune_loggers.loggers.unified import LOGGERS, UnifiedLogger, checked_loggers, start_logger
 from tune_loggers.storage.directory import Directory
-from tune_loggers.storage.location import Location, StrPath, is_uri, local_path, safe_name, unique_stamp
+from tune_loggers.storage.location import Location, StrPath, is_uri, local_path, safe_name, unique_suffix
 from tune_loggers.storage.store import checked_destination, open_uploaded
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class LoggerCreator:
 
     def __call__(self, config: Any = None) -> UnifiedLogger:
         options, columns = Options(self._options), HParamColumns()
-        name = f"{self._name}_{unique_stamp(random_bytes=4)}" if self._unique else self._fixed_name
+        name = f"{self._name}_{unique_suffix(random_bytes=4)}" if self._unique else self._fixed_name
         latest: list[str] = []
         if location := self._destination():
             wanted = None if self._unique else is_of_this_run

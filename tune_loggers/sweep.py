@@ -422,7 +422,7 @@ class Sweep:
     def _status(self, stalled: float | None) -> outputs.status.StatusView:
         return outputs.status.StatusView(self._reader, stalled)
 
-    def _summary(self, top: int | None, width: int, names_metric: bool) -> outputs.screens.Summary:
+    def _summary(self, top: int | None, width: int, names_metric: bool) -> tuple[list[str], ...]:
         return outputs.screens.summary_of(self._ranking.with_goal(), top, width, names_metric)
 
     def _schedule(self, trial: str | None, width: int) -> tuple[dict[str, Any], list[str]]:

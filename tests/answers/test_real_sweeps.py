@@ -110,6 +110,14 @@ def test_lineage_without_our_record(asynchronous, tmp_path, warned):
     assert any("inferred" in message for message in warned())
 
 
+def test_an_inferred_lineage_says_where_a_donors_rows_are_lost(asynchronous, tmp_path, warned):
+    names = read_trials(asynchronous)["trial"]
+    taker = next(name for name in names if set(read_lineage(asynchronous, name)["trial"]) != {name})
+    alone = shutil.copytree(asynchronous / taker, tmp_path / "exp" / taker, ignore=shutil.ignore_patterns("run.jsonl"))
+    assert set(read_lineage(alone.parent, taker)["trial"]) == {taker}
+    assert any("are not in the files that were read" in message for message in warned())
+
+
 def test_a_plot_of_pbt_breaks_at_each_exploit(asynchronous):
     axes = plot_results(asynchronous, "score").axes[0]
     exploits = sum(path.read_text().count('"exploited"') for path in asynchronous.glob("*/run.jsonl"))

@@ -322,3 +322,11 @@ def test_a_confirmation_is_shown_beside_its_search(page, show, tmp_path):
         ["3", "leads", "lr=2", "0.6", "2.1"],
         "behind",
     )
+
+
+def test_a_mean_averages_a_seeds_values_at_one_step_as_a_plot_does(page, show, tmp_path):
+    for seed in (0, 1):
+        losses(tmp_path / f"t{seed}", [8, 2, 6, 1 + seed], {"seed": seed}, steps=[1, 2, 2, 3])
+    (line,) = show().plot().axes[0].lines
+    assert list(line.get_ydata()) == [8, 4, 1.5]
+    assert any(text.startswith("loss: 4") for text in page.tooltip(2, 4))

@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -171,3 +172,38 @@ def test_hparams_columns_keep_one_type_across_identifiers(tmp_path):
         tf2_logger_creator_factory(name, tmp_path)({"batch": batch}) for name, batch in [("b", 4), ("a", "auto")]
     ]
     assert [files.hparams(logger.logdir) for logger in loggers] == [{"batch": 4}, {"batch (text)": "auto"}]
+
+
+def test_a_unified_logger_inside_another_passes_on_each_call_and_a_warning_comes_once(tmp_path, warned):
+    calls = []
+
+    class Noting(tune_loggers.Logger):
+        def on_open(self, run):
+            self.run = run
+
+        def on_row(self, row):
+            calls.append(row.get("n"))
+            self.run.warn("mind this")
+
+        def flush(self):
+            calls.append("flush")
+
+        def close(self):
+            calls.append("close")
+
+    inner = partial(tune_loggers.UnifiedLogger, loggers=[Noting])
+    with tune_loggers.UnifiedLogger({}, tmp_path, loggers=[inner]) as logger:
+        logger.on_result({"n": 1})
+        logger.flush()
+        logger.on_result({"n": 2})
+    assert (calls, warned()) == ([1, "flush", 2, "close"], ["mind this"])
+
+
+def test_a_config_that_changes_with_every_result_reads_back_from_the_json(tmp_path):
+    with tune_loggers.UnifiedLogger(
+        {"lr": 0}, tmp_path, loggers=[tune_loggers.CSVLogger, tune_loggers.JsonLogger]
+    ) as logger:
+        for n in range(30):
+            logger.on_result({"n": n, "config": {"lr": n}})
+    assert len(files.record(tmp_path, "config")) == 20
+    assert list(tune_loggers.read_results(tmp_path)["config/lr"]) == list(range(30))

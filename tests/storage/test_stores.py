@@ -4,6 +4,7 @@ import errno
 import fcntl
 import io
 import os
+import pickle
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -273,3 +274,14 @@ def test_gcs_does_not_retry_for_a_quarter_of_an_hour(monkeypatch):
                 open_run("bucket", filesystem=gcs)
         finally:
             server.shutdown()
+
+
+@pytest.mark.slow
+def test_a_pickled_logger_goes_on_in_its_bucket(s3, tmp_path):
+    bucket = s3.new_bucket()
+    with open_run(s3.uri(bucket)) as logger:
+        log_and_flush(logger, [0, 1])
+        pickled = pickle.dumps(logger)
+    with pickle.loads(pickled) as copy:
+        copy.on_result({"n": 2})
+    assert in_each_file(s3.download(bucket, tmp_path / "stored") / "run") == [[0, 1, 2]] * 3

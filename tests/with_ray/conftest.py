@@ -2,7 +2,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from functools import cache
 
@@ -40,20 +39,5 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def one_sweep_a_second(monkeypatch):
-    """Tune names its staging directory and its state by the second, so sweeps that began in one would share them."""
-    from ray.tune.execution.tune_controller import TuneController
-
-    usual_init, usual_cleanup = TuneController.__init__, TuneController.cleanup
-    began = []
-
-    def init(self, *args, **kwargs):
-        usual_init(self, *args, **kwargs)
-        began.append(time.time())
-
-    def cleanup(self):
-        usual_cleanup(self)
-        time.sleep(max(int(began[-1]) + 1 - time.time(), 0))
-
-    monkeypatch.setattr(TuneController, "__init__", init)
-    monkeypatch.setattr(TuneController, "cleanup", cleanup)
+def _also_on_other_clusters(one_sweep_a_second):
+    pass

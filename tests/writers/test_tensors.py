@@ -1,5 +1,6 @@
 import itertools
 import json
+import pickle
 import shutil
 import subprocess
 
@@ -176,3 +177,12 @@ def test_a_torn_tensor_is_not_searched(tmp_path):
     (path,) = tmp_path.rglob("*.data")
     path.write_bytes(path.read_bytes()[:-9])
     assert TensorReader(tmp_path).steps("x") == [0]
+
+
+def test_a_flushed_writer_and_its_pickled_copy_are_read_while_open(tmp_path):
+    writer = TensorWriter(tmp_path, "first")
+    writer.write_tensor("x", np.arange(3), 0)
+    writer.flush()
+    pickle.loads(pickle.dumps(writer)).write_tensor("x", np.arange(2), 1)
+    reader = TensorReader(tmp_path)
+    assert [reader.value("x", step, worker="first").tolist() for step in (0, 1)] == [[0, 1, 2], [0, 1]]

@@ -21,7 +21,6 @@ from tune_loggers.formats.record import CHECKPOINT, CONTINUED, EXPLOITED, RESET,
 from tune_loggers.reading.axis import config_changes
 from tune_loggers.reading.checkpoints import exploit_rows, resolved, saves
 from tune_loggers.reading.configs import FlatConfig
-from tune_loggers.reading.experiment import Experiment, logged_exploits
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
 
@@ -58,7 +57,7 @@ class Exploit(NamedTuple):
     step: int
 
 
-class Family:
+class Population:
     """The trials of a sweep, read with all their rows: a checkpoint may be of a row that was later superseded."""
 
     def __init__(self, trials: Iterable[Trial]) -> None:
@@ -159,12 +158,7 @@ class Family:
         if began_at == 0:
             return None
         self._note(_INFERRED)
-        point = self._origin_by_clock(trial, row)
-        if point is None and (donor := self._donor_by_log(trial, row)):
-            point = _last_before(donor, trial, row)
-            # If the donor's row of that iteration is lost, its own earlier exploits cannot be followed either.
-            point = point if point and donor.numbers(ITERATION)[point.rows - 1] == began_at else None
-        if point is None:
+        if (point := self._origin_by_clock(trial, row)) is None:
             step = trial.table[STEP][row].as_py()
             self._note(f"The results that led to step {step} of {trial.name} are not in the files that were read.")
             return None
@@ -179,35 +173,19 @@ class Family:
         """Find the origin by ``time_total_s``: a restored trial goes on from exactly its checkpoint's value."""
         began = trial.numbers("time_total_s")[row] - trial.numbers("time_this_iter_s")[row]
         before = trial.numbers(ITERATION)[row] - 1
-        for other in self._relatives(trial):
+        relatives = (other for at, other in self._by_folder.items() if at.parent == trial.run.folder.parent)
+        for other in sorted(relatives, key=lambda other: other is not trial):  # Its own rows come first.
             is_then = np.isclose(other.numbers("time_total_s"), began, rtol=1e-13, atol=1e-10)
             rows = np.flatnonzero((is_then & (other.numbers(ITERATION) == before))[: row if other is trial else None])
             if rows.size:
                 return _Point(other, int(rows[-1]) + 1)
         return None
 
-    def _relatives(self, trial: Trial) -> list[Trial]:
-        sweep = trial.run.folder.parent
-        return [trial, *(other for at, other in self._by_folder.items() if at.parent == sweep and other is not trial)]
 
-    def _donor_by_log(self, trial: Trial, row: int) -> Trial | None:
-        """Find the donor in PBT's own log. That is needed where the rows around a restart are lost, or have no time."""
-        config = config_at(trial.table, row)
-        if row and config == config_at(trial.table, row - 1):
-            return trial
-        own = trial.run.folder
-        tags = {name: known.tag for name, known in Experiment(own.parent).trials.items()}
-        for exploit in logged_exploits(own.parent, trial.run.secrets):
-            if exploit.target_tag == tags.get(own.name) and exploit.new_config.items() <= config.items():
-                donors = (name for name, tag in tags.items() if tag == exploit.donor_tag)
-                return next((self._by_folder.get(own.parent / name) for name in donors), None)
-        return None
-
-
-def read_family(reader: TrialReader, columns: Wanted = nothing) -> Family:
+def read_population(reader: TrialReader, columns: Wanted = nothing) -> Population:
     """Read all trials, since a donor need not meet the conditions, and all their rows."""
     files = reader.open(lambda name: name in _COLUMNS or name in reader.metrics or columns(name), all_rows=True)
-    return Family(files.trials())
+    return Population(files.trials())
 
 
 def lineage_of(ranking: Ranking, wanted: str | None, columns: Wanted = nothing) -> list[RowRange]:
@@ -215,17 +193,17 @@ def lineage_of(ranking: Ranking, wanted: str | None, columns: Wanted = nothing) 
     reader = ranking.reader if wanted is not None else ranking.with_goal().reader
     reader.read()
     reader.require_metrics()
-    family = read_family(reader, columns)
+    population = read_population(reader, columns)
     if wanted is None:
-        if not (ranges := family.winning_lineage(ranking)):
+        if not (ranges := population.winning_lineage(ranking)):
             raise ValueError(ranking.verdict.text)
     elif (trial := reader.find(str(wanted))).results:
-        ranges = family.lineage(trial.name, rows_until(family.trials[trial.name], reader.at))
+        ranges = population.lineage(trial.name, rows_until(population.trials[trial.name], reader.at))
     elif trial.results is None:
         raise ValueError(f"{trial.name} {trial.error}")  # The error begins with "cannot be read".
     else:
         raise ValueError(f"{trial.name} has no results{f': {trial.error}' if trial.error else '.'}")
-    for note in family.notes:
+    for note in population.notes:
         log.warning("%s", note)
     return ranges
 

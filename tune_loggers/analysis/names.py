@@ -14,6 +14,7 @@ from tune_loggers.core.names import AXIS_KEYS, NOT_PLOTTED
 from tune_loggers.core.options import Globs, TagFilter, as_globs, suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.core.text import counted, escape_controls, figure, in_words
+from tune_loggers.core.values import grouped
 from tune_loggers.reading.configs import FlatConfig
 from tune_loggers.reading.statuses import STATUSES, TrialInfo
 
@@ -47,20 +48,18 @@ def domain_text(domain: dict[str, Any]) -> str:
     return f"{'log' if domain.get('log') else ''}{domain['kind']}{bounds}{steps}"
 
 
-def status_counts(trials: Iterable[TrialInfo]) -> str:
-    counts = Counter(trial.status for trial in trials)
-    return ", ".join(f"{counts[status]:,} {status}" for status in dict.fromkeys([*STATUSES, *counts]) if counts[status])
+def status_counts(trials: Iterable[TrialInfo], marks: Mapping[TrialInfo, str] | None = None) -> str:
+    """Such as "5 finished (of which 4 stopped early), 3 failed". A trial has at most one of the ``marks``."""
+    parts, by_status = [], grouped(trials, lambda trial: trial.status)
+    for status in filter(by_status.get, dict.fromkeys([*STATUSES, *by_status])):
+        counts = Counter(mark for trial in by_status[status] if (mark := (marks or {}).get(trial)))
+        marked = in_words([f"{count:,} {mark}" for mark, count in sorted(counts.items())])
+        parts.append(f"{len(by_status[status]):,} {status}" + (f" (of which {marked})" if marked else ""))
+    return ", ".join(parts)
 
 
 def totals(trials: Sequence[TrialInfo], marks: Mapping[TrialInfo, str] | None = None) -> str:
-    """Such as "8 trials: 5 finished (of which 4 stopped early), 3 failed". A trial has at most one of the ``marks``."""
-    parts = []
-    for status in dict.fromkeys([*STATUSES, *(trial.status for trial in trials)]):
-        if own := [trial for trial in trials if trial.status == status]:
-            counts = Counter(mark for trial in own if (mark := (marks or {}).get(trial)))
-            marked = in_words([f"{count:,} {mark}" for mark, count in sorted(counts.items())])
-            parts.append(f"{len(own):,} {status}" + (f" (of which {marked})" if marked else ""))
-    return f"{counted(len(trials), 'trial')}: {', '.join(parts) or 'none yet'}"
+    return f"{counted(len(trials), 'trial')}: {status_counts(trials, marks) or 'none yet'}"
 
 
 def short_names(trials: Sequence[TrialInfo]) -> dict[str, str]:

@@ -25,7 +25,7 @@ from tune_loggers.core.columns import (
 )
 from tune_loggers.core.text import figure
 from tune_loggers.formats.record import REPLACED
-from tune_loggers.reading.checkpoints import Candidates, candidates, exploit_rows, saved_checkpoints
+from tune_loggers.reading.checkpoints import CheckpointChoice, checkpoints_for, exploit_rows, saved_checkpoints
 from tune_loggers.reading.configs import FlatConfig, nested
 from tune_loggers.reading.statuses import LIVE, TrialInfo
 from tune_loggers.reading.trial import Trial
@@ -81,7 +81,7 @@ class TrialScore:
     diverged: bool = False
     #: Each further metric's value beside the deciding row, and the step that it was logged at.
     further: dict[str, tuple[Any, float]] = field(default_factory=dict)
-    checkpoints: Candidates = field(default_factory=Candidates)
+    checkpoints: CheckpointChoice = field(default_factory=CheckpointChoice)
     #: The highest step of the rows that count.
     length: float = 0
     step_key: str | None = None
@@ -306,7 +306,7 @@ class Criterion:
 
     def _checkpoints(
         self, trial: Trial, row: int, measured: NDArray[np.intp], stretch: tuple[float, float] | None
-    ) -> Candidates:
+    ) -> CheckpointChoice:
         """The trial's checkpoints, the best-scoring first. Those without a score follow, if saved by ``row``."""
         column, steps = trial.table[self.metric], trial.steps
         scored, diverged = {}, set()
@@ -317,7 +317,7 @@ class Criterion:
                     scored[checkpoint.folder] = checkpoint._replace(value=value)
                 else:
                     diverged.add(checkpoint.folder)
-        nearest = candidates(trial, row)
+        nearest = checkpoints_for(trial, row)
         saved = [scored.get(one.folder, one) for one in nearest.saved if one.folder not in diverged]
         if self.kind != "last":  # Whoever ranks by the last value has not asked for a lucky earlier one.
             sign = sign_of(self.mode)

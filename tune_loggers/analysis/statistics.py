@@ -358,7 +358,7 @@ def find_evident(features: Sequence[Feature], scores: Matrix) -> NDArray[np.bool
         samples = rest[orders]
         variance = np.maximum(rest @ rest - ((samples @ known) ** 2).sum(axis=1), 1e-12) / freedom
         handicaps = np.array([[_PAIR_HANDICAP * (len(owners) - 1)] for owners, _ in bases])
-        fits = _fits(samples, [basis for _, basis in bases], variance) - handicaps
+        fits = _goodness_of_fit(samples, [basis for _, basis in bases], variance) - handicaps
         best = fits.max(axis=0)
         level = _LATER_LEVEL if evident.any() and len(scores) < _SMALL_SWEEP else _PERMUTATION_LEVEL
         if np.mean(best >= best[0] - 1e-9) > level:
@@ -390,7 +390,7 @@ def _basis(columns: Matrix, known: Matrix) -> Matrix:
     return np.asarray(directions[:, sizes > 1e-8])
 
 
-def _fits(samples: Matrix, bases: Sequence[Matrix], variance: Matrix) -> Matrix:
+def _goodness_of_fit(samples: Matrix, bases: Sequence[Matrix], variance: Matrix) -> Matrix:
     """How well each basis explains each sample, on one scale for bases of any size (Wilson and Hilferty's)."""
     sizes = np.array([[basis.shape[1]] for basis in bases])
     explained = np.add.reduceat((np.hstack(bases).T @ samples.T) ** 2, np.cumsum(sizes) - sizes[:, 0])

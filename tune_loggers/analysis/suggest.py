@@ -130,7 +130,7 @@ def advise(
 
 def _effects(inputs: dict[str, Matrix], results: Matrix) -> dict[str, Matrix]:
     """For each parameter, the results minus the other parameters' effects, as an additive model estimates them."""
-    bases = {key: _basis(own[:, 0]) if own.shape[1] == 1 else own for key, own in inputs.items()}
+    bases = {key: _cubic_basis(own[:, 0]) if own.shape[1] == 1 else own for key, own in inputs.items()}
     if not bases:
         return {}
     weights = np.linalg.lstsq(np.hstack([np.ones((len(results), 1)), *bases.values()]), results, rcond=None)[0][1:]
@@ -139,7 +139,7 @@ def _effects(inputs: dict[str, Matrix], results: Matrix) -> dict[str, Matrix]:
     return {key: results - sum(fitted.values()) + own for key, own in fitted.items()}
 
 
-def _basis(positions: Matrix) -> Matrix:
+def _cubic_basis(positions: Matrix) -> Matrix:
     """A basis of cubic curves, which can fit one lopsided optimum. The positions are from -1 to 1."""
     return np.asarray(np.polynomial.legendre.legvander(positions, 3)[:, 1:], float)
 
@@ -157,7 +157,9 @@ def _without_lost_region(domain: Domain, causes: Sequence[Cause], healthy: Seque
     return domain
 
 
-def _limits(key: str, low: float, high: float, is_log: bool, is_whole: bool, causes: Sequence[Cause]) -> list[float]:
+def _widest_range(
+    key: str, low: float, high: float, is_log: bool, is_whole: bool, causes: Sequence[Cause]
+) -> list[float]:
     """How far a range may grow: not into where trials were lost, nor past 0, nor past 1 for what may be a share."""
     is_share = not is_whole and low >= 0 and high <= 1 and (not is_log or _AT_MOST_ONE.search(key))
     limits = [
@@ -179,7 +181,7 @@ def _for_a_range(
     start, span = scale(old[0]), scale(old[1]) - scale(old[0])
     positions = (scale(values.clip(*old)) - start) / span
     ends, peak = _good_region(positions, effect)
-    limits = _limits(key, old[0], old[1], is_log, is_whole, causes)
+    limits = _widest_range(key, old[0], old[1], is_log, is_whole, causes)
     # A scheduler may have left no trial of full length near an end, so that nothing is known of it.
     is_at_edge = [peak - _EDGE <= positions.min() < _NEAR_AN_END, peak + _EDGE >= positions.max() > 1 - _NEAR_AN_END]
     widens = [is_at_edge[side] and limits[side] != old[side] for side in (0, 1)]
@@ -208,7 +210,7 @@ def _good_region(positions: Matrix, effect: Matrix) -> tuple[list[float], float]
     All are positions in the range, from 0 to 1.
     """
     grid, random = np.linspace(0, 1, 101), np.random.default_rng(0)
-    design, on_grid = (np.column_stack([np.ones(len(at)), _basis(2 * at - 1)]) for at in (positions, grid))
+    design, on_grid = (np.column_stack([np.ones(len(at)), _cubic_basis(2 * at - 1)]) for at in (positions, grid))
     seen = (positions.min() - _EDGE <= grid) & (grid <= positions.max() + _EDGE)
     weights = np.vstack([np.ones(len(effect)), random.exponential(size=(_RESAMPLES, len(effect)))])  # A bootstrap.
     weighted = design.T * weights[:, None, :]
@@ -258,7 +260,7 @@ def _next_value(key: str, choices: Sequence[Any], best: Any, causes: Sequence[Ca
         return None
     neighbour = min((one for one in choices if one != best), key=lambda one: abs(one - best))
     is_whole, is_log = all(type(one) is int for one in choices), is_log_scaled(choices)
-    low, high = _limits(key, min(choices), max(choices), is_log, is_whole, causes)
+    low, high = _widest_range(key, min(choices), max(choices), is_log, is_whole, causes)
     beyond = best * best / neighbour if is_log else 2 * best - neighbour
     if not (low <= beyond <= high if is_whole else low < beyond < high):
         beyond = (best + (high if best > neighbour else low)) / 2

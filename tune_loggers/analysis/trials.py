@@ -20,7 +20,7 @@ from tune_loggers.core.options import suggestion
 from tune_loggers.core.problems import log
 from tune_loggers.core.text import counted, figure, listed
 from tune_loggers.formats.record import FAILED, Goal
-from tune_loggers.reading.checkpoints import CHECKPOINT_COLUMNS, Candidates, candidates
+from tune_loggers.reading.checkpoints import CHECKPOINT_COLUMNS, CheckpointChoice, checkpoints_for
 from tune_loggers.reading.configs import flat_config
 from tune_loggers.reading.notes import notes_in
 from tune_loggers.reading.reader import Reader
@@ -70,7 +70,7 @@ class TrialReader:
         self.unfiltered: list[TrialInfo] = []
         self.trials: list[TrialInfo] = []
         self.scores: dict[TrialInfo, TrialScore] = {}
-        self.latest_checkpoints: dict[TrialInfo, Candidates] = {}
+        self.latest_checkpoints: dict[TrialInfo, CheckpointChoice] = {}
 
     def open(self, columns: Wanted, **options: Any) -> Reader:
         """A new reader of these columns of all the trials, whatever the conditions."""
@@ -91,7 +91,7 @@ class TrialReader:
         """The recorded ones, by trial name."""
         runs = self.files.runs
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:  # In a bucket, each record is a request.
-            recorded = (pool.map if runs[0].filesystem else map)(lambda run: run.record.goal, runs)
+            recorded = (pool.map if runs[0].folder.location else map)(lambda run: run.record.goal, runs)
             goals = dict(zip(runs, recorded, strict=True))
         for run in runs:
             if not goals[run] and (metric := self._statuses.experiment(run).metric):
@@ -406,8 +406,8 @@ def _join_ranks(trials: Iterable[TrialInfo], chosen: Collection[TrialInfo]) -> N
                 trial.status, trial.error, trial.is_dead = FAILED, f"rank {failed.rank}: {failed.error}", False
 
 
-def _latest_checkpoints(info: TrialInfo, trial: Trial | None) -> Candidates:
-    return candidates(trial, trial.table.num_rows - 1) if trial else Candidates(newest_in=info.folder)
+def _latest_checkpoints(info: TrialInfo, trial: Trial | None) -> CheckpointChoice:
+    return checkpoints_for(trial, trial.table.num_rows - 1) if trial else CheckpointChoice(newest_in=info.folder)
 
 
 def _fill_in_defaults(info: TrialInfo, example: TrialInfo) -> None:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-Sample = dict[str, Any]
+SystemSample = dict[str, Any]
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -26,7 +26,7 @@ class Sampler:
         self._previous: dict[int, tuple[float, float]] = {}
         self._gpus: list[Any] | None = None
 
-    def sample(self, pids: Collection[int]) -> dict[int, Sample]:
+    def sample(self, pids: Collection[int]) -> dict[int, SystemSample]:
         """A sample of each of these processes that still exists. ``docs/formats.md`` has the fields."""
         import psutil
 
@@ -38,22 +38,22 @@ class Sampler:
         samples, previous, self._previous = {}, self._previous, {}
         for pid in pids:
             with suppress(psutil.Error):
-                family = [psutil.Process(pid)]
-                for process in family:  # The list grows as it is walked.
-                    family += children.get(process.pid, ())
-                now, (memory, cpu_seconds) = time.time(), _usage(family)
-                then, cpu_before = previous.get(pid, (family[0].create_time(), 0.0))
+                tree = [psutil.Process(pid)]
+                for process in tree:  # The list grows as it is walked.
+                    tree += children.get(process.pid, ())
+                now, (memory, cpu_seconds) = time.time(), _usage(tree)
+                then, cpu_before = previous.get(pid, (tree[0].create_time(), 0.0))
                 self._previous[pid] = now, cpu_seconds
                 samples[pid] = {
                     "time": round(now, 3),
                     "memory_bytes": memory,
                     "memory_limit_bytes": min([psutil.virtual_memory().total, *_cgroup_limits(pid)]),
                     "cpu_percent": round(100 * max(cpu_seconds - cpu_before, 0) / max(now - then, 1e-3), 1),
-                    **self._gpu_usage({process.pid for process in family}),
+                    **self._gpu_usage({process.pid for process in tree}),
                 }
         return samples
 
-    def _gpu_usage(self, pids: set[int]) -> Sample:
+    def _gpu_usage(self, pids: set[int]) -> SystemSample:
         """These processes' memory on all GPUs, and how busy the GPUs that they use are. Nothing if they use none."""
         memory, busy = 0, []
         with suppress(Exception):  # Most machines have no driver.
@@ -73,16 +73,16 @@ class Sampler:
         return {"gpu_memory_bytes": memory, "gpu_percent": sum(busy) / len(busy) if busy else None}
 
 
-def _usage(family: list[Any]) -> tuple[int, float]:
+def _usage(tree: list[Any]) -> tuple[int, float]:
     """The memory and the CPU seconds of a process and its children."""
     import psutil
 
     memory, cpu_seconds = 0, 0.0
-    for process in family:
+    for process in tree:
         with suppress(psutil.Error):  # A child may have ended.
             cpu_seconds += sum(process.cpu_times()[:4])  # with that of the children that it has waited for
             # Forked workers share most of their pages. The proportional set size counts each page once, but is slower.
-            is_shared = len(family) > 1 and psutil.LINUX
+            is_shared = len(tree) > 1 and psutil.LINUX
             memory += process.memory_full_info().pss if is_shared else process.memory_info().rss
     return memory, cpu_seconds
 

@@ -8,7 +8,7 @@ from time import monotonic
 
 from tune_loggers.core import processes
 from tune_loggers.core.json_text import to_json
-from tune_loggers.core.machine import Sample, Sampler
+from tune_loggers.core.machine import Sampler, SystemSample
 from tune_loggers.core.names import SYSTEM_FILE
 from tune_loggers.core.problems import Problems, ignoring
 from tune_loggers.formats.json.writer import JsonLines, as_object
@@ -24,10 +24,10 @@ class _OwnProcess:
 
     def __init__(self) -> None:
         self._sampler = Sampler()
-        self._latest: Sample = {}
+        self._latest: SystemSample = {}
         self._taken_at, self._slowness = -math.inf, 1.0
 
-    def sample(self, every: float) -> tuple[Sample, float]:
+    def sample(self, every: float) -> tuple[SystemSample, float]:
         """The latest, and when the next is due. Training waits for a sample, so after a slow one that is later."""
         if (now := monotonic()) >= self._taken_at + every * self._slowness:
             self._latest = self._sampler.sample([processes.pid])[processes.pid]
@@ -60,7 +60,7 @@ class SystemFile:
             sample, self.due = _own_process(processes.pid).sample(self._every)
             self.add(sample)
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: SystemSample) -> None:
         with ignoring(OSError):
             self._file = self._file or JsonLines(self._directory, SYSTEM_FILE, Problems())
             self._file.send(line := to_json(sample) + b"\n", len(line))
@@ -70,7 +70,7 @@ class SystemFile:
             self._file.close()
 
 
-def parse_samples(data: bytes) -> list[Sample]:
+def parse_samples(data: bytes) -> list[SystemSample]:
     """Damaged lines are passed over."""
     lines = filter(None, map(as_object, data.splitlines()))
     samples = ({name: line[name] for name in FIELDS if type(line.get(name)) in (int, float)} for line in lines)

@@ -53,7 +53,7 @@ def as_mode(mode: Any) -> Mode:
         raise ValueError(f"{mode!r} is not a mode; use one of {choices}.") from None
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """What a record says about its tensor. ``dtype`` is None for a shape without values."""
 
     name: str
@@ -72,19 +72,19 @@ class Entry(NamedTuple):
         return {name: value for name, value in self._asdict().items() if value or name not in self._field_defaults}
 
 
-def split_data(payload: bytes) -> tuple[Entry, memoryview]:
+def split_data(payload: bytes) -> tuple[TensorEntry, memoryview]:
     line_end = payload.index(b"\n")
-    return Entry(**json.loads(payload[:line_end])), memoryview(payload)[line_end + 1 :]
+    return TensorEntry(**json.loads(payload[:line_end])), memoryview(payload)[line_end + 1 :]
 
 
-def _index_record(entry: Entry, start: int, end: int) -> bytes:
+def _index_record(entry: TensorEntry, start: int, end: int) -> bytes:
     return frame(json.dumps({"start": start, "end": end, **entry.fields()}).encode())
 
 
-def _split_index(payload: bytes) -> tuple[Entry, int, int]:
+def _split_index(payload: bytes) -> tuple[TensorEntry, int, int]:
     fields = json.loads(payload)
     start, end = fields.pop("start"), fields.pop("end")
-    return Entry(**fields), start, end
+    return TensorEntry(**fields), start, end
 
 
 def describe_dtype(dtype: np.dtype[Any]) -> Any:
@@ -115,7 +115,7 @@ def compressed(values: bytes) -> tuple[bytes, str]:
     return (packed, "zstd") if len(packed) < len(values) else (values, "")
 
 
-def to_array(entry: Entry, values: memoryview) -> NDArray[Any]:
+def to_array(entry: TensorEntry, values: memoryview) -> NDArray[Any]:
     shape = [size or 0 for size in entry.shape]
     if entry.dtype == BYTES:
         ends = np.frombuffer(values, "<u8", math.prod(shape))
@@ -164,18 +164,18 @@ class TensorFiles:
         self._folder = os.path.join(logdir, FOLDER)
         first_record = frame(json.dumps({"format": FORMAT, "version": version, "worker": worker}).encode())
         self._data = RollingFile(self._next_path, lambda: first_record)
-        self._retries: RetryBuffer[tuple[Entry, bytes]] = RetryBuffer(self._folder, self._append, problems)
+        self._retries: RetryBuffer[tuple[TensorEntry, bytes]] = RetryBuffer(self._folder, self._append, problems)
         self.retry, self.sync = self._retries.retry, self._data.sync
 
     def _next_path(self) -> str:
         return os.path.join(self._folder, f"{time.time_ns():020d}-{os.urandom(4).hex()}{DATA}")
 
-    def write(self, entry: Entry, values: bytes) -> None:
+    def write(self, entry: TensorEntry, values: bytes) -> None:
         """The record has the entry as a line of JSON, then the values."""
         record = frame(json.dumps(entry.fields()).encode() + b"\n" + values)
         self._retries.send((entry, record), len(record))
 
-    def _append(self, item: tuple[Entry, bytes]) -> None:
+    def _append(self, item: tuple[TensorEntry, bytes]) -> None:
         entry, record = item
         self._data.write(record)
         # A failure here loses nothing: readers fill any gap in the index from the data file.
@@ -213,7 +213,7 @@ class ResultArrays(TensorFiles):
         key = os.urandom(10).hex()  # Random, so that no restore, replay or other writer needs to know which are taken.
         dtype = describe_dtype(array.dtype)
         values, codec = compressed(to_values(array))
-        entry = Entry(name, Mode.GLOBAL.value, step, step, list(array.shape), dtype, time.time(), key, codec)
+        entry = TensorEntry(name, Mode.GLOBAL.value, step, step, list(array.shape), dtype, time.time(), key, codec)
         self.write(entry, values)
         return f"<array {array.dtype.name} {'x'.join(map(str, array.shape))} {key}>"
 
@@ -239,7 +239,7 @@ def _as_array(value: Any) -> NDArray[Any] | None:
 class StoredTensor(NamedTuple):
     """Where a tensor's record is."""
 
-    entry: Entry
+    entry: TensorEntry
     file: Any
     start: int
     end: int

@@ -14,7 +14,7 @@ from ray import cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tune_loggers.core import machine
-from tune_loggers.core.machine import Sample, Sampler
+from tune_loggers.core.machine import Sampler, SystemSample
 from tune_loggers.integrations import ray_private
 
 _TIMEOUT_SECONDS = 10
@@ -30,7 +30,7 @@ class Monitor:
     def __init__(self, every: float) -> None:
         self._every, self._due = every, monotonic() + every
         self._thread = ThreadPoolExecutor(1, "tune_loggers")
-        self._round: Future[dict[Any, Sample]] | None = None
+        self._round: Future[dict[Any, SystemSample]] | None = None
         self._sampler = Sampler()
         self._actors: dict[str, Any] = {}  # by node id
 
@@ -38,7 +38,7 @@ class Monitor:
         """Whether a round is due, or has ended."""
         return self._round.done() if self._round else monotonic() >= self._due
 
-    def new_samples(self, running: Iterable[Any]) -> dict[Any, Sample]:
+    def new_samples(self, running: Iterable[Any]) -> dict[Any, SystemSample]:
         """Call this when it `has_work`. It returns the samples of the round that has ended, or else begins a round."""
         if finished := self._round:
             self._round = None
@@ -47,7 +47,7 @@ class Monitor:
         self._round = self._thread.submit(self._sample, {trial: ray_private.actor_id(trial) for trial in running})
         return {}
 
-    def _sample(self, actor_ids: dict[Any, str | None]) -> dict[Any, Sample]:
+    def _sample(self, actor_ids: dict[Any, str | None]) -> dict[Any, SystemSample]:
         trials: dict[str, dict[int, Any]] = defaultdict(dict)  # by node id and process id
         for trial, actor_id in actor_ids.items():
             if place := actor_id and ray_private.node_and_pid(actor_id):
@@ -56,7 +56,7 @@ class Monitor:
             ray.kill(self._actors.pop(node))
         return {trials[node][pid]: one for node, samples in self._by_node(trials) for pid, one in samples.items()}
 
-    def _by_node(self, pids: dict[str, dict[int, Any]]) -> Iterator[tuple[str, dict[int, Sample]]]:
+    def _by_node(self, pids: dict[str, dict[int, Any]]) -> Iterator[tuple[str, dict[int, SystemSample]]]:
         own = ray.get_runtime_context().get_node_id()
         asked = {self._actor_on(node).sample.remote(list(pids[node])): node for node in pids if node != own}
         if own in pids:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tune_loggers.core.config import HParamColumns
-from tune_loggers.core.machine import Sample
+from tune_loggers.core.machine import SystemSample
 from tune_loggers.core.names import (
     DONE,
     ITERATION,
@@ -323,7 +323,7 @@ class SharedRun(LiveRun):
     def add_to_record(self, kind: str, *arguments: Any) -> None:
         self.locked(self.record.add, kind, *arguments)
 
-    def add_sample(self, sample: Sample) -> None:
+    def add_sample(self, sample: SystemSample) -> None:
         """Record the memory, CPU and GPU of the process that trains."""
         self.locked(self.system.add, sample)
 

@@ -19,7 +19,7 @@ from tune_loggers.loggers.base import Logger, Run
 
 
 @dataclass(slots=True)
-class _Columns:
+class _ColumnPlan:
     """The columns that a shape of result fills. A row's cells are its numbers, and then its other values."""
 
     positions: dict[str, int]
@@ -132,8 +132,8 @@ class CSVLogger(Logger):
         self.__plans.clear()
         return True
 
-    def __plan(self, shape: Shape) -> tuple[_Columns, CellOrder]:
-        columns = shape.shared(_columns, self.__fieldnames, self.__options.include, self.__options.exclude)
+    def __plan(self, shape: Shape) -> tuple[_ColumnPlan, CellOrder]:
+        columns = shape.shared(_column_plan, self.__fieldnames, self.__options.include, self.__options.exclude)
         for name in self.__kinds.current.keys() & columns.positions.keys():
             if columns.positions[name] < shape.number_count:
                 self.__kinds.see(name, 0)
@@ -145,7 +145,7 @@ def _setting(row: Row, tag: str) -> Any:
     return flatten_plain({CONFIG: row.config.plain}).get(tag) if row.config and tag.startswith(CONFIG) else None
 
 
-def _columns(shape: Shape, fieldnames: tuple[str, ...], include: Globs, exclude: Globs) -> _Columns:
+def _column_plan(shape: Shape, fieldnames: tuple[str, ...], include: Globs, exclude: Globs) -> _ColumnPlan:
     metrics = [leaf.tag for leaf in shape.leaves if leaf.path[0] not in (CONFIG, CSV_FIELDNAMES)]
     tags = dict.fromkeys(fieldnames or filter(TagFilter(include, exclude), metrics))
     tags.pop(CSV_FIELDNAMES, None)
@@ -159,7 +159,7 @@ def _columns(shape: Shape, fieldnames: tuple[str, ...], include: Globs, exclude:
             positions[name] = shape.number_count + len(others)
             others.append((name, tag, leaf.slot if leaf else None))
     has_numbers, is_whole = len(others) < len(positions), list(positions) == metrics
-    return _Columns(positions, others, has_numbers, is_whole, CSV_FIELDNAMES in shape.by_tag, CONFIG in shape.tree)
+    return _ColumnPlan(positions, others, has_numbers, is_whole, CSV_FIELDNAMES in shape.by_tag, CONFIG in shape.tree)
 
 
 def _column_name(tag: str, shape: Shape) -> str:

@@ -20,7 +20,7 @@ _SIMPLE = frozenset({str, bool, type(None)})
 
 
 @dataclass(slots=True)
-class _Template:
+class _LineFormat:
     line: bytes  # keys and punctuation, with %b for each value
     pick: Callable[[Sequence[bytes]], tuple[bytes, ...]]
     config_position: int
@@ -41,21 +41,21 @@ class JsonLogger(Logger):
         self.__run = live
         self.__file = live.directory.lock.holding(JsonLines, live.directory, RESULT_FILE)
         self.__axis = AxisRecorder(partial(live.record.add, files=[RESULT_FILE]), live.directory)
-        self.__templates = Plans(lambda shape: shape.shared(_template))
+        self.__formats = Plans(lambda shape: shape.shared(_line_format))
         live.track(self, RESULT_FILE, self.__file.count)
         live.write_params(self.config)
 
     _on_unpickled = on_open
 
     def on_row(self, row: Row) -> None:
-        template = self.__templates[row.shape]
+        line_format = self.__formats[row.shape]
         texts = row.texts()[0]
         if row.others:
             others = row.others if row.for_text is row.others else map(row.for_text.__getitem__, range(len(row.others)))
             texts = texts + [dumps(value) if type(value) in _SIMPLE else to_json(value) for value in others]
             if row.config is not None:
-                texts[template.config_position] = row.config.json
-        line = template.line % template.pick(texts)
+                texts[line_format.config_position] = row.config.json
+        line = line_format.line % line_format.pick(texts)
         self.__axis.follow(row, True, True)
         self.__file.send(line, len(line))
 
@@ -70,7 +70,7 @@ class JsonLogger(Logger):
         self.__run.problems.attempt(partial(self.__run.locked, self.__file.close), super().close)
 
 
-def _template(shape: Shape) -> _Template:
+def _line_format(shape: Shape) -> _LineFormat:
     positions = []
 
     def text(node: dict[str, Any] | int) -> bytes:
@@ -81,4 +81,4 @@ def _template(shape: Shape) -> _Template:
 
     line = text({key: child for key, child in shape.tree.items() if key != CSV_FIELDNAMES}) + b"\n"
     config = shape.by_tag.get(CONFIG)
-    return _Template(line, picker(positions, len(shape.leaves)), shape.position(config) if config else -1)
+    return _LineFormat(line, picker(positions, len(shape.leaves)), shape.position(config) if config else -1)

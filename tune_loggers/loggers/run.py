@@ -63,7 +63,7 @@ class _Member:
     file: str = ""
 
 
-class _Group:
+class _SharingLoggers:
     """Loggers that have one step key and have been given the same results, and so can share each row."""
 
     def __init__(self, members: list[_Member]) -> None:
@@ -173,7 +173,7 @@ class LiveRun:
         self._loggers: list[Any] = []
         self._members: dict[int, _Member] = {}  # by the logger's id, since a logger need not be hashable
         self._grouped: list[_Member] = []
-        self._groups: list[_Group] = []
+        self._groups: list[_SharingLoggers] = []
         self._first_positions: dict[str | None, Position] = {}  # by step key
         self._lock = _RunLock(directory)
         #: Calls anything that changes the run's files, with the given arguments.
@@ -211,7 +211,7 @@ class LiveRun:
             if self.position.restart is self._restart:
                 self._restart = Restart()
         if members != self._grouped:
-            self._groups = list(map(_Group, grouped(members, lambda member: member.position).values()))
+            self._groups = list(map(_SharingLoggers, grouped(members, lambda member: member.position).values()))
             self._grouped = members
         failures: _Failures = []  # They are reported last, since under strict=True that raises.
         for group in self._groups:  # There is one, unless the loggers have different step keys.
@@ -228,7 +228,7 @@ class LiveRun:
         for failure in failures:
             self.problems.report(*failure)
 
-    def _row_for(self, group: _Group, result: Result, failures: _Failures) -> Row | None:
+    def _row_for(self, group: _SharingLoggers, result: Result, failures: _Failures) -> Row | None:
         """Flatten the result, give it its step, and record a new config or a restart that comes with it."""
         try:
             row = flatten_apart_from_config(result, self._config_in_results, self.secrets)

@@ -29,7 +29,13 @@ from tune_loggers.formats.events.encode import (
     summary_record,
     text_summary,
 )
-from tune_loggers.formats.events.event_file import EventFile, ExistingEvents, event_files, stamps, write_first_file
+from tune_loggers.formats.events.event_file import (
+    EventFile,
+    ExistingEvents,
+    event_files,
+    seconds_by_name,
+    write_first_file,
+)
 from tune_loggers.formats.record import CONTINUED, FAILED, FINISHED, REPLAYED
 from tune_loggers.loggers.base import Logger, Run
 from tune_loggers.storage.append import RetryBuffer
@@ -56,7 +62,9 @@ class TF2Logger(Logger):
         path = live.directory.path
         live.write_params(self.config)
         self.__existing = existing = live.existing.events
-        taken = stamps(path)  # New files must sort after these, even if these are deleted here and stay in storage.
+        taken = seconds_by_name(
+            path
+        )  # New files must sort after these, even if these are deleted here and stay in storage.
         self.__first_second = min(taken.values(), default=int(time.time()))
         self.__file = self.__open_file(after=max(taken, default=""))
         self.__retries: RetryBuffer[bytes] = RetryBuffer(f"the event file in {path}", self.__file.write, live.problems)

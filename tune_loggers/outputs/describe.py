@@ -32,7 +32,7 @@ from tune_loggers.formats.record import (
     without_colours,
 )
 from tune_loggers.outputs.terminal import sparkline
-from tune_loggers.reading.checkpoints import Candidates, existing, saved_checkpoints
+from tune_loggers.reading.checkpoints import CheckpointChoice, existing, saved_checkpoints
 from tune_loggers.reading.experiment import last_failure
 from tune_loggers.reading.statuses import NEAR_ITS_LIMIT, TrialInfo, diff_of
 from tune_loggers.reading.stored_path import StoredPath
@@ -56,15 +56,15 @@ def trial_to_show(ranking: Ranking, wanted: str | None, any_will_do: bool = Fals
     if wanted is not None:
         return reader.find(str(wanted))
     chosen = _only_or_best(ranking)
-    if chosen is None and any_will_do and len({_code_of(trial) for trial in reader.trials} - {None}) == 1:
-        chosen = next(filter(_code_of, reader.trials))
+    if chosen is None and any_will_do and len({_code_version(trial) for trial in reader.trials} - {None}) == 1:
+        chosen = next(filter(_code_version, reader.trials))
     if chosen is None:
         names = listed(list(short_names(reader.trials).values()))
         raise ValueError(f"There is no winner to show. Name one of {names}, or give --metric and --mode.")
     return chosen
 
 
-def _code_of(info: TrialInfo) -> tuple[Any, Any] | None:
+def _code_version(info: TrialInfo) -> tuple[Any, Any] | None:
     return (origin.get("commit"), origin.get("diff_id")) if (origin := info.record.origin) else None
 
 
@@ -90,10 +90,10 @@ def how_to_repeat(info: TrialInfo) -> tuple[list[str], list[str]]:
 
     def in_work_tree(path: str) -> str:
         if not (top and f"{posixpath.normpath(path)}/".startswith(f"{top}/")):
-            return _quoted(path)
-        return '"$work"' + _quoted("/" + posixpath.relpath(path, top)).removesuffix("/.")
+            return _shell_quoted(path)
+        return '"$work"' + _shell_quoted("/" + posixpath.relpath(path, top)).removesuffix("/.")
 
-    directory, words = in_work_tree(origin["directory"]), list(map(_quoted, arguments))
+    directory, words = in_work_tree(origin["directory"]), list(map(_shell_quoted, arguments))
     if (script := recorded.get("script")) and script["argument"] in arguments:
         words[arguments.index(script["argument"])] = in_work_tree(script["path"])
     if torchrun := recorded.get("torchrun"):  # That starts each process as `python -u`, and takes `-m` itself.
@@ -104,12 +104,15 @@ def how_to_repeat(info: TrialInfo) -> tuple[list[str], list[str]]:
     environment = [f'PYTHONPATH={imports}${{PYTHONPATH:+":$PYTHONPATH"}}'] if imports else []
     steps = []
     if top:
-        steps += ["work=$(mktemp -d)", f'git -C {_quoted(top)} worktree add --detach "$work" {_quoted(commit)}']
+        steps += [
+            "work=$(mktemp -d)",
+            f'git -C {_shell_quoted(top)} worktree add --detach "$work" {_shell_quoted(commit)}',
+        ]
     if top and origin["diff"]:
-        steps.append(f'tune-loggers show {_quoted(str(info.folder))} --diff | git -C "$work" apply')
+        steps.append(f'tune-loggers show {_shell_quoted(str(info.folder))} --diff | git -C "$work" apply')
     if directory.startswith('"$work"/'):
         steps.append(f"mkdir -p {directory}")
-    steps += [f"cd {directory}", " ".join([*environment, _quoted(python), *words])]
+    steps += [f"cd {directory}", " ".join([*environment, _shell_quoted(python), *words])]
     return [*(f"{step} &&" for step in steps[:-1]), steps[-1]], _not_restored(origin, recorded)
 
 
@@ -128,7 +131,7 @@ def _not_restored(origin: dict[str, Any], recorded: dict[str, Any]) -> list[str]
     return [*lacks, "installed packages, environment variables, and data that git does not track"]
 
 
-def _quoted(word: str) -> str:
+def _shell_quoted(word: str) -> str:
     """For a shell, on one line. A control character, such as a line break, is spelled out as in ``$'a\\x0ab'``."""
     if word.isprintable():
         return shlex.quote(word)
@@ -245,7 +248,7 @@ def _checkpoints(info: TrialInfo, reader: TrialReader) -> list[dict[str, Any]]:
     values = values_of(trial.table[metric]) if trial and has_column(trial.table, metric) else None
     saved = [one._replace(value=values and values[row]) for row, one in (saved_checkpoints(trial) if trial else ())]
     # Without a record, the files may not say which row a checkpoint is of.
-    wanted = [Candidates([one]) for one in saved] or [Candidates(newest_in=info.folder)]
+    wanted = [CheckpointChoice([one]) for one in saved] or [CheckpointChoice(newest_in=info.folder)]
     return [{"path": str(folder), STEP: step, "value": value} for folder, step, value in filter(None, existing(wanted))]
 
 

@@ -7,7 +7,7 @@ import sys
 from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from tune_loggers.core.columns import MIXED, values_of
 from tune_loggers.core.text import escape_controls
 from tune_loggers.formats.csv.dialect import text_cell
-from tune_loggers.outputs.workbook import Front, filled_columns, write_workbook
+from tune_loggers.outputs.workbook import filled_columns, rows_of, write_workbook
 from tune_loggers.storage.directory import replacing
 from tune_loggers.storage.location import StrPath, is_uri
 
@@ -68,26 +68,18 @@ class Output:
             raise ValueError(f"The separator must be one of , ; | : a space or 'tab', not {separator!r}.")
         self._decimal_comma = decimal_comma
 
-    def write(
-        self,
-        schema: pa.Schema,
-        tables: Iterable[pa.Table],
-        sheet: str,
-        front: Front | None = None,
-        remarks: Sequence[str] = (),
-    ) -> None:
-        """``sheet``, ``front`` and ``remarks`` are for a workbook."""
+    def write(self, schema: pa.Schema, tables: Iterable[pa.Table], sheet: str, remarks: Sequence[str] = ()) -> None:
+        """``sheet`` and ``remarks`` are for a workbook."""
         if self.file is None:
             self._print(schema, tables)
             return
         with self.file.writing() as path:
             if self.ending == ".xlsx":
-                write_workbook(path, sheet, schema, tables, front, remarks)
-                return
-            with open(path, "wb") as stream:
-                if self.ending == ".parquet":
-                    _write_parquet(stream, schema, tables)
-                else:
+                write_workbook(path, {sheet: (schema.names, rows_of(tables))}, remarks=remarks)
+            elif self.ending == ".parquet":
+                _write_parquet(path, schema, tables)
+            else:
+                with open(path, "wb") as stream:
                     stream.write(BOM_UTF8)  # Without it, Excel misreads accents.
                     write_csv(stream.write, schema, tables, self._separator, self._decimal_comma)
 
@@ -140,14 +132,14 @@ def write_csv(
         write("\n".join([*rows.to_pylist(), ""]).encode())
 
 
-def _write_parquet(stream: IO[bytes], schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+def _write_parquet(path: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     from pyarrow import parquet
 
     def as_text(column: pa.ChunkedArray) -> pa.Array:
         return pa.array([None if value is None else str(value) for value in values_of(column)], pa.string())
 
     stored = pa.schema([field.with_type(pa.string()) if field.type == MIXED else field for field in schema])
-    with parquet.ParquetWriter(stream, stored) as writer:
+    with open(path, "wb") as stream, parquet.ParquetWriter(stream, stored) as writer:
         group: list[pa.Table] = []
         size = 0
         for table in tables:

@@ -37,7 +37,7 @@ from tune_loggers.formats.record import FAILED, RUNNING
 from tune_loggers.formats.system import FIELDS
 from tune_loggers.outputs.destination import Output
 from tune_loggers.reading.checkpoints import existing
-from tune_loggers.reading.notes import notes_in, texts_of
+from tune_loggers.reading.notes import joined_texts, notes_in
 from tune_loggers.reading.reader import Selection
 
 _KINDS = {pa.int64(): "number", pa.float64(): "number", pa.bool_(): "flag", MIXED: "mixed"}
@@ -124,7 +124,7 @@ def trials_frame(reader: TrialReader) -> pd.DataFrame:
         row |= {"last": score.last} if score else {}
         row |= {"best": score.best} if score and mode else {}
         row |= info.config | ({"diverged": score.diverged} if score else {})
-        rows.append(row | {name: getattr(info, name) for name in _FACTS} | {"note": texts_of(info.notes)})
+        rows.append(row | {name: getattr(info, name) for name in _FACTS} | {"note": joined_texts(info.notes)})
     names = [TRIAL, "sweep", "status", "error", "results", STEP, "updated", "checkpoint", "tags", *_FACTS, "note"]
     frame = frame_of(table_of(row.items() for row in rows)) if rows else pd.DataFrame(columns=names)
     frame["updated"] = _as_times(frame["updated"])
@@ -160,7 +160,7 @@ def sweeps_frame(reader: TrialReader) -> pd.DataFrame:
         folder = own[0].sweep_folder or own[0].folder.parent
         folder.names()  # This lists it, for its notes.
         row |= {"commit": commits[-1] if commits else None, "bytes": folder.total_size()}
-        rows.append(row | {"note": texts_of(notes_in(folder))})
+        rows.append(row | {"note": joined_texts(notes_in(folder))})
     frame = frame_of(table_of(row.items() for row in rows))
     frame["started"], frame["updated"] = _as_times(frame["started"]), _as_times(frame["updated"])
     return frame.sort_values("started", ascending=False, ignore_index=True)

@@ -6,7 +6,7 @@ import html
 import math
 import shlex
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import click
 import numpy as np
@@ -52,14 +52,8 @@ def first_that_fits(tables: Sequence[list[Column]], width: int) -> list[Column]:
     return next((columns for columns in tables if natural_width(columns) <= width), tables[-1])
 
 
-class Summary(NamedTuple):
-    verdict: list[str]
-    heading: list[str]
-    table: list[str]
-
-
-def summary_of(ranking: Ranking, top: int | None, width: int, names_metric: bool) -> Summary:
-    """With ``names_metric`` the table has a column for that, and so can stand alone."""
+def summary_of(ranking: Ranking, top: int | None, width: int, names_metric: bool) -> tuple[list[str], ...]:
+    """The lines of the verdict, the heading and the table. With ``names_metric`` the table can stand alone."""
     board, rows = ranking.board, ranking.board.rows[:top]
     shown = f" Showing {len(rows):,} of {len(board.rows):,} rows." if len(rows) < len(board.rows) else ""
     until = ranking.reader.until and f",{ranking.reader.until}"
@@ -86,7 +80,7 @@ def summary_of(ranking: Ranking, top: int | None, width: int, names_metric: bool
     if checkpoint := ranking.checkpoint_text:  # It is not folded, so that it can be copied.
         verdict.append(escape_controls(checkpoint))
     table = table_lines(chosen, width, errors=[row.error for row in rows])
-    return Summary(verdict, paragraphs([heading, room], width), table)
+    return verdict, paragraphs([heading, room], width), table
 
 
 def _ranked_by(ranking: Ranking) -> str:

@@ -16,7 +16,7 @@ from tune_loggers.core.columns import table_of
 from tune_loggers.core.text import escape_controls
 from tune_loggers.outputs.destination import Output, OutputFile
 from tune_loggers.outputs.frames import frame_of
-from tune_loggers.outputs.workbook import Bold, write_rows
+from tune_loggers.outputs.workbook import Bold, rows_of, write_workbook
 from tune_loggers.storage.location import StrPath
 
 if TYPE_CHECKING:
@@ -54,10 +54,10 @@ def paper_table(
     elif target:
         with target.writing() as temporary:
             if target.ending == ".xlsx":
-                records = [_record(cell) for row in table.cells for cell in row]
-                numbers = [cells.schema.names, *(list(map(one.get, cells.schema.names)) for one in records)]
-                notes = [["notes"], *([escape_controls(text)] for text in (table.caption, *table.caveats))]
-                write_rows(temporary, {"table": grid(table, escape_controls, Bold), "cells": numbers, "notes": notes})
+                header, *body = grid(table, escape_controls, Bold)
+                notes = [[(0, escape_controls(text))] for text in (table.caption, *table.caveats)]
+                sheets = {"table": (header, map(enumerate, body)), "cells": (cells.schema.names, rows_of([cells]))}
+                write_workbook(temporary, {**sheets, "notes": (["notes"], notes)})
             else:
                 with open(temporary, "w", encoding="utf-8") as file:
                     file.write(_latex(table) if target.ending == ".tex" else _markdown(table))

@@ -6,7 +6,6 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from tune_loggers.core.text import escape_controls, listed
 
 MAX_ROWS = 1_048_576
 MAX_COLUMNS = 16_384
-MAX_CELL_CHARS = 32_767
+_MAX_EXCEL_CHARS = 32_767
 _MAX_EXACT_INTEGER = 10**15  # Excel keeps 15 digits
 # A float is written with 16 digits, which would round the very largest up to infinity. Excel has no tiny ones.
 _FLOAT_RANGE = (2.3e-308, 1.79e308)
@@ -27,7 +26,9 @@ _CELLS_PER_BATCH = 1_000_000
 _DAYS_TO_1970 = 25569  # Excel's dates are days since 1900.
 
 #: Pairs of a column's position and a value.
-_Row = Iterable[tuple[int, Any]]
+_Cells = Iterable[tuple[int, Any]]
+#: A header, and the rows below it.
+Sheet = tuple[Sequence[str], Iterable[_Cells]]
 
 
 class Bold(str):
@@ -42,56 +43,28 @@ class Chart(NamedTuple):
     total: int
 
 
-class Front(NamedTuple):
-    """What comes before the results."""
-
-    summary: pa.Table
-    without_results: pa.Table
-    chart: Chart | None
-
-
 def write_workbook(
-    path: str, name: str, schema: pa.Schema, tables: Iterable[pa.Table], front: Front | None, remarks: Sequence[str]
+    path: str, sheets: Mapping[str, Sheet], chart: Chart | None = None, remarks: Sequence[str] = ()
 ) -> None:
-    """The tables go on sheet ``name``, and on ``name 2`` and so on when one is full.
+    """A sheet that is full goes on in ``name 2`` and so on. The chart is put beside the sheet ``summary``.
 
     The workbook opens on the ``remarks``, but they come last, since programs read the first sheet.
     """
-    with _workbook(path) as book:
-        too_long: set[str] = set()
-        for title, table in [("summary", front.summary), ("no results", front.without_results)] if front else ():
-            if table.num_rows:
-                too_long |= _write_sheets(book, title, table.column_names, _rows([table]))
-        too_long |= _write_sheets(book, name, schema.names, _rows(tables))
-        if front and front.chart:
-            _add_chart(book, front.chart, front.summary.num_columns + 1)
-        if remarks:
-            _add_remarks(book, remarks)
-        if too_long:
-            names = listed([repr(name[:80]) for name in sorted(too_long)])
-            log.warning("Cells of %s are too long for Excel, and hold a note; .csv and .parquet keep them.", names)
-
-
-def write_rows(path: str, sheets: Mapping[str, Sequence[Sequence[Any]]]) -> None:
-    """Small sheets, by name. The first row of each is its header."""
-    with _workbook(path) as book:
-        for name, (header, *rows) in sheets.items():
-            _write_sheets(book, name, header, map(enumerate, rows))
-
-
-@contextmanager
-def _workbook(path: str) -> Iterator[Any]:
     import xlsxwriter
 
     with tempfile.TemporaryDirectory(dir=os.path.dirname(path), suffix=".tmp") as scratch:
-        book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
         try:
-            yield book
-        finally:
-            try:
-                book.close()
-            except xlsxwriter.exceptions.XlsxFileError as error:
-                raise OSError(str(error)) from error
+            with xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True}) as book:
+                too_long = {title for name, sheet in sheets.items() for title in _write_sheets(book, name, *sheet)}
+                if chart:
+                    _add_chart(book, chart, len(sheets["summary"][0]) + 1)
+                if remarks:
+                    _add_remarks(book, remarks)
+        except xlsxwriter.exceptions.XlsxFileError as error:
+            raise OSError(str(error)) from error
+    if too_long:
+        names = listed([repr(name[:80]) for name in sorted(too_long)])
+        log.warning("Cells of %s are too long for Excel, and hold a note; .csv and .parquet keep them.", names)
 
 
 def filled_columns(tables: Iterable[pa.Table]) -> Iterator[list[tuple[int, pa.Array]]]:
@@ -103,24 +76,24 @@ def filled_columns(tables: Iterable[pa.Table]) -> Iterator[list[tuple[int, pa.Ar
             yield [(at, one.combine_chunks()) for at, one in columns if not at or one.null_count < len(one)]
 
 
-def _rows(tables: Iterable[pa.Table]) -> Iterator[_Row]:
+def rows_of(tables: Iterable[pa.Table]) -> Iterator[_Cells]:
     for columns in filled_columns(tables):
         places = [place for place, _ in columns]
         for values in zip(*(values_of(column) for _, column in columns), strict=True):
             yield zip(places, values, strict=True)
 
 
-def _write_sheets(book: Any, name: str, header: Sequence[str], rows: Iterable[_Row]) -> set[str]:
+def _write_sheets(book: Any, name: str, header: Sequence[str], rows: Iterable[_Cells]) -> set[str]:
     """Returns the names of the columns that had a cell too long for Excel."""
     if len(header) > MAX_COLUMNS:
         raise ValueError(
             f"The table has {len(header):,} columns, and Excel allows {MAX_COLUMNS:,}; "
             "narrow it with --include or --exclude, or export to .csv or .parquet."
         )
-    sheets = [_Sheet(book, name, header)]
+    sheets = [_SheetWriter(book, name, header)]
     for row in rows:
         if sheets[-1].rows == MAX_ROWS:
-            sheets.append(_Sheet(book, f"{name} {len(sheets) + 1}", header))
+            sheets.append(_SheetWriter(book, f"{name} {len(sheets) + 1}", header))
         sheets[-1].add(row)
     for sheet in sheets:
         sheet.finish()
@@ -129,7 +102,7 @@ def _write_sheets(book: Any, name: str, header: Sequence[str], rows: Iterable[_R
     return {title for sheet in sheets for title in sheet.too_long}
 
 
-class _Sheet:
+class _SheetWriter:
     def __init__(self, book: Any, name: str, header: Sequence[str]) -> None:
         self._sheet = book.add_worksheet(name)
         self._header = header
@@ -143,7 +116,7 @@ class _Sheet:
         self._sheet.freeze_panes(1, 1)
         self.add(enumerate(header), self._bold)
 
-    def add(self, row: _Row, style: Any = None) -> None:
+    def add(self, row: _Cells, style: Any = None) -> None:
         for column, value in row:
             if value is None:
                 continue
@@ -160,7 +133,7 @@ class _Sheet:
 
     def _add_text(self, column: int, text: str, style: Any) -> None:
         length = len(text) if text.isascii() else len(text.encode("utf-16-le")) // 2
-        if length > MAX_CELL_CHARS:
+        if length > _MAX_EXCEL_CHARS:
             self.too_long.add(self._header[column])
             text = f"({length:,} characters: too long for Excel)"
             length = len(text)
@@ -183,7 +156,7 @@ def _is_excel_number(value: Any) -> bool:
 
 
 def _add_remarks(book: Any, remarks: Sequence[str]) -> None:
-    sheet = _Sheet(book, "verdict", ["verdict"])
+    sheet = _SheetWriter(book, "verdict", ["verdict"])
     for row, text in enumerate(remarks):
         style = book.add_format({"text_wrap": True, "valign": "top", "bold": not row, "indent": 1})
         sheet.add([(0, escape_controls(text))], style)

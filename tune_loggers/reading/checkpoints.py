@@ -47,7 +47,7 @@ class Checkpoint(NamedTuple):
     value: Any = None
 
 
-class Candidates(NamedTuple):
+class CheckpointChoice(NamedTuple):
     """The checkpoints that may stand for a trial, the most fitting first."""
 
     saved: Sequence[Checkpoint] = ()
@@ -66,11 +66,12 @@ def exploit_rows(trial: Trial) -> NDArray[np.int64]:
 
 def resolved(trial: Trial, path: str) -> StoredPath:
     """The place that a path in the trial's run record names. It may be relative to the run, or a URI."""
+    folder = trial.run.folder
     if not is_uri(path):
-        return trial.run.folder / path
+        return folder / path
     # No connection is made to a place that only a file names: it is taken to be where the run is.
-    location = locate(printable(path), trial.run.filesystem) if trial.run.filesystem else None
-    return replace(trial.run.folder, path=location.path if location else printable(path), source=trial.run.filesystem)
+    location = locate(printable(path), folder.filesystem) if folder.filesystem else None
+    return replace(folder, path=location.path if location else printable(path), source=folder.filesystem)
 
 
 def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
@@ -85,7 +86,7 @@ def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
     marks += [(rows, path) for rows, path in named_in(_OWN_COLUMN) if not marks or rows > marks[-1][0]]
     found = [(rows, resolved(trial, path)) for rows, path in marks if path and isinstance(path, str)]
     for rows, path in [] if found else named_in(_TRAINS_COLUMN):
-        is_in_bucket = trial.run.filesystem and not is_uri(path)  # Ray gives such a path without its scheme.
+        is_in_bucket = trial.run.folder.filesystem and not is_uri(path)  # Ray gives such a path without its scheme.
         found.append((rows, replace(trial.run.folder, path=path) if is_in_bucket else resolved(trial, path)))
     return found or sorted(_other_tools_saves(trial), key=lambda save: save[0])
 
@@ -119,7 +120,7 @@ def saved_checkpoints(trial: Trial) -> list[tuple[int, Checkpoint]]:
     return [(row, Checkpoint(folder, steps[row].item())) for folder, row in sorted(latest.items(), key=lambda s: s[1])]
 
 
-def candidates(trial: Trial, row: int) -> Candidates:
+def checkpoints_for(trial: Trial, row: int) -> CheckpointChoice:
     """The checkpoints at or before ``row``, less those that the trial saved before it took over other weights."""
     steps = trial.steps
     start = max([0, *(first for first in exploit_rows(trial).tolist() if first <= row)])
@@ -131,17 +132,17 @@ def candidates(trial: Trial, row: int) -> Candidates:
     # If no file says which row a checkpoint belongs to, it can stand only for the last row of a run without replays.
     has_gone_back = trial.superseded or trial.is_cut or steps[row] < steps.max()
     is_any_earlier = not known and start == 0 and row == len(steps) - 1 and not has_gone_back
-    return Candidates(saved, trial.run.folder if is_any_earlier else None)
+    return CheckpointChoice(saved, trial.run.folder if is_any_earlier else None)
 
 
-def existing(wanted: Iterable[Candidates]) -> list[Checkpoint | None]:
-    """For each set of candidates, the first checkpoint that has not been deleted."""
+def existing(wanted: Iterable[CheckpointChoice]) -> list[Checkpoint | None]:
+    """For each choice, the first checkpoint that has not been deleted."""
 
     @cache
     def names(folder: StoredPath) -> frozenset[str]:
         return frozenset(folder.names())
 
-    def first(choice: Candidates) -> Checkpoint | None:
+    def first(choice: CheckpointChoice) -> Checkpoint | None:
         for checkpoint in choice.saved:
             if checkpoint.folder.name in names(checkpoint.folder.parent):
                 return checkpoint

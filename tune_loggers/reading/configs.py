@@ -31,7 +31,7 @@ from tune_loggers.reading.runs import StoredRun
 
 #: A config by its columns' names, such as ``config/lr``.
 FlatConfig = dict[str, Any]
-_Config = dict[str, Any]
+_NestedConfig = dict[str, Any]
 _TEXT_TYPES = (pa.string(), MIXED)
 
 
@@ -59,14 +59,14 @@ def with_logged_config(table: pa.Table, numbers: NDArray[np.int64], run: StoredR
     return with_configs(table, numbers, [(0, _unrecorded_params(run) or config_in_files(run) or {})], run)
 
 
-def _unrecorded_params(run: StoredRun) -> _Config | None:
+def _unrecorded_params(run: StoredRun) -> _NestedConfig | None:
     """What ``params.json`` held before the record began."""
     first = next(run.record.of_kind(OPENED), {})
     config = first.get("earlier_config", first.get(CONFIG))
     return config if isinstance(config, dict) else params_of(run)
 
 
-def with_event_config(table: pa.Table, run: StoredRun, hparams: _Config | None) -> pa.Table:
+def with_event_config(table: pa.Table, run: StoredRun, hparams: _NestedConfig | None) -> pa.Table:
     """For the rows of event files, which have a ``config/`` curve for each number that changed."""
     config = _unrecorded_params(run) or config_in_files(run) or hparams or _config_of_relatives(run)
     for key, last in flatten(config).items() if PARAMS_JSON in run.files else ():
@@ -83,7 +83,7 @@ def with_event_config(table: pa.Table, run: StoredRun, hparams: _Config | None) 
     return with_configs(table, np.zeros(table.num_rows, np.int64), [(0, config)], run)
 
 
-def part_of_trial(run: StoredRun, hparams: _Config | None) -> str:
+def part_of_trial(run: StoredRun, hparams: _NestedConfig | None) -> str:
     """For a sub-run that belongs to the run around it, a name that is the same in every trial."""
     if run.parent is None or PARAMS_JSON in run.files:
         return ""
@@ -92,11 +92,11 @@ def part_of_trial(run: StoredRun, hparams: _Config | None) -> str:
     top = run.parent
     while top.parent is not None and PARAMS_JSON not in top.files:
         top = top.parent
-    return valid_text(posixpath.relpath(run.directory, top.directory))
+    return valid_text(posixpath.relpath(run.folder.path, top.folder.path))
 
 
 def with_configs(
-    table: pa.Table, numbers: NDArray[np.int64], changes: Sequence[tuple[int, _Config]], run: StoredRun
+    table: pa.Table, numbers: NDArray[np.int64], changes: Sequence[tuple[int, _NestedConfig]], run: StoredRun
 ) -> pa.Table:
     """Each config holds from its row on. A column that the table already has is kept."""
     used, chosen = [len(changes) - 1], None
@@ -142,7 +142,7 @@ def _from_cell(value: Any) -> Any:
     return value
 
 
-def _cells(config: _Config) -> FlatConfig:
+def _cells(config: _NestedConfig) -> FlatConfig:
     """Lists become JSON text. Ray logs a function with its address, which would make one config look like many."""
     cells = {key: to_json(one).decode() if type(one) is list else one for key, one in flatten({CONFIG: config}).items()}
     return {key: ADDRESS.sub("", cell) if type(cell) is str else cell for key, cell in cells.items()}
@@ -174,18 +174,18 @@ def nested(config: FlatConfig) -> dict[str, Any]:
     return whole
 
 
-def _read_history(data: bytes, warn: Warn) -> list[tuple[int, _Config]]:
+def _read_history(data: bytes, warn: Warn) -> list[tuple[int, _NestedConfig]]:
     entries = list(parse_lines(as_utf8(data, warn).splitlines(), damage := Damage()))
     damage.report(warn)
     return [(e["row"], e[CONFIG]) for e in entries if type(e.get("row")) is int and type(e.get(CONFIG)) is dict]
 
 
-def params_of(run: StoredRun) -> _Config | None:
+def params_of(run: StoredRun) -> _NestedConfig | None:
     params = run.parse(PARAMS_JSON, partial(read_config, PARAMS_JSON)) if PARAMS_JSON in run.files else None
     return params and dict(run.secrets.masked_config(params))
 
 
-def config_in_files(run: StoredRun) -> _Config | None:
+def config_in_files(run: StoredRun) -> _NestedConfig | None:
     """What other tools' config files hold. That adds to the config of its job, or of the run that it is in."""
     if run.own_config is None:
         run.own_config = {}
@@ -197,7 +197,7 @@ def config_in_files(run: StoredRun) -> _Config | None:
     return _config_for_children(run.parent) | run.own_config if run.own_config and run.parent else run.own_config
 
 
-def _hparams(run: StoredRun) -> _Config | None:
+def _hparams(run: StoredRun) -> _NestedConfig | None:
     for name in filter(is_event_file, run.files):
         with suppress(OSError):  # That is reported when the run itself is read.
             if row := run.read(name, lambda blocks: parse_blocks(EventParser(nothing, ignore), blocks)).hparams:
@@ -205,7 +205,7 @@ def _hparams(run: StoredRun) -> _Config | None:
     return None
 
 
-def _config_of_relatives(run: StoredRun) -> _Config:
+def _config_of_relatives(run: StoredRun) -> _NestedConfig:
     """A writer inside a run has that run's config; and ``add_hparams`` puts a run's own into a sub-run."""
     if run.parent is not None:
         return _config_for_children(run.parent)
@@ -214,7 +214,7 @@ def _config_of_relatives(run: StoredRun) -> _Config:
     return rows[0] if len(rows) == 1 else {}
 
 
-def _config_for_children(parent: StoredRun) -> _Config:
+def _config_for_children(parent: StoredRun) -> _NestedConfig:
     if parent.config_for_children is None:
         own = params_of(parent) or config_in_files(parent)
         parent.config_for_children = own or _hparams(parent) or _config_of_relatives(parent)

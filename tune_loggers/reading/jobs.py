@@ -95,7 +95,7 @@ def _pair_loggers(job: StoredRun, logs: list[StoredRun]) -> None:
         is_loggers = (
             job.has_table
             or HYDRA in job.folder.stamps
-            or LOGGERS_FOLDER.search(second.directory.removeprefix(job.directory))
+            or LOGGERS_FOLDER.search(second.folder.path.removeprefix(job.folder.path))
         )
         owners = [run for run in alike if run.folder.name == second.folder.name] or (alike if is_loggers else [])
         if len(owners) == 1:

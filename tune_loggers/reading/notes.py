@@ -67,7 +67,7 @@ def notes_in(*folders: StoredPath, others: Iterable[Note] = ()) -> list[Note]:
     return sorted(notes, key=lambda note: note.time)
 
 
-def texts_of(notes: Iterable[Note]) -> str | None:
+def joined_texts(notes: Iterable[Note]) -> str | None:
     return "; ".join(note.text for note in notes if note.text) or None
 
 

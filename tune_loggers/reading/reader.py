@@ -26,8 +26,8 @@ from tune_loggers.reading.jobs import read_family
 from tune_loggers.reading.runs import StoredRun
 from tune_loggers.reading.search import REQUESTS_AT_ONCE, Paths, as_list, find_runs
 from tune_loggers.reading.sources import Request
-from tune_loggers.reading.stored_path import Stamp
 from tune_loggers.reading.trial import Trial, read_trial
+from tune_loggers.storage.pieces import Stamp
 
 _Item = TypeVar("_Item")
 
@@ -220,12 +220,12 @@ class _CachedTrial:
 
 def _carried_over(earlier: list[_CachedTrial], runs: list[StoredRun]) -> list[_CachedTrial]:
     """For each family of the runs just found, what was cached if it has not changed, and else an entry that is due."""
-    by_path = {(run.directory, run.only_file): (cached, run) for cached in earlier for run in cached.runs}
+    by_path = {(run.folder.path, run.only_file): (cached, run) for cached in earlier for run in cached.runs}
     stamps, carried, current = cache(StoredRun.stamps), [], dict[StoredRun, StoredRun]()
     for family in _families(runs):
         old, state = None, [_state(run, stamps) for run in family]
         for run in reversed(family):
-            old, old_run = by_path.get((run.directory, run.only_file), (None, run))
+            old, old_run = by_path.get((run.folder.path, run.only_file), (None, run))
             run.warned = old_run.warned
         carried.append(old if old and old.state == state and not old.is_due else _CachedTrial(family, state))
         current.update(zip(family, carried[-1].runs, strict=True))

@@ -38,7 +38,8 @@ from tune_loggers.formats.other_tools import (
     refuse_unread_format,
 )
 from tune_loggers.formats.record import Record
-from tune_loggers.reading.stored_path import MAX_LISTINGS, Stamp, StoredPath
+from tune_loggers.reading.stored_path import MAX_LISTINGS, StoredPath
+from tune_loggers.storage.pieces import Stamp
 
 _Parsed = TypeVar("_Parsed")
 
@@ -98,15 +99,6 @@ class StoredRun:
     def __post_init__(self) -> None:
         #: Masks what is read of this run.
         self.secrets = Secrets(self.folder.mask_secrets)
-
-    @property
-    def directory(self) -> str:
-        return self.folder.path
-
-    @property
-    def filesystem(self) -> Any:
-        """None for local files."""
-        return self.folder.filesystem
 
     @unlocked_cached_property
     def files(self) -> list[str]:
@@ -226,7 +218,7 @@ class StoredRun:
     def warn(self, name: str, problem: str) -> None:
         if problem not in (problems := self.warned.setdefault(name, set())):
             problems.add(problem)
-            log.warning("%s %s.", self.folder.masked(f"{self.directory}/{name}"), self.secrets.masked_text(problem))
+            log.warning("%s %s.", self.folder.masked(f"{self.folder.path}/{name}"), self.secrets.masked_text(problem))
 
 
 def is_rays_log(name: str) -> bool:

@@ -55,7 +55,7 @@ def find_runs(paths: Paths, filesystem: Any = None, mask_secrets: bool = True) -
     found: dict[tuple[str, str], StoredRun] = {}
     roots, listed = [], dict[str, StoredPath]()
     for path in given:
-        root, file = _listed(path, filesystem, mask_secrets)
+        root, file = _folder_and_file(path, filesystem, mask_secrets)
         folders = {root.path: root} if file else folders_under(root)
         directories = [root.path] if file else _run_directories(folders) or _trials_yet_to_start(folders)
         if not directories:
@@ -68,7 +68,7 @@ def find_runs(paths: Paths, filesystem: Any = None, mask_secrets: bool = True) -
         listed |= {} if file else folders
         for directory in directories:
             run = StoredRun("", folders[directory], file, _is_under_pbt(directory, root, folders))
-            found.setdefault((_kind(run), f"{directory}/{file}" if file else directory), run)
+            found.setdefault((_filesystem_name(run), f"{directory}/{file}" if file else directory), run)
     shared = posixpath.commonpath(["/" + root.lstrip("/") for root in roots]).strip("/")
     names: set[str] = set()
     jobs: dict[tuple[str, str], StoredRun] = {}
@@ -77,8 +77,8 @@ def find_runs(paths: Paths, filesystem: Any = None, mask_secrets: bool = True) -
         return folder.masked(valid_text(path.lstrip("/").removeprefix(shared).lstrip("/") or "."))
 
     def folders_above(run: StoredRun) -> Iterator[StoredRun]:
-        for path in filter(listed.__contains__, _ancestors(run.directory)):
-            if (key := (_kind(run), path)) not in found and key not in jobs:
+        for path in filter(listed.__contains__, _ancestors(run.folder.path)):
+            if (key := (_filesystem_name(run), path)) not in found and key not in jobs:
                 name = name_of(path, listed[path])
                 name = valid_text(listed[path].name) if name == "." else name
                 jobs[key] = StoredRun(name, listed[path], is_run=False)
@@ -94,7 +94,7 @@ def find_runs(paths: Paths, filesystem: Any = None, mask_secrets: bool = True) -
     return assign_jobs(list(found.values()), folders_above)
 
 
-def _listed(path: str, filesystem: Any, mask_secrets: bool) -> tuple[StoredPath, str | None]:
+def _folder_and_file(path: str, filesystem: Any, mask_secrets: bool) -> tuple[StoredPath, str | None]:
     """The directory at a path or, if that is a file's, the directory around it and the file's name."""
     given = StoredPath.given(path, filesystem, mask_secrets)
     try:
@@ -212,8 +212,8 @@ def _is_under_pbt(directory: str, root: StoredPath, folders: dict[str, StoredPat
     return above is not None and PBT_FILE in above.stamps
 
 
-def _kind(run: StoredRun) -> str:
-    return getattr(run.filesystem, "type_name", "")
+def _filesystem_name(run: StoredRun) -> str:
+    return getattr(run.folder.filesystem, "type_name", "")
 
 
 def _ancestors(path: str) -> Iterator[str]:

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from tune_loggers.core.columns import STEP, config_at, floats_of, has_column, value_at
-from tune_loggers.core.machine import Sample
+from tune_loggers.core.machine import SystemSample
 from tune_loggers.core.names import CONFIG, PARAMS_JSON, SYSTEM_FILE
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import unused_name, valid_text
@@ -137,7 +137,7 @@ class TrialInfo:
         return self.exclusion is not None
 
     @property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[SystemSample]:
         """Of its memory, CPU and GPU. They are read anew each time."""
         with suppress(OSError):
             if self.run and SYSTEM_FILE in self.run.folder.pieces:
@@ -235,7 +235,7 @@ class Statuses:
 
     def without_logs(self, runs: Iterable[StoredRun], is_wanted: Callable[[StoredPath], bool]) -> Iterator[TrialInfo]:
         """The trials that only Ray's state knows, of those sweeps whose folder ``is_wanted``."""
-        found = {run.directory: run for run in runs}
+        found = {run.folder.path: run for run in runs}
         prefixes = {posixpath.dirname(path): posixpath.dirname(run.name) for path, run in found.items()}
         for path, experiment in self._experiments.items():
             for name, rays in experiment.trials.items() if is_wanted(experiment.folder) else ():
@@ -245,14 +245,14 @@ class Statuses:
                     yield self.describe(StoredRun(whole_name, folder), None)
 
     def experiment(self, run: StoredRun) -> Experiment:
-        path = run.directory.rpartition("/")[0]
+        path = run.folder.path.rpartition("/")[0]
         if path not in self._experiments:
             self._experiments[path] = Experiment(run.folder.parent)
         return self._experiments[path]
 
     def _sweep(self, run: StoredRun) -> str:
         """The directory that holds a run, named as the start of the run's own name where that has it."""
-        path = run.directory if _is_lone_file(run) else run.directory.rpartition("/")[0]
+        path = run.folder.path if _is_lone_file(run) else run.folder.path.rpartition("/")[0]
         if path not in self._sweeps:
             name = (not run.only_file and posixpath.dirname(run.name)) or valid_text(posixpath.basename(path))
             self._sweeps[path] = unused_name(name, self._sweeps.values())
@@ -344,7 +344,7 @@ def _error(run: StoredRun, status: str) -> str | None:
     return valid_text(f"{error.get('type', 'Error')}: {message}".removesuffix(": "))
 
 
-def _with_memory(error: str, samples: list[Sample]) -> str:
+def _with_memory(error: str, samples: list[SystemSample]) -> str:
     """The error of a trial that failed or died, which begins with its memory if that may be the cause."""
     whole = error  # Ray's texts for a killed process go on for many lines, so they are replaced.
     if "due to the node running low on memory" in error:

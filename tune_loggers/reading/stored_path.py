@@ -9,23 +9,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from tune_loggers.core.names import is_ours
 from tune_loggers.core.secrets import Secrets
 from tune_loggers.core.values import valid_text
 from tune_loggers.storage.location import Location, StrPath, local_path, locate
-from tune_loggers.storage.pieces import bytes_between, start_of, whole_files
+from tune_loggers.storage.pieces import Stamp, bytes_between, stamp_of, start_of, whole_files
 
 #: How often to list a directory again for one read. The writer may merge a file's pieces after any listing.
 MAX_LISTINGS = 5
-
-
-class Stamp(NamedTuple):
-    """A file whose stamp is the same has not changed."""
-
-    size: int
-    modified_ns: int
 
 
 @dataclass(unsafe_hash=True)
@@ -145,8 +138,7 @@ class StoredPath:
         if stamp is None:
             if self.location:
                 raise FileNotFoundError(f"{self.location / name} does not exist")
-            status = os.stat(f"{self.path}/{name}")
-            stamp = self.stamps[name] = Stamp(status.st_size, status.st_mtime_ns)
+            stamp = self.stamps[name] = stamp_of(os.stat(f"{self.path}/{name}"))
         return stamp
 
     def modified(self, name: str) -> float:

@@ -16,10 +16,10 @@ from tune_loggers.formats.tensors import (
     DATA,
     FOLDER,
     INDEX,
-    Entry,
     IndexedFile,
     Mode,
     StoredTensor,
+    TensorEntry,
     as_mode,
     key_of,
 )
@@ -65,9 +65,9 @@ class TensorReader:
         with suppress(FileNotFoundError, NotADirectoryError):  # The folder is made with the first tensor.
             folder.list_again()
         for name in [name for name in folder.pieces if name.endswith(DATA)]:
-            data = _StoredFile(folder, name)
+            data = _GrowingFile(folder, name)
             if data.path not in self._files:
-                index = _StoredFile(folder, name.removesuffix(DATA) + INDEX)
+                index = _GrowingFile(folder, name.removesuffix(DATA) + INDEX)
                 self._files[data.path] = IndexedFile(data, index, self._problems)
             file = self._files[data.path]
             with suppress(FileNotFoundError):  # A writer takes back a file that it could not fill.
@@ -181,7 +181,7 @@ class TensorReader:
         return workers[next(iter(workers)) if worker is None else str(worker)]
 
 
-class _StoredFile:
+class _GrowingFile:
     """A file on a disk or in a bucket, which its writer may still be adding to."""
 
     def __init__(self, folder: StoredPath, name: str) -> None:
@@ -220,6 +220,6 @@ class _StoredFile:
             append.create(self.path, data)
 
 
-def _precedence(entry: Entry, mode: str) -> tuple[bool, bool, float]:
+def _precedence(entry: TensorEntry, mode: str) -> tuple[bool, bool, float]:
     """A tensor written in this very mode comes first, then one with values, then the later."""
     return entry.mode == mode, entry.dtype is not None, entry.time

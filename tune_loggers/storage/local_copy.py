@@ -35,8 +35,8 @@ from tune_loggers.core.names import (
 from tune_loggers.core.problems import Problems
 from tune_loggers.core.processes import process_mark
 from tune_loggers.storage.directory import lock_on
-from tune_loggers.storage.location import Location, safe_name, unique_stamp
-from tune_loggers.storage.pieces import StoredFile, UploadState, has_lines, joined, signature_of, whole_files
+from tune_loggers.storage.location import Location, safe_name, unique_suffix
+from tune_loggers.storage.pieces import Stamp, StoredFile, UploadState, has_lines, joined, stamp_of, whole_files
 from tune_loggers.storage.store import TEMPORARY, Store
 
 #: Chooses the stored files to download. Those that the local copy has too are always downloaded, to be compared.
@@ -86,7 +86,7 @@ class LocalCopy:
         self.enter(has_resumed=True)  # Somebody may have deleted the local copy.
         if (folder := self.last_folder) is not None:
             self.state.folder = folder
-        self.state.note_listing(store.below(self.state.folder).sizes(recursive=True), self.signatures())
+        self.state.note_listing(store.below(self.state.folder).sizes(recursive=True), self.stamps())
         self.own(self.state)
 
     def _claim(self) -> str:
@@ -156,11 +156,11 @@ class LocalCopy:
     def changed(self) -> list[str]:
         """The names of the files that are not as they were at their last upload."""
         stored = self.state.files
-        return [name for name, now in self.signatures().items() if name not in stored or stored[name].signature != now]
+        return [name for name, now in self.stamps().items() if name not in stored or stored[name].stamp != now]
 
-    def signatures(self) -> dict[str, list[int]]:
-        """The signature of each file, less temporary ones."""
-        signatures, top = {}, str(self.files)
+    def stamps(self) -> dict[str, Stamp]:
+        """The stamp of each file, less temporary ones."""
+        stamps, top = {}, str(self.files)
         for folder, _, names in os.walk(top):
             below = folder[len(top) + 1 :].replace(os.sep, "/")
             for name in names:
@@ -169,12 +169,12 @@ class LocalCopy:
                 with suppress(FileNotFoundError):
                     found = os.stat(f"{folder}/{name}")
                     if stat.S_ISREG(found.st_mode):
-                        signatures[f"{below}/{name}" if below else name] = signature_of(found)
-        return signatures
+                        stamps[f"{below}/{name}" if below else name] = stamp_of(found)
+        return stamps
 
     def empty(self) -> None:
         """Remove all files in one step. If a kill left only some, they could be mistaken for the stored run."""
-        discarded = self.home / f"discarded_{unique_stamp()}"
+        discarded = self.home / f"discarded_{unique_suffix()}"
         with suppress(FileNotFoundError):
             self.files.rename(discarded)
         self.files.mkdir(parents=True)
@@ -249,7 +249,7 @@ def resume_from_storage(
     if local.has_logs and (is_another_run or not _continues(local, stored)):
         if is_in_use or (local.began_without_stored_logs and not is_another_run):
             return stored
-        keep_what_storage_lacks(store, local, problems, local.signatures())
+        keep_what_storage_lacks(store, local, problems, local.stamps())
         local.empty()
     outdated = [] if is_in_use else _outdated_users_files(local, stored)
     keep_what_storage_lacks(store, local, problems, outdated)
@@ -318,7 +318,7 @@ def take_downloads(local: LocalCopy, stored: UploadState, outdated: Container[st
             path.parent.mkdir(parents=True, exist_ok=True)
             os.replace(download, path)
             continue
-        file.signature = []
+        file.stamp = None
         if name == PROJECTOR_CONFIG:
             _add_missing_embeddings(download, path)
     shutil.rmtree(_downloads(local), ignore_errors=True)
@@ -369,7 +369,7 @@ def _outdated_users_files(local: LocalCopy, stored: UploadState) -> list[str]:
     def newest_event_file(names: Iterable[str]) -> str:
         return max(map(posixpath.basename, filter(is_event_file, names)), default="")
 
-    here = local.signatures()
+    here = local.stamps()
     if newest_event_file(stored.files) <= newest_event_file(here):
         return []
     both = [name for name in here if name in stored.files and not is_log(name) and name != PROJECTOR_CONFIG]
@@ -379,13 +379,13 @@ def _outdated_users_files(local: LocalCopy, stored: UploadState) -> list[str]:
 def keep_what_storage_lacks(store: Store, local: LocalCopy, problems: Problems, names: Iterable[str]) -> None:
     """These local files are about to go. If storage lacks anything of them, keep the local copy beside its place."""
     if not all(_starts_with(_downloads(local) / name, local.files / name) for name in names):
-        aside = local.home.with_name(f"{local.home.name}_{unique_stamp()}")
+        aside = local.home.with_name(f"{local.home.name}_{unique_suffix()}")
         problems.report(f"{store.location} has changed since a run here was killed. What that left is in {aside}.")
         shutil.copytree(local.files, aside)
 
 
 def _move_stored_aside(store: Store, problems: Problems) -> None:
-    aside, files = f"earlier_{unique_stamp()}", whole_files(store.sizes(recursive=False))
+    aside, files = f"earlier_{unique_suffix()}", whole_files(store.sizes(recursive=False))
     # The logs name their trial, so they are moved last: a move that fails halfway is then taken up again.
     for name in sorted(filter(is_ours, files), key=lambda name: (name == RECORD_FILE, is_log(name))):
         for piece in [*files[name], name]:

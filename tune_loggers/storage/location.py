@@ -67,7 +67,7 @@ def distinct_name(text: str) -> str:
     return safe_name(unsafe.sub(lambda found: f"%{ord(found[0]):02X}", text))
 
 
-def unique_stamp(random_bytes: int = 2) -> str:
+def unique_suffix(random_bytes: int = 2) -> str:
     """The end of a new directory's name: the time, so that names sort, and a random part."""
     return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(random_bytes).hex()}"
 

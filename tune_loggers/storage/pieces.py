@@ -38,6 +38,17 @@ _GROWING = (".csv", ".tsv", ".jsonl", ".log", ".txt")
 _SPARED_WHILE_LIVE, _SPARED_AT_CLOSE, _FOLLOWED_SECONDS = 12, 3, 120
 
 
+class Stamp(NamedTuple):
+    """A file whose stamp is the same has not changed."""
+
+    size: int
+    modified_ns: int
+
+
+def stamp_of(stat: os.stat_result) -> Stamp:
+    return Stamp(stat.st_size, stat.st_mtime_ns)
+
+
 class Piece(NamedTuple):
     start: int
     end: int
@@ -146,8 +157,8 @@ def merged(pieces: Sequence[Piece], uploads: int, spared: int) -> list[Piece]:
 class StoredFile:
     """One file in storage."""
 
-    #: The local file's size and time of change when it was last uploaded.
-    signature: list[int] = field(default_factory=list)
+    #: The local file's when it was last uploaded.
+    stamp: Stamp | None = None
     #: Empty if the file has not been fetched, and so has no local copy.
     pieces: list[Piece] = field(default_factory=list)
     #: The names of other pieces of it, which its next upload makes garbage.
@@ -191,10 +202,6 @@ def has_lines(name: str) -> bool:
     return name.endswith((".csv", ".json", ".jsonl"))
 
 
-def signature_of(stat: os.stat_result) -> list[int]:
-    return [stat.st_size, stat.st_mtime_ns]
-
-
 @dataclass
 class UploadState:
     """What storage has of one directory, as far as this process knows."""
@@ -213,17 +220,17 @@ class UploadState:
         """Learn what storage has of a file from a downloaded copy, and from the sizes of its pieces there."""
         with open(path, "rb") as stream:
             stat = os.fstat(stream.fileno())
-            stored = StoredFile(signature_of(stat), header_id=_header_id_of(name, stream))
+            stored = StoredFile(stamp_of(stat), header_id=_header_id_of(name, stream))
             stored.tail, stored.tail_end = _tail(stream, stat.st_size), stat.st_size
         stored.note_pieces(name, sizes, now=0.0)
         self.garbage += stored.outdated
         self.files[name] = replace(stored, outdated=[])
 
-    def note_listing(self, sizes: dict[str, int], signatures: dict[str, list[int]]) -> None:
-        """Learn from a listing what another process has uploaded of the local files, which have these signatures."""
+    def note_listing(self, sizes: dict[str, int], stamps: dict[str, Stamp]) -> None:
+        """Learn from a listing what another process has uploaded of the local files, which have these stamps."""
         files = {}
         for name, pieces in whole_files(sizes).items():
-            if name not in signatures:
+            if name not in stamps:
                 files[name] = StoredFile()
                 continue
             stored = files[name] = self.files.get(name, StoredFile())
@@ -231,8 +238,8 @@ class UploadState:
             # A log only grows, so there is nothing to compare. A CSV that was replaced has another header.
             if stored.tail is None and is_log(name):
                 stored.tail = b""
-            if not stored.signature and stored.size == signatures[name][0]:
-                stored.signature = signatures[name]
+            if not stored.stamp and stored.size == stamps[name].size:
+                stored.stamp = stamps[name]
             stored.is_guessed = not is_log(name)
         self.files, self.garbage, self.has_claimed = files, [], False
 
@@ -256,14 +263,12 @@ class UploadState:
         for name in names:
             old = self.files.get(name, StoredFile())
             is_own = old.uploads or has_lines(name)
-            self.files[name] = StoredFile(outdated=listed.get(name, [])) if is_own else StoredFile(old.signature)
+            self.files[name] = StoredFile(outdated=listed.get(name, [])) if is_own else StoredFile(old.stamp)
 
-    def upload(
-        self, store: Store, name: str, stream: IO[bytes], signature: list[int], is_last: bool, may_merge: bool
-    ) -> None:
+    def upload(self, store: Store, name: str, stream: IO[bytes], stamp: Stamp, is_last: bool, may_merge: bool) -> None:
         """Bring one file up to date. After the last upload, it is an ordinary file."""
         old = self.files.get(name) or StoredFile()
-        header_id, size = _header_id_of(name, stream), signature[0]
+        header_id, size = _header_id_of(name, stream), stamp.size
         # A user's file may have been changed in the middle.
         may_add = is_log(name) or (grows(name) and not is_last and size != old.tail_end)
         has_only_grown = may_add and 0 < old.size <= size and header_id == old.header_id
@@ -272,7 +277,7 @@ class UploadState:
         # Only our own uploads are sure to have ended with a whole record.
         end = _end_of_records(name, stream, old.tail_end if kept and old.uploads else 0, size)
         if end == 0 and is_log(name):  # It has no whole record yet, and must not replace one that has.
-            self.files[name] = replace(old, signature=signature)
+            self.files[name] = replace(old, stamp=stamp)
             return
         pieces = [Piece(0, end)]
         if len(kept) == 1 and end > old.size and store.is_disk:
@@ -292,7 +297,7 @@ class UploadState:
             store.put(written[-1], partial(_chunks, stream, piece.start, piece.end))
         is_guessed = bool(kept) and not is_log(name)
         self.files[name] = StoredFile(
-            signature, pieces, [], header_id, _tail(stream, end), end, old.uploads + 1, is_guessed
+            stamp, pieces, [], header_id, _tail(stream, end), end, old.uploads + 1, is_guessed
         )
         replaced = [piece_name(name, piece.start, old.header_id) for piece in set(old.pieces).difference(pieces)]
         garbage = {*self.garbage, *old.outdated, *replaced}

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tune_loggers.storage.uploaded import UploadedDirectory
 
 #: Gives a file's bytes in chunks, anew on each call.
-Content = Callable[[], Iterable[bytes]]
+Chunks = Callable[[], Iterable[bytes]]
 
 TEMPORARY = ".upload.tmp"
 
@@ -79,7 +79,7 @@ class Store:
             stream: IO[bytes] = filesystem.open_input_stream(self._path(name), compression=None)
         return stream
 
-    def put(self, name: str, content: Content) -> None:
+    def put(self, name: str, content: Chunks) -> None:
         """Make a file, or replace it."""
         path = self._path(name)
         if self._is_local:
@@ -99,7 +99,7 @@ class Store:
             if not is_atomic:
                 self._rename(filesystem, target, path)
 
-    def _put_local(self, path: str, content: Content) -> None:
+    def _put_local(self, path: str, content: Chunks) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         try:
             replace_file(path, os.path.join(os.path.dirname(path), TEMPORARY), content())
@@ -122,7 +122,7 @@ class Store:
         else:
             filesystem.move(path, new_path)
 
-    def append(self, name: str, size: int, content: Content) -> bool:
+    def append(self, name: str, size: int, content: Chunks) -> bool:
         """Add to a file that had ``size`` bytes. False if this store cannot. A failed try may be repeated."""
         if not self.is_disk:
             return False
@@ -167,7 +167,7 @@ def _write_all(stream: Any, chunks: Iterable[bytes], size_before: int) -> None:
         raise
 
 
-def _write(path: str, content: Content) -> None:
+def _write(path: str, content: Chunks) -> None:
     with open(path, "wb") as stream:
         stream.writelines(content())
 

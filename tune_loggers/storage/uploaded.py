@@ -19,8 +19,8 @@ from tune_loggers.core.problems import Problems, ignoring
 from tune_loggers.storage import local_copy
 from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.local_copy import ForeignTest, LocalCopy, NameFilter
-from tune_loggers.storage.location import Location, unique_stamp
-from tune_loggers.storage.pieces import UploadState, grows, signature_of
+from tune_loggers.storage.location import Location, unique_suffix
+from tune_loggers.storage.pieces import Stamp, UploadState, grows, stamp_of
 from tune_loggers.storage.store import Store
 from tune_loggers.storage.uploader import uploader
 
@@ -39,10 +39,10 @@ _MAX_LOCKED_BYTES = 2**24  # Copying a user's larger file would hold up logging.
 
 
 class Snapshot(NamedTuple):
-    """An open file to upload, with its size and time of change when it was opened."""
+    """An open file to upload, with its stamp when it was opened."""
 
     stream: IO[bytes]
-    signature: list[int]
+    stamp: Stamp
 
 
 # The runs in one stored directory share their warnings, so that an outage is reported once and not for each run.
@@ -147,7 +147,7 @@ class UploadedDirectory(Directory):
         """Store local logs that began during an outage, and whose process was killed before that ended."""
         self._divert()
         with ExitStack() as stack:
-            names = list(self.local.signatures())
+            names = list(self.local.stamps())
             self._send(names, self._copies(names, stack), is_last=True)
 
     def _divert(self, reason: str = "could not be continued") -> None:
@@ -155,7 +155,7 @@ class UploadedDirectory(Directory):
         if self.local.last_folder:
             self.local.take_over(self._store)
             return
-        folder = f"continued_{unique_stamp()}"
+        folder = f"continued_{unique_suffix()}"
         self.local.own(UploadState(folder=folder))
         self._warnings.report(f"The logs in {self.location} {reason}; this run goes on in {folder}/ there.")
 
@@ -163,7 +163,7 @@ class UploadedDirectory(Directory):
         """Replace the local files by the `unmerged` history. The caller then logs its results again."""
         if self.unmerged is not None:
             if self._had_logs:  # A killed process wrote them, so the caller cannot log them again.
-                local_copy.keep_what_storage_lacks(self._store, self.local, self._warnings, self.local.signatures())
+                local_copy.keep_what_storage_lacks(self._store, self.local, self._warnings, self.local.stamps())
             self.local.lock.holding(local_copy.replace_by_downloads, self.local, self.unmerged)
             self._note_resumed()
 
@@ -256,7 +256,7 @@ class UploadedDirectory(Directory):
             if self.is_open and self.has_resumed:
                 self._upload_changes(is_closing)
             if must_sync:
-                self._store.below(self.local.state.folder).sync(self.local.signatures())
+                self._store.below(self.local.state.folder).sync(self.local.stamps())
         except Exception as error:
             self._must_sync |= must_sync
             return self._failed(error)
@@ -338,7 +338,7 @@ class UploadedDirectory(Directory):
         """
         local = self.local
         # If the local copy has been deleted, a logger's next result fetches it again.
-        if not (local.has_owner or local.signatures()):
+        if not (local.has_owner or local.stamps()):
             self.is_open = self.is_open and not is_closing
             return True
         local.take_over(self._store)
@@ -392,11 +392,11 @@ class UploadedDirectory(Directory):
 
         def copy() -> Snapshot | None:
             with open(path, "rb") as stream:
-                signature = signature_of(os.fstat(stream.fileno()))
+                stamp = stamp_of(os.fstat(stream.fileno()))
                 kept = stack.enter_context(tempfile.SpooledTemporaryFile(2**16, dir=str(self.local.home)))  # noqa: SIM115
                 shutil.copyfileobj(stream, kept)
-                is_unchanged = signature == signature_of(os.fstat(stream.fileno()))
-            return Snapshot(kept, signature) if is_unchanged else None  # Otherwise it is left to the next round.
+                is_unchanged = stamp == stamp_of(os.fstat(stream.fileno()))
+            return Snapshot(kept, stamp) if is_unchanged else None  # Otherwise it is left to the next round.
 
         with suppress(FileNotFoundError):
             if os.path.getsize(path) > _MAX_LOCKED_BYTES:
@@ -418,10 +418,10 @@ class UploadedDirectory(Directory):
             for name in sorted(names, key=_upload_order, reverse=True):
                 with suppress(FileNotFoundError):
                     stream = stack.enter_context(open(f"{local.files}/{name}", "rb"))
-                    snapshots[name] = Snapshot(stream, signature_of(os.fstat(stream.fileno())))
+                    snapshots[name] = Snapshot(stream, stamp_of(os.fstat(stream.fileno())))
             for name in sorted(snapshots, key=_upload_order):
                 try:
-                    with uploader.request(self, snapshots[name].signature[0]):
+                    with uploader.request(self, snapshots[name].stamp.size):
                         state.upload(store, name, *snapshots[name], is_last, may_merge=not self._delete_again_at)
                 except OSError as error:
                     if is_ours(name):

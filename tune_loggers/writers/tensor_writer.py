@@ -20,7 +20,7 @@ from tune_loggers.core.values import tensor_to_numpy, valid_text
 from tune_loggers.formats import tensors as tensor_format
 from tune_loggers.formats.events.arrays import Numbers, histogram_summary
 from tune_loggers.formats.events.encode import summary_record
-from tune_loggers.formats.tensors import FOLDER, MAX_TENSOR_BYTES, Entry, Mode, TensorFiles, as_mode
+from tune_loggers.formats.tensors import FOLDER, MAX_TENSOR_BYTES, Mode, TensorEntry, TensorFiles, as_mode
 from tune_loggers.storage.directory import make_writable
 from tune_loggers.storage.location import StrPath, distinct_name, local_path
 from tune_loggers.writers.buffer import ADD_EVENTS, PendingWrite, SummaryFiles
@@ -88,7 +88,7 @@ class TensorWriter(AbstractContextManager["TensorWriter"]):
         """
         self._write(_entry(name, step, mode, mode_step, shape, None), b"")
 
-    def _write(self, entry: Entry, values: bytes) -> None:
+    def _write(self, entry: TensorEntry, values: bytes) -> None:
         with self._lock:
             self._files.write(entry, values)
 
@@ -115,13 +115,15 @@ def _check_size(name: str, size: int) -> None:
         raise ValueError(f"{name!r} has {size:,} bytes, and the limit is just under 4 GiB; split it.")
 
 
-def _entry(name: str, step: int, mode: Any, mode_step: int | None, shape: Iterable[int | None], dtype: Any) -> Entry:
+def _entry(
+    name: str, step: int, mode: Any, mode_step: int | None, shape: Iterable[int | None], dtype: Any
+) -> TensorEntry:
     if not isinstance(name, str):
         raise TypeError(f"A tensor's name must be text, not {name!r}.")
     step = operator.index(step)
     sizes = [None if size is None else operator.index(size) for size in shape]
     mode_step = step if mode_step is None else operator.index(mode_step)
-    return Entry(name, as_mode(mode).value, step, mode_step, sizes, dtype, time.time())
+    return TensorEntry(name, as_mode(mode).value, step, mode_step, sizes, dtype, time.time())
 
 
 def _exact_array(value: Any) -> NDArray[Any]:

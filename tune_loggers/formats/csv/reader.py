@@ -211,7 +211,7 @@ def _matches(column: Any, pattern: str) -> Any:
     return pc.match_substring_regex(column, f"^(?:{pattern})$")
 
 
-def _grouped(mark: str) -> str:
+def _with_thousands(mark: str) -> str:
     """A number with thousands separators, given its decimal mark."""
     return rf"[-+]?[1-9][0-9]{{0,2}}(?:[{_THOUSANDS[mark]}][0-9]{{3}})+(?:[{mark}][0-9]+)?"
 
@@ -219,8 +219,8 @@ def _grouped(mark: str) -> str:
 def decimal_mark(columns: dict[str, Any], separator: bytes, warn: Warn) -> str | None:
     """Decided for the whole file, by the cells that can be read only one way. None if that is open, or needless."""
     cells = pa.chunked_array([c for column in columns.values() for c in column.chunks], pa.string())
-    commas, points = (cells.filter(_matches(cells, f"{_DECIMAL % mark}|{_grouped(mark)}")) for mark in ",.")
-    if not len(commas) and not pc.any(_matches(points, _grouped("."))).as_py():
+    commas, points = (cells.filter(_matches(cells, f"{_DECIMAL % mark}|{_with_thousands(mark)}")) for mark in ",.")
+    if not len(commas) and not pc.any(_matches(points, _with_thousands("."))).as_py():
         return None
     only = f"{_MAYBE_THOUSANDS}|[^.,]*"  # Those can be read either way.
     sure_commas, sure_points = (c.filter(pc.invert(_matches(c, only))) for c in (commas, points))
@@ -247,7 +247,7 @@ def _as_plain_numbers(cells: Any, mark: str, is_numeric: bool) -> Any:
     """Unless a column is known to be numeric, its commas stay if each cell may be a list of sizes, such as "64,128"."""
     if is_numeric or mark == "," or not pc.all(_matches(cells, "[0-9]+|[1-9][0-9]+(?:,[1-9][0-9]*)+")).as_py():
         bare = pc.replace_substring_regex(cells, f"[{_THOUSANDS[mark]}]", "")
-        cells = pc.if_else(_matches(cells, _grouped(mark)), bare, cells)
+        cells = pc.if_else(_matches(cells, _with_thousands(mark)), bare, cells)
     return pc.if_else(_matches(cells, _DECIMAL % mark), pc.replace_substring(cells, mark, "."), cells)
 
 

@@ -43,7 +43,7 @@ def event_files(directory: str) -> list[str]:
         return []
 
 
-def stamps(directory: str) -> dict[str, int]:
+def seconds_by_name(directory: str) -> dict[str, int]:
     """The second in each event file's name."""
     matches = map(_STAMPED.match, event_files(directory))
     return {match.string: int(match[1]) for match in matches if match}
@@ -56,7 +56,9 @@ def newest_by_directory(paths: Iterable[str]) -> dict[str, str]:
 
 def _next_name(directory: str, previous: str) -> str:
     """A name that sorts after the existing ones, short enough for a 225-character Windows folder."""
-    newest = max([previous, *stamps(directory)])  # The previous file may be deleted here, but live on in storage.
+    newest = max(
+        [previous, *seconds_by_name(directory)]
+    )  # The previous file may be deleted here, but live on in storage.
     second = max(int(time.time()), int(stamped[1]) if (stamped := _STAMPED.match(newest)) else 0)
     for counter in range(256):
         name = f"{_STEM}{second:010d}.{counter:02x}"
@@ -74,7 +76,7 @@ def write_first_file(directory: str, before: int, records: bytes) -> int:
 
     That is earlier than the second ``before``, even if the directory has been emptied.
     """
-    second = min([before, *stamps(directory).values()]) - 1
+    second = min([before, *seconds_by_name(directory).values()]) - 1
     os.makedirs(directory, exist_ok=True)
     append.create(os.path.join(directory, f"{_STEM}{second:010d}.00"), _version_record() + records)
     return second

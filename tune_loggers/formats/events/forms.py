@@ -33,7 +33,7 @@ from tune_loggers.formats.events.encode import (
 from tune_loggers.formats.events.records import HEADER_SIZE, OVERHEAD, header, masked
 
 # The numbers of protobuf's fields: in an Event, in a summary's Value, and in a TensorProto.
-WALL_TIME, STEP, _SUMMARY = 1, 2, 5
+WALL_TIME_NUMBER, STEP_NUMBER, _SUMMARY_NUMBER = 1, 2, 5
 _SIMPLE_VALUE, _MEDIA, _TENSOR = 2, (4, 5, 6), 8
 _TENSOR_CONTENTS = (4, 5, 6, 8)
 
@@ -115,15 +115,15 @@ def _form_of(payload: bytes) -> Form | None:
         form = Form(b"", {}, [], event_pb2.Event.FromString(payload))
         mask, values = bytearray(b"\xff" * len(payload)), iter(form.event.summary.value)
         for field, wire_type, place in _fields(payload, slice(0, len(payload))):
-            if field == _SUMMARY and wire_type == _SIZED:
+            if field == _SUMMARY_NUMBER and wire_type == _SIZED:
                 for inner, inner_type, own in _fields(payload, place):
                     if (inner, inner_type) != (1, _SIZED):
                         raise ValueError("not a value")
                     for content in _add_value(form, next(values), payload, own):
                         mask[content] = bytes(content.stop - content.start)
-            elif (field, wire_type) == (WALL_TIME, 1):
+            elif (field, wire_type) == (WALL_TIME_NUMBER, 1):
                 form.places[field], mask[place] = place, bytes(8)
-            elif field in (STEP, ITERATION_FIELD, ROW_FIELD) and wire_type == _VARINT:
+            elif field in (STEP_NUMBER, ITERATION_FIELD, ROW_FIELD) and wire_type == _VARINT:
                 form.places[field], mask[place] = place, b"\x80" * (place.stop - place.start)  # Keep its length.
             elif field != AXIS_FIELD:
                 raise ValueError("not a summary")

@@ -136,9 +136,9 @@ class EventParser:
 
     def _add_batch(self, batch: forms.Batch, events: NDArray[Any]) -> None:
         form, indices = batch.form, self._count + batch.indices
-        if forms.WALL_TIME in form.places:
-            events["time"][batch.indices] = batch.floats([form.places[forms.WALL_TIME].start], "<f8")[0]
-        for name, number in (("step", forms.STEP), ("number", ROW_FIELD), ("iteration", ITERATION_FIELD)):
+        if forms.WALL_TIME_NUMBER in form.places:
+            events["time"][batch.indices] = batch.floats([form.places[forms.WALL_TIME_NUMBER].start], "<f8")[0]
+        for name, number in (("step", forms.STEP_NUMBER), ("number", ROW_FIELD), ("iteration", ITERATION_FIELD)):
             if number in form.places:
                 events[name][batch.indices] = batch.integers(number)
         self._see_step_key(read_position(form.event).step_key, indices[-1])
@@ -228,7 +228,7 @@ class _Slots(NamedTuple):
 
 def event_table(files: Sequence[Scalars], all_rows: bool, has_record: bool) -> EventTable:
     """With a run record, each of our results is a row, and it is left to the record to supersede those."""
-    events, file_of, tags = _joined(files)
+    events, file_of, tags = _all_events(files)
     if not has_record:
         events["number"], events["iteration"] = -1, np.nan
     if not all_rows:
@@ -246,14 +246,14 @@ def event_table(files: Sequence[Scalars], all_rows: bool, has_record: bool) -> E
             layer = nth = np.zeros(len(own), np.int64)
         else:
             layer, nth = _layers(slot, file_of[own] * events["step"][own].any(), is_result[slot])
-            layer = nth if all_rows or _overlap(events["time"][own], file_of[own]) else layer
+            layer = nth if all_rows or _were_written_together(events["time"][own], file_of[own]) else layer
         if not all_rows:
             layer = np.where(slots.is_purged[slot], -1, layer)
         np.maximum.at(heights, slot, layer + 1)
         np.maximum.at(full_heights, slot, nth + 1)
         placed[tag] = (own, values, slot, layer)
 
-    numbers = _latest(events["number"])[slots.first_event]
+    numbers = _filled_forward(events["number"])[slots.first_event]
     if is_result.any():  # Forked children each have a file of their own.
         order = np.argsort(numbers, kind="stable")
     else:  # Without a restart, several writers may interleave.
@@ -280,7 +280,7 @@ def event_table(files: Sequence[Scalars], all_rows: bool, has_record: bool) -> E
     return EventTable(table, superseded, int(is_result.sum()), list(names), numbers, iterations, times)
 
 
-def _joined(files: Sequence[Scalars]) -> tuple[NDArray[Any], _Indices, dict[str, TagValues]]:
+def _all_events(files: Sequence[Scalars]) -> tuple[NDArray[Any], _Indices, dict[str, TagValues]]:
     """All events, the file that each is in, and the points of each tag in order."""
     sizes = [sum(map(len, file.events)) for file in files]
     parts: dict[str, list[TagValues]] = {}
@@ -298,7 +298,7 @@ def _joined(files: Sequence[Scalars]) -> tuple[NDArray[Any], _Indices, dict[str,
     return events, np.repeat(np.arange(len(files)), sizes), tags
 
 
-def _latest(numbers: _Indices) -> _Indices:
+def _filled_forward(numbers: _Indices) -> _Indices:
     """Each number, or where it is -1 the last one before it."""
     return numbers[np.maximum.accumulate(np.where(numbers >= 0, np.arange(len(numbers)), 0))]
 
@@ -308,7 +308,7 @@ def _without_hparams_metrics(tags: dict[str, TagValues], events: NDArray[Any]) -
     steps, is_end = events["step"], events["kind"] == HPARAMS_END
     is_break = (events["kind"] != OTHER) | (steps != 0) | (events["number"] >= 0)
     # For each event at step 0, the `HPARAMS_END` before it if only events at step 0 lie between, and else -1.
-    breaks = _latest(np.where(is_break, np.arange(len(events)), -1))
+    breaks = _filled_forward(np.where(is_break, np.arange(len(events)), -1))
     ends = np.where((breaks >= 0) & is_end[breaks] & ~is_end, breaks, -1)
     if (ends < 0).all():
         return tags
@@ -355,7 +355,7 @@ def _slots(events: NDArray[Any], tags: dict[str, TagValues]) -> _Slots:
     return _Slots(of_event, firsts, is_purged, len(open_slots) < len(firsts))
 
 
-def _overlap(times: NDArray[np.float64], file: _Indices) -> bool:
+def _were_written_together(times: NDArray[np.float64], file: _Indices) -> bool:
     """Whether files were written at the same time, as by two ranks. Then neither supersedes the other."""
     starts = np.flatnonzero(np.diff(file, prepend=-1))
     firsts, lasts = np.minimum.reduceat(times, starts), np.maximum.reduceat(times, starts)
@@ -372,7 +372,7 @@ def _layers(slot: _Indices, file: _Indices, in_result: NDArray[np.bool_]) -> tup
     is_new_slot = np.diff(slot[order], prepend=-1) != 0
     is_new_visit = is_new_slot | (np.diff(order, prepend=-1) != 1) | (np.diff(file[order], prepend=-1) != 0)
     is_new_visit |= in_result[order]  # A result stays one row.
-    slot_start, visit_start = (_latest(np.where(is_new, count, -1)) for is_new in (is_new_slot, is_new_visit))
+    slot_start, visit_start = (_filled_forward(np.where(is_new, count, -1)) for is_new in (is_new_slot, is_new_visit))
     slot_end = np.searchsorted(slot_start, slot_start, side="right") - 1
     layer, nth = np.empty_like(slot), np.empty_like(slot)
     layer[order] = np.where(visit_start == visit_start[slot_end], count - visit_start, -1)

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager.context import eager_mode
 
-from tune_loggers.formats.events.event_file import event_files, stamps
+from tune_loggers.formats.events.event_file import event_files, seconds_by_name
 from tune_loggers.formats.events.records import RecordScanner
 from tune_loggers.storage.directory import sync_file
 
@@ -42,7 +42,7 @@ class TensorFlowFile:
         """The ``tf.summary.SummaryWriter``, opened on first use."""
         if self._writer is None:
             # TensorFlow names the file, and within one second its names sort arbitrarily.
-            newest = max(stamps(self._directory).values(), default=0)
+            newest = max(seconds_by_name(self._directory).values(), default=0)
             time.sleep(min(max(newest + 1 - time.time(), 0), 2))
             before = set(event_files(self._directory))
             with _eagerly_on_cpu():

@@ -30,7 +30,7 @@ from tune_loggers.formats.record import FAILED, REPLACED
 from tune_loggers.outputs.describe import origin_facts
 from tune_loggers.outputs.destination import OutputFile
 from tune_loggers.outputs.report.content import MAX_AXES, Content
-from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves, read_curves
+from tune_loggers.outputs.report.curves import SMOOTHING_WEIGHTS, Curves
 from tune_loggers.outputs.terminal import cell
 from tune_loggers.reading.statuses import TrialInfo
 from tune_loggers.storage.location import StrPath
@@ -113,7 +113,7 @@ def make_report(ranking: Ranking, include: Globs, title: str | None, output: Str
         raise ImportError(f"The report needs {', '.join(missing)}: install the 'report' extra.")
     target = None if output is None else OutputFile(output, (".html", ".htm"), force)
     with _warnings() as warnings:
-        page = _render(ranking, read_curves(ranking.with_goal(), include), title, warnings)
+        page = _render(ranking, Curves(ranking.with_goal(), include), title, warnings)
     if target is not None:
         with target.writing() as temporary, open(temporary, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(page)
@@ -147,7 +147,7 @@ def _render(ranking: Ranking, curves: Curves, title: str | None, warnings: Seque
     environment.finalize = lambda value: value if hasattr(value, "__html__") else cell(value)
     functions = (counted, domain_text, param_space_source, terms_in)
     environment.globals.update({function.__name__: function for function in functions})
-    return environment.from_string(_text(_HERE / "page.html")).render(
+    return environment.from_string(_read_text(_HERE / "page.html")).render(
         title=title or listed(sorted({trial.sweep for trial in ranking.trials})),
         made=f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC",
         ranking=ranking,
@@ -169,19 +169,19 @@ def _render(ranking: Ranking, curves: Curves, title: str | None, warnings: Seque
         smoothing_weights=SMOOTHING_WEIGHTS,
         # Inside a script element only "<" means anything to HTML, and JSON can spell that another way.
         data=json.dumps(content.data(), allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"),
-        style=_text(_HERE / "page.css"),
+        style=_read_text(_HERE / "page.css"),
         script=_script(),
     )
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     return path.read_text(encoding="utf-8")
 
 
 def _script() -> str:
     """All scripts as one module, since the page is one file. Only data.js and main.js run code as they load."""
     paths = sorted((_HERE / "scripts").glob("*.js"), key=lambda p: (p.stem != "data", p.stem == "main", p.stem))
-    return re.sub(r"^import [^;]*;\n|^export ", "", "\n".join(map(_text, paths)), flags=re.MULTILINE)
+    return re.sub(r"^import [^;]*;\n|^export ", "", "\n".join(map(_read_text, paths)), flags=re.MULTILINE)
 
 
 def _notes(ranking: Ranking, warnings: Sequence[str]) -> list[str]:
@@ -248,7 +248,7 @@ def next_sweep(ranking: Ranking) -> Suggestion:
         return Suggestion([], {}, {}, f"There is no advice. {error}", [])
 
 
-class Finalist(NamedTuple):
+class FinalistRow(NamedTuple):
     name: str
     searched: Any
     value: Any
@@ -257,7 +257,7 @@ class Finalist(NamedTuple):
     outcome: str
 
 
-def finalists(ranking: Ranking) -> list[Finalist]:
+def finalists(ranking: Ranking) -> list[FinalistRow]:
     """The configs that were rerun to confirm a search, the best first."""
     if not (confirmation := ranking.confirmation):
         return []
@@ -269,7 +269,7 @@ def finalists(ranking: Ranking) -> list[Finalist]:
         outcome += ", and dropped" if row.name in confirmation.dropped else ""
         outcome = "leads" if row is ranking.board.winner else outcome
         searched = confirmation.finalists[row.name]
-        found.append(Finalist(ranking.name_of(row), searched, row.value, interval, row.figures["count"], outcome))
+        found.append(FinalistRow(ranking.name_of(row), searched, row.value, interval, row.figures["count"], outcome))
     return found
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from tune_loggers.analysis.importance import is_log_scaled, parameter_columns
 from tune_loggers.analysis.leaderboard import MEAN_RANK, Candidate
-from tune_loggers.analysis.lineage import Stage, read_family, schedule
+from tune_loggers.analysis.lineage import Stage, read_population, schedule
 from tune_loggers.analysis.names import label, names_of, prominence
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.scores import TrialScore
@@ -28,7 +28,7 @@ from tune_loggers.outputs.destination import write_csv
 from tune_loggers.outputs.report.curves import GPU_MEMORY, MEMORY, SMOOTHING_WEIGHTS, Curves
 from tune_loggers.outputs.report.pictures import Pictures
 from tune_loggers.reading.configs import FlatConfig
-from tune_loggers.reading.notes import Note, texts_of
+from tune_loggers.reading.notes import Note, joined_texts
 from tune_loggers.reading.statuses import STATUSES, TrialInfo
 
 MAX_AXES = 12
@@ -81,7 +81,7 @@ class Content:
         return {
             "xLabel": ranking.x_label,
             "grouped": bool(ranking.grouping),
-            "columns": self._columns,
+            "columns": self.columns,
             "rows": self._rows(),
             "trials": self._trials(),
             "facts": self._facts(),
@@ -158,7 +158,7 @@ class Content:
 
     def _own_note(self, score: TrialScore) -> str | None:
         """Without the notes that all trials have, which are at the top of the page."""
-        return texts_of(note for note in score.trial.notes if note not in self.shared_notes)
+        return joined_texts(note for note in score.trial.notes if note not in self.shared_notes)
 
     @cached_property
     def shared_notes(self) -> list[Note]:
@@ -218,12 +218,8 @@ class Content:
             found.append((name, None if is_in_all else trials, values) if fits else (name, None, None))
         return found
 
-    @property
-    def column_titles(self) -> list[str]:
-        return [column["title"] for column in self._columns if not column["isConfig"]]
-
     @cached_property
-    def _columns(self) -> list[dict[str, Any]]:
+    def columns(self) -> list[dict[str, Any]]:
         """The leaderboard's columns after the name: only those that people read, since the download has all."""
         ranking, rows, ranked_by = self.ranking, self.ranking.board.rows, self.ranking.criterion.column
         figures = list(rows[0].figures)
@@ -275,14 +271,14 @@ class Lineage:
     """What PBT did, and the schedule of the winner's weights."""
 
     def __init__(self, ranking: Ranking) -> None:
-        self._short_names, family = ranking.short_names, read_family(ranking.reader)
-        self._stages = schedule(family.winning_lineage(ranking), ranking.criterion.metric)
+        self._short_names, population = ranking.short_names, read_population(ranking.reader)
+        self._stages = schedule(population.winning_lineage(ranking), ranking.criterion.metric)
         self.exploits = [
             exploit._replace(donor=self._short(exploit.donor), taker=self._short(exploit.taker))
-            for exploit in family.exploits()
+            for exploit in population.exploits()
             if exploit.taker in ranking.short_names
         ]
-        self.notes = family.notes
+        self.notes = population.notes
         # Also the keys that the winner never changed, if other trials had other values.
         configs = [stage.config for stage in self._stages]
         varying = {*varying_keys(configs), *varying_keys([t.first_config for t in ranking.trials if t.results])}

@@ -46,29 +46,6 @@ _BATCH_POINTS = 100_000
 _THREADS = 2
 
 
-def read_curves(ranking: Ranking, include: Globs) -> Curves:
-    reader, patterns = ranking.reader, as_globs("include", include) or ()
-    is_included = TagFilter(patterns, None)
-    # The first few trials tell which metrics are worth showing. Of the others, only the last values are kept.
-    sample = concatenate([trial.table for trial in reader.sample(_TRIALS_SAMPLED)] or [pa.table({})])
-    optional = _default_metrics(sample, reader.metrics)
-    is_wanted = cache(lambda name: name not in reader.metrics and (name in optional or is_included(name)))
-    further, latest = {}, {}
-    for info, trial in reader.tables(everything):
-        latest[info] = last_values(trial.table, filter(is_metric, trial.table.schema.names))
-        rows = {name: measured_rows(trial, name) for name in numeric_metrics(trial.table) if is_wanted(name)}
-        further[info] = curves_of(trial, rows)
-    by_trial = {score: score.curves | further.get(score.trial, {}) for score in ranking.scores}
-    names, found = reader.files.column_names, sorted({name for curves in by_trial.values() for name in curves})
-    warn_of_unmatched(patterns, found, "curve", names)
-    if ranking.grouping:
-        warn_of_diverged_seeds(ranking)
-    asked = list(dict.fromkeys([*reader.metrics, *filter(is_included, found)]))
-    numbers = names - {field.name for field in sample.schema if field.type == pa.string()}
-    total = len({*asked, *(name for name in numbers if is_metric(name) and not is_bookkeeping(name))})
-    return Curves(ranking, by_trial, asked, [name for name in optional if name not in asked], total, latest)
-
-
 def _default_metrics(table: pa.Table, asked: Sequence[str]) -> list[str]:
     names = [name for name in numeric_metrics(table) if not (is_bookkeeping(name) or name in asked)]
     # Remember the values, so that a metric which only copies another is passed over.
@@ -85,20 +62,13 @@ def _default_metrics(table: pa.Table, asked: Sequence[str]) -> list[str]:
 
 
 class Curves:
-    """``metrics`` has the packed curves of those that were ``asked`` for, and of the ``optional`` ones that fit."""
+    """``metrics`` has the packed curves of those that were asked for, and of the default ones that fit."""
 
-    def __init__(
-        self,
-        ranking: Ranking,
-        by_trial: dict[TrialScore, dict[str, Curve]],
-        asked: Sequence[str],
-        optional: Sequence[str],
-        total: int,
-        latest: dict[TrialInfo, dict[str, Any]],
-    ) -> None:
+    def __init__(self, ranking: Ranking, include: Globs) -> None:
+        self._ranking, self._is_thinned = ranking, False
         #: By trial, the last value of every metric, for the search.
-        self.last_values = latest
-        self._ranking, self.by_trial, self._total, self._is_thinned = ranking, by_trial, total, False
+        self.last_values: dict[TrialInfo, dict[str, Any]] = {}
+        asked, optional = self._read(as_globs("include", include) or ())
         self._groups = ranking.board.rows if ranking.grouping else []
         #: Each has its own scale, and so its own means. A sweep without tasks has one, whose name is empty.
         self.tasks = sorted({ranking.grouping.task_of(trial) for trial in ranking.trials if trial.results})
@@ -116,6 +86,27 @@ class Curves:
                     continue
                 self.metrics.append(metric)
 
+    def _read(self, patterns: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Read the trials, and return the names of the metrics that were asked for, and of the default ones."""
+        reader, is_included = self._ranking.reader, TagFilter(patterns, None)
+        # The first few trials tell which metrics are worth showing. Of the others, only the last values are kept.
+        sample = concatenate([trial.table for trial in reader.sample(_TRIALS_SAMPLED)] or [pa.table({})])
+        optional, further = _default_metrics(sample, reader.metrics), {}
+        is_wanted = cache(lambda name: name not in reader.metrics and (name in optional or is_included(name)))
+        for info, trial in reader.tables(everything):
+            self.last_values[info] = last_values(trial.table, filter(is_metric, trial.table.schema.names))
+            rows = {name: measured_rows(trial, name) for name in numeric_metrics(trial.table) if is_wanted(name)}
+            further[info] = curves_of(trial, rows)
+        self._curves = {score: score.curves | further.get(score.trial, {}) for score in self._ranking.scores}
+        names, found = reader.files.column_names, sorted({name for own in self._curves.values() for name in own})
+        warn_of_unmatched(patterns, found, "curve", names)
+        if self._ranking.grouping:
+            warn_of_diverged_seeds(self._ranking)
+        asked = list(dict.fromkeys([*reader.metrics, *filter(is_included, found)]))
+        numbers = names - {field.name for field in sample.schema if field.type == pa.string()}
+        self._total = len({*asked, *(name for name in numbers if is_metric(name) and not is_bookkeeping(name))})
+        return asked, [name for name in optional if name not in asked]
+
     @property
     def note(self) -> str:
         shown = sum(metric["name"] not in self.usage for metric in self.metrics)
@@ -128,7 +119,7 @@ class Curves:
 
     def _metric(self, name: str) -> dict[str, Any] | None:
         scores = self._ranking.scores
-        own = self.usage.get(name) or {score: self.by_trial[score].get(name, Curve()) for score in scores}
+        own = self.usage.get(name) or {score: self._curves[score].get(name, Curve()) for score in scores}
         curves = [own.get(score, Curve()) if score.trial.status != REPLACED else Curve() for score in scores]
         if not any(np.isfinite(curve.values).any() for curve in curves):
             return None
