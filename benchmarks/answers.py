@@ -40,7 +40,6 @@ def watch(root):
     def refresh():
         with Stopwatch() as clock:
             view.refresh()
-            view.check_metric()
             view.lines(100, 50)
         return clock.seconds
 

@@ -6,7 +6,7 @@ import json
 import re
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,13 @@ from tune_loggers.core.names import AXIS_KEYS, ITERATION, LATE_COLUMN, RAY_TEXT_
 from tune_loggers.core.values import unused_name, valid_text
 from tune_loggers.formats.csv.dialect import TEXT, TEXT_OR_VALUE, Dialect, Logged, unescape, unquote
 from tune_loggers.formats.csv.layout import Header, Section, find_header, other_rows, sound_rows
+
+
+class _Cells(NamedTuple):
+    """Columns of text, by name. A table of them would cost each column several more calls."""
+
+    columns: dict[str, pa.Array]
+    num_rows: int
 
 
 class CsvParser:
@@ -91,17 +98,17 @@ class CsvParser:
         """For the rows that are still to come."""
         return self._dialect.logged.after(self._first_number + self._rows, self._size)
 
-    def _numeric(self, cells: pa.Table) -> dict[str, Any]:
+    def _numeric(self, cells: _Cells) -> dict[str, Any]:
         """The columns that are not known to have held text."""
-        columns = zip(cells.schema.names, cells.columns, strict=True)
+        columns = cells.columns.items()
         return {name: text for name, text in columns if not (name in RAY_TEXT_KEYS or name in self._dialect.kinds)}
 
-    def _has_decimal_commas(self, cells: pa.Table) -> bool:
+    def _has_decimal_commas(self, cells: _Cells) -> bool:
         """Or thousands separators. Between commas, such a cell has to be quoted."""
         columns = (column for name, column in self._numeric(cells).items() if name in self._quoted)
         return any(pc.any(_matches(column, _WITH_A_COMMA)).as_py() for column in columns)
 
-    def _add_table(self, cells: pa.Table, lost: list[int], resaved: Header | None) -> None:
+    def _add_table(self, cells: _Cells, lost: list[int], resaved: Header | None) -> None:
         """Restore each cell's type. ``resaved`` is the header, if numbers may be written as in a spreadsheet."""
         numeric, dialect = self._numeric(cells), self._dialect
         mark = decimal_mark(numeric, resaved.separator, self._warn) if resaved else None
@@ -113,19 +120,19 @@ class CsvParser:
         numbers = self._first_number + self._rows + row_numbers(cells.num_rows, lost)
         columns = {
             name: plain[name] if name in plain else typed(name, numeric.get(name, text), dialect, numbers, self._warn)
-            for name, text in zip(cells.schema.names, cells.columns, strict=True)
+            for name, text in cells.columns.items()
             if self._wanted(name)
         }
         for name, column in columns.items():
-            if column.type == pa.float64() and name.lower() in (ITERATION, SINCE_RESTORE):  # re-saved as "1.0"
+            if name.lower() in (ITERATION, SINCE_RESTORE) and column.type == pa.float64():  # re-saved as "1.0"
                 with suppress(pa.ArrowInvalid):
                     columns[name] = column.cast(pa.int64())
         self._tables.append(table_with(columns, cells.num_rows))
         self._rows += cells.num_rows
 
-    def _cells(self, sections: list[Section], wanted: Wanted) -> pa.Table:
-        """As text, without quotes or padding."""
-        tables = []
+    def _cells(self, sections: list[Section], wanted: Wanted) -> _Cells:
+        """Without quotes or padding."""
+        parts = []
         for section in (section for section in sections if section.first_cells.size):
             places, is_padded = _column_places(tuple(section.names), self._is_escaped)
             self._names.update(places.keys() - {LATE_COLUMN})
@@ -137,8 +144,11 @@ class CsvParser:
                     columns[name] = _trimmed(cells) if is_padded else cells
             if LATE_COLUMN in columns:
                 columns |= self._late_columns(columns.pop(LATE_COLUMN), section.names, wanted)
-            tables.append(table_with(columns, len(section.first_cells)))
-        return concatenate(tables)
+            parts.append(_Cells(columns, len(section.first_cells)))
+        if len(parts) == 1:
+            return parts[0]
+        table = concatenate([table_with(*part) for part in parts])
+        return _Cells({name: table[name].combine_chunks() for name in table.column_names}, table.num_rows)
 
     def _late_columns(self, column: Any, taken: list[str], wanted: Wanted) -> dict[str, Any]:
         packed, header = column.to_pylist(), set(taken)
@@ -175,11 +185,8 @@ def _trimmed(column: Any) -> Any:
     return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
-def _plain_numbers(columns: dict[str, Any]) -> dict[str, Any]:
+def _plain_numbers(texts: dict[str, Any]) -> dict[str, Any]:
     """The quick way, for most columns. It leaves those that may be names, such as "007" or an id like "12e3"."""
-    texts = {
-        name: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for name, column in columns.items()
-    }
     return {
         name: numbers
         for name, numbers in numbers_of(texts).items()
@@ -218,7 +225,7 @@ def _with_thousands(mark: str) -> str:
 
 def decimal_mark(columns: dict[str, Any], separator: bytes, warn: Warn) -> str | None:
     """Decided for the whole file, by the cells that can be read only one way. None if that is open, or needless."""
-    cells = pa.chunked_array([c for column in columns.values() for c in column.chunks], pa.string())
+    cells = pa.chunked_array(list(columns.values()), pa.string())
     commas, points = (cells.filter(_matches(cells, f"{_DECIMAL % mark}|{_with_thousands(mark)}")) for mark in ",.")
     if not len(commas) and not pc.any(_matches(points, _with_thousands("."))).as_py():
         return None
