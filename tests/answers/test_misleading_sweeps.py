@@ -82,6 +82,26 @@ def exploited(tmp_path):
     return tmp_path
 
 
+def test_pbts_own_log_finds_the_donors_row_where_there_are_no_clocks(tmp_path):
+    """The donor passed iteration 3 twice: before it gave its weights, and after it took those of the best."""
+    # Each run of rows between two restarts: its iterations and its rate.
+    stages = {"taker": [([1], 1), ([4, 5], 2.4)], "donor": [([1, 2, 3], 2), ([2, 3], 9)], "best": [([1], 8)]}
+    for name, own in stages.items():
+        rows = [
+            {"training_iteration": iteration, "iterations_since_restore": count, "config": {"lr": lr}}
+            for iterations, lr in own
+            for count, iteration in enumerate(iterations, 1)
+        ]
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "result.json").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    states = [{"trial_id": name, "experiment_tag": name, "status": "TERMINATED"} for name in stages]
+    (tmp_path / "experiment_state-1.json").write_text(json.dumps({"trial_data": states}))
+    exploits = [["taker", "donor", 1, 3, {"lr": 2}, {"lr": 2.4}], ["donor", "best", 3, 1, {"lr": 8}, {"lr": 9}]]
+    (tmp_path / "pbt_global.txt").write_text("".join(json.dumps(exploit) + "\n" for exploit in exploits))
+    assert list(read_lineage(tmp_path, "taker")["config/lr"]) == [2, 2, 2, 2.4, 2.4]
+    assert list(read_lineage(tmp_path, "donor")["config/lr"]) == [8, 9, 9]
+
+
 def test_the_winners_lineage_has_the_winning_result(exploited, warned):
     assert read_lineage(exploited, "taker")["loss"].tolist() == [5, 4, 3, 2]
     assert read_lineage(exploited, metric="loss", mode="min", rank_by="last")["loss"].tolist() == [5, 4, 3, 2]

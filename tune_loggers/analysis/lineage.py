@@ -21,6 +21,7 @@ from tune_loggers.formats.record import CHECKPOINT, CONTINUED, EXPLOITED, RESET,
 from tune_loggers.reading.axis import config_changes
 from tune_loggers.reading.checkpoints import exploit_rows, resolved, saves
 from tune_loggers.reading.configs import FlatConfig
+from tune_loggers.reading.experiment import Experiment, logged_exploits
 from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
 
@@ -158,7 +159,8 @@ class Population:
         if began_at == 0:
             return None
         self._note(_INFERRED)
-        if (point := self._origin_by_clock(trial, row)) is None:
+        point = self._origin_by_clock(trial, row) or self._origin_by_log(trial, row, began_at)
+        if point is None:
             step = trial.table[STEP][row].as_py()
             self._note(f"The results that led to step {step} of {trial.name} are not in the files that were read.")
             return None
@@ -180,6 +182,24 @@ class Population:
             if rows.size:
                 return _Point(other, int(rows[-1]) + 1)
         return None
+
+    def _origin_by_log(self, trial: Trial, row: int, iteration: float) -> _Point | None:
+        """Find the origin in PBT's own log. That is needed if the rows around a restart are lost, or have no time."""
+        donor: Trial | None = trial
+        config, own = config_at(trial.table, row), trial.run.folder
+        if not row or config != config_at(trial.table, row - 1):
+            folders = {known.tag: own.parent / name for name, known in Experiment(own.parent).trials.items()}
+            for exploit in logged_exploits(own.parent, trial.run.secrets):
+                if folders.get(exploit.target_tag) == own and exploit.new_config.items() <= config.items():
+                    folder, config = folders.get(exploit.donor_tag), exploit.donor_config
+                    donor = self._by_folder.get(folder) if folder else None
+                    break
+        if donor is None:
+            return None
+        # An exploit of its own may have taken the donor through that iteration twice, with different configs.
+        rows = np.flatnonzero(donor.numbers(ITERATION)[: row if donor is trial else None] == iteration).tolist()
+        rows = [at for at in rows if config.items() <= config_at(donor.table, at).items()]
+        return _Point(donor, rows[-1] + 1) if rows else None
 
 
 def read_population(reader: TrialReader, columns: Wanted = nothing) -> Population:

@@ -1,14 +1,16 @@
-"""What Ray itself writes about a sweep: its experiment state and its errors. No pickle is loaded."""
+"""What Ray itself writes about a sweep: its experiment state, its errors and PBT's log. No pickle is loaded."""
 
 from __future__ import annotations
 
 import json
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tune_loggers.core.names import CONFIG, ITERATION
 from tune_loggers.core.problems import log
+from tune_loggers.core.secrets import Secrets
 from tune_loggers.formats.record import (
     FAILED,
     FINISHED,
@@ -18,9 +20,9 @@ from tune_loggers.formats.record import (
     UNKNOWN,
     without_colours,
 )
-from tune_loggers.reading.configs import is_pickle
+from tune_loggers.reading.configs import flat_config, is_pickle
 from tune_loggers.reading.notes import Note, is_note, notes_in
-from tune_loggers.reading.runs import ERROR_FILE, STATE_PREFIX
+from tune_loggers.reading.runs import ERROR_FILE, PBT_FILE, STATE_PREFIX
 from tune_loggers.reading.stored_path import StoredPath
 
 #: A trial that Tune has made and not yet started. It has no directory, so only Ray's state can say this.
@@ -36,7 +38,7 @@ _STATUSES = {"PENDING": PENDING, "RUNNING": RUNNING, "PAUSED": PAUSED, "TERMINAT
 class RayTrial(NamedTuple):
     trial_id: str
     status: str
-    #: Tune's ``experiment_tag``, which a restarted trial keeps.
+    #: The name that PBT's log has for the trial.
     tag: str
     config: dict[str, Any]
     #: When the state that says all this was written.
@@ -173,3 +175,21 @@ def last_failure(trial: StoredPath) -> str:
     """The last traceback in a trial's ``error.txt``. The trial may have been retried, and succeeded."""
     text = trial.read(ERROR_FILE).decode(errors="replace").rpartition("Failure # ")
     return without_colours(text[2].partition("\n")[2] if text[1] else text[2]).rstrip()
+
+
+class LoggedExploit(NamedTuple):
+    target_tag: str
+    donor_tag: str
+    donor_config: dict[str, Any]
+    new_config: dict[str, Any]
+
+
+def logged_exploits(sweep: StoredPath, secrets: Secrets) -> list[LoggedExploit]:
+    """The lines of ``pbt_global.txt``. Its iterations can lag, so they are not used."""
+    exploits = []
+    for line in sweep.read(PBT_FILE).splitlines():
+        with suppress(ValueError, TypeError, RecursionError):
+            target, donor, _, _, *configs = json.loads(line)
+            configs = [flat_config(secrets.masked_config(config)) for config in configs]
+            exploits.append(LoggedExploit(str(target), str(donor), *configs))
+    return exploits
