@@ -174,6 +174,20 @@ def test_the_buffer_is_bounded_and_losses_are_counted(failing, tmp_path, warned)
     assert warned()[-1].startswith("1 record(s)")
 
 
+def test_rows_that_close_gave_up_no_longer_fill_the_buffer(failing, tmp_path):
+    padding = "p" * 3 * 2**20
+    failing(errno.ENOSPC, "write")
+    logger = JsonLogger({}, tmp_path)
+    failing.on = True
+    for n in range(10):
+        logger.on_result({"n": n, "padding": padding})
+        if n == 4:
+            logger.close()
+    failing.on = False
+    logger.close()
+    assert [row["n"] for row in files.json_rows(tmp_path)] == [5, 6, 7, 8, 9]
+
+
 def test_strict_raises_on_a_failed_write(failing, tmp_path):
     failing(errno.ENOSPC, "write")
     with JsonLogger({}, tmp_path, strict=True) as logger:

@@ -308,6 +308,7 @@ class RetryBuffer(Generic[_Record]):
         finally:
             self._dropped += sum(count for _, _, count in self.held)
             self.held.clear()
+            self._bytes = 0
             _holding.discard(self)
             self._report_loss()
 
