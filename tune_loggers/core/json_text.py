@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import filterfalse
+from operator import methodcaller
 from typing import Any
 
 import orjson
@@ -15,6 +16,7 @@ import orjson
 from tune_loggers.core.values import MAX_DECIMAL_INT, MAX_TEXT_ELEMENTS, SMALL_ELEMENTS, count_elements
 
 _PIECE_ELEMENTS = 2**14
+_as_list = methodcaller("tolist")
 
 
 @dataclass
@@ -75,10 +77,6 @@ def _with_non_finite(numbers: bytes, non_finite: Iterable[float]) -> bytes:
     """The text of some numbers, with the right word in place of each "null"."""
     words = (b"NaN" if math.isnan(number) else b"Infinity" if number > 0 else b"-Infinity" for number in non_finite)
     return numbers.replace(b"null", b"%b") % tuple(words)
-
-
-def _as_list(array: Any) -> Any:
-    return array.tolist()
 
 
 def _without_large_arrays(value: Any) -> Any:

@@ -14,6 +14,7 @@ import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence, Set, ValuesView
+from dataclasses import fields
 from functools import cached_property
 from itertools import islice
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
@@ -195,8 +196,6 @@ class Simplifier:
         if callable(getattr(kind, "to_dict", None)) and isinstance(settings := value.to_dict(), Mapping):
             return self._dict(value, settings, path, depth)
         if hasattr(kind, "__dataclass_fields__"):
-            from dataclasses import fields
-
             return self._dict(value, {f.name: getattr(value, f.name) for f in fields(value)}, path, depth)
         if kind.__name__ in ("Namespace", "SimpleNamespace"):
             return self._dict(value, vars(value), path, depth)

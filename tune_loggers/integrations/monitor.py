@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -15,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tune_loggers.core import machine
 from tune_loggers.core.machine import Sampler, SystemSample
+from tune_loggers.core.problems import ignoring
 from tune_loggers.integrations import ray_private
 
 _TIMEOUT_SECONDS = 10
@@ -76,10 +76,7 @@ class Monitor:
         return self._actors[node]
 
     def close(self) -> None:
-        self._thread.submit(self._release_actors)
         self._thread.shutdown()
-
-    def _release_actors(self) -> None:
         while self._actors:
-            with suppress(Exception):
+            with ignoring(Exception):
                 ray.kill(self._actors.popitem()[1])

@@ -142,15 +142,12 @@ class TrialRun:
         if path and self._is_exploit(checkpoint, path):
             self._restart = Restart(EXPLOITED, path, posixpath.basename(posixpath.dirname(path)))
         elif self._restart is None or self.run.position.restart is self._restart:  # An unrecorded exploit stays one.
-            self._restart = Restart(REPLAYED, path, error=self._error) if path or self._has_results else Restart()
+            may_have_results = self.run.position.has_results or self.waits_for_storage
+            self._restart = Restart(REPLAYED, path, error=self._error) if path or may_have_results else Restart()
         if self._state == "paused":  # The restart itself is recorded only with the next result.
             self.writer.add_to_record(RESUMED)
         self._checkpoint, self._error, self._state = checkpoint, None, "starting"
         self.writer.restarting(self._restart)
-
-    @property
-    def _has_results(self) -> bool:
-        return self.run.position.has_results or self.waits_for_storage
 
     def _is_exploit(self, checkpoint: Any, path: str) -> bool:
         if self._state != "new":

@@ -62,9 +62,7 @@ class TF2Logger(Logger):
         path = live.directory.path
         live.write_params(self.config)
         self.__existing = existing = live.existing.events
-        taken = seconds_by_name(
-            path
-        )  # New files must sort after these, even if these are deleted here and stay in storage.
+        taken = seconds_by_name(path)  # New files must sort after these, even if these later exist only in storage.
         self.__first_second = min(taken.values(), default=int(time.time()))
         self.__file = self.__open_file(after=max(taken, default=""))
         self.__retries: RetryBuffer[bytes] = RetryBuffer(f"the event file in {path}", self.__file.write, live.problems)
@@ -141,7 +139,7 @@ class TF2Logger(Logger):
     def __begin(self) -> None:
         """Write the HParams row, unless the run has one, and the tags."""
         cells, first = config_cells(self.__run.config.plain), self.__existing.hparams
-        self.__curves = _ConfigCurves(cells if first is None else first, self.__has_curve)
+        self.__curves = _ConfigCurves(cells if first is None else first, self.__summaries.has_config_curve)
         self.__curves.update(cells)
         if self.__options.hparams:
             self.__start_record = hparams_start_record(self.__run.hparam_columns.fit(cells) if first is None else first)
@@ -164,9 +162,6 @@ class TF2Logger(Logger):
         self.__summaries.forget_texts()
         records = restart_records(now, step, "" if cause == REPLAYED else CONFIG_CHANGED)
         return records + self.__tags_record() if step <= 0 else records
-
-    def __has_curve(self, key: str) -> bool:
-        return self.__summaries.has_curve(f"{CONFIG}/{key}")
 
     def __curve_beginnings(self, now: float, step: int) -> bytes:
         """When a hyperparameter first changes: its old value, over the steps that were logged with it."""
@@ -217,8 +212,8 @@ class _Summaries:
     def text(self, key: str, text: str) -> bytes:
         return text_summary(self._tag(key, "text"), text)
 
-    def has_curve(self, key: str) -> bool:
-        return self._plugins.get(self._prefix + key) == "scalars"
+    def has_config_curve(self, key: str) -> bool:
+        return self._plugins.get(f"{self._prefix}{CONFIG}/{key}") == "scalars"
 
     def forget_texts(self) -> None:
         """Log each string again, changed or not: a restart may have purged it."""

@@ -58,6 +58,7 @@ class LocalCopy:
     def __init__(self, location: Location) -> None:
         self.home = _root() / _home_name(location)
         self.files = self.home / "files" / safe_name(location.name)
+        self.downloads = self.home / "downloads"
         #: Whoever talks to storage about this directory holds it.
         self.lock = lock_on(str(self.home / "lock"))
         self._user = os.urandom(4).hex()
@@ -242,7 +243,7 @@ def resume_from_storage(
             fetch_missing(store, local, wanted)
         return None
     stored = _download(store, local, wanted)
-    if is_foreign and is_foreign(_downloads(local)):
+    if is_foreign and is_foreign(local.downloads):
         _move_stored_aside(store, problems)
         stored = _download(store, local, wanted)
     is_another_run = not is_in_use and is_foreign and is_foreign(local.files)
@@ -313,7 +314,7 @@ def take_downloads(local: LocalCopy, stored: UploadState, outdated: Container[st
     for name, file in stored.files.items():
         if not file.pieces:
             continue
-        path, download = local.files / name, _downloads(local) / name
+        path, download = local.files / name, local.downloads / name
         if not path.exists() or name in outdated or (is_log(name) and _length(name, download) > _length(name, path)):
             path.parent.mkdir(parents=True, exist_ok=True)
             os.replace(download, path)
@@ -321,7 +322,7 @@ def take_downloads(local: LocalCopy, stored: UploadState, outdated: Container[st
         file.stamp = None
         if name == PROJECTOR_CONFIG:
             _add_missing_embeddings(download, path)
-    shutil.rmtree(_downloads(local), ignore_errors=True)
+    shutil.rmtree(local.downloads, ignore_errors=True)
     local.own(stored)
 
 
@@ -330,20 +331,16 @@ def replace_by_downloads(local: LocalCopy, stored: UploadState) -> None:
     take_downloads(local, stored)
 
 
-def _downloads(local: LocalCopy) -> Path:
-    return local.home / "downloads"
-
-
 def _download(store: Store, local: LocalCopy, wanted: NameFilter) -> UploadState:
     """Put whole files into the directory of downloads, and return what storage has of each."""
     stored = UploadState()
     sizes = store.sizes(recursive=wanted is not is_ours)  # Checkpoints may make a full listing long.
-    shutil.rmtree(_downloads(local), ignore_errors=True)
+    shutil.rmtree(local.downloads, ignore_errors=True)
     for name, pieces in whole_files(sizes).items():
         if name.rpartition("/")[2] == TEMPORARY:
             stored.garbage.append(name)
         elif ".." not in name.split("/") and (wanted(name) or (local.files / name).is_file()):
-            path = _downloads(local) / name
+            path = local.downloads / name
             path.parent.mkdir(parents=True, exist_ok=True)
             with store.location.reaching(), path.open("wb") as stream:
                 stream.writelines(joined(name, pieces, store.open))
@@ -360,7 +357,7 @@ def _continues(local: LocalCopy, stored: UploadState) -> bool:
     # Logs that we do not write, such as those of Ray's own loggers beside ours, say nothing.
     if not any(is_log(name) and (local.files / name).exists() for name in stored.files):
         return not local.was_stored  # If it was, the user has deleted the run, and does not want it back.
-    return _starts_with(local.files / RECORD_FILE, _downloads(local) / RECORD_FILE)
+    return _starts_with(local.files / RECORD_FILE, local.downloads / RECORD_FILE)
 
 
 def _outdated_users_files(local: LocalCopy, stored: UploadState) -> list[str]:
@@ -373,12 +370,12 @@ def _outdated_users_files(local: LocalCopy, stored: UploadState) -> list[str]:
     if newest_event_file(stored.files) <= newest_event_file(here):
         return []
     both = [name for name in here if name in stored.files and not is_log(name) and name != PROJECTOR_CONFIG]
-    return [name for name in both if not _starts_with(local.files / name, _downloads(local) / name)]
+    return [name for name in both if not _starts_with(local.files / name, local.downloads / name)]
 
 
 def keep_what_storage_lacks(store: Store, local: LocalCopy, problems: Problems, names: Iterable[str]) -> None:
     """These local files are about to go. If storage lacks anything of them, keep the local copy beside its place."""
-    if not all(_starts_with(_downloads(local) / name, local.files / name) for name in names):
+    if not all(_starts_with(local.downloads / name, local.files / name) for name in names):
         aside = local.home.with_name(f"{local.home.name}_{unique_suffix()}")
         problems.report(f"{store.location} has changed since a run here was killed. What that left is in {aside}.")
         shutil.copytree(local.files, aside)

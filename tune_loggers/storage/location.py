@@ -7,6 +7,7 @@ import pickle
 import posixpath
 import re
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -51,8 +52,6 @@ def safe_name(text: str) -> str:
     if not name.strip(". "):
         return "_" * max(len(name), 1)
     if len(name.encode()) > 180:
-        import zlib
-
         name = f"{name.encode()[:170].decode(errors='ignore')}_{zlib.crc32(name.encode()):08x}"
     return f"_{name}" if _WINDOWS_DEVICE.match(name) else name
 

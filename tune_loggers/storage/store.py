@@ -123,9 +123,7 @@ class Store:
             filesystem.move(path, new_path)
 
     def append(self, name: str, size: int, content: Chunks) -> bool:
-        """Add to a file that had ``size`` bytes. False if this store cannot. A failed try may be repeated."""
-        if not self.is_disk:
-            return False
+        """Add to a file on a disk that had ``size`` bytes. False if that is refused. A failed try may be repeated."""
         try:
             with open(self._path(name), "r+b", buffering=0) as stream:
                 if stream.seek(0, os.SEEK_END) < size:

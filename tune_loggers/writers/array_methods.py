@@ -310,7 +310,7 @@ class ArrayMethods(tensorboardX.SummaryWriter):
         frames = _as_frames(as_array(snd_tensor))
         if not ((frames >= -1) & (frames <= 1)).all():
             self._problems.report(f"{tag!r} has samples that are not between -1 and 1; they are clipped.")
-        audio = Summary.Audio(**_audio_fields(frames, sample_rate))
+        audio = _encode_audio(frames, sample_rate)
         self._main.add_summary(Summary(value=[Summary.Value(tag=tag, audio=audio)]), global_step, walltime)
         self._get_comet_logger().log_audio(snd_tensor, sample_rate, tag, step=global_step)
 
@@ -338,7 +338,7 @@ def _as_frames(sound: NDArray[Any]) -> NDArray[Any]:
     return sound.reshape(-1, 1)
 
 
-def _audio_fields(frames: NDArray[Any], sample_rate: int) -> dict[str, Any]:
+def _encode_audio(frames: NDArray[Any], sample_rate: int) -> Any:
     """A ``Summary.Audio`` of samples from -1 to 1."""
     samples = (np.nan_to_num(frames.astype(float)).clip(-1, 1) * np.iinfo(np.int16).max).astype("<i2")
     encoded = io.BytesIO()
@@ -347,13 +347,13 @@ def _audio_fields(frames: NDArray[Any], sample_rate: int) -> dict[str, Any]:
         file.setsampwidth(samples.itemsize)
         file.setframerate(sample_rate)
         file.writeframes(samples.tobytes())
-    return {
-        "sample_rate": sample_rate,
-        "num_channels": frames.shape[1],
-        "length_frames": len(frames),
-        "encoded_audio_string": encoded.getvalue(),
-        "content_type": "audio/wav",
-    }
+    return Summary.Audio(
+        sample_rate=sample_rate,
+        num_channels=frames.shape[1],
+        length_frames=len(frames),
+        encoded_audio_string=encoded.getvalue(),
+        content_type="audio/wav",
+    )
 
 
 def _optional_array(value: Any) -> Any:

@@ -105,7 +105,9 @@ class SummaryFiles:
             self.uploaded.written()
         path = inside(self.logdir, write.path)
         if write.action == ADD_EVENTS:
-            file = self._runs.get(path) or self._new_run(path)
+            if (file := self._runs.get(path)) is None:
+                after = self._newest.get(path, "")
+                file = self._runs[path] = EventFile(path, self._suffix, after=after, is_partial_copy=self.is_uploaded)
             file.write(write.data)
             self._unsynced.add(file)
             return
@@ -117,11 +119,6 @@ class SummaryFiles:
             AppendFile(path, os.path.getsize(path)).append(write.data)
         else:
             replace_file(path, os.path.join(os.path.dirname(path), ".replacing.tmp"), [write.data])
-
-    def _new_run(self, path: str) -> EventFile:
-        after = self._newest.get(path, "")
-        self._runs[path] = EventFile(path, self._suffix, after=after, is_partial_copy=self.is_uploaded)
-        return self._runs[path]
 
     def sync(self) -> None:
         with self._lock:
