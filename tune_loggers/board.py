@@ -77,7 +77,7 @@ class TensorBoardServer:
         self.port = self._first_port = port
         self._process: subprocess.Popen[bytes] | None = None
         self._output: IO[bytes] | None = None
-        self._owner = 0
+        self._owner = 0  # the id of the process that started the server
 
     @property
     def url(self) -> str:
@@ -137,7 +137,7 @@ class TensorBoardServer:
         """Whether the server came up; False if it lost the port to another process."""
         self.stop()
         flags = [self._logdir_flag(), f"--host={self.host}", f"--port={port}"]
-        # On a bucket, a run's pieces are merged into one file as it goes, and following both would show them twice.
+        # In a bucket, an event file's pieces are merged as the run goes on. Following all files would repeat points.
         flags += [] if any(map(is_uri, self._logdirs)) else ["--reload_multifile=true"]
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._owner = os.getpid()

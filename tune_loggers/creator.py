@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 
     from tune_loggers.board import TensorBoardServer
 
-_RUNS_TO_MATCH = 20  # how many earlier runs a new one's HParams columns are fitted to
+_RUNS_TO_MATCH = 20  # A new run's HParams columns get the types that they have in this many earlier runs.
 
 # By directory: when it last changed, and its latest runs then.
 _latest: dict[str, tuple[int, list[str]]] = {}
-# Reading earlier runs from a bucket would be slow, so there a run is fitted to those that this process made.
+# Reading earlier runs from a bucket would be slow, so there only the runs of this process decide the column types.
 _bucket_columns: dict[str, HParamColumns] = {}
 
 
@@ -130,13 +130,13 @@ class LoggerCreator:
         return f"{self._name}_rank{rank}" if (rank := rank_in_job().get("rank")) else self._name
 
     def _destination(self) -> Location | None:
-        """Where to upload to, if anywhere. The first call also stores what killed runs left of that place."""
+        """Where to upload to, if anywhere. The first call also uploads what killed runs left for it."""
         location = checked_destination(self.local_dir, self._filesystem)
         if location and not self._has_stored_leftovers:
             from tune_loggers.storage.uploaded import store_leftovers
 
             self._has_stored_leftovers = True
-            store_leftovers(location, but_for=() if self._unique else [self._fixed_name])  # That is continued.
+            store_leftovers(location, skip_names=() if self._unique else [self._fixed_name])  # We continue that run.
         return location
 
     def __getstate__(self) -> dict[str, Any]:
@@ -147,7 +147,7 @@ class LoggerCreator:
 
 
 def _latest_runs(local_dir: str) -> list[str]:
-    """Listing thousands of runs is slow, so that is done only when another process has added one."""
+    """The most recently changed runs. Listing thousands is slow, so it is done only if another process added one."""
     listed_at, latest = _latest.get(local_dir, (None, []))
     if listed_at == os.stat(local_dir).st_mtime_ns:
         return latest

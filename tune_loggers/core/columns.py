@@ -42,11 +42,11 @@ class Rows(NamedTuple):
     """What a results file holds."""
 
     table: pa.Table
-    #: For each damaged row that was left out, how many sound ones came before it.
+    #: For each damaged row that was left out, how many intact rows came before it.
     lost: Sequence[int] = ()
-    #: Those of all of the file's columns, also the ones that were not wanted.
+    #: The names of all of the file's columns, including those that were not read.
     names: Collection[str] = ()
-    #: The results' own ``config``, each with the row of the table that it holds from. It is not in the table.
+    #: Each ``config`` found in the results, with the first table row that it applies to. The table leaves it out.
     configs: Sequence[tuple[int, dict[str, Any]]] = ()
 
 
@@ -59,7 +59,7 @@ def nothing(name: str) -> bool:
 
 
 def row_numbers(count: int, lost: Sequence[int]) -> NDArray[np.int64]:
-    """The numbers that the logger gave to the ``count`` sound rows of a file. See `Rows.lost`."""
+    """The numbers that the logger gave to the ``count`` intact rows of a file. See `Rows.lost`."""
     rows = np.arange(count)
     return rows + np.searchsorted(np.array(lost, np.int64), rows, side="right") if lost else rows
 
@@ -123,7 +123,7 @@ def repeated(value: Any, rows: int) -> pa.Array | pa.ChunkedArray:
 
 @lru_cache(maxsize=1024, typed=True)  # A sweep's trials share most of their config.
 def _repeated_chunk(value: Any, text: str, length: int) -> pa.Array:
-    """``text`` only tells 0.0 from -0.0."""
+    """``text`` is only part of the cache key, where 0.0 and -0.0 would otherwise be equal."""
     if type(value) is float:  # A quicker way, since sampled floats are new in every trial.
         return pa.Array.from_buffers(pa.float64(), length, [None, pa.py_buffer(struct.pack("d", value) * length)])
     return pa.repeat(column_of([value])[0], length)
@@ -138,7 +138,7 @@ def cut_cells(data: bytes, starts: NDArray[np.intp], ends: NDArray[np.intp]) -> 
         raise ValueError("a cell ends before it starts")
     if len(data) >= 2**31:
         raise ValueError("over 2 GB of it would have to be parsed at once, since it is damaged or re-saved; split it")
-    # To Arrow, all of the data is a column in which every second text is a cell.
+    # View all of the data as one Arrow string array, whose items alternate between a cell and the gap after it.
     offsets = np.empty((rows, count, 2), np.int32)
     offsets[:, :, 0], offsets[:, :, 1] = starts, ends
     texts = pa.Array.from_buffers(pa.string(), offsets.size - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
@@ -148,7 +148,7 @@ def cut_cells(data: bytes, starts: NDArray[np.intp], ends: NDArray[np.intp]) -> 
 
 
 def numbers_of(texts: dict[str, pa.Array]) -> dict[str, pa.Array]:
-    """Those of these columns of text whose every cell int64 or float64 holds exactly, as that type."""
+    """Convert columns of text to int64 or float64. A column that neither type holds exactly is left out."""
     integers, floats = {}, {}
     for name, column in texts.items():
         if column.null_count < len(column):
@@ -162,7 +162,7 @@ def numbers_of(texts: dict[str, pa.Array]) -> dict[str, pa.Array]:
 
 
 def _cast(texts: dict[str, pa.Array], kind: Any) -> dict[str, pa.Array]:
-    """Those that can be. One call converts them all, unless some cannot be, which halving then finds."""
+    """The columns that can be cast to ``kind``. All are tried in one call; if that fails, each half is tried."""
     if not texts:
         return {}
     with suppress(pa.ArrowInvalid):
@@ -202,7 +202,7 @@ def floats_of(column: Any) -> NDArray[np.float64]:
 
 
 def as_numpy(column: Any) -> NDArray[Any]:
-    """Like ``to_numpy``. That releases the GIL four times, and so waits as often while other threads are reading."""
+    """Like ``to_numpy``, which releases the GIL four times and so is slow while other threads are reading."""
     array = column.chunk(0) if isinstance(column, pa.ChunkedArray) and column.num_chunks == 1 else column
     if (kind := _NUMPY_TYPES.get(type(array))) and len(array) and not array.null_count:
         return np.frombuffer(array.buffers()[1].slice(8 * array.offset), kind, len(array))
@@ -251,7 +251,7 @@ def spread_table(columns: dict[str, tuple[Any, pa.Array]], length: int) -> pa.Ta
 def _with_gaps(parts: Iterable[tuple[int, Any]], nulls: pa.Array) -> pa.ChunkedArray:
     """A column as long as ``nulls``, from each part's first row and values.
 
-    The gaps are slices of ``nulls`` and take no memory, so that a new key in every result does not cost its square.
+    The gaps are slices of ``nulls`` and take no memory. Otherwise a new key in every result would take quadratic space.
     """
     chunks, end = [], 0
     for start, values in [*parts, (len(nulls), pa.chunked_array([], nulls.type))]:

@@ -26,9 +26,9 @@ AS_TEXT = " (text)"
 
 
 class Config:
-    """A plain, masked copy of a config as it was at one moment. With ``is_watched``, `matches` can be used."""
+    """A plain, masked copy of a config as it was at one moment. `matches` needs ``with_fingerprint``."""
 
-    def __init__(self, given: Any, secrets: Secrets, is_watched: bool = False) -> None:
+    def __init__(self, given: Any, secrets: Secrets, with_fingerprint: bool = False) -> None:
         simplifier = Simplifier()
         plain = simplifier.plain({} if given is None else given)
         self._unmasked = plain if isinstance(plain, dict) else {"value": plain}
@@ -36,7 +36,7 @@ class Config:
         #: What had to be left out or renamed.
         self.notes = [f"In the config: {note}" for note in simplifier.notes]
         # A config with notes may be beyond a limit, and pickling it might never end.
-        self._fingerprint = _Fingerprint(given) if is_watched and not self.notes else None
+        self._fingerprint = _Fingerprint(given) if with_fingerprint and not self.notes else None
 
     @cached_property
     def json(self) -> bytes:
@@ -59,8 +59,8 @@ class Config:
 def flatten_apart_from_config(result: Mapping[Any, Any], last_config: Config | None, secrets: Secrets) -> Row:
     """Like `flatten`, but the result's config becomes ``row.config``, and credentials are masked.
 
-    The config leaves a None in its place. RLlib repeats hundreds of settings in every result, so they are not walked
-    while they stay the same.
+    The row's own value for ``config`` is None. RLlib repeats hundreds of settings in every result, so the config is
+    walked only if it differs from ``last_config``.
     """
     if type(result) is not dict:
         result = plain_result(result, simplifier := Simplifier())
@@ -75,7 +75,7 @@ def flatten_apart_from_config(result: Mapping[Any, Any], last_config: Config | N
         if last_config and last_config.matches(given):
             row.config = last_config
         else:
-            row.config = Config(given, secrets, is_watched=True)
+            row.config = Config(given, secrets, with_fingerprint=True)
             row.notes = row.notes + row.config.notes
     may_be_anywhere = secrets.found or (row.others and _has_well_known_hint(row.others))
     for leaf in row.shape.other_leaves if may_be_anywhere else row.shape.suspect_leaves:
@@ -85,7 +85,7 @@ def flatten_apart_from_config(result: Mapping[Any, Any], last_config: Config | N
 
 
 def _has_well_known_hint(values: list[Any]) -> bool:
-    """Whether a text may hold a well-known kind of token. Ray's own, such as its date, are too short to."""
+    """Whether a text may hold a well-known kind of token. Ray's own texts, such as its date, are too short to check."""
     return any([WELL_KNOWN_HINT.search(value) for value in values if type(value) is str and len(value) > 19])  # noqa: C419
 
 
@@ -98,14 +98,14 @@ def _with_masks(given: Any, unmasked: Any, masked: Any) -> Any:
 
 
 class _Fingerprint:
-    """A config's pickle. That is made at C speed, and tells apart all that the logs do, such as 1 and True.
+    """Detects a changed config by comparing pickles, which are quick to make and, unlike ``==``, tell 1 from True.
 
-    Nothing is ever loaded from it.
+    The pickles are never loaded.
     """
 
     def __init__(self, given: Any) -> None:
         self._constants: _Memo = {id(tuple): (0, tuple)}
-        self._idle: list[_Pickler] = []  # One is taken out while it works, since a signal handler may log meanwhile.
+        self._idle: list[_Pickler] = []  # A pickler in use is removed, since a signal handler may log meanwhile.
         first = _Pickler(self._constants)
         first.dumps(given)
         self._constants = first.constants
@@ -120,15 +120,15 @@ class _Fingerprint:
 
 
 class _Pickler(pickle.Pickler):
-    """Writes what is not plain data as it would be logged, so that none of the user's objects is pickled."""
+    """Replaces each object that is not plain data by its logged form, so that no user's object is pickled."""
 
     def __init__(self, constants: _Memo) -> None:
-        """Each of the ``constants`` is written as its number, without a call of Python code."""
+        """``constants`` presets pickle's memo, so each of them is written as an index, without calling Python code."""
         self._chunks: list[bytes] = []
         super().__init__(SimpleNamespace(write=self._chunks.append))
         self.fast = True  # It need not remember which other parts are the same object.
         self.memo = constants
-        #: With the classes and enum members met since, which are the same objects in every copy of a config.
+        #: The given ones, plus the classes and enum members met since. Every copy of a config shares those objects.
         self.constants = constants.copy()
 
     def dumps(self, value: Any) -> bytes | None:
@@ -150,7 +150,7 @@ class _Pickler(pickle.Pickler):
 
 
 def config_cells(config: dict[str, Any]) -> dict[str, Any]:
-    """A plain config's flat flags, numbers and text. None is left out: it breaks sorting."""
+    """A plain config as booleans, numbers and text, by flat key. None is left out: TensorBoard cannot sort it."""
     cells: dict[str, Any] = {}
     for key, value in flatten_plain(config).items():
         if isinstance(value, (bool, float)) or (isinstance(value, int) and abs(value) < 2**1023):

@@ -16,7 +16,7 @@ Warn = Callable[[str], None]
 BLOCK_BYTES = 2**22
 
 _NOT_ASCII = bytes(range(128, 256))
-# With each digit as 0, and all else but the point as a space, an integer that may not fit 64 bits looks like this.
+# Turns digits into 0, and all else but "." into spaces. An integer that may not fit 64 bits is then `_LONG_INTEGER`.
 _DIGITS_ONLY = bytes(
     ord("0") if code in b"0123456789" else code if code == ord(".") else ord(" ") for code in range(256)
 )
@@ -64,7 +64,7 @@ def refuse(problem: str) -> None:
 
 
 def from_json(text: bytes) -> Any:
-    """As ``json.loads``, but by orjson where that gives the same. It refuses NaN, and rounds long integers.
+    """Like ``json.loads``. The faster orjson is used unless there is a NaN or a long integer, which it gets wrong.
 
     >>> from_json(b"[NaN]"), from_json(b"[0.5, -9223372036854775809]")
     ([nan], [0.5, -9223372036854775809])
@@ -76,7 +76,7 @@ def from_json(text: bytes) -> Any:
 
 
 def as_utf8(data: bytes, warn: Warn) -> bytes:
-    """The same text in valid UTF-8, without a byte-order mark. It is ``data`` itself if it was that."""
+    """The same text in valid UTF-8, without a byte-order mark. If ``data`` is that already, it is returned."""
     if re.match(rb"[^\0]\0[^\0]\0|\0[^\0]\0[^\0]", data):
         raise UnreadableError("it seems to be UTF-16 without a byte-order mark; save it as UTF-8")
     if data.isascii():  # as nearly all logs are

@@ -21,19 +21,19 @@ class Library(NamedTuple):
     """The functions that the four libraries spell differently. The others, such as ``stack``, are the module's."""
 
     module: Any
-    #: Without the graph of gradients.
+    #: ``detached(tensor)`` drops the graph of gradients.
     detached: Callable[[Any], Any]
     copy: Callable[[Any], Any]
-    #: To a dtype, by its name.
+    #: ``cast(tensor, "float32")`` converts to the dtype of that name.
     cast: Callable[[Any, str], Any]
-    #: A numpy array, on the device of a tensor.
+    #: ``place(array, tensor)`` copies a numpy array to the tensor's device.
     place: Callable[[Any, Any], Any]
     #: Has ``isfinite``, ``bincount``, ``min``, ``max`` and ``sum``.
     math: Any
 
 
 @cache
-def library_of(kind: type) -> Library | None:
+def _library_of_class(kind: type) -> Library | None:
     """None unless this is a class of tensors."""
     name = next(filter(None, (_MODULES.get(base.__module__.partition(".")[0]) for base in kind.__mro__)), None)
     if name is None or not (hasattr(kind, "device") and hasattr(kind, "shape")):
@@ -67,8 +67,8 @@ def _same(value: Any, *_: Any) -> Any:
 
 
 def is_on_device(value: Any) -> bool:
-    """torch's ``meta`` device holds no values to copy."""
-    if library_of(type(value)) is None:  # type: ignore[arg-type]
+    """Whether it is a tensor that is not on the CPU. torch's ``meta`` device does not count: it holds no values."""
+    if _library_of_class(type(value)) is None:  # type: ignore[arg-type]
         return False
     device = str(getattr(value, "device", "cpu")).lower()  # A tensor that JAX is tracing has none.
     return "cpu" not in device and device != "meta"
@@ -79,7 +79,7 @@ def is_device_scalar(value: Any) -> bool:
 
 
 def library_for(tensor: Any) -> Library:
-    library = library_of(type(tensor))  # type: ignore[arg-type]
+    library = _library_of_class(type(tensor))  # type: ignore[arg-type]
     assert library is not None
     return library
 
@@ -99,7 +99,7 @@ def scalars_to_host(tensors: Sequence[Any]) -> list[Any]:
 
 
 def scalars_from_any_stream(tensors: Sequence[Any]) -> list[Any]:
-    """`scalars_to_host`, for another thread than the one that made them. That may have used another CUDA stream."""
+    """`scalars_to_host` for tensors of another thread, which may have used another CUDA stream, so wait for all."""
     for device, tensor in {one.device: one for one in tensors if getattr(one, "is_cuda", False)}.items():
         with ignoring(Exception):  # The transfer then fails too.
             library_for(tensor).module.cuda.synchronize(device)
@@ -107,7 +107,7 @@ def scalars_from_any_stream(tensors: Sequence[Any]) -> list[Any]:
 
 
 def begins_with_device_scalar(value: Any, depth: int = 0) -> bool:
-    """Whether it is one, or a container that shows one without a search through long lists."""
+    """Whether it is a scalar on a device, a dict with one, or a list that starts with one. Lists are not searched."""
     if isinstance(value, (list, tuple)):
         return bool(value) and depth < MAX_DEPTH and begins_with_device_scalar(value[0], depth + 1)
     if isinstance(value, Mapping):

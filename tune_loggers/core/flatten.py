@@ -35,7 +35,7 @@ _DICT, _OTHER, _END = object(), object(), object()
 _NUMPY = orjson.OPT_SERIALIZE_NUMPY
 _LETTER_U = ord("u")
 
-# Types that orjson and struct both take as they are, and those that become a float first.
+# Number types that orjson and struct both take as they are, and those that must be converted to float first.
 # numpy's types are added when the first of them is logged, so that numpy need not be imported.
 _NUMBER_TYPES: set[type] = {float, int}
 _NARROW_FLOATS: set[type] = set()
@@ -70,7 +70,7 @@ class Shape:
         #: The leaves that are not numbers, and those of them whose tag suggests a credential.
         self.other_leaves = [leaf for leaf in self.leaves if not leaf.is_number]
         self.suspect_leaves = [leaf for leaf in self.other_leaves if suggests_credential(leaf.tag)]
-        #: The best of the automatic step keys that it has, or "".
+        #: The first of `AXIS_KEYS` that the result has, or "".
         self.step_key = next((key for key in AXIS_KEYS if key in self.by_tag), "")
         self._shared: dict[tuple[Any, ...], Any] = {}
 
@@ -139,7 +139,7 @@ class Row:
     # The run fills these in, before any logger sees the row.
     step: int
     step_key: str
-    stated: bool
+    stated: bool  # False if the result has no value under the step key, so its step was counted or carried over.
     iteration: int | None
     restart: str | None
 
@@ -205,7 +205,7 @@ class _IrregularError(Exception):
 
 
 class _OnDeviceError(_IrregularError):
-    """The result has a scalar on a device. All of those are then copied at once."""
+    """The result has a scalar on a device. `flatten` then copies all such scalars to the host in one transfer."""
 
 
 def flatten(result: Mapping[Any, Any], may_be_on_device: bool = True) -> Row:
@@ -235,44 +235,46 @@ def plain_result(result: Any, simplifier: Simplifier) -> dict[str, Any]:
     return plain
 
 
-def flatten_plain(plain: dict[str, Any], room: int | None = None) -> Row:
-    """Flatten a dict that holds only plain data. With ``room``, as in `_walk`, any other value is converted."""
+def flatten_plain(plain: dict[str, Any], depth_left: int | None = None) -> Row:
+    """Flatten a dict that holds only plain data. With ``depth_left`` (see `_walk`), other values are converted."""
     outline: list[Any] = []
     numbers: list[Any] = []
     others: list[Any] = []
-    _walk(plain, outline, numbers, others, room)
+    _walk(plain, outline, numbers, others, depth_left)
     return Row(_shapes.of(outline), numbers, others)
 
 
-def _walk(mapping: dict[Any, Any], outline: list[Any], numbers: list[Any], others: list[Any], room: int | None) -> None:
+def _walk(
+    mapping: dict[Any, Any], outline: list[Any], numbers: list[Any], others: list[Any], depth_left: int | None
+) -> None:
     """Collect the values, and an outline from which `Shape` can rebuild the tree.
 
     The outline has each key, a mark after it unless its value is a number, and a mark at the end of each dict.
-    ``room`` is how many levels of dicts are still allowed. It is None for plain data, which is within the limits.
+    ``depth_left`` is how many more levels of dicts are allowed. It is None for plain data, which needs no checks.
     """
-    if room is not None:
-        if not room or len(outline) + len(mapping) > MAX_KEYS:
+    if depth_left is not None:
+        if not depth_left or len(outline) + len(mapping) > MAX_KEYS:
             raise _IrregularError
-        room -= 1
+        depth_left -= 1
     for key, value in mapping.items():
         outline.append(key)
         if type(value) is float or type(value) in _NUMBER_TYPES:
             numbers.append(value)
         elif type(value) is dict:
             outline.append(_DICT)
-            _walk(value, outline, numbers, others, room)
+            _walk(value, outline, numbers, others, depth_left)
         elif type(value) in _NARROW_FLOATS:
             numbers.append(float(value))
         elif type(value) in _TENSOR_TYPES and type(number := _item(value)) in _NUMBER_TYPES:
             numbers.append(number)
-        elif type(value) is bool or value is None or (type(value) is str and value.isascii()) or room is None:
+        elif type(value) is bool or value is None or (type(value) is str and value.isascii()) or depth_left is None:
             outline.append(_OTHER)
             others.append(value)
         elif type(plain := _plain(value)) in _NUMBER_TYPES:
             numbers.append(plain)
         elif type(plain) is dict:
             outline.append(_DICT)
-            _walk(plain, outline, numbers, others, room)
+            _walk(plain, outline, numbers, others, depth_left)
         else:
             outline.append(_OTHER)
             others.append(plain)
@@ -321,7 +323,7 @@ def to_tf_values(result: Mapping[Any, Any], path: Sequence[str] = ()) -> list[tu
 
 
 class _Shapes:
-    """Shapes by outline, bounded by their total size."""
+    """A cache of shapes by outline. It is emptied when it holds too many keys."""
 
     def __init__(self) -> None:
         self._by_outline: dict[tuple[Any, ...], Shape] = {}

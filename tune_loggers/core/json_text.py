@@ -44,7 +44,7 @@ def to_params_json(config: dict[str, Any]) -> bytes:
 
 
 def _in_pieces(value: Any, count: int | None = None) -> bytes:
-    """A little at a time, since orjson crashes the process if it runs out of memory."""
+    """Serialise a large value in pieces, since orjson crashes the process if it runs out of memory."""
     count = count_elements(value) if count is None else count
     if count <= _PIECE_ELEMENTS:
         return _at_once(value)

@@ -88,7 +88,7 @@ def _usage(tree: list[Any]) -> tuple[int, float]:
 
 
 def _cgroup_limits(pid: int) -> Iterator[int]:
-    """Those of a container or a Slurm job: of the process's control group, and of the groups above it."""
+    """The memory limits of the process's control group and its parents, as a container or a Slurm job sets them."""
     with suppress(OSError):
         for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)

@@ -25,7 +25,7 @@ RAY_PREFIX = "ray/tune/"
 
 #: Ray's keys for the x axis, best first.
 STEP_KEYS = (TIMESTEPS, "num_env_steps_sampled_lifetime", ITERATION)
-#: What a loop of one's own calls its step, best first.
+#: What hand-written training loops call their step, best first.
 LOOP_KEYS = ("global_step", "step", "epoch")
 #: Event files store an index into these, so add only at the end.
 AXIS_KEYS = (*STEP_KEYS, *LOOP_KEYS)
@@ -77,7 +77,7 @@ def is_of_this_run(name: str) -> bool:
 
 
 def config_history_of(results_file: str) -> str:
-    """The file in which logs without a run record say which rows of a results file had which config.
+    """The file that says which config each row of a results file had. Only logs without a run record have it.
 
     >>> config_history_of("progress.csv")
     'progress.configs.jsonl'

@@ -28,7 +28,7 @@ _START_SECONDS, _CLOSE_SECONDS, _GIT_SECONDS = 0.07, 1.0, 120
 _READ_ONLY = "--no-optional-locks -c diff.autoRefreshIndex=false -c core.fsmonitor="
 # The closing dashes keep git from taking HEAD for a file of that name.
 _HEAD = "rev-parse --show-toplevel HEAD --abbrev-ref HEAD --"
-# Whatever the user's settings, `git apply` must take it.
+# These override the user's git settings, so that `git apply` accepts the diff.
 _DIFF_OPTIONS = "--binary --no-color --no-ext-diff --no-textconv --submodule=short -U3 --src-prefix=a/ --dst-prefix=b/"
 _SUBMODULE_CHANGE = re.compile(rb"^[-+]Subproject commit [0-9a-f]+(-dirty)?$", re.MULTILINE)
 _TOO_LARGE = "the diff is limited to 1 MB"
@@ -69,7 +69,7 @@ def _users_modules(module_count: int) -> dict[str, str]:
 
 
 def _how_the_script_was_named(script: str) -> dict[str, Any]:
-    """The script may have changed directory since. Python has joined its name to the directory that it began in."""
+    """The script's argument and starting directory. It may have called ``chdir``, so go by ``__main__.__file__``."""
     main = sys.modules["__main__"]
     if main.__spec__:  # With `python -m`, that directory is the first on the path.
         name = main.__spec__.name.replace(".", os.sep) + ".py"
@@ -83,7 +83,7 @@ def _how_the_script_was_named(script: str) -> dict[str, Any]:
 
 
 def rank_in_job() -> dict[str, Any]:
-    """The ``rank``, the ``world_size`` and an id of the ``job``, if this is one of its several processes."""
+    """The ``rank``, the ``world_size`` and an id of the ``job``, if this process is part of a distributed job."""
     with suppress(KeyError, ValueError):
         rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         meeting_point = [os.environ.get(name) for name in ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")]
@@ -97,17 +97,17 @@ def _is_ray_worker() -> bool:
 
 
 def origin_of_this_process(drivers_launch: dict[str, Any] | None) -> Origin:
-    """Gathered once. A Ray worker was not started by the user, so it goes by the launch of its driver."""
+    """Gathered once for each process. A Ray worker was not started by the user, so it uses its driver's launch."""
     if processes.pid not in _origins:
         _origins[processes.pid] = Origin(drivers_launch if drivers_launch and _is_ray_worker() else this_launch())
     return _origins[processes.pid]
 
 
 class Origin:
-    """git is asked in a thread, since it can take long in a large repository, or hang."""
+    """The command, commit, diff and packages of this process. git runs in a thread, since it can be slow or hang."""
 
     def __init__(self, launch: dict[str, Any]) -> None:
-        #: They are complete once `is_complete`.
+        #: What the run record stores. git's thread adds to it until `is_complete`.
         self.fields: dict[str, Any] = {
             "command": launch["command"],
             "directory": launch["directory"] and valid_text(launch["directory"]),
@@ -116,7 +116,7 @@ class Origin:
         self.fields |= {name: launch[name] for name in ("script", "torchrun") if name in launch}
         self.fields["no_commit"] = _NO_ANSWER
         self.fields["packages"] = _loaded_packages()  # before the thread starts, since that copies the fields
-        #: Of the tracked files and the main script, against the commit. None while it is not known.
+        #: The diff of the tracked files and the main script against the commit. None while it is not known.
         self.diff: bytes | None = None
         #: Why the diff lacks a changed file, by the file's name.
         self.left_out: dict[str, str] = {}
@@ -131,10 +131,11 @@ class Origin:
         return self._done.is_set()
 
     def wait_to_start(self) -> None:
+        """Give git a moment to answer before a run first records its origin."""
         self._done.wait(max(self._began_at + _START_SECONDS - time.monotonic(), 0))
 
     def wait_to_close(self) -> None:
-        """Only the first run that closes waits."""
+        """Give git a last chance to answer as a run closes. Only the first run to close waits."""
         if not self._has_waited_to_close:
             self._has_waited_to_close = True
             self._done.wait(_CLOSE_SECONDS)
@@ -169,7 +170,7 @@ class Origin:
 
 
 def _changes(top: str, modules: dict[str, str], launch: dict[str, Any]) -> tuple[bytes, dict[str, str]]:
-    """The diff against the commit, with the main script even if that is untracked. And why it lacks other files."""
+    """The diff against the commit, with the main script even if that is untracked. Also, why files were left out."""
     diff = _git(top, f"diff HEAD {_DIFF_OPTIONS} --ignore-submodules=untracked --")
     files, left_out = files_of_diff(diff), {}
     if len(diff) == _MAX_BYTES_READ:  # Only the start of the last file was read.
@@ -236,7 +237,7 @@ def _git(directory: str, arguments: str, *paths: str) -> bytes:
 
 
 def _loaded_packages() -> dict[str, str]:
-    """By the name that they are imported under. Asking `importlib.metadata` for these would take a second."""
+    """The version of each loaded package, by import name. `importlib.metadata` would take a second to find them."""
     installed = {}
     for directory in reversed(sys.path):
         with suppress(OSError):

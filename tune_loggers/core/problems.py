@@ -42,7 +42,7 @@ def is_from_signal(error: BaseException) -> bool:
 
 
 def _code_of(handler: Any) -> CodeType | None:
-    """Of a function, a method, a ``functools.partial`` or a callable object."""
+    """The code object of a function, a method, a ``functools.partial`` or a callable object."""
     handler = getattr(handler, "func", handler)
     return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
 
@@ -76,7 +76,7 @@ class Problems:
             log.warning("That makes %d warnings; only lost data is reported from here on.", MAX_WARNINGS)
 
     def lost(self, message: str) -> None:
-        """Report data that is gone for good. This is never held back."""
+        """Report data that is gone for good. Unlike a warning, this is reported every time."""
         if self.strict:
             raise OSError(message)
         log.error("%s", message)

@@ -42,7 +42,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def start_thread(name: str, target: Callable[..., None], *arguments: Any, daemon: bool) -> threading.Thread | None:
-    """None if Python is exiting, or has no thread left."""
+    """The started thread, or None if Python is exiting or cannot start another."""
     if not (daemon or threading.main_thread().is_alive()):  # Python would no longer wait for it.
         return None
     thread = threading.Thread(target=target, args=arguments, name=name, daemon=daemon)
@@ -63,13 +63,13 @@ def stop(process: subprocess.Popen[bytes], seconds: float) -> None:
 
 
 def process_mark(process_id: int) -> str | None:
-    """The boot and start time of the process with this id, since ids are reused. None if there is none."""
+    """The boot id and the process's start time, which detect a reused process id. None if no process has this id."""
     return _own_mark(process_id) if process_id == pid else _read_mark(process_id)
 
 
 @lru_cache(maxsize=1)
 def pid_namespace() -> str | None:
-    """Two processes with the same one, on Linux, mean the same by a process id. Containers each have their own."""
+    """An id of this boot's PID namespace on Linux. Process ids can be compared only within one, as in a container."""
     with ignoring(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         return f"{boot.read(8)}.{os.stat('/proc/self/ns/pid').st_ino}"
     return None

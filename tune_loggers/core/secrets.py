@@ -44,7 +44,7 @@ _KNOWN_FORMATS = re.compile(
 )
 # A colon that is followed by a port number does not start a password.
 _URL_LOGIN = re.compile(r"""://([^\s/@:"']*)(?::(?!\d+[/,?])([^\s"']{1,256}))?@""")
-#: A quick test for either of those two, which Arrow can run too.
+#: A quick first test for `_KNOWN_FORMATS` and `_URL_LOGIN`, in a syntax that Arrow's regex engine takes too.
 WELL_KNOWN_HINT = re.compile(
     r"://\S*@|sk[-_]|hf_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|wandb_v|AIza|A[KS]IA|eyJ|hooks\.|discord\.|-BEGIN "
 )
@@ -100,7 +100,8 @@ class Secrets:
         return masked if self.found is found_before else self._masked(config, name, _suspicion(name))
 
     def masked_command(self, command: Sequence[str]) -> list[str]:
-        """
+        """Mask the arguments of a command line.
+
         >>> Secrets().masked_command(["train.py", "--hf-token", "abc", "--password=a b", "--eos-token", "</s>"])
         ['train.py', '--hf-token', '***', '--password=***', '--eos-token', '</s>']
         """
@@ -144,7 +145,7 @@ class Secrets:
         return {key: self.masked_result(item, key) for key, item in value.items()} if type(value) is dict else value
 
     def masked_diff(self, diff: bytes) -> tuple[bytes, list[str]]:
-        """A git diff without the files that show a credential, and their names. A masked line would not apply."""
+        """A git diff without the files that show a credential, and their names. Masking would break ``git apply``."""
         if not self.enabled:
             return diff, []
         files = _credentials_by_file(diff)

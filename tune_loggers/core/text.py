@@ -16,7 +16,7 @@ _UNLIMITED_WIDTH = 1_000_000
 
 
 def escape_controls(text: str) -> str:
-    r"""On one line, and with nothing that a terminal would obey or XML would refuse.
+    r"""Escape line breaks and other control characters, which a terminal would obey and XML would refuse.
 
     >>> print(escape_controls("\x1b[31mred"))
     \x1b[31mred

@@ -2,7 +2,7 @@
 
 Plain data is ``None``, ``bool``, ``int``, ``float``, valid ``str`` (which a `Picture` is), a numeric
 numpy array with at least one axis, or a list or text-keyed dict of those. numpy is never imported here:
-a value can only be an array if its owner has loaded numpy already.
+a value can only be an array if the program has loaded numpy already.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ MAX_DECIMAL_INT = 10**4000  # Python refuses to read or write much longer decima
 SINGLE_TYPES = frozenset({float, int, bool, str, type(None)})
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
-# A list or dict counts as this many elements, so that lists which each hold the next twice reach the limit quickly.
+# Each list or dict counts as this many elements. So `a = [b, b]; b = [c, c]; ...` reaches the limit quickly.
 _CONTAINER_COST = 25
 _NAMED = (type, FunctionType, BuiltinFunctionType, MethodType)
 
@@ -142,7 +142,7 @@ class Simplifier:
         if value is None or kind is float or kind is bool or (kind is int and abs(value) < MAX_DECIMAL_INT):
             return value
         if depth <= 1:
-            self._budget = MAX_TEXT_ELEMENTS  # for each top-level key, so that a huge value costs only itself
+            self._budget = MAX_TEXT_ELEMENTS  # for each top-level key, so that only the huge value is left out
         if id(value) in self._ancestors:
             return self._replace(path, "a cycle")
         if depth > MAX_DEPTH:
@@ -236,7 +236,7 @@ class Simplifier:
         self._spend(array.size)
         return self.plain(array.tolist(), path, depth + 1)
 
-    def _list(self, owner: Any, items: Collection[Any], path: str, depth: int) -> list[Any]:
+    def _list(self, original: Any, items: Collection[Any], path: str, depth: int) -> list[Any]:
         self._spend(len(items) + _CONTAINER_COST)
         kinds = set(map(type, items))
         if kinds <= {float} or (kinds == {int} and max(map(abs, items)) < MAX_DECIMAL_INT):
@@ -244,14 +244,14 @@ class Simplifier:
         was_in_list, self._in_list = self._in_list, True
         if not was_in_list:
             self._array_elements = 0
-        self._ancestors.add(id(owner))
+        self._ancestors.add(id(original))
         try:
             return [self.plain(item, path, max(depth, 1) + 1) for item in items]
         finally:
-            self._ancestors.discard(id(owner))
+            self._ancestors.discard(id(original))
             self._in_list = was_in_list
 
-    def _dict(self, owner: Any, mapping: Mapping[Any, Any], path: str, depth: int) -> Any:
+    def _dict(self, original: Any, mapping: Mapping[Any, Any], path: str, depth: int) -> Any:
         if len(mapping) > MAX_KEYS:
             if depth:
                 return self._replace(path, f"more than {MAX_KEYS:,} keys")
@@ -259,7 +259,7 @@ class Simplifier:
         self._spend(len(mapping) + _CONTAINER_COST)
         copy: dict[str, Any] = {}
         taken = {key for key in mapping if type(key) is str and key.isascii()}
-        self._ancestors.add(id(owner))
+        self._ancestors.add(id(original))
         try:
             for key in islice(mapping, MAX_KEYS):
                 name = key if type(key) is str and key.isascii() else self._name(key, taken, path)
@@ -271,7 +271,7 @@ class Simplifier:
                     value = self._replace(inner, f"reading it raised {type(error).__name__}")
                 copy[name] = self.plain(value, inner, depth + 1)
         finally:
-            self._ancestors.discard(id(owner))
+            self._ancestors.discard(id(original))
         return copy
 
     def _name(self, key: Any, taken: set[str], path: str) -> str:
@@ -314,7 +314,7 @@ def _real(value: Any) -> float | str:
 class Picture(str):
     """The description of an image or a figure, which also knows its pixels.
 
-    So it is text wherever pixels are of no use, as in a config, and is drawn only if they are asked for.
+    Where pixels are of no use, as in a config, it is logged as that text. It is drawn only if `pixels` is read.
     """
 
     source: Any

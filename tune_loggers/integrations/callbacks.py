@@ -24,9 +24,9 @@ from tune_loggers.core.values import Simplifier, valid_text
 from tune_loggers.formats.record import FAILED, FINISHED, INTERRUPTED, PAUSED
 from tune_loggers.integrations import ray_private
 from tune_loggers.integrations.monitor import Monitor
-from tune_loggers.integrations.pending_trials import PendingTrials
 from tune_loggers.integrations.search_space import described_space, inexact_keys
 from tune_loggers.integrations.trial_run import TrialRun
+from tune_loggers.integrations.unsettled_trials import UnsettledTrials
 from tune_loggers.loggers.csv import CSVLogger
 from tune_loggers.loggers.json import JsonLogger
 from tune_loggers.loggers.record_writer import Description, checked_description
@@ -37,7 +37,7 @@ from tune_loggers.loggers.unified import checked_loggers
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_Relay = Problems  # Pickles of the first release name this class. It reports problems for all three callbacks.
+_Relay = Problems  # Pickles of the first release name this class, as the type of the attribute `_relay`.
 
 # By the trial's id. Callbacks that Ray builds from RAY_TUNE_CALLBACKS find each other's runs only here.
 _runs: WeakValueDictionary[int, TrialRun] = WeakValueDictionary()
@@ -46,23 +46,24 @@ _opened: WeakSet[Any] = WeakSet()
 
 # What `_reset_live_state` sets, and a pickle leaves out.
 _LIVE_STATE = {"_runs", "_logged_by_another", "_callback_before", "_watched", "_waiting_for_storage"}
-_LIVE_STATE |= {"_pending", "_columns", "_seen", "_checked_options", "_told_to_tune", "_trials", "_monitor"}
+_LIVE_STATE |= {"_unsettled", "_columns", "_previewed", "_checked_options", "_from_tune", "_trials", "_monitor"}
 
 
 class _Callback(stock.LoggerCallback):
-    """If several of these follow each other, the first writes each result for all, so that it is flattened once."""
+    """The base of our callbacks. If several are adjacent, the first writes each result for all, to flatten it once."""
 
     #: The built-in logger whose files this callback writes.
     _format: ClassVar[LoggerClass | None] = None
     # What `logger_callbacks` sets. Earlier pickles have none of them.
     _classes: Sequence[LoggerClass] = ()
     _tags: Sequence[str] = ()
-    _has_extras = False
+    _has_extras = False  # whether there are loggers of the user's
     _description = Description(launch=None)
 
     def __init__(self, **options: Unpack[OptionKeywords]) -> None:
         # The stock classes' __init__ is skipped: it sets up their files, and one imports torch.
         self._options = Options(options).keywords()
+        #: Reports problems. The callbacks of one `logger_callbacks` share it. Stored pickles fix its name.
         self._relay = Problems(self._options["strict"])
         self._reset_live_state()
 
@@ -72,14 +73,14 @@ class _Callback(stock.LoggerCallback):
         self._logged_by_another: WeakSet[Any] = WeakSet()
         self._is_set_up = False
         self._callback_before: object = None
-        #: The running trials that this callback samples, and whose pauses it records, since no earlier one does.
+        #: The running trials whose memory and pauses this callback records. Only one callback does that for a trial.
         self._watched: set[Any] = set()
         self._waiting_for_storage: set[TrialRun] = set()
-        self._pending = PendingTrials(self._relay)
+        self._unsettled = UnsettledTrials(self._relay)
         self._columns = HParamColumns()
-        self._seen: WeakSet[Any] = WeakSet()
+        self._previewed: WeakSet[Any] = WeakSet()  # the trials whose configs `_columns` has seen
         self._checked_options = Options(self._options)
-        self._told_to_tune: Description = {}
+        self._from_tune: Description = {}  # the goal and search space that Tune was given
         self._trials: list[Any] = []
         self._monitor: Monitor | None = None
 
@@ -91,22 +92,22 @@ class _Callback(stock.LoggerCallback):
         self._reset_live_state()
 
     def get_state(self) -> dict[str, Any]:
-        return {"hparam_columns": dict(self._columns.written), **self._pending.state()}
+        return {"hparam_columns": dict(self._columns.written), **self._unsettled.state()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._columns.written.update(state.get("hparam_columns", {}))
-        self._pending.restore(state)
+        self._unsettled.restore(state)
 
     def setup(self, *args: Any, **info: Any) -> None:
         self._runs, self._is_set_up = {}, True
         self._callback_before = ray_private.callback_before(self)
-        self._told_to_tune = _goal_and_space(self._description)
+        self._from_tune = _goal_and_space(self._description)
         if "launch" in self._description:  # git can answer while Tune starts the first trial.
             origin_of_this_process(self._description["launch"])
         ray_private.wrap_trial_ends(_with_files_in_staging)
 
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        self._pending.settle_earlier_trials(trials, self._checked_options)
+        self._unsettled.settle_earlier_trials(trials, self._checked_options)
 
     def log_trial_start(self, trial: Any) -> None:
         if run := self._runs.get(trial):  # resumed after a pause or failure, perhaps with a new config
@@ -139,7 +140,7 @@ class _Callback(stock.LoggerCallback):
         for trial in [trial for trial in self._watched if trial.status == "PAUSED"]:
             self._watched.remove(trial)
             self._runs[trial].paused()
-        for trial in self._pending.failed_unannounced(trials):
+        for trial in self._unsettled.failed_without_hook(trials):
             self.on_trial_error(iteration, trials, trial)
         if self._monitor and self._monitor.has_work():
             self._record_samples(self._monitor)
@@ -155,7 +156,7 @@ class _Callback(stock.LoggerCallback):
 
     def _end(self, trial: Any, status: str, error: BaseException | None = None) -> None:
         run = self._runs.get(trial) or self._open(trial)  # One that never started still needs its status.
-        self._pending.ended(trial, status)
+        self._unsettled.ended(trial, status)
         if run is not None:
             del self._runs[trial]
             self._record_returned_number_as_goal(run)
@@ -165,8 +166,8 @@ class _Callback(stock.LoggerCallback):
             self._relay.attempt(partial(run.leave, self, status, reason))
 
     def _record_returned_number_as_goal(self, run: TrialRun) -> None:
-        """A function may return a bare number, which Tune names for it. Then a mode alone is a whole goal."""
-        told = {**self._told_to_tune, **self._description}
+        """If a function returns a bare number, Tune logs it as ``_metric``. Given only a mode, that is the goal."""
+        told = {**self._from_tune, **self._description}
         has_number = DEFAULT_METRIC in getattr(run.trial, "last_result", ())
         if has_number and "mode" in told and "metric" not in told and run.callbacks[0] is self:
             self._relay.attempt(partial(run.writer.describe, {"metric": DEFAULT_METRIC, "mode": told["mode"]}))
@@ -177,10 +178,10 @@ class _Callback(stock.LoggerCallback):
         culprit = ray_private.trial_that_raised(raised)
         try:
             ends = [partial(self._end, culprit, FAILED, raised)] if culprit else []
-            for trial in {*self._runs, *self._pending.failed_unannounced(trials, now=True)} - {culprit}:
+            for trial in {*self._runs, *self._unsettled.failed_without_hook(trials, now=True)} - {culprit}:
                 status = {"ERROR": FAILED, "PAUSED": PAUSED}.get(getattr(trial, "status", ""), INTERRUPTED)
                 ends.append(partial(self._end, trial, status))
-            self._relay.attempt(*ends, partial(self._pending.wait_for_storage, trials, self._checked_options))
+            self._relay.attempt(*ends, partial(self._unsettled.wait_for_storage, trials, self._checked_options))
         finally:
             if self._monitor:
                 self._monitor.close()
@@ -196,23 +197,23 @@ class _Callback(stock.LoggerCallback):
         try:
             if run is None or run.is_closed:
                 trial.init_local_path()
-                is_new = self._is_set_up and not (self._pending.was_restored or _may_have_logs(trial))
+                is_new = self._is_set_up and not (self._unsettled.was_restored or _may_have_logs(trial))
                 _opened.add(trial)
                 run = _runs[id(trial)] = TrialRun(
                     trial, self._relay, self._checked_options, self._tags, self._has_extras, is_new
                 )
-            self._pending.opened(run)
+            self._unsettled.opened(run)
             classes = self._classes or ([self._format] if self._format else [])
             follows = bool(run.callbacks) and self._follows(run.callbacks[-1])
             run.join(self, follows, classes, self._checked_options, self._columns)
             if len(run.callbacks) == 1:
                 outputs: Description = {"output_files": files} if (files := ray_private.output_files(trial)) else {}
-                run.writer.describe({**self._told_to_tune, **self._description, **outputs})
+                run.writer.describe({**self._from_tune, **self._description, **outputs})
         except Exception as error:
             self._relay.report(f"{type(self).__name__} cannot log {trial}", error)
             return None
         self._runs[trial] = run
-        # An override of that hook may never pass the call on.
+        # A subclass that overrides on_step_end may not call ours, so another callback takes over the watching.
         if run.watcher is None or not run.watcher._keeps_our_hooks("on_step_end"):
             run.watcher = self
             if every := self._checked_options.system_every:
@@ -246,7 +247,7 @@ def _with_files_in_staging(hook: Callable[..., None], *, trial: Any, **info: Any
 
 
 def _goal_and_space(given: Description) -> Description:
-    """What Tune was told. If Ray's private part has changed, only this is lost."""
+    """The metric, mode and search space that Tune was given. If Ray's internals have changed, they are left out."""
     told: Description = {}
     with ignoring(Exception):
         metric, mode = ray_private.goal_of_the_sweep()
@@ -308,21 +309,21 @@ class TF2LoggerCallback(_Callback, stock.TBXLoggerCallback):
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
         super().on_step_begin(iteration, trials, **info)
         self._trials = trials  # Tune adds to this very list.
-        if trials and not self._seen:
-            self._look_ahead(trials, trials[0])
+        if trials and not self._previewed:
+            self._preview_configs(trials, trials[0])
             if location := ray_private.stored_sweep(trials[0]):
                 command = shlex.join(["tensorboard", "--logdir", str(location)])
                 print(f"tune_loggers writes to storage, not to the directory that Tune names. Run: `{command}`")
 
     def _open(self, trial: Any) -> TrialRun | None:
-        self._look_ahead(self._trials, trial)
+        self._preview_configs(self._trials, trial)
         return super()._open(trial)
 
-    def _look_ahead(self, trials: list[Any], trial: Any) -> None:
+    def _preview_configs(self, trials: list[Any], trial: Any) -> None:
         """Learn the columns' types before a trial's row is written: as it starts, or ends without starting."""
-        if trial not in self._seen:
-            unseen = list(takewhile(lambda other: other not in self._seen, reversed(trials)))  # Tune appends.
-            self._seen.update(unseen)
+        if trial not in self._previewed:
+            unseen = list(takewhile(lambda other: other not in self._previewed, reversed(trials)))  # Tune appends.
+            self._previewed.update(unseen)
             if self._options["hparams"]:
                 secrets = Secrets(self._checked_options.mask_secrets)
                 self._columns.expect(config_cells(Config(other.config, secrets).plain) for other in unseen)

@@ -15,7 +15,7 @@ from tune_loggers.writers.buffer import Buffer, SummaryFiles
 from tune_loggers.writers.remote import BusSender, Receiver, Router, serve
 from tune_loggers.writers.summary_writer import SummaryWriter
 
-# So that a copy made in the root's own process, as Tune makes of a config, stays tied to it.
+# The writers constructed in this process. A copy unpickled here, as Tune makes of a config, shares the root's buffer.
 _roots: WeakValueDictionary[str, DistributedWriter] = WeakValueDictionary()
 
 
@@ -38,14 +38,14 @@ class DistributedWriter(SummaryWriter):
     _instance: ClassVar[DistributedWriter | None] = None
     #: True for the root while it has files of its own, because Ray does not run yet.
     _waits_for_ray = False
-    #: For a view, the writer that it was made from. They share a buffer, which keeps their calls in order.
-    _viewed: DistributedWriter | None = None
+    #: For a view, as `with_prefix` makes, the writer it was made from. They share a buffer, which keeps calls in order.
+    _base: DistributedWriter | None = None
 
     def __init__(self, logdir: StrPath | None = None, *args: Any, timeout: float = 120.0, **kwargs: Any) -> None:
         self._init_unconnected(os.urandom(16).hex(), timeout, "", logdir, *args, **kwargs)
         _roots[self._address.name] = self
         if self._settings["write_to_disk"]:
-            files = SummaryFiles(*self._address.folder)
+            files = SummaryFiles(*self._address.file_settings)
             if files.is_uploaded:  # The local copy is the owner's to make.
                 checked_destination(self._path, self._address.filesystem)
             else:
@@ -53,7 +53,7 @@ class DistributedWriter(SummaryWriter):
             self._waits_for_ray = True
             self._start_owner_if_ray_runs()
 
-    def _begin(self, files: SummaryFiles) -> None:
+    def _create_files(self, files: SummaryFiles) -> None:
         """Nothing is created yet, since usually another process writes the files."""
 
     def _init_unconnected(self, name: str, timeout: float, prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -66,13 +66,13 @@ class DistributedWriter(SummaryWriter):
     def _start_owner_if_ray_runs(self) -> None:
         if self._waits_for_ray and ray_is_usable():
             self._buffer.close()
-            self._use(RootSender(self._address))
+            self._use_buffer(RootSender(self._address))
 
-    def _use(self, buffer: Buffer) -> None:
+    def _use_buffer(self, buffer: Buffer) -> None:
         self._waits_for_ray = False
-        super()._use(buffer)
+        super()._use_buffer(buffer)
         for view in self._views:
-            view._use(buffer)
+            view._use_buffer(buffer)
 
     @classmethod
     def get_instance(cls, *args: Any, **kwargs: Any) -> DistributedWriter:
@@ -97,16 +97,16 @@ class DistributedWriter(SummaryWriter):
         return self._view(f"{self._prefix}{prefix.strip('/')}/")
 
     def _view(self, prefix: str) -> DistributedWriter:
-        viewed = self._viewed or self
+        base = self._base or self
         view = _unconnected(type(self), self._address, self._settings, prefix)
-        view._viewed, view._own_tags = viewed, viewed._own_tags
-        viewed._views.add(view)
-        viewed._main.open()
-        view._use(viewed._buffer)
+        view._base, view._own_tags = base, base._own_tags
+        base._views.add(view)
+        base._main.write_opening()
+        view._use_buffer(base._buffer)
         return view
 
     def _release_when_dropped(self, buffer: Buffer) -> None:
-        if self._viewed is None:
+        if self._base is None:
             super()._release_when_dropped(buffer)
 
     def plugin(self, router: Router, is_writer: bool = False) -> DistributedWriter:
@@ -116,33 +116,33 @@ class DistributedWriter(SummaryWriter):
             router: Has ``is_active``, ``on`` and ``emit``. One that is not active changes nothing.
             is_writer: Whether this process writes the file.
         """
-        if self._viewed is not None:
-            self._viewed.plugin(router, is_writer)
+        if self._base is not None:
+            self._base.plugin(router, is_writer)
         elif router.is_active() if callable(router.is_active) else router.is_active:
             self._buffer.close()
             if is_writer:
-                receiver = Receiver(*self._address.folder)
-                self._use(self._local_buffer(receiver))
-                self._main.open()
+                receiver = Receiver(*self._address.file_settings)
+                self._use_buffer(self._local_buffer(receiver))
+                self._main.write_opening()
                 self._buffer.drain()  # A purge must come before any sender's points.
                 serve(router, receiver)
             else:
-                self._use(BusSender(router, self._address.timeout))
+                self._use_buffer(BusSender(router, self._address.timeout))
         return self
 
     def _close_buffer(self) -> None:
-        if self._viewed is None:
+        if self._base is None:
             self._buffer.close()
         else:  # The writer that it was made from stays open.
             self._buffer.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        source = self._viewed or self
+        source = self._base or self
         if isinstance(source._buffer, BusSender):
             raise TypeError("A writer on a router cannot be pickled; create one in each process, and call plugin().")
         source._start_owner_if_ray_runs()
-        if source._purge:  # It must come before any worker's points.
-            source._main.open()
+        if source._purge:  # The marker for purge_step must come before any worker's points.
+            source._main.write_opening()
             source._buffer.drain()
         return _copy, (type(self), self._address, self._settings, self._prefix, isinstance(source._buffer, OwnerSender))
 
@@ -162,7 +162,7 @@ def _copy(
     if root := _roots.get(address.name):
         return root._view(prefix)
     writer = _unconnected(cls, address, settings, prefix)
-    writer._use(OwnerSender(address) if has_owner else writer._buffer)
+    writer._use_buffer(OwnerSender(address) if has_owner else writer._buffer)
     if not has_owner and settings["write_to_disk"] and ray_is_usable():
         log.warning(
             "A DistributedWriter was pickled before Ray started; it writes to this node's %s.",

@@ -21,7 +21,7 @@ _TIMEOUT_SECONDS = 10
 
 
 class Monitor:
-    """A thread does the work, so Tune's loop never waits for it. If anything fails, only those samples are lost.
+    """Takes rounds of samples in a thread, so that Tune's loop never waits. A failure loses only those samples.
 
     The driver's node is sampled directly. Any other gets an actor that needs no CPU, and only while a trial runs
     there, so that the node can be scaled down.

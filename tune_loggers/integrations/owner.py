@@ -39,7 +39,7 @@ def ray_is_usable() -> bool:
 
 
 class Address(NamedTuple):
-    """Enough to find the owner. Unlike an actor handle, it survives any kind of pickling."""
+    """What a worker needs to find the owner actor. Unlike an actor handle, it survives any kind of pickling."""
 
     name: str
     logdir: str
@@ -49,7 +49,7 @@ class Address(NamedTuple):
     upload_every: float = 10
 
     @property
-    def folder(self) -> tuple[str, str, Any, float]:
+    def file_settings(self) -> tuple[str, str, Any, float]:
         """The arguments of its `Receiver`."""
         return self.logdir, self.suffix, self.filesystem, self.upload_every
 
@@ -69,7 +69,7 @@ class OwnerSender(Sender):
 
     def _call_receiver(self, method: str, *arguments: Any) -> Any:
         if not ray_is_usable():
-            self._local = self._local or Receiver(*self._address.folder)
+            self._local = self._local or Receiver(*self._address.file_settings)
             return getattr(self._local, method)(*arguments)
         import ray
 
@@ -85,7 +85,7 @@ class OwnerSender(Sender):
 
 
 class RootSender(OwnerSender):
-    """That of the writer that was constructed. It starts the owner on this node, which lives while it has a handle."""
+    """The sender of the writer that the user constructed. It starts the owner on this node, and keeps it alive."""
 
     def __init__(self, address: Address) -> None:
         import ray
@@ -97,7 +97,7 @@ class RootSender(OwnerSender):
         owner: Any = ray.remote(Receiver)
         # Several threads, so that batches keep arriving while the root waits for them.
         options = {"num_cpus": 0, "max_concurrency": 4, "scheduling_strategy": here}
-        self._actor = owner.options(name=address.name, namespace=_NAMESPACE, **options).remote(*address.folder)
+        self._actor = owner.options(name=address.name, namespace=_NAMESPACE, **options).remote(*address.file_settings)
         # This also keeps the owner alive for the workers if the root is dropped without being closed.
         atexit.register(self._close_at_exit)
 
@@ -108,7 +108,7 @@ class RootSender(OwnerSender):
         if not self._was_closed:
             self._was_closed = True
             atexit.unregister(self._close_at_exit)
-            timer = threading.Timer(_LINGER_SECONDS, lambda handle: None, [self._actor])  # It only holds the handle.
+            timer = threading.Timer(_LINGER_SECONDS, lambda handle: None, [self._actor])  # Keeps the actor alive.
             timer.daemon = True
             timer.start()
         super().close()
@@ -118,7 +118,7 @@ _senders: WeakSet[Sender] = WeakSet()
 
 
 def _send_before_exit(sender: Sender) -> None:
-    """Have the calls that ``sender`` is left with sent before Ray ends this process.
+    """Arrange for the sender's pending calls to be sent before Ray ends this process.
 
     A GPU task's worker exits as the task returns, and a trial's as Tune stops it. By the time that ``atexit`` handlers
     run there, Ray can no longer be reached.

@@ -91,7 +91,7 @@ def output_files(trial: Any) -> list[str]:
 
 
 def actor_id(trial: Any) -> str | None:
-    """That of the actor in which a trial runs now."""
+    """The id of the actor in which a trial runs now."""
     actor = getattr(getattr(trial, "temporary_state", None), "ray_actor", None)
     return str(actor._actor_id.hex()) if actor else None
 
@@ -150,7 +150,7 @@ def goal_of_the_sweep() -> tuple[Any, Any]:
 
 
 def _schedulers_and_searchers() -> Iterator[Any]:
-    """Each is followed by the one that it wraps."""
+    """The sweep's scheduler and searcher, each followed by any that it wraps."""
     given = _arguments_of_tune_run()
     for outermost, inner in ((given["scheduler"], "_base_scheduler"), (given["search_alg"], "searcher")):
         owner = outermost
@@ -165,7 +165,7 @@ def space_of_the_sweep() -> Any:
 
 
 def other_spaces_of_the_sweep() -> Iterator[dict[str, Any]]:
-    """From a callback's ``setup``: those given to PBT, PB2 or Optuna's searcher, with Tune's domains as values."""
+    """From a callback's ``setup``: the spaces given to PBT, PB2 or Optuna's searcher, as Tune's domains."""
 
     def converted(value: Any, to_domain: Callable[[Any], Any]) -> Any:
         return {k: converted(v, to_domain) for k, v in value.items()} if isinstance(value, dict) else to_domain(value)
@@ -187,7 +187,7 @@ def _from_mutation(mutation: Any) -> Any:
 
 
 def _from_optuna(distribution: Any) -> Any:
-    """None for what is no distribution of Optuna's."""
+    """The Tune domain for an Optuna distribution, or None for any other value."""
     if hasattr(distribution, "choices"):
         return tune.choice(list(distribution.choices))
     if not hasattr(distribution, "log"):
@@ -203,7 +203,7 @@ def _from_optuna(distribution: Any) -> Any:
 
 
 def without_placeholders(space: Any) -> Any:
-    """During ``tune.run``: a part of the ``param_space``, in which Tune has replaced all that is not data."""
+    """During ``tune.run``: undo Tune's replacement of objects by placeholders, in a part of the ``param_space``."""
     resolvers = [one for some in _arguments_of_tune_run()["placeholder_resolvers"].values() for one in some]
     originals = {one.get_placeholder(): one._fn if hasattr(one, "_fn") else one._value for one in resolvers}
 

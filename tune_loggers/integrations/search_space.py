@@ -68,7 +68,7 @@ def _range(domain: Any) -> dict[str, Any]:
 
 
 def _options(value: Any) -> list[Any] | None:
-    """Those of a grid or a choice."""
+    """The options of a grid or a choice, or None for any other value."""
     if _is_grid(value):
         return list(value["grid_search"])
     return value.categories if isinstance(value, sample.Categorical) else None
@@ -99,7 +99,7 @@ def values_that_give(
 ) -> dict[str, Any]:
     """What a searcher must suggest, so that ``space`` gives the logged ``config`` again. It has only what is searched.
 
-    Of a grid or a choice it has the user's own option, since the logs have only the name of a class.
+    For a grid or a choice it has the user's original option, since the logs have only the name of, say, a class.
     """
     values = {}
     for name, part in space.items():
@@ -110,12 +110,12 @@ def values_that_give(
             raise ValueError(f"The param_space searches {key!r}, which the search did not have. Give the search's own.")
         if isinstance(part, dict) and isinstance(logged, dict) and _options(part) is None:
             values[name] = values_that_give(logged, part, left_out, f"{key}/")
-        elif not _is_made_again(without_placeholders(part), logged, config):
+        elif not _must_be_sampled_again(without_placeholders(part), logged, config):
             values[name] = _value(part, logged, key)
     return values
 
 
-def _is_made_again(part: Any, logged: Any, config: dict[str, Any]) -> bool:
+def _must_be_sampled_again(part: Any, logged: Any, config: dict[str, Any]) -> bool:
     """Whether it is a ``sample_from`` whose result the logs lack: a credential, or an object that they only name."""
     if not isinstance(part, sample.Function):
         return False

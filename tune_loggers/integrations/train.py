@@ -28,7 +28,7 @@ from tune_loggers.loggers.unified import LOGGERS, check_creator, start_logger
 from tune_loggers.storage.location import Location
 from tune_loggers.storage.store import open_uploaded
 
-#: Logs without a run record have here, by run name, the count of reports at that run's last checkpoint.
+#: In logs without a run record, this file has the count of reports at the last checkpoint, by run name.
 _COUNTS_FILE = "train_checkpoints.json"
 
 
@@ -85,11 +85,12 @@ class _Fit:
     def __init__(self, context: Any, creator: Callable[[Any], Any] | None, description: Description) -> None:
         self.context = context
         self._description: Description | None = description
-        if isinstance(creators := getattr(creator, "_description", None), dict):  # One of ours describes its own runs.
+        # Our own creators record a description themselves, so a copy of the creator gets this one merged in.
+        if isinstance(of_creator := getattr(creator, "_description", None), dict):
             creator = copy.copy(creator)
             self._description = None
-            both = {**creators, **description}
-            if not ("launch" in creators and "launch" in description):
+            both = {**of_creator, **description}
+            if not ("launch" in of_creator and "launch" in description):
                 both.pop("launch", None)
             vars(creator)["_description"] = both
         self._creator = creator or self._log_beside_the_run
@@ -100,7 +101,7 @@ class _Fit:
         self._error: dict[str, str] | None = None
         #: By path, the iteration and step of each checkpoint of this fit, the latest last.
         self._checkpoints: dict[str, tuple[int, int]] = {}
-        self._start: tuple[str | None, int] | None = None
+        self._start: tuple[str | None, int] | None = None  # what `_resumed_from` found
         self._controller = Controller.calling()
         if self._controller:
             self._problems.attempt(partial(self._controller.watch, self._restarted, self._ended, self._validated))

@@ -79,11 +79,11 @@ class _Link:
             self._offsets[SINCE_RESTORE] = 1 - count  # RLlib rewinds without restarting this count.
         self._is_just_restored = False
         if any(self._offsets.values()):
-            result = {**result, **self._counters(result)}
+            result = {**result, **self._corrected_counters(result)}
         self._last_result = result
         self.logger.on_result(result)
 
-    def _counters(self, result: dict[str, Any]) -> dict[str, Any]:
+    def _corrected_counters(self, result: dict[str, Any]) -> dict[str, Any]:
         keys = [ITERATION, SINCE_RESTORE, *_summed_by_ray(result)]
         if result.get(ITERATION) != self._trainable.iteration:  # The Trainable counts for itself.
             keys.remove(ITERATION)
@@ -122,7 +122,7 @@ class _Link:
         run.saved(path, **({"counters": counted} if counted else {}))
 
     def _restored(self, run: LiveRun, path: str) -> None:
-        """``restore(path)`` sets Ray's counters back to 0, although the model goes on. The logs follow the model."""
+        """``restore(path)`` may set Ray's counters to 0. Offsets then make the logs go on from the checkpoint's."""
         self._offsets = {}
         if self._trainable.iteration == 0:
             # A checkpoint that the record does not know is taken to be the latest, which hides no result.

@@ -77,7 +77,7 @@ class TrialRun:
             try:
                 self.uploaded.may_divert = is_new and not self.uploaded.local.has_logs
                 if not self.uploaded.may_divert:
-                    self.uploaded.unsynced = Path(trial.local_path)
+                    self.uploaded.tune_staging_dir = Path(trial.local_path)
                     self.uploaded.resume()
             except OSError as error:
                 is_reached = False
@@ -91,7 +91,7 @@ class TrialRun:
         self.writer: SharedRun | Backlog = self.run if is_reached else Backlog(self.run)
         #: Those that have joined, in order.
         self.callbacks: list[Any] = []
-        #: The one of them that looks for a pause at each of Tune's steps.
+        #: The one callback that samples the trial, and looks for a pause at each of Tune's steps.
         self.watcher: Any = None
         self._is_csv_marked_partial = False
         #: The checkpoint that the trial last saved or started from. PBT puts another object in its place.
@@ -99,21 +99,21 @@ class TrialRun:
         self._saved_paths: set[str] = set()
         self._restart: Restart | None = None
         self._error: dict[str, str] | None = None
-        self._state = "new"
+        self._state = "new"  # then "starting", "running", "paused", "retrying" or "ended"
         self._is_stopping = False
 
     def join(
         self, callback: object, follows: bool, classes: Sequence[LoggerClass], options: Options, columns: HParamColumns
     ) -> None:
-        """A callback that ``follows`` is given each result just as the one that joined before it was."""
+        """Add a callback's loggers. If it ``follows`` the last callback to join, that one writes results for both."""
         previous = id(self.callbacks[-1]) if follows else 0
         self.callbacks.append(callback)
         self.writer.join(id(callback), previous, classes, options, columns)
 
     def log(self, callback: object, result: dict[str, Any]) -> None:
         """Write a result for this callback and its followers, unless that is done already."""
-        share = self.run.shares[id(callback)]
-        written, share.written = share.written, None
+        own = self.run.by_callback[id(callback)]
+        written, own.written = own.written, None
         if written is result:
             return
         if written is not None:  # A callback of the user's wraps ours, and gives each a dict of its own.
@@ -121,12 +121,12 @@ class TrialRun:
                 if written == result:
                     return
             self.writer.stop_following()
-        for follower in share.followers:
+        for follower in own.followers:
             follower.written = result
         self._state = "running"
         if isinstance(result, dict) and result.get(DONE) is True:
             self._is_stopping = ray_private.is_stopping_at_this_result(self.trial)
-        if callback is not self.callbacks[0] and not self._is_csv_marked_partial:  # It may get other results.
+        if callback is not self.callbacks[0] and not self._is_csv_marked_partial:  # Its results may differ.
             self._is_csv_marked_partial = True
             self.writer.add_to_record(PARTIAL, [PROGRESS_FILE])
         self.writer.log_for(id(callback), result)
@@ -134,14 +134,14 @@ class TrialRun:
     # Each callback passes on the events below, and only the first to do so counts.
 
     def started(self) -> None:
-        """Tune is about to restore ``trial.checkpoint``, which says why the trial starts."""
+        """The trial starts or restarts. ``trial.checkpoint``, which Tune is about to restore, tells why."""
         checkpoint = self.trial.checkpoint
         if self._state == "starting" and checkpoint is self._checkpoint:
             return
         path = checkpoint and checkpoint.path.rstrip("/")
         if path and self._is_exploit(checkpoint, path):
             self._restart = Restart(EXPLOITED, path, posixpath.basename(posixpath.dirname(path)))
-        elif self._restart is None or self.run.position.restart is self._restart:  # An unrecorded exploit stays one.
+        elif self._restart is None or self.run.position.restart is self._restart:  # Keep an unrecorded exploit.
             may_have_results = self.run.position.has_results or self.waits_for_storage
             self._restart = Restart(REPLAYED, path, error=self._error) if path or may_have_results else Restart()
         if self._state == "paused":  # The restart itself is recorded only with the next result.
@@ -155,7 +155,7 @@ class TrialRun:
             if posixpath.dirname(path) == self.run.directory.stored_at and path not in self._saved_paths:
                 self.saved()
             return checkpoint is not self._checkpoint
-        # A new driver has only paths to go by. Another trial's is an exploit, unless the trial has been there before.
+        # A new driver has only paths to go by. Another trial's checkpoint is an exploit, unless it is recorded already.
         own, holder = self.run.directory.stored_at, posixpath.dirname(path)
         last = self.run.existing.record.last(CHECKPOINT, RESTARTED)
         is_anothers = holder != own and posixpath.dirname(holder) == posixpath.dirname(own)
@@ -184,15 +184,15 @@ class TrialRun:
             self.writer = self.run
             stopped = status == FINISHED and (self._is_stopping or ray_private.was_stopped_between_results(self.trial))
             self.run.problems.attempt(partial(self.run.set_status, status, error, stopped))
-        loggers = self.run.shares.pop(id(callback)).loggers
-        if self.run.shares:
+        loggers = self.run.by_callback.pop(id(callback)).loggers
+        if self.run.by_callback:
             self.run.call(loggers, "close")
         else:
             self.run.close(loggers, wait=False)
 
     @property
     def is_closed(self) -> bool:
-        return self._state == "ended" and not self.run.shares
+        return self._state == "ended" and not self.run.by_callback
 
     def link_files_into_staging(self, stack: ExitStack) -> None:
         """Put the files into Tune's staging directory, for callbacks that look there, until the ``stack`` closes."""
@@ -225,7 +225,7 @@ class TrialRun:
         """End the backlog, once the uploader has found out whether storage holds earlier results."""
         if not (self.uploaded and isinstance(backlog := self.writer, Backlog)):
             return
-        if self.uploaded.unmerged is not None:
+        if self.uploaded.stored_history is not None:
             self.writer = self.run
             self.run.problems.attempt(partial(self._log_after_history, self.uploaded, backlog))
         elif self.uploaded.has_resumed or backlog.is_full:
@@ -233,7 +233,7 @@ class TrialRun:
             self.uploaded.may_divert = True
 
     def _log_after_history(self, uploaded: UploadedDirectory, backlog: Backlog) -> None:
-        self.run.call([logger for share in self.run.shares.values() for logger in share.loggers], "close")
+        self.run.call([logger for one in self.run.by_callback.values() for logger in one.loggers], "close")
         uploaded.start_over()
         self.writer = self.run = self._new_run()
         backlog.replay(self.run)
@@ -242,7 +242,7 @@ class TrialRun:
 def open_trial_directory(
     location: Location, trial_id: str | None, problems: Problems, options: Options, has_extras: bool = False
 ) -> UploadedDirectory:
-    """Users' loggers may have written any file, so for them all but Tune's own are fetched."""
+    """A trial's local copy. Users' loggers may write any file, so with ``has_extras`` all but Tune's are fetched."""
     wanted = _is_not_tunes if has_extras else is_ours
     is_foreign = partial(_is_another_trials, trial_id) if trial_id else None
     return UploadedDirectory(location, problems, options.upload_every, wanted, is_foreign, is_private=True)
@@ -253,7 +253,7 @@ def _is_not_tunes(name: str) -> bool:
 
 
 def _is_another_trials(trial_id: str, directory: Path) -> bool:
-    """A ``trial_dirname_creator`` gives the same directories again when an experiment is run anew."""
+    """Whether the logs are another trial's, as when a ``trial_dirname_creator`` repeats a name in a new experiment."""
     if ids := {entry.get("trial_id") for entry in read_record(directory).of_kind(OPENED)} - {None}:
         return trial_id not in ids
     for name, pattern in _NAMES_ITS_TRIAL.items():
@@ -264,12 +264,12 @@ def _is_another_trials(trial_id: str, directory: Path) -> bool:
 
 
 @dataclass(eq=False)
-class Share:
-    """One callback's part of a trial."""
+class CallbackLoggers:
+    """The loggers that one callback has for a trial."""
 
     loggers: list[Any]
     #: The callbacks that Tune gives the same result next. This one writes it for them.
-    followers: list[Share] = field(default_factory=list)
+    followers: list[CallbackLoggers] = field(default_factory=list)
     #: Its own loggers and theirs.
     all_loggers: list[Any] = field(default_factory=list)
     #: The result that an earlier callback has just written for this one.
@@ -281,7 +281,7 @@ class SharedRun(LiveRun):
 
     def __init__(self, directory: Directory, config: Any, trial: Any, tags: Sequence[str], mask_secrets: bool) -> None:
         super().__init__(directory, config, trial=trial, tags=tags, mask_secrets=mask_secrets)
-        self.shares: dict[int, Share] = {}
+        self.by_callback: dict[int, CallbackLoggers] = {}
 
     def join(
         self, key: int, previous: int, classes: Sequence[LoggerClass], options: Options, columns: HParamColumns
@@ -289,16 +289,16 @@ class SharedRun(LiveRun):
         """Start a callback's loggers. It follows the ``previous`` callback, if there is one with that key."""
         self._remove_tunes_copies(classes)
         self.hparam_columns = columns
-        loggers, leader = self.start(classes, options), self.shares.get(previous)
-        share = self.shares[key] = Share(loggers, all_loggers=loggers.copy())
-        for earlier in self.shares.values():
+        loggers, leader = self.start(classes, options), self.by_callback.get(previous)
+        own = self.by_callback[key] = CallbackLoggers(loggers, all_loggers=loggers.copy())
+        for earlier in self.by_callback.values():
             if leader is earlier or leader in earlier.followers:
-                earlier.followers.append(share)
+                earlier.followers.append(own)
                 earlier.all_loggers += loggers
         self.open()
 
     def _remove_tunes_copies(self, classes: Sequence[LoggerClass]) -> None:
-        """Ray's loggers, or an earlier release, may have begun the trial. Tune would sync what they left over ours."""
+        """Delete logs that Ray's loggers or an earlier release left in staging, or Tune would sync them over ours."""
         if isinstance(self.directory, UploadedDirectory) and self.directory.has_resumed:
             for writer, names in _REWRITTEN_FILES.items():
                 if any(isinstance(kind, type) and issubclass(kind, writer) for kind in classes):
@@ -307,15 +307,15 @@ class SharedRun(LiveRun):
 
     def stop_following(self) -> None:
         """Have each callback write its own results from now on."""
-        for share in self.shares.values():
-            share.followers, share.all_loggers = [], share.loggers.copy()
+        for own in self.by_callback.values():
+            own.followers, own.all_loggers = [], own.loggers.copy()
 
     def log_for(self, key: int, result: dict[str, Any]) -> None:
-        self.log(result, self.shares[key].all_loggers)
+        self.log(result, self.by_callback[key].all_loggers)
 
     def configure_for(self, key: int, config: Any) -> None:
         self.configure(config)
-        self.call(self.shares[key].loggers, "update_config", config)
+        self.call(self.by_callback[key].loggers, "update_config", config)
 
     def add_to_record(self, kind: str, *arguments: Any) -> None:
         self.locked(self.record.add, kind, *arguments)

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from tune_loggers.core.flatten import Row
 from tune_loggers.core.options import OptionKeywords, Options
 from tune_loggers.core.problems import Problems
-from tune_loggers.loggers.run import LiveRun, starting
+from tune_loggers.loggers.run import LiveRun, starting_run
 from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.location import StrPath, local_path
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-# Subclasses are users' code, so the run is kept under a name that none of them will take. Stored pickles have both
-# names, so they cannot change.
+# The attributes for a logger's run and, in a pickle, its options. The names are long so that no user's subclass
+# clashes with them. Stored pickles have both, so they cannot change.
 _RUN, _OPTIONS = "_tune_loggers_run", "_tune_loggers_seat"
 # The built-in loggers' own attributes begin with two underscores for the same reason. A pickle leaves them out.
 _OPEN_STATE = re.compile(r"_(CSV|Json|TF2|Unified)Logger__")
@@ -80,7 +80,7 @@ class Logger:
     """
 
     def __init__(self, config: Any, logdir: StrPath, trial: Any = None, **options: Unpack[OptionKeywords]) -> None:
-        run, inherited = starting.get() or (None, Options({}))
+        run, inherited = starting_run.get() or (None, Options({}))
         checked = Options({**inherited.keywords(), **options}) if options else inherited
         if run is None or run.directory.path != local_path(logdir):  # A subclass may choose another directory.
             run = LiveRun(

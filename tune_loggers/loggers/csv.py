@@ -26,8 +26,8 @@ class _ColumnPlan:
     #: The column name and tag of each other value, and its slot if the result has it.
     others: list[tuple[str, str, int | None]]
     has_numbers: bool
-    #: False if a value of the result has no column, or one under another name.
-    is_whole: bool
+    #: False if a value of the result gets no column, or a column under another name.
+    is_complete: bool
     #: Whether the result has ``csv_fieldnames``, and whether it has ``config``.
     has_fieldnames: bool
     has_config: bool
@@ -56,7 +56,7 @@ class CSVLogger(Logger):
         self.__axis = AxisRecorder(self.__record, live.directory)
         self.__fieldnames: tuple[str, ...] = ()
         self.__plans = Plans(self.__plan)
-        self.__is_whole = True
+        self.__is_complete = True
         live.track(self, PROGRESS_FILE, self.__file.count, "escape_formulas", "include", "exclude")
         live.directory.on_reset.append(self.__record_again)
 
@@ -64,14 +64,14 @@ class CSVLogger(Logger):
 
     def on_row(self, row: Row) -> None:
         columns, order = self.__plans[row.shape]
-        if columns.has_fieldnames and self.__fix_columns(row.get(CSV_FIELDNAMES)):
+        if columns.has_fieldnames and self.__apply_fieldnames(row.get(CSV_FIELDNAMES)):
             return CSVLogger.on_row(self, row)
         cells, non_finite = row.texts()
         size = 64 * len(cells)  # roughly their memory
         is_blank = not columns.has_numbers
         if columns.others or non_finite:
             others = [
-                self.__cell(name, _setting(row, tag) if slot is None else row.for_text[slot])
+                self.__cell(name, _config_value(row, tag) if slot is None else row.for_text[slot])
                 for name, tag, slot in columns.others
             ]
             cells = cells + others  # a new list, since other loggers share the texts
@@ -85,7 +85,7 @@ class CSVLogger(Logger):
         if not is_blank:  # Readers do not count a blank row.
             self.__axis.follow(row, row.step_key in columns.positions, ITERATION in columns.positions)
         # A result's config that is not a mapping is in neither the CSV nor the record.
-        if is_blank or not columns.is_whole or (columns.has_config and row.config is None):
+        if is_blank or not columns.is_complete or (columns.has_config and row.config is None):
             self.__record_partial()
         self.__file.send((order, cells), size)
 
@@ -111,16 +111,17 @@ class CSVLogger(Logger):
         return text if isinstance(value, (int, float)) else text_cell(text.decode())
 
     def __record_partial(self) -> None:
-        if self.__is_whole:
-            self.__is_whole = False
+        """Note once in the run record that the CSV does not hold all of the results exactly."""
+        if self.__is_complete:
+            self.__is_complete = False
             self.__record(PARTIAL)
 
     def __record_again(self) -> None:
         """The record may have been deleted, so its entries about the columns must be written again."""
-        self.__is_whole = True
+        self.__is_complete = True
         self.__kinds.unrecorded.update(self.__kinds.current)
 
-    def __fix_columns(self, fieldnames: Any) -> bool:
+    def __apply_fieldnames(self, fieldnames: Any) -> bool:
         """Take on a result's ``csv_fieldnames``, and tell whether the columns changed."""
         names = tuple(map(str, fieldnames)) if isinstance(fieldnames, list) else ()
         if fieldnames is None or (names and names == self.__fieldnames):
@@ -140,8 +141,8 @@ class CSVLogger(Logger):
         return columns, CellOrder(columns.positions, columns.has_numbers, bool(self.__fieldnames))
 
 
-def _setting(row: Row, tag: str) -> Any:
-    """``csv_fieldnames`` may name a key that the result lacks, or a part of its config."""
+def _config_value(row: Row, tag: str) -> Any:
+    """The value for a tag in ``csv_fieldnames`` that the row lacks: a part of the result's config, or else None."""
     return flatten_plain({CONFIG: row.config.plain}).get(tag) if row.config and tag.startswith(CONFIG) else None
 
 
@@ -158,11 +159,13 @@ def _column_plan(shape: Shape, fieldnames: tuple[str, ...], include: Globs, excl
         else:
             positions[name] = shape.number_count + len(others)
             others.append((name, tag, leaf.slot if leaf else None))
-    has_numbers, is_whole = len(others) < len(positions), list(positions) == metrics
-    return _ColumnPlan(positions, others, has_numbers, is_whole, CSV_FIELDNAMES in shape.by_tag, CONFIG in shape.tree)
+    has_numbers, is_complete = len(others) < len(positions), list(positions) == metrics
+    return _ColumnPlan(
+        positions, others, has_numbers, is_complete, CSV_FIELDNAMES in shape.by_tag, CONFIG in shape.tree
+    )
 
 
 def _column_name(tag: str, shape: Shape) -> str:
-    """The name under which the column is found again when the file is reopened."""
+    """The tag, unless it has a NUL or is the reserved `LATE_COLUMN`. Those would not be found again on reopening."""
     name = tag.replace("\0", "\\x00")
     return name if name == tag != LATE_COLUMN else unused_name(name, {LATE_COLUMN, *shape.by_tag})

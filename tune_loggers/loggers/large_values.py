@@ -40,7 +40,7 @@ class LargeValues:
         self._option = "inline"
         #: The files of arrays, once one has been stored.
         self.arrays: ResultArrays | None = None
-        self._elements_left = 0  # that the latest row may still write as text
+        self._elements_left = 0  # how many more the current row may write as text
 
     def add_option(self, arrays: str) -> None:
         """The loggers share each row, so of their ``arrays`` options the one that stores the most holds for all."""
@@ -62,7 +62,7 @@ class LargeValues:
         if len(ready) < len(row.others):
             self._elements_left = MAX_TEXT_ELEMENTS
             tags = [leaf.tag for leaf in row.shape.other_leaves]
-            # Not the row itself, since a cycle through it would keep the caller's arrays alive.
+            # The row itself is not passed, since that reference cycle would keep the caller's arrays alive.
             row.for_text = _OnDemand(ready, partial(self._for_text, row.others, tags, row.step))
 
     def _for_text(self, values: list[Any], tags: list[str], step: int, slot: int) -> Any:

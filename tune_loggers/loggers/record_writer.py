@@ -35,7 +35,7 @@ from tune_loggers.loggers.timeline import ExistingLogs, Position, Restart
 from tune_loggers.storage.directory import Directory
 from tune_loggers.storage.location import is_uri
 
-# A config that changes with every result would make a line of each. Then only result.json has it.
+# A config that changes with every result would add an entry each time. After this many, only result.json has it.
 _MAX_CONFIGS_FROM_RESULTS = 20
 
 # By a sweep's path and a diff's id: the directory name of the run whose record holds that diff.
@@ -161,7 +161,7 @@ class RecordWriter:
         return {"sizes": sizes, "csv_checksum": checksum}
 
     def relative(self, path: str) -> str:
-        """A path inside the sweep as seen from the run, so that the sweep can be moved. Any other stays whole."""
+        """Make a path inside the sweep relative to the run, so that the sweep can be moved. Others stay absolute."""
         if is_uri(path):
             return path
         path = posixpath.normpath(path.replace(os.sep, "/"))
@@ -173,7 +173,7 @@ class RecordWriter:
 
 
 class Description(TypedDict, total=False):
-    """Plain data, since creators and callbacks are pickled with it."""
+    """A run's goal, search space and launch, for the record. It is plain data, since creators pickle it."""
 
     metric: Any
     mode: Any
@@ -186,7 +186,7 @@ class Description(TypedDict, total=False):
 
 
 def checked_description(metric: Any, mode: Any, origin: Any, mask_secrets: bool = True) -> Description:
-    """From the arguments of these names."""
+    """Check the user's ``metric``, ``mode`` and ``origin`` arguments, and make a `Description` of them."""
     if metric is not None and not (isinstance(metric, str) and metric):
         raise ValueError(f"'metric' must be the flat name of a metric, such as 'eval/loss', not {metric!r}.")
     if mode not in ("min", "max", None):
@@ -202,8 +202,11 @@ def checked_description(metric: Any, mode: Any, origin: Any, mask_secrets: bool 
 
 
 def _origin_fields(origin: Origin, directory: Directory, earlier: Iterable[Record], secrets: Secrets) -> dict[str, Any]:
-    """A sweep's first run holds the diff, and the others name that run. An ``earlier`` record may know of one."""
-    fields = dict(origin.fields)  # first, since git's thread completes it last
+    """The origin as it is recorded. Only a sweep's first run stores the diff, and the others refer to that run.
+
+    The ``earlier`` records are searched for a run that has stored the same diff.
+    """
+    fields = dict(origin.fields)  # Read before the diff, since git's thread sets the diff first.
     diff, with_credentials = secrets.masked_diff(origin.diff or b"")
     if left_out := origin.left_out | dict.fromkeys(with_credentials, HOLDS_A_CREDENTIAL):
         fields["left_out"] = left_out

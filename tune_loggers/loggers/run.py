@@ -46,7 +46,7 @@ _Failures = list[tuple[str, Exception | None]]
 
 #: While a run constructs loggers: that run, and their options. A logger's class may take only ``(config,
 #: logdir, trial)``, or be wrapped in a function, so neither can be passed as an argument.
-starting: ContextVar[tuple[LiveRun, Options] | None] = ContextVar("starting", default=None)
+starting_run: ContextVar[tuple[LiveRun, Options] | None] = ContextVar("starting_run", default=None)
 
 
 @dataclass(slots=True, eq=False)
@@ -63,7 +63,7 @@ class _Member:
     file: str = ""
 
 
-class _SharingLoggers:
+class _LoggerGroup:
     """Loggers that have one step key and have been given the same results, and so can share each row."""
 
     def __init__(self, members: list[_Member]) -> None:
@@ -85,7 +85,7 @@ class _RunLock:
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        self._busy_in: int | None = None  # a process id, so that a forked child is not busy
+        self._busy_pid: int | None = None  # During a call, the process id, so that a forked child is not seen as busy.
         self._queue: deque[Callable[[], object]] = deque()
         #: Set if a handler has changed the files under an interrupted call.
         self.must_rescan = False
@@ -97,16 +97,16 @@ class _RunLock:
         self._directory.lock.holding(self._call, action, arguments, True)
 
     def _call(self, action: Callable[..., object], arguments: tuple[Any, ...], may_queue: bool) -> None:
-        if self._busy_in == processes.pid:
+        if self._busy_pid == processes.pid:
             if may_queue:
                 return self._queue.append(partial(action, *arguments))
             return self._interrupt(action, arguments)
         try:
-            self._busy_in = processes.pid
+            self._busy_pid = processes.pid
             action(*arguments)
-            self._busy_in = None
+            self._busy_pid = None
         except BaseException as error:
-            self._busy_in = None
+            self._busy_pid = None
             # An interrupt may have cut a write short, so scan the files again. A failed system call has not.
             self.must_rescan |= getattr(error, "errno", None) is None or is_from_signal(error)
             raise
@@ -163,6 +163,7 @@ class LiveRun:
         #: Both are false until the run is first opened.
         self._is_open = self.is_closed = False
         self._status: tuple[str, dict[str, str] | None, dict[str, Any]] | None = None
+        #: The latest restart that was announced. Each group of loggers records it with its next result.
         self._restart = Restart(CONTINUED if self.existing.has_live_writer() else None)
         self._late_step: int | None = None
         self.system = SystemFile(directory)
@@ -172,20 +173,20 @@ class LiveRun:
         self._config_in_results: Config | None = None
         self._loggers: list[Any] = []
         self._members: dict[int, _Member] = {}  # by the logger's id, since a logger need not be hashable
-        self._grouped: list[_Member] = []
-        self._groups: list[_SharingLoggers] = []
+        self._members_in_groups: list[_Member] = []
+        self._groups: list[_LoggerGroup] = []
         self._first_positions: dict[str | None, Position] = {}  # by step key
         self._lock = _RunLock(directory)
-        #: Calls anything that changes the run's files, with the given arguments.
+        #: ``locked(action, *arguments)`` calls the action under the run's lock. Any change to its files must.
         self.locked = self._lock.call
-        #: The loggers of the last result; those of them that take rows; and the others.
+        #: The loggers that the last result went to, split into those with ``on_row`` and those with ``on_result``.
         self._loggers_given: list[Any] = []
         self._row_takers: list[_Member] = []
         self._result_takers: list[Any] = []
         directory.on_reset.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is one more writer of the same directory. Its loggers join it as they are unpickled."""
+        """An unpickled copy is one more writer of the same directory. Its loggers join it as they are unpickled."""
         return _unopened, (self.directory, self.given_config, self.tags, self.secrets.enabled)
 
     def options_for(self, logger: Any) -> Options:
@@ -195,7 +196,7 @@ class LiveRun:
 
     def log(self, result: Result, loggers: list[Any]) -> None:
         """Hand a result to these loggers: first as a row to those that take rows, then as it is to the others."""
-        if loggers != self._loggers_given:  # The list is the user's to change.
+        if loggers != self._loggers_given:  # Users may change `UnifiedLogger.loggers` at any time.
             self._note_loggers(loggers)
         if self.is_closed:
             self.directory.reopen()
@@ -206,13 +207,13 @@ class LiveRun:
         self.problems.attempt(rows, *others, self.directory.written)
 
     def _write_row(self, result: Result, members: list[_Member]) -> None:
-        if self.is_closed:  # It goes on where it stopped.
+        if self.is_closed:  # A closed run that gets another result opens again.
             self._open_again()
             if self.position.restart is self._restart:
                 self._restart = Restart()
-        if members != self._grouped:
-            self._groups = list(map(_SharingLoggers, grouped(members, lambda member: member.position).values()))
-            self._grouped = members
+        if members != self._members_in_groups:
+            self._groups = list(map(_LoggerGroup, grouped(members, lambda member: member.position).values()))
+            self._members_in_groups = members
         failures: _Failures = []  # They are reported last, since under strict=True that raises.
         for group in self._groups:  # There is one, unless the loggers have different step keys.
             if (row := self._row_for(group, result, failures)) is None:
@@ -228,7 +229,7 @@ class LiveRun:
         for failure in failures:
             self.problems.report(*failure)
 
-    def _row_for(self, group: _SharingLoggers, result: Result, failures: _Failures) -> Row | None:
+    def _row_for(self, group: _LoggerGroup, result: Result, failures: _Failures) -> Row | None:
         """Flatten the result, give it its step, and record a new config or a restart that comes with it."""
         try:
             row = flatten_apart_from_config(result, self._config_in_results, self.secrets)
@@ -258,7 +259,7 @@ class LiveRun:
 
     @contextmanager
     def at_earlier_step(self, step: int) -> Iterator[None]:
-        """A result that is logged in here comes late: it belongs to ``step``, and does not move the run."""
+        """Log the results in this block at an earlier ``step``, without changing the run's position."""
         self._late_step = step
         try:
             yield
@@ -299,20 +300,20 @@ class LiveRun:
     # Adding loggers
 
     @contextmanager
-    def admitting(self, options: Options) -> Iterator[None]:
+    def constructing_loggers(self, options: Options) -> Iterator[None]:
         """A `Logger` that is constructed in here, on this run's directory, becomes part of this run."""
-        token = starting.set((self, options))
+        token = starting_run.set((self, options))
         try:
             yield
         finally:
-            starting.reset(token)
+            starting_run.reset(token)
 
     def start(self, classes: Iterable[LoggerClass], options: Options) -> list[Any]:
         """Construct loggers. One that fails is reported, and left out."""
         loggers = []
         for logger_class in classes:
             try:
-                with self.admitting(options):
+                with self.constructing_loggers(options):
                     logger = logger_class(self.given_config, self.directory.path, self.trial)
                 if not hasattr(logger, "on_result"):
                     raise TypeError("it has no on_result method")
@@ -325,7 +326,7 @@ class LiveRun:
 
     def add(self, logger: Any, options: Options, takes_rows: bool) -> None:
         """Take in a `Logger`. It goes on from the last result that the directory holds."""
-        if options.mask_secrets and not self.secrets.enabled:  # The loggers share the config, so it holds for all.
+        if options.mask_secrets and not self.secrets.enabled:  # The config is shared, so it is masked for all.
             self.secrets.enabled = True
             self.config = self._copy_of(self.given_config)
         if options.step_key not in self._first_positions:
@@ -366,7 +367,7 @@ class LiveRun:
         self.directory.was_deleted = False
 
     def describe(self, description: Description, neighbours: Sequence[str] = ()) -> None:
-        """Record the open run's goal and origin. One of the ``neighbours``, which are local runs, may hold the diff."""
+        """Record the open run's goal and origin. If one of the local ``neighbours`` has the diff, refer to it."""
         fields: dict[str, Any] = dict(description)
         origin = origin_of_this_process(fields.pop("launch")) if "launch" in fields else None
         if origin:

@@ -94,7 +94,7 @@ class TF2Logger(Logger):
         records = self.__restart_marker(now, step) if self.__unmarked_restart and row.stated else b""
         summary = self.__summaries.of_row(row)
         if self.__curves.latest:
-            records += self.__curve_beginnings(now, step)
+            records += self.__old_config_values(now, step)
             summary += self.__config_summary(self.__curves.latest)
         if self.__first_step is None:
             self.__first_step = step
@@ -163,9 +163,9 @@ class TF2Logger(Logger):
         records = restart_records(now, step, "" if cause == REPLAYED else CONFIG_CHANGED)
         return records + self.__tags_record() if step <= 0 else records
 
-    def __curve_beginnings(self, now: float, step: int) -> bytes:
+    def __old_config_values(self, now: float, step: int) -> bytes:
         """When a hyperparameter first changes: its old value, over the steps that were logged with it."""
-        summary = self.__config_summary(self.__curves.take_beginnings())
+        summary = self.__config_summary(self.__curves.take_first_values())
         steps = {at for at in (self.__first_step, self.__last_step) if summary and at is not None and at < step}
         return b"".join(summary_record(now, at, summary) for at in sorted(steps))
 
@@ -221,7 +221,7 @@ class _Summaries:
 
     def _plan(self, shape: Shape) -> _Plan:
         options = self._options
-        plan = shape.shared(_usual_plan, options.include, options.exclude, self._prefix, options.legacy_scalars)
+        plan = shape.shared(_shared_plan, options.include, options.exclude, self._prefix, options.legacy_scalars)
         if set(map(self._plugins.setdefault, plan.tags, repeat("scalars"))) <= {"scalars"}:
             return plan
         tags = [self._tag(tag.removeprefix(self._prefix), "scalars") for tag in plan.tags]
@@ -256,7 +256,7 @@ class _Plan:
 
     def __init__(self, numbers: list[Leaf], tags: list[str], others: list[Leaf], legacy: bool) -> None:
         self.numbers, self.tags, self.others = numbers, tags, others
-        #: What is packed: the bytes around the floats, with a place for each float between them.
+        #: The arguments of ``pack``: constant protobuf bytes, alternating with a placeholder for each float.
         self._fields: list[Any] = [b""]
         for tag in tags:
             before, after = around_scalar(tag, legacy)
@@ -275,7 +275,7 @@ class _Plan:
             return self._pack(*fields)
 
 
-def _usual_plan(shape: Shape, include: Globs, exclude: Globs, prefix: str, legacy: bool) -> _Plan:
+def _shared_plan(shape: Shape, include: Globs, exclude: Globs, prefix: str, legacy: bool) -> _Plan:
     wants = TagFilter(include, exclude)
     leaves = [leaf for leaf in shape.leaves if leaf.path[0] not in NOT_PLOTTED and wants(leaf.tag)]
     numbers = [leaf for leaf in leaves if leaf.is_number]
@@ -285,7 +285,7 @@ def _usual_plan(shape: Shape, include: Globs, exclude: Globs, prefix: str, legac
 
 
 class _ConfigCurves:
-    """Curves under ``config/`` for the numbers that change, as under PBT. The table keeps a run's first config."""
+    """Curves under ``config/`` for hyperparameters that change, as under PBT. HParams keeps the first config."""
 
     def __init__(self, first: Mapping[str, Any], has_curve: Callable[[str], bool]) -> None:
         self._first = _numbers(first)
@@ -307,7 +307,7 @@ class _ConfigCurves:
         self._curves.update(changed)
         self.latest = {key: value for key, value in numbers.items() if key in self._curves}
 
-    def take_beginnings(self) -> dict[str, float]:
+    def take_first_values(self) -> dict[str, float]:
         """The first values of the curves that begin now."""
         keys, self._without_first_point = self._without_first_point, []
         return {key: self._first[key] for key in keys}

@@ -61,7 +61,7 @@ class Restart:
 
 @dataclass(slots=True, eq=False)
 class Position:
-    """The step and counters of the last result that it was given."""
+    """Where a group of loggers is on the x axis: the step and counters of the last result that it was given."""
 
     has_results: bool = False
     #: The step key that the axis follows, or "" while it counts results.
@@ -75,7 +75,7 @@ class Position:
     restart: Restart | None = None
     #: The keys that the axis may follow, best first.
     keys: tuple[str, ...] = AXIS_KEYS
-    #: That of the last result, which shows whether a step starts again in each epoch.
+    #: The last result's ``epoch``, to detect a ``step`` that starts again in each epoch.
     epoch: float = math.inf
 
 
@@ -119,6 +119,7 @@ def _drop_unfit_keys(get: Callable[[str], Any], position: Position) -> None:
 
 
 def _cause(before: Position, row: Row, config: Config, announced: str | None, since_restore: int) -> str:
+    """Why the run restarted: the ``announced`` cause, or else what the row's counters and config suggest."""
     if announced not in (None, REPLAYED):
         return announced
     if row.iteration is not None and before.iteration is not None:
@@ -140,7 +141,10 @@ def read_record(directory: str | Path) -> Record:
 
 
 class ExistingLogs:
-    """Read once, under the directory's lock, before any logger changes a file. What is unreadable counts as absent."""
+    """What a run's directory held when it was opened. What is unreadable counts as absent.
+
+    It is read once, under the directory's lock, before any logger changes a file.
+    """
 
     def __init__(self, directory: Directory) -> None:
         self._path = directory.path

@@ -104,7 +104,7 @@ class UnifiedLogger(Logger):
 
 def start_logger(run: LiveRun, loggers: Iterable[LoggerClass], options: Options) -> UnifiedLogger:
     """Open a prepared run, with a logger that owns it."""
-    with run.admitting(options):
+    with run.constructing_loggers(options):
         logger = run.owner = UnifiedLogger(run.given_config, run.directory.path, run.trial, loggers)
     run.open()
     return logger

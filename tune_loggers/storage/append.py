@@ -176,7 +176,7 @@ class LineFile(AppendFile, Generic[_Record]):
             self._read_from(stream, start)
 
     def sync(self) -> None:
-        """Bring the file to the disk. This alone needs no lock."""
+        """Call ``fsync`` on the file. This is the only method that needs no lock."""
         sync_file(self.path)
 
     def close(self) -> None:
@@ -196,7 +196,7 @@ class RollingFile:
         opening: Callable[[], bytes],
         on_deleted: Callable[[], bytes] | None = None,
     ) -> None:
-        """Each file begins with ``opening()``. ``on_deleted`` returns what to write again if it has vanished."""
+        """Each file begins with ``opening()``. If a file was deleted, ``on_deleted()`` gives what to write again."""
         self._next_path = next_path
         self._opening = opening
         self._on_deleted = on_deleted
@@ -293,12 +293,12 @@ class RetryBuffer(Generic[_Record]):
                 raise_if_from_signal(error)
                 self.held.appendleft(held)
                 took = time.monotonic() - started
-                if took > _SLOW_ATTEMPT_SECONDS:  # Slow failures get a tenth of the run's time at most.
+                if took > _SLOW_ATTEMPT_SECONDS:  # Spend at most a tenth of the run's time on slow failures.
                     self._next_attempt = started + 10 * took
                 self._failed(error)
                 return
             self._bytes -= held[1]
-        _holding.discard(self)
+        _with_held_records.discard(self)
         self._report_loss()
 
     def close(self) -> None:
@@ -309,7 +309,7 @@ class RetryBuffer(Generic[_Record]):
             self._dropped += sum(count for _, _, count in self.held)
             self.held.clear()
             self._bytes = 0
-            _holding.discard(self)
+            _with_held_records.discard(self)
             self._report_loss()
 
     def _hold(self, record: _Record, size: int, count: int) -> None:
@@ -318,7 +318,7 @@ class RetryBuffer(Generic[_Record]):
         self._bytes += size
 
     def _failed(self, error: OSError) -> None:
-        _holding.add(self)
+        _with_held_records.add(self)
         self._trim()
         self._problems.report(f"Cannot write {self._target}; holding its data to try again", error)
 
@@ -341,11 +341,11 @@ class RetryBuffer(Generic[_Record]):
             self._problems.lost(f"{dropped} record(s) could not be written to {self._target} and are lost.")
 
 
-_holding: set[RetryBuffer[Any]] = set()
+_with_held_records: set[RetryBuffer[Any]] = set()
 
 
 @atexit.register
 def _last_attempt() -> None:
-    for buffer in list(_holding):
+    for buffer in list(_with_held_records):
         buffer._problems.strict = False  # There is no caller left to raise to.
         buffer.close()

@@ -29,13 +29,14 @@ class Directory:
         self.path = local_path(path)
         self.problems = problems
         make_writable(self.path)
-        # The lock has a file of its own, since on CIFS it also blocks its holder's writes. One process needs none.
+        # The lock has a file of its own, since on CIFS a lock blocks even its holder's writes to the locked file.
+        # A directory ``is_private`` if only this process writes to it, and then needs no such file.
         self.lock = Lock(None) if is_private else lock_on(self.file(LOCK_FILE))
         #: Set by `recover`, until the run has written its record and params again.
         self.was_deleted = False
         #: What `reset` calls.
         self.on_reset: list[Callable[[], None]] = []
-        #: Writes what its writer has buffered, so that one thread serves for that and for uploading.
+        #: Called before each upload. A summary writer writes its buffer here, and so needs no timer thread.
         self.before_upload: Callable[[], None] | None = None
         #: Where the files end up.
         self.stored_at = self.path
@@ -60,7 +61,7 @@ class Directory:
         """Called after each write. This and the next four matter only to a directory that is uploaded."""
 
     def claim(self) -> None:
-        """The run was left open, perhaps by a machine that still writes to it. Make that one upload elsewhere."""
+        """Take over a run that was left open. A machine that still writes to it then uploads to another folder."""
 
     def reopen(self) -> None:
         """Get ready for more results, after `close`."""
@@ -105,7 +106,7 @@ class Lock:
                 try:
                     if self._descriptor is None:
                         self._descriptor = opened = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
-                    flock(self._descriptor, LOCK_EX)  # Also in a handler: the call it interrupted may be waiting.
+                    flock(self._descriptor, LOCK_EX)  # In a signal handler too: the interrupted call may lack it.
                 except OSError as error:
                     raise_if_from_signal(error)
                 return action(*arguments)
@@ -120,7 +121,7 @@ class Lock:
                         os.close(opened)
 
     def holding_if_free(self, action: Callable[[], _Result], seconds: float) -> _Result:
-        """Like `holding`, but after that long it goes ahead without, since the holder may be waiting for us."""
+        """Like `holding`, but after ``seconds`` go ahead without the lock, since its holder may be waiting for us."""
         if not self._threads.acquire(timeout=seconds):
             return action()
         try:
@@ -165,7 +166,7 @@ def remove_quietly(path: StrPath) -> None:
 
 
 def sync_file(path: str) -> None:
-    """Bring a file, and its entry in its folder, to the disk. A missing file has nothing to bring."""
+    """Call ``fsync`` on a file and on its folder. A missing file is no error."""
     with ignoring(FileNotFoundError):
         _sync(path, os.O_RDWR)
     with ignoring(OSError):  # Windows cannot open a folder.

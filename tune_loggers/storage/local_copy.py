@@ -49,9 +49,10 @@ _states: WeakValueDictionary[Path, UploadState] = WeakValueDictionary()
 
 
 class LocalCopy:
-    """Its path is a hash of the stored one, so a run that is continued on this machine finds what a kill left.
+    """The local directory in which a stored run is written, and from which it is uploaded.
 
-    Each object is one user of the copy. Between `enter` and `leave`, a marker file tells the others so.
+    Its path is a hash of the stored path, so a run that is continued on this machine finds what a killed process left.
+    Each object is one user of the copy. Between `enter` and `leave`, a marker file tells the other users so.
     One process at a time owns the stored run, and has its `state` in memory. The file ``owner`` says which.
     """
 
@@ -62,11 +63,11 @@ class LocalCopy:
         #: Whoever talks to storage about this directory holds it.
         self.lock = lock_on(str(self.home / "lock"))
         self._user = os.urandom(4).hex()
-        #: The users in one process share it. It is right only while that process is the owner.
+        #: What storage has. The users in one process share it, and it is up to date only while that is the owner.
         self.state = _states.setdefault(self.home, UploadState())
         self._owner_file, self._stored_mark = str(self.home / "owner"), str(self.home / "record_is_stored")
 
-    # The owner. A process needs the lock to become it.
+    # The owner. A process must hold the lock to become the owner.
 
     @property
     def has_owner(self) -> bool:
@@ -78,11 +79,11 @@ class LocalCopy:
         self.state.files, self.state.garbage, self.state.folder = state.files, state.garbage, state.folder
         self.state.has_claimed = state.has_claimed
         with open(self._owner_file, "wb") as stream:
-            stream.write(self._claim().encode())
+            stream.write(self._our_owner_text().encode())
 
     def take_over(self, store: Store) -> None:
         """Become the owner, unless this process is. Storage is asked what another has uploaded meanwhile."""
-        if self._last_claim() == self._claim():
+        if self._read_owner_file() == self._our_owner_text():
             return
         self.enter(has_resumed=True)  # Somebody may have deleted the local copy.
         if (folder := self.last_folder) is not None:
@@ -90,11 +91,11 @@ class LocalCopy:
         self.state.note_listing(store.below(self.state.folder).sizes(recursive=True), self.stamps())
         self.own(self.state)
 
-    def _claim(self) -> str:
-        """A forked child has another process id, and a state that was made anew has another token."""
+    def _our_owner_text(self) -> str:
+        """What the file ``owner`` holds while we own the run. It differs in a forked child, and for a new `state`."""
         return f"{processes.pid}-{self.state.token} {self.state.folder}"
 
-    def _last_claim(self) -> str:
+    def _read_owner_file(self) -> str:
         with suppress(FileNotFoundError), open(self._owner_file, "rb", buffering=0) as stream:
             return stream.read().decode()
         return ""
@@ -102,15 +103,15 @@ class LocalCopy:
     @property
     def last_folder(self) -> str | None:
         """Where below the stored directory the last owner put the files. None if there has been no owner."""
-        if claim := self._last_claim():
-            return claim.partition(" ")[2]
+        if owner := self._read_owner_file():
+            return owner.partition(" ")[2]
         with suppress(OSError, ValueError):  # Earlier releases wrote this file in place of an owner.
             return str(json.loads((self.home / "ledger.json").read_bytes())["folder"])
         return None
 
     @property
     def began_without_stored_logs(self) -> bool:
-        """As during an outage. The logs then have had no owner, or go to a folder of their own."""
+        """Whether logging began without the stored run, as in an outage: it had no owner, or goes to a subfolder."""
         return self.last_folder != ""
 
     @property
@@ -160,7 +161,7 @@ class LocalCopy:
         return [name for name, now in self.stamps().items() if name not in stored or stored[name].stamp != now]
 
     def stamps(self) -> dict[str, Stamp]:
-        """The stamp of each file, less temporary ones."""
+        """The size and modification time of each file, except temporary ones."""
         stamps, top = {}, str(self.files)
         for folder, _, names in os.walk(top):
             below = folder[len(top) + 1 :].replace(os.sep, "/")
@@ -187,13 +188,13 @@ class LocalCopy:
         shutil.rmtree(self.home, ignore_errors=True)
 
 
-def leftovers(place: Location) -> list[Location]:
-    """The directories in ``place`` that have a local copy which no live process uses."""
+def leftovers(parent: Location) -> list[Location]:
+    """The directories in ``parent`` that have a local copy which no live process uses."""
     if sys.platform == "win32":  # There, another live process cannot be told from one that has ended.
         return []
     found = []
     for files in _root().glob("*/files/*"):
-        location, home = place / files.name, files.parents[1]
+        location, home = parent / files.name, files.parents[1]
         with suppress(OSError, ValueError):
             if home.name == _home_name(location) and not any(_live_markers(home)):
                 found.append(location)
@@ -231,14 +232,14 @@ def resume_from_storage(
     is_foreign: ForeignTest | None,
     is_in_use: bool,
 ) -> UploadState | None:
-    """Download the stored run, but for files in which the local copy, such as one that a kill left, goes further.
+    """Fill the local copy from the stored run. A local file that has more, as a killed process's may, is kept.
 
-    Local logs that do not continue the stored ones are set aside, unless the copy ``is_in_use`` or they began during
-    an outage. Both are then left as they are, and what was downloaded is returned, for a later `take_downloads`.
+    Local logs that do not continue the stored ones are set aside. The exception is if the copy ``is_in_use``, or if
+    they began during an outage. Then nothing is changed, and the downloads are returned for a later `take_downloads`.
     """
     if local.has_other_users(that_have_resumed=True) and local.has_owner:
         local.take_over(store)
-        # A summary writer, say, has had no use for a logger's files.
+        # The other user may have wanted fewer files, as a summary writer does.
         if any(wanted(name) and not (local.files / name).exists() for name in local.state.files):
             fetch_missing(store, local, wanted)
         return None
@@ -292,8 +293,8 @@ def is_used_by_another_machine(store: Store, local: LocalCopy) -> bool:
     return False
 
 
-def store_unsynced(store: Store, directory: Path) -> None:
-    """Store the logs in Tune's own staging directory, where they go further than the stored ones."""
+def store_tunes_staged_logs(store: Store, directory: Path) -> None:
+    """Store the logs in Tune's own staging directory, if they are longer than the stored ones."""
     if not (logs := [path for path in directory.glob("*") if is_log(path.name)]):
         return
     sizes = store.sizes(recursive=False)
@@ -303,14 +304,14 @@ def store_unsynced(store: Store, directory: Path) -> None:
         if pieces.get(name) or path.stat().st_size <= sizes.get(name, 0):
             continue
         if RECORD_FILE in sizes and name in sizes:  # Our loggers may have added rows that Tune's copy lacks.
-            with store.location.reaching(), store.open(name) as stored, path.open("rb") as unsynced:
-                if stored.read() != unsynced.read(sizes[name]):
+            with store.location.reaching(), store.open(name) as stored, path.open("rb") as staged:
+                if stored.read() != staged.read(sizes[name]):
                     continue
         store.put(name, partial(joined, name, [], lambda name: (directory / name).open("rb")))
 
 
 def take_downloads(local: LocalCopy, stored: UploadState, outdated: Container[str] = ()) -> None:
-    """Move in each download that is missing or ``outdated`` here, or goes further. The rest is due for upload."""
+    """Use each download whose local file is missing, ``outdated`` or a shorter log. Mark the others for upload."""
     for name, file in stored.files.items():
         if not file.pieces:
             continue
@@ -353,7 +354,7 @@ def _download(store: Store, local: LocalCopy, wanted: NameFilter) -> UploadState
 
 
 def _continues(local: LocalCopy, stored: UploadState) -> bool:
-    """Whether the local files are the stored run, gone further. Each opening elsewhere changes the record."""
+    """Whether the local files continue the stored run. If it was opened elsewhere since, the records differ."""
     # Logs that we do not write, such as those of Ray's own loggers beside ours, say nothing.
     if not any(is_log(name) and (local.files / name).exists() for name in stored.files):
         return not local.was_stored  # If it was, the user has deleted the run, and does not want it back.
@@ -374,7 +375,7 @@ def _outdated_users_files(local: LocalCopy, stored: UploadState) -> list[str]:
 
 
 def keep_what_storage_lacks(store: Store, local: LocalCopy, problems: Problems, names: Iterable[str]) -> None:
-    """These local files are about to go. If storage lacks anything of them, keep the local copy beside its place."""
+    """These local files are about to go. If storage lacks anything of them, keep the local copy under another name."""
     if not all(_starts_with(local.downloads / name, local.files / name) for name in names):
         aside = local.home.with_name(f"{local.home.name}_{unique_suffix()}")
         problems.report(f"{store.location} has changed since a run here was killed. What that left is in {aside}.")
@@ -398,7 +399,7 @@ def _starts_with(path: Path, start: Path) -> bool:
 
 
 def _length(name: str, path: Path) -> int:
-    """Of a log: in lines if it has those, since by size a torn record that was dropped here would count."""
+    """A log's length in lines if it has lines, else in bytes. Bytes would count a torn last line as progress."""
     if not has_lines(name):
         return path.stat().st_size
     with path.open("rb") as stream:
@@ -406,7 +407,7 @@ def _length(name: str, path: Path) -> int:
 
 
 def _add_missing_embeddings(download: Path, local: Path) -> None:
-    """The local list may have been begun during an outage, or before another machine added to the stored one."""
+    """Add stored entries to the local projector config, which lacks them after an outage or another writer."""
     known = set(_PROJECTOR_ENTRY.findall(local.read_bytes()))
     with local.open("ab") as stream:
         stream.write(b"".join(entry for entry in _PROJECTOR_ENTRY.findall(download.read_bytes()) if entry not in known))

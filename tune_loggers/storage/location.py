@@ -76,12 +76,12 @@ _SECRET_IN_QUERY = re.compile(r"[?&][^=&]*(?:secret|key|token|sig|password)[^=&]
 _AZURE_URI = re.compile(r"abfss?://(?:(?P<container>[^:@/]*)(?::[^@]*)?@[^/?]*|[^/?]*\.windows\.net)(?P<path>[^?]*)")
 _SCHEMES = {"s3": "s3://", "gcs": "gs://", "abfs": "abfs://", "hdfs": "hdfs://"}
 _GCS_RETRY_SECONDS = 15
-_WHERE_SETTINGS = ("endpoint_override", "endpoint_url", "account_name", "host", "port", "path")
+_SERVER_SETTINGS = ("endpoint_override", "endpoint_url", "account_name", "host", "port", "path")
 
 
 @dataclass(frozen=True)
 class Location:
-    """Make one with `locate`."""
+    """A directory on a ``pyarrow.fs`` file system. `locate` makes one from what a user gives."""
 
     path: str
     #: The file system that was given, or else the URI that names one. Either may hold a secret.
@@ -181,7 +181,7 @@ def _server_of(filesystem: Any) -> str:
         settings = {**settings, **settings.get("client_kwargs", {})}
     else:
         settings = _settings_of(filesystem)
-    return str([filesystem.type_name, *(settings.get(name) for name in _WHERE_SETTINGS)])
+    return str([filesystem.type_name, *(settings.get(name) for name in _SERVER_SETTINGS)])
 
 
 def locate(path: StrPath, filesystem: Any = None) -> Location | None:
@@ -204,7 +204,7 @@ def locate(path: StrPath, filesystem: Any = None) -> Location | None:
 
 @lru_cache(maxsize=64)
 def _from_uri(uri: str, pid: int) -> tuple[Any, str]:
-    """By process, since a connection cannot be shared with a forked child."""
+    """The file system and the path. ``pid`` is in the cache key, since a forked child needs its own connection."""
     from pyarrow import fs
 
     try:

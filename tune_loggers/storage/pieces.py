@@ -27,14 +27,14 @@ _CHUNK = 2**24
 # Writing a piece again costs bytes, while a new piece costs three more requests on S3. For its first 1,000 uploads
 # a file is small, so each piece is written 9 times; later 3 times. A week then uploads under five times its size.
 _YOUNG_UPLOADS, _WRITES_WHILE_YOUNG, _WRITES_LATER = 1000, 9, 3
-# At this many pieces, some are merged.
+# Once a file has this many pieces, some are merged: in its first 1,000 uploads, and later.
 _MERGED_WHILE_YOUNG, _MERGED_LATER = 16, 88
 _MAX_REWRITTEN_BYTES = 2**20
-_TAIL = 64
+_TAIL_BYTES = 64
 # Users' files with these endings mostly grow at the end too.
-_GROWING = (".csv", ".tsv", ".jsonl", ".log", ".txt")
-# TensorBoard stops for good if the file that it is following is deleted. So this many of an event
-# file's newest pieces are left alone while the run goes on, and as it closes, unless they have been there for long.
+_GROWING_SUFFIXES = (".csv", ".tsv", ".jsonl", ".log", ".txt")
+# TensorBoard stops for good if the file that it is following is deleted. So an event file's newest pieces are not
+# merged: up to 12 while the run goes on, and up to 3 as it closes. After 120 s, TensorBoard has surely moved on.
 _SPARED_WHILE_LIVE, _SPARED_AT_CLOSE, _FOLLOWED_SECONDS = 12, 3, 120
 
 
@@ -52,7 +52,7 @@ def stamp_of(stat: os.stat_result) -> Stamp:
 class Piece(NamedTuple):
     start: int
     end: int
-    #: When it was first uploaded, by ``time.time``, if that was lately.
+    #: When it was first uploaded, by ``time.time``. 0 stands for long ago, as for a downloaded piece.
     began: float = 0.0
 
 
@@ -157,13 +157,14 @@ def merged(pieces: Sequence[Piece], uploads: int, spared: int) -> list[Piece]:
 class StoredFile:
     """One file in storage."""
 
-    #: The local file's when it was last uploaded.
+    #: The local file's stamp when it was last uploaded.
     stamp: Stamp | None = None
     #: Empty if the file has not been fetched, and so has no local copy.
     pieces: list[Piece] = field(default_factory=list)
-    #: The names of other pieces of it, which its next upload makes garbage.
+    #: The names of stored pieces that are no longer part of it. They are deleted after its next upload.
     outdated: list[str] = field(default_factory=list)
-    #: A checksum of a CSV's header, and the bytes before ``tail_end``. If either differs, it has not merely grown.
+    #: A checksum of a CSV's header, and the last uploaded bytes, which end at ``tail_end``. If the local file differs
+    #: in either, it has been rewritten and must be uploaded whole.
     header_id: str = ""
     tail: bytes | None = None
     tail_end: int = 0
@@ -174,6 +175,7 @@ class StoredFile:
 
     @property
     def is_final(self) -> bool:
+        """Whether storage surely has it as one ordinary file, so that closing need not upload it again."""
         return len(self.pieces) <= 1 and not self.outdated and not self.is_guessed
 
     @property
@@ -194,7 +196,7 @@ class StoredFile:
 
 def grows(name: str) -> bool:
     """Whether a file of this name is expected to change only at its end, so that its new part is enough to upload."""
-    return is_log(name) or name.endswith(_GROWING)
+    return is_log(name) or name.endswith(_GROWING_SUFFIXES)
 
 
 def has_lines(name: str) -> bool:
@@ -244,7 +246,7 @@ class UploadState:
         self.files, self.garbage, self.has_claimed = files, [], False
 
     def changed_by_others(self, sizes: dict[str, int]) -> set[str]:
-        """The logs that a listing of the run's own directory shows to be other than this process left them."""
+        """The logs whose listed pieces or sizes differ from what this process last uploaded."""
         listed, changed = whole_files(sizes), set()
         for name in filter(is_log, {*listed, *(name for name in self.files if "/" not in name)}):
             stored = self.files.get(name)
@@ -266,7 +268,7 @@ class UploadState:
             self.files[name] = StoredFile(outdated=listed.get(name, [])) if is_own else StoredFile(old.stamp)
 
     def upload(self, store: Store, name: str, stream: IO[bytes], stamp: Stamp, is_last: bool, may_merge: bool) -> None:
-        """Bring one file up to date. After the last upload, it is an ordinary file."""
+        """Bring one stored file up to date. The upload that ``is_last`` also merges its pieces."""
         old = self.files.get(name) or StoredFile()
         header_id, size = _header_id_of(name, stream), stamp.size
         # A user's file may have been changed in the middle.
@@ -276,7 +278,7 @@ class UploadState:
         kept = old.pieces if has_only_grown and _tail(stream, old.tail_end) == old.tail else []
         # Only our own uploads are sure to have ended with a whole record.
         end = _end_of_records(name, stream, old.tail_end if kept and old.uploads else 0, size)
-        if end == 0 and is_log(name):  # It has no whole record yet, and must not replace one that has.
+        if end == 0 and is_log(name):  # No whole record yet: do not replace a stored file that has some.
             self.files[name] = replace(old, stamp=stamp)
             return
         pieces = [Piece(0, end)]
@@ -318,7 +320,7 @@ def _after_merges(name: str, pieces: list[Piece], uploads: int, is_last: bool) -
 
 
 def _tail(stream: IO[bytes], end: int) -> bytes:
-    return stream.read(end - stream.seek(max(end - _TAIL, 0)))
+    return stream.read(end - stream.seek(max(end - _TAIL_BYTES, 0)))
 
 
 def _chunks(stream: IO[bytes], start: int, end: int) -> Iterator[bytes]:

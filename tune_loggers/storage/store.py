@@ -27,9 +27,9 @@ Chunks = Callable[[], Iterable[bytes]]
 
 TEMPORARY = ".upload.tmp"
 
-# Here an object appears whole or not at all, and directories need not be made.
+# In these buckets an object appears whole or not at all, and directories need not be made.
 _BUCKETS = {"s3", "s3a", "gcs", "gs"}
-# Nor need they here, but a blob is emptied as soon as it is opened for writing.
+# Azure needs no directories either, but it empties a blob as soon as that is opened for writing.
 _AZURE = {"abfs", "abfss", "az"}
 
 _MOUNTS_FILE = "/proc/self/mounts"
@@ -137,7 +137,7 @@ class Store:
         return True
 
     def sync(self, names: Iterable[str]) -> None:
-        """Bring files to the disk. A bucket has them safe already."""
+        """Call ``fsync`` on the files. A bucket needs none."""
         for name in names if self.is_disk else ():
             with suppress(PermissionError):  # A mounted bucket does not let a file be opened again.
                 sync_file(self._path(name))
@@ -239,7 +239,7 @@ def checked_destination(path: str, filesystem: Any) -> Location | None:
 def open_uploaded(
     location: Location, problems: Problems, upload_every: float, wanted: NameFilter | None
 ) -> UploadedDirectory:
-    """A local copy of a stored directory, with the ``wanted`` files. None says that its name is new."""
+    """A local copy of a stored directory, with the ``wanted`` files. None means it is new, so nothing is fetched."""
     from tune_loggers.storage.uploaded import UploadedDirectory
 
     directory = UploadedDirectory(location, problems, upload_every, wanted or is_of_this_run)

@@ -29,8 +29,8 @@ LATE_SECONDS = 30.0
 
 # After finding no other machine in storage, a round may write for this long. A machine that takes over waits as long.
 _LEASE_SECONDS = 1.0
-_DISK_SECONDS = 1.0
-_RETRY_SECONDS = 0.5  # the least, while somebody waits
+_DISK_SECONDS = 1.0  # between rounds, if storage is a disk
+_RETRY_SECONDS = 0.5  # the shortest pause between retries while `flush` or `close` waits
 _MAX_RETRY_SECONDS = 120.0
 _ROUNDS_PER_SYSTEM_UPLOAD = 12
 _DELETE_AGAIN_SECONDS = 120.0
@@ -45,8 +45,8 @@ class Snapshot(NamedTuple):
     stamp: Stamp
 
 
-# The runs in one stored directory share their warnings, so that an outage is reported once and not for each run.
-_warnings_by_place: WeakValueDictionary[str, Problems] = WeakValueDictionary()
+# The runs in one parent directory share their warnings, so that an outage is reported once and not for each run.
+_warnings_by_parent: WeakValueDictionary[str, Problems] = WeakValueDictionary()
 
 
 class UploadedDirectory(Directory):
@@ -75,13 +75,14 @@ class UploadedDirectory(Directory):
         self.local.lock.holding(self.local.enter)  # An earlier user may be removing the local copy.
         super().__init__(self.local.files, problems, is_private)
         self.stored_at = location.path
-        self._warnings = _warnings_by_place.setdefault(location.parent.identity, Problems())
+        self._warnings = _warnings_by_parent.setdefault(location.parent.identity, Problems())
+        #: Whether the local files are known to continue the stored ones, so that uploading may begin.
         self.has_resumed = False
         self._had_logs = self.local.has_logs
         #: What `resume` downloaded, if storage has a history that the files being written here do not continue.
-        self.unmerged: UploadState | None = None
-        #: Tune's own staging directory. `resume` first stores its logs, where they go further than the stored ones.
-        self.unsynced: Path | None = None
+        self.stored_history: UploadState | None = None
+        #: Tune's own staging directory. `resume` first stores its logs, if they are longer than the stored ones.
+        self.tune_staging_dir: Path | None = None
         #: Whether to upload to a new folder beside such a history, instead of waiting for `start_over`.
         self.may_divert = False
         #: When to try again, while deleting pieces fails. Otherwise 0.
@@ -101,7 +102,7 @@ class UploadedDirectory(Directory):
         #: Since when each round has failed, if the last one has.
         self.failing_since: float | None = None
         self._error: Exception | None = None
-        # When the oldest write was made that no round has begun to upload, and when the oldest unstored one is late.
+        # The time of the oldest write that no round has picked up yet, and when to warn that a write is not stored.
         self._unsent_since = self._late_at = math.inf
         # `close` counts as a flush too.
         self._flushes_requested = self._flushes_completed = 0
@@ -109,7 +110,7 @@ class UploadedDirectory(Directory):
     # Opening
 
     def open(self, is_new: bool = False) -> UploadedDirectory:
-        """`resume`, unless the name ``is_new`` and so storage has nothing. After an error, nothing is uploaded."""
+        """Call `resume`, unless the directory ``is_new`` and so is not in storage. If it raises, uploads stop."""
         try:
             if is_new:
                 self.local.own(UploadState(has_claimed=True))
@@ -123,24 +124,24 @@ class UploadedDirectory(Directory):
         return self
 
     def resume(self, is_in_use: bool = False) -> None:
-        """Make the local files continue the stored run, or set `unmerged`. May raise ``OSError``."""
+        """Make the local files continue the stored run, or set `stored_history`. May raise ``OSError``."""
         self.local.lock.holding(self._resume, is_in_use)
 
     def _resume(self, is_in_use: bool) -> None:
         self.local.enter()  # `reopen` enters without the lock, so the local copy may have been removed since.
         if self.has_resumed:
             return
-        if self.unsynced:
-            local_copy.store_unsynced(self._store, self.unsynced)
-            self.unsynced = None
-        unmerged = local_copy.resume_from_storage(
+        if self.tune_staging_dir:
+            local_copy.store_tunes_staged_logs(self._store, self.tune_staging_dir)
+            self.tune_staging_dir = None
+        stored_history = local_copy.resume_from_storage(
             self._store, self.local, self._warnings, self._wanted, self._is_foreign, is_in_use
         )
-        if unmerged is not None and not is_in_use:
+        if stored_history is not None and not is_in_use:
             self._store_killed_logs_apart()
-            local_copy.replace_by_downloads(self.local, unmerged)
-            unmerged = None
-        self.unmerged, self.has_resumed = unmerged, unmerged is None
+            local_copy.replace_by_downloads(self.local, stored_history)
+            stored_history = None
+        self.stored_history, self.has_resumed = stored_history, stored_history is None
         self.local.enter(self.has_resumed)
 
     def _store_killed_logs_apart(self) -> None:
@@ -160,19 +161,19 @@ class UploadedDirectory(Directory):
         self._warnings.report(f"The logs in {self.location} {reason}; this run goes on in {folder}/ there.")
 
     def start_over(self) -> None:
-        """Replace the local files by the `unmerged` history. The caller then logs its results again."""
-        if self.unmerged is not None:
+        """Replace the local files by the `stored_history`. The caller then logs its results again."""
+        if self.stored_history is not None:
             if self._had_logs:  # A killed process wrote them, so the caller cannot log them again.
                 local_copy.keep_what_storage_lacks(self._store, self.local, self._warnings, self.local.stamps())
-            self.local.lock.holding(local_copy.replace_by_downloads, self.local, self.unmerged)
+            self.local.lock.holding(local_copy.replace_by_downloads, self.local, self.stored_history)
             self._note_resumed()
 
     def _note_resumed(self) -> None:
-        self.unmerged, self.has_resumed = None, True
+        self.stored_history, self.has_resumed = None, True
         self.local.enter(has_resumed=True)
 
     def _resume_in_background(self, may_divert: bool) -> None:
-        if not self.has_resumed and self.unmerged is None:
+        if not self.has_resumed and self.stored_history is None:
             try:
                 self.resume(is_in_use=True)
             except OSError:
@@ -293,7 +294,7 @@ class UploadedDirectory(Directory):
 
     def _upload_changes(self, is_closing: bool) -> None:
         changed = self.local.changed()
-        # In every round, the samples would cost a bucket a quarter more requests.
+        # Uploading the system samples in every round would take a quarter more requests, so most rounds skip them.
         if SYSTEM_FILE in changed and not (is_closing or self._store.is_disk):
             if monotonic() < self._system_due and not self.is_waited_for:
                 changed.remove(SYSTEM_FILE)
@@ -316,9 +317,9 @@ class UploadedDirectory(Directory):
     def _store_record(self) -> bool:
         """Claim the run, by storing the record and nothing else. False if another machine has it."""
         self.local.take_over(self._store)
-        if is_kept := self._still_owns_run():
+        if is_owned := self._still_owns_run():
             self._send([RECORD_FILE], {}, is_last=False)
-        return is_kept
+        return is_owned
 
     def _may_write(self) -> bool:
         """Store the record, then look for another machine. If two do that at once, at least one sees the other."""
@@ -327,9 +328,9 @@ class UploadedDirectory(Directory):
                 return False
             sleep(max(self._other_machines_lease_ends - monotonic(), 0))
         self._checked_at = monotonic()
-        is_kept = self._still_owns_run()
+        is_owned = self._still_owns_run()
         self.local.state.has_claimed = self.local.has_logs
-        return is_kept
+        return is_owned
 
     def _upload(self, copies: dict[str, Snapshot], is_closing: bool) -> bool:
         """False if the run has been diverted, so that all must be uploaded again.
@@ -371,6 +372,7 @@ class UploadedDirectory(Directory):
         self.close(wait=False)
 
     def report_missing(self) -> None:
+        """Stop waiting for the uploads, and report what storage lacks."""
         self._flushes_completed = self._flushes_requested  # Nobody waits any longer, though the uploader keeps trying.
         missing = ", ".join(sorted(self.local.changed())) or "the last merge"
         reason = self._error or "storage does not answer"
@@ -381,7 +383,7 @@ class UploadedDirectory(Directory):
     # The requests of a round, in an order that leaves a readable run after each
 
     def _copies(self, changed: list[str], stack: ExitStack) -> dict[str, Snapshot]:
-        """The files that do not merely grow, as they are between two results, so that a database is consistent.
+        """Copy the files that are rewritten in place. They are read between two results, so a database is consistent.
 
         Call this before taking the local copy's lock: a logger may hold its own while it waits for that one.
         """
@@ -426,7 +428,7 @@ class UploadedDirectory(Directory):
                 except OSError as error:
                     if is_ours(name):
                         raise
-                    failure = failure or error  # One file of the user's that cannot be stored costs only itself.
+                    failure = failure or error  # A user's file that fails must not hold up the others.
                 if name == RECORD_FILE and state.files[name].pieces:
                     local.mark_as_stored()
         if failure:
@@ -463,8 +465,8 @@ def _upload_order(name: str) -> tuple[bool, bool, bool, bool, str]:
     return not is_ours(name), name != RECORD_FILE, not name.startswith("tensors/"), name == PROGRESS_FILE, name
 
 
-def store_leftovers(place: Location, but_for: Container[str] = ()) -> None:
-    """Upload and remove the local copies that killed processes left of the directories in ``place``."""
+def store_leftovers(parent: Location, skip_names: Container[str] = ()) -> None:
+    """Upload and remove the local copies that killed processes left of the directories in ``parent``."""
     problems, closing = Problems(), []
 
     def store(location: Location) -> None:
@@ -473,9 +475,9 @@ def store_leftovers(place: Location, but_for: Container[str] = ()) -> None:
         closing.append(directory)
 
     try:
-        uploader.for_each(store, [location for location in local_copy.leftovers(place) if location.name not in but_for])
+        uploader.for_each(store, [one for one in local_copy.leftovers(parent) if one.name not in skip_names])
     except OSError as error:
-        problems.report(f"Cannot store what killed runs left of {place}; it stays on this machine", error)
+        problems.report(f"Cannot store what killed runs left of {parent}; it stays on this machine", error)
     uploader.wait(closing)
 
 

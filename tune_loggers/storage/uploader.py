@@ -38,13 +38,13 @@ _HEAD_START_SECONDS = 1e6  # more than any job has waited
 
 
 class Uploader:
-    """Runs the rounds that are due side by side, those that have waited longest first, and one at a time for a job.
+    """Runs due rounds in parallel, the longest overdue first. One job never has two rounds at once.
 
     A job is a directory to upload, and a round sends what is new in it.
 
-    One idle thread waits for the next round. As it takes that up, another takes its place, which is started if need
-    be. They are daemons, so that a request that hangs cannot stop an exit. Callers take no lock here, so a signal
-    handler may call at any moment.
+    One idle thread waits for the next round that is due. When it starts that round, another thread takes over the
+    waiting, and is started if need be. The threads are daemons, so that a request that hangs cannot stop an exit.
+    Callers take no lock here, so a signal handler may call at any moment.
     """
 
     def __init__(self) -> None:
@@ -52,9 +52,9 @@ class Uploader:
 
     def after_fork(self) -> None:
         self._jobs: set[Job] = set()
-        #: A job, when its next round is due, and whether this comes from the end of its last one.
+        #: Each item has a job, when its next round is due, and whether a round of it has just ended.
         self._requests: SimpleQueue[tuple[Job, float, bool]] = SimpleQueue()
-        # Each thread has a number, which is in one of these unless the thread is in a round.
+        # Threads are counted by numbers, since moving one between these needs no lock. A busy thread's is in neither.
         self._unstarted, self._idle = list(range(MAX_THREADS)), set[int]()
         self._unstarted_helpers = list(range(_MAX_HELPERS))
         # Only the thread that holds `_choosing` uses these three.
@@ -125,13 +125,13 @@ class Uploader:
         finally:
             self._choosing.release()
 
-    def _enqueue(self, job: Job, due: float, has_run: bool) -> None:
-        if has_run:
+    def _enqueue(self, job: Job, due: float, round_ended: bool) -> None:
+        if round_ended:
             del self._running[job]
         earlier = self._due.get(job, math.inf)
         if due == earlier == math.inf:
             self._jobs.discard(job)
-        elif due < earlier or has_run:
+        elif due < earlier or round_ended:
             self._jobs.add(job)
             self._due[job] = min(due, earlier)
             heapq.heappush(self._queue, (self._due[job], next(self._order), job))
@@ -167,7 +167,7 @@ class Uploader:
 
     @contextmanager
     def request(self, job: Job, size: int = 0) -> Iterator[None]:
-        """Note progress if the block succeeds. Storage is silent while it takes ``size`` bytes, so allow for those."""
+        """Wrap one request to storage, so that `wait` sees progress. It is allowed the time to send ``size`` bytes."""
         before = self._running.get(job, 0.0)
         self._note_progress(job, monotonic() + size / _SLOWEST_BYTES_A_SECOND)
         try:

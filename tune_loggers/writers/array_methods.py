@@ -43,7 +43,7 @@ _SEPARATORS = re.compile(r"[\t\r\n]")
 
 
 class ArrayMethods(tensorboardX.SummaryWriter):
-    """Values become counts and pixels here, as in the loggers. tensorboardX only lays out and encodes still images."""
+    """Histograms and pixels are computed by the loggers' code. tensorboardX only lays out and encodes still images."""
 
     _buffer: Buffer
     _main: RunWriter
@@ -71,8 +71,8 @@ class ArrayMethods(tensorboardX.SummaryWriter):
         """
         if max_bins is not None and operator.index(max_bins) < 1:
             raise ValueError(f"max_bins must be at least 1, not {max_bins}.")
-        is_counted_there = is_on_device(values) and "float" in str(values.dtype)
-        numbers = DeviceNumbers(values) if is_counted_there else Numbers(as_array(values))
+        counts_on_device = is_on_device(values) and "float" in str(values.dtype)
+        numbers = DeviceNumbers(values) if counts_on_device else Numbers(as_array(values))
         if isinstance(bins, str) and bins == "tensorflow":
             edges = np.array(self.default_bins)
             edges[0], edges[-1] = min(edges[0], numbers.low), max(edges[-1], numbers.high)
@@ -330,7 +330,7 @@ def _with_axes(images: Any, axes: str) -> tuple[NDArray[Any], str]:
 
 
 def _as_frames(sound: NDArray[Any]) -> NDArray[Any]:
-    """With the axes time and channel. tensorboardX takes those; torch takes one channel, in any shape."""
+    """Reshape to ``(frames, channels)``. tensorboardX takes that shape, and torch takes one channel in any shape."""
     if sound.ndim == 2 and sound.shape[1] in (1, 2):
         return sound
     if sound.squeeze().ndim > 1:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 ADD_EVENTS, REPLACE, APPEND = "events", "replace", "append"
 
 MAX_BUFFERED_BYTES = 4 * 2**20
-_OVERFLOW = 10  # How many times its capacity a queue of tensors may hold before the caller must wait for the device.
+_OVERFLOW = 10  # A queue with tensors may grow to this many times its capacity before the caller waits for the device.
 
 
 class PendingWrite(NamedTuple):
@@ -42,7 +42,7 @@ class PendingWrite(NamedTuple):
 
 
 def inside(logdir: str, path: str) -> str:
-    """A slash-separated path of users' text, as one that cannot leave ``logdir``."""
+    """Join ``logdir`` and a slash-separated path from the user, escaped so that it cannot lead out of ``logdir``."""
     return os.path.join(logdir, *(distinct_name(part) for part in path.split("/") if part not in ("", ".")))
 
 
@@ -52,7 +52,7 @@ def _is_appended_to(name: str) -> bool:
 
 
 class SummaryFiles:
-    """Makes the pending writes. It creates no file before the first, and holds those that fail for a retry."""
+    """Carries out `PendingWrite`s, and holds those that fail for a retry. No file is created before the first."""
 
     def __init__(self, logdir: str, suffix: str, filesystem: Any = None, upload_every: float = 10) -> None:
         """With a URI or a ``filesystem``, the files are written to a local copy, and uploaded from there."""
@@ -66,7 +66,7 @@ class SummaryFiles:
         self._retries: RetryBuffer[PendingWrite] = RetryBuffer(
             f"the summaries in {printable(logdir)}", self._deliver, self._problems
         )
-        self._runs: dict[str, EventFile] = {}
+        self._event_files: dict[str, EventFile] = {}
         #: By directory, the last event file that may be in storage only. New ones must sort after it.
         self._newest: dict[str, str] = {}
         self._unsynced: set[EventFile] = set()
@@ -85,10 +85,10 @@ class SummaryFiles:
             self.uploaded = open_uploaded(location, self._problems, self._upload_every, _is_appended_to)
             self.logdir = self.uploaded.path
         if self.uploaded:
-            self._note_taken(os.path.join(self.logdir, *name.split("/")) for name in self.uploaded.stored_names())
+            self._note_used_names(os.path.join(self.logdir, *name.split("/")) for name in self.uploaded.stored_names())
         self._is_connected = True
 
-    def _note_taken(self, paths: Iterable[str]) -> None:
+    def _note_used_names(self, paths: Iterable[str]) -> None:
         earlier = (os.path.join(directory, name) for directory, name in self._newest.items())
         self._newest = newest_by_directory([*earlier, *paths])
 
@@ -105,9 +105,10 @@ class SummaryFiles:
             self.uploaded.written()
         path = inside(self.logdir, write.path)
         if write.action == ADD_EVENTS:
-            if (file := self._runs.get(path)) is None:
+            if (file := self._event_files.get(path)) is None:
                 after = self._newest.get(path, "")
-                file = self._runs[path] = EventFile(path, self._suffix, after=after, is_partial_copy=self.is_uploaded)
+                file = EventFile(path, self._suffix, after=after, is_partial_copy=self.is_uploaded)
+                self._event_files[path] = file
             file.write(write.data)
             self._unsynced.add(file)
             return
@@ -131,17 +132,17 @@ class SummaryFiles:
         """A later write begins new event files."""
         with self._lock:
             self._retries.close()
-            self._leave_files()
+            self._forget_event_files()
         if self.uploaded:
             self.uploaded.close()
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()  # At a fork, another thread may have held the old one.
-        self._leave_files()
+        self._forget_event_files()
 
-    def _leave_files(self) -> None:
-        self._note_taken(file.path for file in self._runs.values())
-        self._runs.clear()
+    def _forget_event_files(self) -> None:
+        self._note_used_names(file.path for file in self._event_files.values())
+        self._event_files.clear()
         self._is_connected = False
 
 
@@ -208,6 +209,7 @@ class Buffer:
         return _merged(writes)
 
     def _on_host(self, items: list[Any]) -> list[Any]:
+        """Replace the tensors among the scalars by floats, all in one transfer."""
         waiting = [at for at, item in enumerate(items) if type(item) is tuple and type(item[1]) is not float]
         for at, value in zip(waiting, scalars_from_any_stream([items[at][1] for at in waiting]), strict=True):
             items[at] = (items[at][0], float(value), *items[at][2:]) if isinstance(value, (int, float)) else None
@@ -224,7 +226,7 @@ class Buffer:
         raise NotImplementedError
 
     def release(self) -> None:
-        """The writer is gone, or the process is ending."""
+        """Send what is left, because the writer has been garbage-collected or the process is ending."""
         self.drain()
 
     def flush(self) -> None:
@@ -246,7 +248,7 @@ def _merged(writes: list[PendingWrite]) -> list[PendingWrite]:
 
 
 class LocalBuffer(Buffer):
-    """Writes to `SummaryFiles`, or nowhere, at most ``flush_secs`` after a call."""
+    """Writes to `SummaryFiles` at most ``flush_secs`` after a call. Without ``files``, calls are discarded."""
 
     def __init__(self, files: SummaryFiles | None, capacity: int, flush_secs: float) -> None:
         self._files = files

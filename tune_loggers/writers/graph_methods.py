@@ -128,7 +128,7 @@ class RawGraph:
             except (TypeError, KeyError):
                 node.attr["dtype"].s = text.encode()
         self._nodes[name] = node
-        for edge in node.input:  # Its source may be added later, so each reading of the edge is noted.
+        for edge in node.input:  # "a:1" may mean a node "a:1" or an output of "a", so note both.
             for source in {edge, edge.removeprefix("^"), edge.removeprefix("^").rpartition(":")[0]}:
                 self._consumers[source].append(node)
 
@@ -161,7 +161,7 @@ class RawGraph:
         return bytes(graph_pb2.GraphDef(node=self._nodes.values(), versions={"producer": 22}).SerializeToString())
 
     def _source(self, edge: str) -> str:
-        """An edge may name an output (``node:1``), or be a control edge (``^node``)."""
+        """An edge's source node. The edge may name an output (``node:1``) or be a control edge (``^node``)."""
         name, _, output = edge.removeprefix("^").rpartition(":")
         if edge in self._nodes or edge in self._by_earlier_name:
             return edge

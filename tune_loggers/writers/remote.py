@@ -18,7 +18,7 @@ from tune_loggers.core.processes import start_thread
 from tune_loggers.writers.buffer import Buffer, PendingWrite, SummaryFiles
 
 BATCH_CALLS = 10_000
-# Calls that come this soon after a batch are gathered, and sent by a thread. Any other is sent before it returns.
+# Calls that come this soon after a batch are gathered, and sent by a thread. A later call is sent before it returns.
 _BURST_SECONDS = 0.25
 # A sender that has been silent for this long has no gathered calls left to send.
 _SILENCE_SECONDS = 1.0
@@ -34,12 +34,12 @@ class Receiver(SummaryFiles):
 
     def __init__(self, logdir: str, suffix: str, filesystem: Any = None, upload_every: float = 10) -> None:
         super().__init__(logdir, suffix, filesystem, upload_every)
-        self._active: dict[str, tuple[int, float]] = {}  # by sender: its batches, and the time of the last
+        self._active: dict[str, tuple[int, float]] = {}  # by sender: how many batches came, and when the last did
 
     def receive(self, sender: str, writes: list[PendingWrite], then: str) -> bool:
-        """Tells whether all is written, as opposed to held after a failure.
+        """Write a sender's batch. Returns False if writes have failed, and are held for a retry.
 
-        ``then`` is "more" if the sender may have further calls on their way, "sync", or empty.
+        ``then`` is "more" if the sender may have further calls on their way, "sync" if it flushes, and otherwise "".
         """
         with self._lock:
             self.write(writes)
@@ -88,7 +88,7 @@ class Sender(Buffer):
 
     def after_fork(self) -> None:
         super().after_fork()
-        #: The root's `flush` and `close` also wait for the other senders.
+        #: True for the writer that the user constructed. Its `flush` and `close` also wait for the other senders.
         self._is_root = False
         self._name = os.urandom(8).hex()
         self._sent_at = -math.inf
@@ -188,7 +188,7 @@ class BusSender(Sender):
     lists, so that any bus can carry them.
     """
 
-    _may_block = False  # A bus's own handler may log, and could never receive the answer that it waited for.
+    _may_block = False  # One of the bus's handlers may log. If it waited for the answer, it would block the bus.
 
     def __init__(self, router: Router, timeout: float) -> None:
         super().__init__()

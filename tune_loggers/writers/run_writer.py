@@ -45,7 +45,7 @@ class RunWriter(FileWriter):
         #: The tag to write a value under, given its usual tag and its plugin.
         self.own_tag = own_tag
         self._defaults = _Defaults()
-        #: Records that must precede the first event.
+        #: Records that must precede the first event: the marker for ``purge_step``. `write_opening` queues them once.
         self.opening = b""
 
     def get_logdir(self) -> str:
@@ -78,16 +78,16 @@ class RunWriter(FileWriter):
         self.add_records(frame(event.SerializeToString()))
 
     def add_records(self, records: bytes) -> None:
-        self.open()
+        self.write_opening()
         self._buffer.add(PendingWrite(ADD_EVENTS, self._run, records))
 
-    def open(self) -> None:
+    def write_opening(self) -> None:
         opening, self.opening = self.opening, b""
         if opening:
             self._buffer.add(PendingWrite(ADD_EVENTS, self._run, opening, 0))
 
     def flush(self) -> None:
-        self.open()
+        self.write_opening()
         self._buffer.flush()
 
     def close(self) -> None:
@@ -108,7 +108,7 @@ class RunWriter(FileWriter):
 
 
 def _copy_as(message_class: Any, message: Any) -> Any:
-    """torch, TensorFlow and tensorboardX each have their own classes for the same messages."""
+    """Copy a protobuf message into this class. torch, TensorFlow and tensorboardX each have their own classes."""
     if not isinstance(message, bytes) and type(message).__name__ != message_class.__name__:
         raise TypeError(f"Expected a {message_class.__name__} message, not a {type(message).__name__}.")
     return message_class.FromString(message if isinstance(message, bytes) else message.SerializeToString())
@@ -117,17 +117,17 @@ def _copy_as(message_class: Any, message: Any) -> Any:
 _Method = TypeVar("_Method", bound=Callable[..., None])
 
 
-def also_in_torchs_order(names: str, told_by: dict[str, type]) -> Callable[[_Method], _Method]:
+def also_in_torchs_order(names: str, telltale_types: dict[str, type]) -> Callable[[_Method], _Method]:
     """Let a method take its positional arguments in torch's order, ``names``, where tensorboardX has another.
 
-    A call is in torch's order if, read that way, one of the arguments in ``told_by`` has the type given there.
+    A call is in torch's order if, read that way, one of the arguments in ``telltale_types`` has the type given there.
     """
 
     def decorate(method: _Method) -> _Method:
         @wraps(method)
         def either_order(self: Any, *args: Any, **kwargs: Any) -> None:
             named = dict(zip(names.split(), args, strict=False))
-            if len(named) == len(args) and any(isinstance(named.get(name), kind) for name, kind in told_by.items()):
+            if len(named) == len(args) and any(isinstance(named.get(n), kind) for n, kind in telltale_types.items()):
                 method(self, **named, **kwargs)
             else:
                 method(self, *args, **kwargs)
@@ -178,6 +178,6 @@ def as_markdown(text: Any) -> str:
 
 
 def _full_text(value: Any) -> str:
-    """In full, whereas ``str`` leaves out the middle of a long array."""
+    """Like ``str``, but without leaving out the middle of a long array."""
     plain = Simplifier().plain(value)
     return to_json(plain).decode() if isinstance(plain, (list, dict, np.ndarray)) else str(plain)

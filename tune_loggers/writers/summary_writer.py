@@ -101,16 +101,16 @@ class SummaryWriter(ArrayMethods, GraphMethods):
         self.log_dir = self.logdir
         self._purge = b"" if purge_step is None else restart_records(time(), int(purge_step))
         self._purged_runs: set[str] = set()
-        self._use(self._local_buffer(files))
+        self._use_buffer(self._local_buffer(files))
         self._main.opening = self._purge
-        self._begin(files)
+        self._create_files(files)
 
-    def _begin(self, files: SummaryFiles) -> None:
+    def _create_files(self, files: SummaryFiles) -> None:
         self._make_directory(files)
-        self._main.open()
+        self._main.write_opening()
 
     def _make_directory(self, files: SummaryFiles) -> None:
-        """At once, since programs put files of their own in ``logdir``."""
+        """Create ``logdir`` before anything is logged, since programs put files of their own there."""
         if not self._settings["write_to_disk"]:
             return
         if files.is_uploaded:
@@ -138,7 +138,7 @@ class SummaryWriter(ArrayMethods, GraphMethods):
         settings = self._settings
         return LocalBuffer(files if settings["write_to_disk"] else None, settings["max_queue"], settings["flush_secs"])
 
-    def _use(self, buffer: Buffer) -> None:
+    def _use_buffer(self, buffer: Buffer) -> None:
         """Send the calls from here on to this buffer."""
         before = self._main
         self._buffer = buffer
@@ -148,11 +148,11 @@ class SummaryWriter(ArrayMethods, GraphMethods):
         self.all_writers = {self._main.get_logdir(): self._main}
         #: By tag, the encoded start of a scalar's summary, which `add_scalar` reuses.
         self._heads: dict[str, bytes] = {}
-        self._has_defaults = False
+        self._has_defaults = False  # whether `use_metadata` has been called
         self._release_when_dropped(buffer)
 
     def _release_when_dropped(self, buffer: Buffer) -> None:
-        weakref.finalize(self, Problems().attempt, self._main.open, buffer.release)
+        weakref.finalize(self, Problems().attempt, self._main.write_opening, buffer.release)
 
     def _run_writer(self, run: str) -> RunWriter:
         return RunWriter(self._buffer, self._path, run, self._prefix, self._own_tags[run])
@@ -210,7 +210,7 @@ class SummaryWriter(ArrayMethods, GraphMethods):
             buffer.wake()
 
     def _number_or_copy(self, value: Any) -> Any:
-        """A tensor on a device is copied there, which does not wait for the device. The buffer fetches many at once."""
+        """A float, or for a tensor on a device a copy on that device, which needs no wait. The buffer fetches it."""
         if isinstance(value, float):
             return float(value)
         if getattr(value, "is_cpu", False) or not is_device_scalar(value):
@@ -219,7 +219,7 @@ class SummaryWriter(ArrayMethods, GraphMethods):
         return library_for(value).copy(value)
 
     def _new_head(self, tag: str) -> bytes:
-        self._main.open()
+        self._main.write_opening()
         if len(self._heads) > _MAX_CACHED_TAGS:
             self._heads.clear()
         head = self._heads[tag] = scalar_head(self._main.own_tag(self._prefix + clean_tag(tag), "scalars"))
@@ -331,7 +331,7 @@ class SummaryWriter(ArrayMethods, GraphMethods):
 
     def close(self) -> None:
         """Write what is buffered. A later call begins a new event file."""
-        self._main.open()
+        self._main.write_opening()
         self._close_buffer()
         self._buffer.is_closed = True
         if self._uses_comet:

@@ -20,16 +20,16 @@ from tune_loggers.storage.uploader import uploader
 _SEARCH_SECONDS = 1.0
 
 
-class PendingTrials:
+class UnsettledTrials:
     """The trials, by directory name, whose stored logs may still need something from this driver or the next."""
 
     def __init__(self, problems: Problems) -> None:
         self._problems = problems
         self._directories: dict[str, UploadedDirectory] = {}
-        #: Those that failed or have not ended, which ``restart_errored`` and its like may replace.
+        #: The trials that failed or have not ended, which ``restart_errored`` and its like may replace.
         self._unfinished: set[str] = set()
         self._ended: WeakSet[Any] = WeakSet()
-        self._earlier: dict[str, Any] = {}
+        self._earlier: dict[str, Any] = {}  # the `state` of the driver before ``Tuner.restore``
         self._searched_at = time.monotonic()
         self.was_restored = False
 
@@ -44,7 +44,7 @@ class PendingTrials:
         if status == FINISHED and (location := ray_private.stored_location(trial)):
             self._unfinished.discard(location.name)
 
-    def failed_unannounced(self, trials: list[Any], now: bool = False) -> list[Any]:
+    def failed_without_hook(self, trials: list[Any], now: bool = False) -> list[Any]:
         """Tune calls no hook when it gives a trial up because a reused actor could not be reset."""
         if not now and time.monotonic() < self._searched_at + _SEARCH_SECONDS:
             return []
@@ -89,7 +89,7 @@ class PendingTrials:
         uploaded.close(wait=False)
 
     def wait_for_storage(self, trials: list[Any], options: Options) -> None:
-        """Also for what a killed driver left: Tune takes no step in a restored sweep whose trials had all ended."""
+        """Wait for all uploads. A killed driver's trials are settled here too, since Tune may have taken no step."""
         self.settle_earlier_trials(trials, options)
         uploader.wait(self._directories.values())
         if trials and (sweep := ray_private.stored_sweep(trials[0])):
