@@ -22,7 +22,7 @@ from tune_loggers.reading.statuses import TrialInfo
 
 
 def one_of_each_trial(scores: Mapping[TrialInfo, TrialScore], criterion: Criterion) -> list[TrialScore]:
-    """Without Keras's training runs, sub-runs that logged only other metrics, and a job's further ranks."""
+    """One score for each trial. Keras's training runs, sub-runs without the metric and a job's other ranks go."""
     training = keras_training_runs(scores) if criterion.mode else set()
     whole = [score for trial, score in scores.items() if trial not in training]
     return one_rank_of_each_job([s for s in whole if not s.trial.part or any(c.steps.size for c in s.curves.values())])
@@ -44,7 +44,7 @@ def keras_training_runs(scores: Mapping[TrialInfo, TrialScore]) -> set[TrialInfo
 
 
 def mark_those_cut_short(scores: Sequence[TrialScore], grouping: Grouping) -> None:
-    """Ray's own logs do not say which trials a scheduler stopped. There, it shows in many ending at a few lengths."""
+    """Set ``is_cut_short``. Ray's logs do not record a scheduler's stops, which show as many trials of few lengths."""
     healthy = [score for score in scores if score.trial.is_sound and score.length and not score.diverged]
     for own in grouped(healthy, lambda score: (score.trial.sweep, grouping.task_of(score.trial))).values():
         step, results = max(score.length for score in own), max(score.trial.results or 0 for score in own)
@@ -76,9 +76,9 @@ def _make_comparable(seeds: list[TrialScore], criterion: Criterion, grouping: Gr
     firsts: dict[Any, TrialScore] = {}
     for score in sorted(seeds, key=lambda score: -score.length):
         values = score.curves[criterion.metric].values
-        # A whole curve that recurs is the same run, even under another seed. A flat one may recur by chance.
+        # Identical curves are one run, even under two seeds. Flat curves may be equal by chance, so seeds count there.
         seed = None if len(np.unique(values[np.isfinite(values)][:100])) > 2 else grouping.seed_of(score.trial)
-        # A run that two machines continued is stored twice, with one first opening.
+        # A run that two machines continued is stored twice. Both copies begin with the same writer's id.
         opening = next(score.trial.record.of_kind(OPENED), {}).get("writer", {}).get("id") or id(score)
         if any(firsts.setdefault(same, score) is not score for same in [(seed, values.tobytes()), opening]):
             score.left_out, score.value = "repeat", None
@@ -145,7 +145,7 @@ def separate_fresh_seeds(scores: Sequence[TrialScore], criterion: Criterion, gro
         values = [score.value for score in earlier if score.is_ranked]
         recorded = finalist.get("values", {}).get(criterion.name)
         confirmation.finalists[group.name] = sample_of(values).mean if values else recorded
-    grouping.caveats.clear()  # They would doubt that a search and its reruns belong together.
+    grouping.caveats.clear()  # They would warn of mixing a search with its reruns, which is intended here.
     return confirmation
 
 
@@ -161,7 +161,7 @@ def _recorded_finalist(group: Group) -> dict[str, Any]:
 
 
 def _later_seeds(grouping: Grouping) -> set[TrialInfo]:
-    """Reruns that nothing recorded: after a search with too few seeds for a test, some configs got enough more."""
+    """Detect reruns made by hand: the search had too few seeds for a test, and a few configs got more later."""
 
     def seeds(group: Group) -> int:
         return max(Counter(map(grouping.task_of, group.members)).values())

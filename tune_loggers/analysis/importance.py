@@ -115,7 +115,7 @@ def importance(scores: Sequence[TrialScore], criterion: Criterion, grouping: Gro
     return Importance(table, _verdict(table, causes, criterion.metric, untested), notes, not untested)
 
 
-def most_telling(columns: Columns, count: int) -> list[str]:
+def by_effect_on_rank(columns: Columns, count: int) -> list[str]:
     """The parameters of ``count`` rows that are in order of rank, by how much of that order each explains alone.
 
     It is a quick estimate, for the order of names in a label: the rows are split into a few groups by the parameter.
@@ -180,7 +180,7 @@ def samples_of(columns: Columns, count: int) -> list[list[int]]:
 
 
 def find_causes(columns: Columns, scores: Sequence[TrialScore]) -> list[Cause]:
-    """Of divergence, and then of failure. The search for one leaves out the trials that were lost to the other."""
+    """The causes of divergence, and then of failure. Each search leaves out the trials lost in the other way."""
     causes: list[Cause] = []
     for has_failed in (False, True):
         kept = [at for at, s in enumerate(scores) if not is_lost(s) or (s.trial.status == FAILED) == has_failed]
@@ -273,7 +273,7 @@ def is_log_scaled(values: Sequence[Any]) -> bool:
 
 
 def ranks_by_task(costs: Matrix, scores: Sequence[TrialScore], grouping: Grouping) -> Matrix:
-    """Within each environment, or whatever else is combined over and is no seed: their scales may differ widely."""
+    """Rank the trials within each task, since scales differ. A key that is combined over but no seed counts as one."""
     keys = grouping.task_keys or [key for key in grouping.keys if not is_seed(key)]
     tasks = grouped(range(len(scores)), lambda index: identities(scores[index].trial.first_config, keys))
     # A key with so many values is no task: it may be a directory's name, which each trial has to itself.
@@ -286,7 +286,7 @@ def ranks_by_task(costs: Matrix, scores: Sequence[TrialScore], grouping: Groupin
 
 
 def features_of(columns: Columns) -> dict[str, Feature]:
-    """Those of the parameters that can be told apart at all.
+    """The parameters as numbers. One whose values are neither numbers nor ever repeated is left out.
 
     Where another parameter decides whether one is set, as the optimizer does for momentum, the credit for that goes
     to the other, and this one is judged among the trials that have it.
@@ -343,5 +343,5 @@ def _shares(features: Sequence[Feature], scores: Matrix) -> Matrix:
         variants = [np.where(owners == owner, others, inputs[rows]) for owner in range(-1, len(features))]
         errors = (forest.predict(np.vstack(variants)).reshape(len(variants), -1) - scores[rows]) ** 2
         losses += (errors[1:] - errors[0]).sum(axis=1) / _SHUFFLES
-    # A wrong value costs twice the variance that the right one explains.
+    # Shuffling a parameter adds twice the variance that it explains to the squared error, so that is halved.
     return np.asarray(np.clip(losses / (2 * len(scores) * (scores.var() or 1)), 0, 1))

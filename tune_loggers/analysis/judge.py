@@ -94,7 +94,7 @@ class Judge:
         return compare_across_tasks([(values, others.get(task, [])) for task, values in own.items()])
 
     def matches(self, leader: Candidate, rivals: Sequence[Candidate]) -> list[Match]:
-        """A rival may be behind only for having run less, so it must also be behind where each of its seeds ended."""
+        """Compare the leader with each rival. One that ran fewer steps must also be behind at its own last steps."""
         value_at = cache(self._value_at)
         has_few_seeds = seeds_run(leader, self._grouping) < MIN_SEEDS and not lost_seeds(leader, self._criterion)
 
@@ -121,8 +121,8 @@ class Judge:
         return matches
 
     def _without_luck(self, leader: Candidate, rival: Candidate) -> Comparison:
-        """The best part of a noisier curve is better by luck. So each seed is read where its config's others peak."""
-        # Stretches of one length for both, since a longer one also costs more of a curve that bends.
+        """Compare with each seed read where its config's other seeds peak, since noise raises a curve's own peak."""
+        # Both use stretches of one length, since on a bending curve a longer stretch has a worse mean.
         share = max(float(np.median([seed.stretch_share for seed in row.ranked] or [0])) for row in (leader, rival))
         values = self._held_out(leader, share) | self._held_out(rival, share)
         return self._compare(leader, rival, values.get)
@@ -149,7 +149,7 @@ class Judge:
 
 
 def seeds_run(row: Candidate, grouping: Grouping) -> int:
-    """On each of its tasks. Those that were lost count too: losing seeds must not spare a config the comparison."""
+    """The fewest seeds that it ran on any task. Lost seeds count, or losing some would exempt it from the test."""
     run = [m for m in row.members if m.left_out != "repeat" and (m.value is not None or m.trial.status not in LIVE)]
     return min(map(len, grouping.by_task(run).values()), default=0)
 

@@ -79,7 +79,7 @@ class Leaderboard:
         self._criterion, self._scores, self._grouping = criterion, scores, grouping
         self._has_sweeps = len({score.trial.sweep for score in scores}) > 1
         ranking = sorted(scores, key=self._trial_order)
-        #: By further metric, its column; and those that have a column of steps too.
+        #: The column of each metric but the first. A stale one was logged at another step, which gets a column too.
         self.further = {name: unused_name(name, {*_OWN_COLUMNS, criterion.column}) for name in criterion.metrics[1:]}
         self._stale = {name for score in scores for name, (_, step) in score.further.items() if step != score.step}
         self._tasks = list(grouping.by_task(scores))
@@ -189,7 +189,7 @@ class Leaderboard:
         return {f"{name}/mean": sample.mean, f"{name}/std": sample.std, f"{name}/ci_low": low, f"{name}/ci_high": high}
 
     def _count_absent_seeds(self) -> None:
-        """Only where the configs share their seeds, as in a grid, can one be known to be absent."""
+        """Set each row's ``absent``. That can be known only if the configs share their seeds, as in a grid."""
         seeds = [{self._grouping.seed_of(member.trial) for member in row.members} for row in self.rows]
         uses = Counter(seed for own in seeds for seed in own)
         usual = {seed for seed in max(seeds, key=len, default=()) if uses[seed] > (len(seeds) - 1) / 2}
@@ -197,7 +197,7 @@ class Leaderboard:
             row.absent = len(usual - own) if own <= usual else 0
 
     def _mark_pareto_front(self) -> None:
-        """The rows that no other is at least as good as in every metric, and better in one."""
+        """Flag the rows that are not dominated: no other row is as good in every metric and better in one."""
         further = [sign_of(self._criterion.modes[name]) for name in self.further]
         signs = [-1 if self._ranks else self._criterion.sign, *further]
         values = [[row.value if row.is_ranked else None, *self.further_values(row)] for row in self.rows]
@@ -211,26 +211,26 @@ class Leaderboard:
         return [row.figures.get(f"{title}/mean" if self._grouping else title) for title in self.further.values()]
 
     def checkpoints(self, rows: Sequence[Candidate]) -> list[Checkpoint | None]:
-        """For each row, the best-scoring one that still exists. Looking costs a request for each trial."""
-        if self._ranks:  # Each task has its own.
+        """Each row's best-scoring checkpoint that still exists. In a bucket, that takes a request for each trial."""
+        if self._ranks:  # A config has a checkpoint for each task, so no single one stands for it.
             return [None] * len(rows)
         due = [member for row in rows for member in row.ranked or row.members[:1] if member not in self._found]
         self._found.update(zip(due, existing(member.checkpoints for member in due), strict=True))
         sign, chosen = sign_of(self._criterion.mode), []
         for row in rows:
             found = [one for member in row.ranked or row.members[:1] if (one := self._found[member])]
-            found = [one if one.step is not None else self._as_its_owner_knows_it(one) for one in found]
+            found = [one if one.step is not None else self._with_donors_score(one) for one in found]
             chosen.append(min(found, key=lambda one: (one.value is None, sign * (one.value or 0)), default=None))
         return chosen
 
-    def _as_its_owner_knows_it(self, checkpoint: Checkpoint) -> Checkpoint:
-        """After an exploit, a trial's checkpoint may be its donor's."""
+    def _with_donors_score(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Fill in the step and value of a checkpoint that a PBT trial took over, from the trial that saved it."""
         owners = (score for score in self._scores if score.trial.folder == checkpoint.folder.parent)
         saved = (one for owner in owners for one in owner.checkpoints.saved if one.folder == checkpoint.folder)
         return next(saved, checkpoint)
 
     def table_for_a_file(self, top: int | None = None) -> pa.Table:
-        """With a column ``metric``, since a file has no other place to say what its figures are of."""
+        """`table` with a column ``metric``, since a file has no other place to name the metric."""
         table = self.table(top)
         return table.append_column("metric", pa.repeat(self._criterion.metric, table.num_rows))
 
@@ -247,6 +247,6 @@ class Leaderboard:
 
 
 def counted_members(members: Sequence[TrialScore], criterion: Criterion) -> list[TrialScore]:
-    """Those that go into a mean. A seed that never reached the target stays in it, and makes it infinite."""
+    """The seeds that go into a mean. One that never reached the target stays in it, and makes it infinite."""
     is_reach = criterion.kind == "reach"
     return [one for one in members if one.is_ranked or (is_reach and one.trial.is_sound and one.value is not None)]

@@ -54,7 +54,7 @@ class Line(NamedTuple):
 
 
 def series_of(ranking: Ranking, facet: str | None = None) -> list[Series]:
-    """One for each row of the leaderboard. The labels leave out the key ``facet``, which the panel's title shows."""
+    """A series for each row of the leaderboard. Labels leave out the key ``facet``, which a panel's title shows."""
     if not ranking.grouping:
         return _trials(ranking, facet)
     warn_of_diverged_seeds(ranking)
@@ -82,7 +82,7 @@ def label_of(name: str, alike: Sequence[Series]) -> str:
 
 
 def warn_of_diverged_seeds(ranking: Ranking) -> None:
-    """A mean's line is of the finite values only, so it looks healthy where a seed has gone NaN."""
+    """A mean curve leaves out NaN and infinity, so without a warning it looks healthy where a seed has diverged."""
     for metric in ranking.criterion.metrics:
         lost = [s.trial for s in ranking.scores if s.trial.is_sound and not np.isfinite(s.curves[metric].values).all()]
         if lost:
@@ -146,7 +146,7 @@ def smoothed(values: NDArray[np.float64], starts: NDArray[np.intp], weight: floa
 
 
 def mean_line(lines: Sequence[Line | Curve]) -> Line:
-    """Each trial is interpolated between its own steps, but not beyond them, nor across NaN or infinity."""
+    """The mean of these lines. Each is interpolated between its own steps, but not past its ends or across NaN."""
     grid, rows = _interpolated(lines)
     moments = Moments(len(grid))
     for row in rows:

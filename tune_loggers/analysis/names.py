@@ -27,7 +27,8 @@ USAGE = {"memory_bytes": "memory", "cpu_percent": "CPU", "gpu_memory_bytes": "GP
 
 
 def label(config: FlatConfig, keys: Sequence[str]) -> str:
-    """
+    """These keys of a config, with their values, as one line.
+
     >>> label({"config/lr": 0.012345678, "config/net": "big"}, ["config/lr", "config/net"])
     'lr=0.0123457, net=big'
     """
@@ -74,7 +75,7 @@ def short_names(trials: Sequence[TrialInfo]) -> dict[str, str]:
     return {name: text if uses[text] == 1 else name for name, text in short.items()}
 
 
-def goes_by(trial: TrialInfo, name: str) -> bool:
+def is_shown_as(trial: TrialInfo, name: str) -> bool:
     """Whether some table may show this name for the trial, or for the row that combines it with its other seeds."""
     if name in names_of(trial):
         return True
@@ -124,7 +125,7 @@ def metric_suggestion(wrong: str, names: Iterable[str]) -> str:
 
 
 def warn_of_unmatched(globs: Globs, found: Collection[str], noun: str, logged: Iterable[str] = ()) -> None:
-    """Of each glob that matches none of the names that were ``found``."""
+    """Warn of each glob that matches none of the names that were ``found``."""
     for pattern in as_globs("include", globs) or ():
         if not any(map(TagFilter(pattern, None), found)):
             log.warning("No %s matches %r.%s", noun, pattern, metric_suggestion(pattern, logged or found))

@@ -15,7 +15,7 @@ from tune_loggers.analysis.comparable import (
     prepare_seeds,
     separate_fresh_seeds,
 )
-from tune_loggers.analysis.importance import Importance, importance, most_telling
+from tune_loggers.analysis.importance import Importance, by_effect_on_rank, importance
 from tune_loggers.analysis.leaderboard import Candidate, Leaderboard
 from tune_loggers.analysis.names import label, short_names, totals
 from tune_loggers.analysis.scores import Criterion, TrialScore
@@ -80,19 +80,19 @@ class Ranking:
         combining: Combining,
         confirmation: Confirmation | None = None,
     ) -> Ranking:
-        """Of scores that are not those of one reader. It has a leaderboard and verdicts, but no files or caveats."""
+        """Rank scores that did not come from one `TrialReader`. There are then no files, and so no caveats."""
         ranking = cls(cast(TrialReader, None), combining)
         ranking._scored = _prepared(criterion, scores, combining, confirmation)
         return ranking
 
     def with_goal(self) -> Ranking:
-        """Itself, if it has a metric and a mode. Without a mode the rows are only in the order of their last values."""
+        """This ranking, after checking that it has a metric and a mode. Without those, nothing can win."""
         self.reader.require_goal()
         return self
 
     @cached_property
     def _scored(self) -> _Scored:
-        """The criterion and the scores are copies, since they depend on which trials are ranked together."""
+        """Read and score the trials. It works on copies, since a score depends on which trials are ranked together."""
         criterion = copy(self.reader.require_goal(needs_mode=False))
         self.reader.read()
         self.reader.require_metrics(is_ranking=True)
@@ -134,11 +134,11 @@ class Ranking:
         return Ranking(self.reader, self.combining._replace(**changes))
 
     def with_seeds_combined(self) -> Ranking:
-        """With a row for each config, even if the user asked for a row for each trial."""
+        """A ranking with a row for each config, even if the user asked for a row for each trial."""
         return self.regrouped(over=None) if self.combining.over == [] else self
 
     def by_task(self) -> Ranking:
-        """With a row for each config on each task, whose values can be averaged and drawn."""
+        """A ranking with a row for each config on each task, whose values can be averaged and drawn."""
         if not self.grouping.has_tasks:
             return self
         seeds = [key for key in self.grouping.keys if key not in self.grouping.task_keys]
@@ -201,15 +201,15 @@ class Ranking:
         return f"{text} (trial {name})" if is_useful else f"Trial {name}"
 
     @cached_property
-    def telling_keys(self) -> list[str]:
+    def keys_by_effect(self) -> list[str]:
         """The config columns that vary. Where they are many, those that seem to decide the ranking come first."""
         keys, rows = self.board.keys.all, self.board.rows
         columns = {key: [row.config.get(key) for row in rows] for key in keys}
-        return most_telling(columns, len(rows)) if len(keys) > _FEW_KEYS else keys
+        return by_effect_on_rank(columns, len(rows)) if len(keys) > _FEW_KEYS else keys
 
     def _short_label(self, row: Candidate, keys: Sequence[str]) -> str:
-        """With the parameters that matter first. A long one has only those, and as many more as tell configs apart."""
-        keys = [key for key in self.telling_keys if key in keys and key in row.config]
+        """A label with the important keys first. If it is too long, it ends once its keys tell all configs apart."""
+        keys = [key for key in self.keys_by_effect if key in keys and key in row.config]
         if len(whole := label(row.config, keys)) <= _MAX_LABEL:
             return whole
         count = next((n for n in range(_KEYS_NAMED, len(keys)) if self._tells_apart(tuple(keys[:n]))), len(keys))
@@ -217,7 +217,7 @@ class Ranking:
         return label(row.config, keys[:count]) + more
 
     def _tells_apart(self, keys: tuple[str, ...]) -> bool:
-        """A single trial needs no more, since it is named too."""
+        """Whether these keys give each row a label of its own. A single trial's label has its name, so any will do."""
         if self.grouping and keys not in self._are_distinct:
             labels = {(row.sweep, label(row.config, keys)) for row in self.board.rows}
             self._are_distinct[keys] = len(labels) == len(self.board.rows)
@@ -232,7 +232,7 @@ class Ranking:
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
-        """The winner's best one."""
+        """The winner's best checkpoint that still exists."""
         return self.board.checkpoints([self.board.winner])[0] if self.board.winner else None
 
     @property
@@ -285,7 +285,7 @@ class Ranking:
 
     @cached_property
     def caveats(self) -> list[Caveat]:
-        """What to doubt. A healthy sweep has none."""
+        """Reasons to doubt the verdict. A healthy sweep has none."""
         return [*self.caveats_of_the_trials, *caveats_of_the_leader(self)]
 
     @cached_property

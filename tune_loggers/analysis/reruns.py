@@ -25,7 +25,7 @@ from tune_loggers.reading.stored_path import StoredPath
 
 
 class Finalist(NamedTuple):
-    #: Nested, one for each task that it ran on.
+    #: By task, the nested config that ran on it.
     configs: dict[str, dict[str, Any]]
     #: What the search ranked it by. None with tasks, where that is only a rank.
     value: float | None
@@ -61,11 +61,11 @@ class Reruns:
         self._used = {seed for seed in seeds if isinstance(seed, int)}
 
     def fresh_seeds(self, wanted: int) -> list[int]:
-        """They start at 1, since some programs take 0 for no seed."""
+        """The lowest seeds that no trial has used. They start at 1, since some programs take 0 for no seed."""
         return list(islice((seed for seed in count(1) if seed not in self._used), wanted))
 
     def with_seed(self, config: dict[str, Any], seed: int) -> dict[str, Any]:
-        """A copy. It gets an output directory of its own, so that the search's files are not overwritten."""
+        """A copy of the config with this seed, and an output directory of its own that spares the search's files."""
         outputs = {key: path for key in self._outputs if isinstance(path := setting_at(config, key), str)}
         renamed = {key: f"{path.rstrip('/')}_seed{seed}" for key, path in outputs.items()}
         return with_values(deepcopy(config), renamed | dict.fromkeys(self.seed_keys, seed))
@@ -87,7 +87,7 @@ def _seed_keys(configs: Sequence[dict[str, Any]], varying: Sequence[str]) -> lis
 
 
 class Rerun(NamedTuple):
-    """One run of a finalist. That and the seed are counted from 0."""
+    """One run of a finalist. ``finalist`` and ``seed`` are indices, counted from 0."""
 
     finalist: int
     task: str
@@ -95,10 +95,10 @@ class Rerun(NamedTuple):
 
 
 class Rounds:
-    """Three seeds of every finalist, and then a seed a round for those that the verdict cannot tell from the leader."""
+    """Schedules reruns: three seeds for each finalist, then one more each round for those not yet clearly behind."""
 
     def __init__(self, criterion: Criterion, tasks: Sequence[Sequence[str]], max_seeds: int) -> None:
-        """``tasks`` has those of each finalist."""
+        """``tasks`` has, for each finalist, the names of the tasks that it runs on."""
         self._criterion, self._tasks, self._max_seeds = criterion, tasks, max_seeds
         # Each look at the results is another chance to be wrong. This is close to Pocock's level for so many looks.
         self.level = LEVEL / (max_seeds - MIN_SEEDS + 1) ** 0.7
@@ -124,7 +124,7 @@ class Rounds:
         return [rerun for rerun in wanted if rerun not in self.results]
 
     def ranking(self) -> Ranking:
-        """Of the results so far, as their logs will be ranked."""
+        """Rank the results so far, in the same way as their logs will be ranked."""
         criterion = copy(self._criterion)
         scores = [_score(criterion, rerun, curve) for rerun, curve in self.results.items()]
         has_tasks = len({task for tasks in self._tasks for task in tasks}) > 1
@@ -133,7 +133,7 @@ class Rounds:
         return Ranking.of_scores(criterion, scores, Combining(["seed"], ["task"] if has_tasks else []), confirmation)
 
     def _contenders(self) -> set[int]:
-        """Not those whose seeds mostly failed or only repeated each other, since more seeds would do the same."""
+        """The finalists that may still win, less those whose seeds mostly failed or repeated: more would not help."""
         ranking = self.ranking()
         rows = ranking.verdict_among(ranking.board.rows).contenders
         return {row.config.get("config/finalist", 0) for row in rows if 2 * len(row.ranked) > len(row.members)}

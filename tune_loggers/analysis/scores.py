@@ -97,7 +97,7 @@ class TrialScore:
 
     @property
     def nested_config(self) -> dict[str, Any]:
-        """As it was given to training. Under PBT it changes, so there it is the one at the deciding row."""
+        """The config as it was given to training. If it changed, as under PBT, it is the one at the deciding row."""
         return self.trial.nested_config if self.trial.config == self.trial.first_config else nested(self.config)
 
     def has_points(self, metric: str) -> bool:
@@ -173,7 +173,7 @@ class Criterion:
         return 1 if self.kind == "reach" else sign_of(self.mode)
 
     def score(self, info: TrialInfo, trial: Trial | None) -> TrialScore:
-        """An ``auc`` depends on the other trials, so `fit_to` fills it in later."""
+        """Score one trial. An ``auc`` depends on the other trials, so `fit_to` fills that in later."""
         score = TrialScore(info, {name: Curve() for name in self.metrics}, info.first_config)
         if trial is None:
             return score
@@ -285,7 +285,7 @@ class Criterion:
     def interval(
         self, low: float, high: float, metric: str | None = None, is_of_steps: bool = False
     ) -> tuple[float, float]:
-        """An interval without what the metric cannot be, such as an accuracy above 1."""
+        """Clip an interval to the metric's possible range, so that an accuracy's does not pass 1."""
         limits = (0, math.inf) if is_of_steps else self._limits[metric or self.metric]
         return float(np.clip(low, *limits)), float(np.clip(high, *limits))
 
@@ -328,7 +328,7 @@ class Criterion:
 
 
 def _limits(curves: Sequence[Curve]) -> tuple[float, float]:
-    """A metric that never went below 0, or above 0 or 1, is taken to be unable to."""
+    """Guess a metric's possible range: if no value was below 0, above 0 or above 1, that is taken to be a limit."""
     finite = [values for curve in curves if (values := curve.values[np.isfinite(curve.values)]).size]
     low, high = min(map(np.min, finite), default=-math.inf), max(map(np.max, finite), default=math.inf)
     return 0 if low >= 0 else -math.inf, 0 if high <= 0 else 1 if low >= 0 and high <= 1 else math.inf
@@ -361,7 +361,7 @@ def is_about_episodes(metric: str) -> bool:
 
 
 def sample_of(values: Sequence[Any]) -> Sample:
-    """None is left out. NaN is not, since a mean of the others would hide it."""
+    """The values as a `Sample`, without any None. NaN stays, since a mean of the other values would hide it."""
     return Sample([as_float(value) for value in values if value is not None])
 
 
@@ -409,7 +409,7 @@ def _mean_between(curve: Curve, first: float, last: float) -> float:
 
 
 def _floats(column: Any) -> NDArray[np.float64]:
-    """An integer beyond the range of floats becomes the largest float, so that it does not count as divergence."""
+    """A column as floats. A huge integer becomes the largest float, since infinity would count as divergence."""
     floats = floats_of(column)
     if column.type == MIXED:
         is_integer = [isinstance(value, int) for value in values_of(column)]

@@ -43,7 +43,7 @@ _OUTPUT_NAME = re.compile(
 class Combining(NamedTuple):
     """The options of `Sweep` that say which trials to combine."""
 
-    #: None is for "auto".
+    #: Config keys, or None where the option is "auto".
     over: Sequence[str] | None = None
     across: Sequence[str] | None = None
     by: str | None = None
@@ -156,7 +156,7 @@ class Group:
 
     name: str
     config: FlatConfig
-    #: Including the failed ones.
+    #: Its trials, including the failed ones.
     members: list[TrialInfo]
     #: None unless the sweeps are kept apart.
     sweep: str | None
@@ -179,7 +179,7 @@ class Grouping:
         self.keys = _keys(over, trials, "over") if over is not None else [] if has_exploits else self._guess_seeds()
         self.keys = list(dict.fromkeys(self.keys + self.task_keys)) if self.keys else []
         self._seed_keys = [key for key in self.keys if key.startswith(CONFIG_PREFIX)]
-        #: Those keys, and the ones that only copy one of them or follow from the task.
+        #: What grouping ignores: `keys`, any key that copies a seed, and any whose value follows from the task.
         self.ignored = {*self.keys, *self._copies(self._seed_keys), *self._settings_of_tasks()}
         #: What is doubtful about the `groups`.
         self.caveats: list[str] = []
@@ -195,11 +195,11 @@ class Grouping:
         return bool(self.keys and self.task_keys)
 
     def task_of(self, trial: TrialInfo) -> str:
-        """Its name, such as ``CartPole``. Empty if the sweep has no tasks."""
+        """The name of a trial's task, such as ``CartPole``. Empty if the sweep has no tasks."""
         return ", ".join(figure(trial.first_config.get(key)) for key in self.task_keys)
 
     def by_task(self, scores: Iterable[TrialScore]) -> dict[str, list[TrialScore]]:
-        """In the order of their tasks, and then of their seeds."""
+        """The scores of each task, sorted by seed, so that two configs' lists can be paired."""
         in_order = sorted(scores, key=lambda score: (self.task_of(score.trial), repr(self.seed_of(score.trial))))
         return grouped(in_order, lambda score: self.task_of(score.trial))
 
@@ -216,7 +216,7 @@ class Grouping:
         return [key for key in named if len(set(self._values(key))) < len(self._started) or len(self._varying) == 1]
 
     def _guess_seeds(self) -> list[str]:
-        """The seeds by their names, and where each trial writes. Configs that have neither may repeat exactly."""
+        """The keys to combine over: seeds and output folders, known by name. Without a seed, exact repeats combine."""
         seeds = [key for key in self._varying if is_seed(key) and ("True",) not in self._values(key)]
         outputs = [key for key in filter(is_output, self._varying) if len(set(self._values(key))) == len(self._started)]
         if seeds:
@@ -230,7 +230,7 @@ class Grouping:
         return any(sum(bool(trial.results) for trial in group.members) > 1 for group in self.groups)
 
     def _settings_of_tasks(self) -> list[str]:
-        """The task keys, and those that the task settles, such as its horizon, unless nothing else is searched."""
+        """The task keys, and any key that has one value per task, such as a horizon, unless no other key varies."""
         if not self.task_keys:
             return []
         others = [key for key in self._varying if key not in (*self.task_keys, *self.keys) and not is_seed(key)]
@@ -255,7 +255,7 @@ class Grouping:
 
     @cached_property
     def groups(self) -> list[Group]:
-        """A sub-run, such as ``loss/train``, is combined only with that sub-run of other trials."""
+        """One group for each config. A sub-run, such as ``loss/train``, joins only that sub-run of other trials."""
         rest = {t: {k: v for k, v in t.first_config.items() if k not in self.ignored} for t in self._trials}
         keys = _differing_keys(list(rest.items()))
         self._shown, self._is_apart = ShownKeys(self._trials, list(rest.values())), self._are_sweeps_apart()
@@ -281,7 +281,7 @@ class Grouping:
         return name + (f" ({trial.part})" if trial.part else "")
 
     def _are_sweeps_apart(self) -> bool:
-        """Two sweeps that ran the very same config and seed differ in something else, such as their code."""
+        """Whether to keep sweeps separate. Two that ran the same config and seed must differ, perhaps in their code."""
         trials = self._started
         runs = [(trial.part, *values) for trial, values in zip(trials, self._values(*self._varying), strict=True)]
         in_sweeps = [(trial.sweep, run) for trial, run in zip(trials, runs, strict=True)]
@@ -319,7 +319,7 @@ class Grouping:
 
     def _doubt(self, text: str) -> None:
         self.caveats.append(text)
-        if not self.is_automatic:  # A guess may yet be given up, and the caveats are shown in any case.
+        if not self.is_automatic:  # Guessed keys may yet be dropped. If not, the verdict shows the caveat.
             log.warning("%s", text)
 
 

@@ -137,7 +137,7 @@ def with_values(config: dict[str, Any], values: Mapping[str, Any]) -> dict[str, 
 
 
 def setting_at(value: Any, key: str) -> Any:
-    """By a flat key, which may have a slash of its own."""
+    """A nested config's value at a flat key such as ``model/width``. A name may itself contain a slash."""
     items = {str(at): item for at, item in enumerate(value)} if isinstance(value, list) else value
     if not isinstance(items, dict):
         return ABSENT

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-#: A p-value below this is a clear difference, and an interval covers the rest.
+#: The significance level: a p-value below it is a clear difference, and intervals have a confidence of 1 - LEVEL.
 LEVEL = 0.05
 #: Two seeds that either solve a task or fail agree by chance too often, so a clear difference takes this many.
 MIN_SEEDS = 3
@@ -155,13 +155,13 @@ def compare_across_tasks(tasks: Sequence[tuple[Sequence[float], Sequence[float]]
 
 
 def ranks_of(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """From -1 to 1, and equal for ties. They are the same on a log scale, and one diverged trial cannot swamp them."""
+    """Ranks from -1 to 1, equal for ties. Unlike values, they ignore scale, and one outlier cannot dominate them."""
     _, at, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray((2 * np.cumsum(counts) - counts)[at] / len(values) - 1)
 
 
 def is_tie(one: float, other: float) -> bool:
-    """Means of equal values differ by rounding. Infinite ones may stand for quite different values."""
+    """Whether two means are equal but for rounding. Infinite means never tie, since they hide the real values."""
     return math.isfinite(one) and math.isclose(one, other, rel_tol=1e-12)
 
 
@@ -247,7 +247,7 @@ def best_stretch(costs: NDArray[np.float64], parts: NDArray[Any] | None = None) 
 
 
 def running_means(values: NDArray[np.float64], length: int) -> NDArray[np.float64]:
-    """Summed within blocks, since one running sum would lose every value after a huge one."""
+    """The mean of each ``length`` consecutive values. Sums restart in each block, or a huge value would spoil all."""
     blocks = np.zeros((len(values) // length + 1, length))
     blocks.ravel()[: len(values)] = values
     to_the_end = blocks[:, ::-1].cumsum(axis=1)[:, ::-1].ravel()

@@ -99,7 +99,7 @@ def suggest(ranking: Ranking) -> Suggestion:
 def advise(
     space: dict[str, Domain], columns: Columns, costs: Matrix, causes: Sequence[Cause], is_lost: Sequence[bool]
 ) -> list[Advice]:
-    """``costs`` has each trial's value, the lower the better. A parameter changes only if it is evident or a cause."""
+    """A range changes only if its parameter has an evident effect on ``costs`` (lower is better), or loses trials."""
     is_covered = [any(cause.covers(columns[cause.parameter][at]) for cause in causes) for at in range(len(is_lost))]
     kept = [at for at, lost in enumerate(is_lost) if not (lost or is_covered[at])]
     healthy = {key: [values[at] for at in kept] for key, values in columns.items()}

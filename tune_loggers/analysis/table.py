@@ -42,7 +42,7 @@ class Cell:
 
 
 class Table:
-    """``cells`` is row by row, with the aggregate last.
+    """The cells, labels and caption of a table. ``cells`` has a list for each row, with the aggregate's last.
 
     One metric *selects* each run's step and each cell's setting. The cells may *report* another, such as a test score.
     """
@@ -94,7 +94,7 @@ class Table:
             self._add_aggregate(grid, headers)
 
     def _verdicts(self, ranking: Ranking, grid: Sequence[Sequence[Candidate | None]]) -> list[Verdict]:
-        """One for each row. Without columns, the rows are what is compared."""
+        """A verdict among the cells of each row, which decides what is bold. Without columns, one among the rows."""
         compared = grid if self.column_keys else [[row[0] for row in grid]]
         ranked = ([row for row in ranking.board.rows if row in some and row.is_ranked] for some in compared)
         return [ranking.verdict_among(rivals, self._comparisons(len(rivals))) for rivals in ranked if rivals]
@@ -103,7 +103,7 @@ class Table:
         return max(cells * (cells - 1) // 2, 1) * self._chances
 
     def _settings_by_place(self) -> dict[tuple[Any, Any], list[Candidate]]:
-        """The leaderboard's rows, the best first. A place has the `identities` of a row's and a column's keys."""
+        """The leaderboard's rows in each cell, the best first. A cell is known by its row's and its column's values."""
         found: dict[Any, list[Candidate]] = defaultdict(list)
         for row in self._selecting.board.rows:
             values = self._selecting.values_of(row)
@@ -231,7 +231,7 @@ def _caveats_of_reporting(selecting: Ranking, reporting: Ranking) -> list[str]:
 
 
 def _costs(cell: Candidate, ranking: Ranking) -> list[float]:
-    """Of each seed, the lower the better. One that never reached the target has an infinite cost."""
+    """Each seed's value as a cost: the lower, the better. One that never reached the target costs infinity."""
     (seeds,) = ranking.grouping.by_task(counted_members(cell.members, ranking.criterion)).values()  # in their order
     return [ranking.criterion.sign * as_float(seed.value) for seed in seeds]
 

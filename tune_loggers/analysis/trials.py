@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from tune_loggers.analysis.names import goes_by, metric_suggestion, names_of, prominence, short_names
+from tune_loggers.analysis.names import is_shown_as, metric_suggestion, names_of, prominence, short_names
 from tune_loggers.analysis.scores import Criterion, Metrics, Modes, TrialScore
 from tune_loggers.analysis.seeds import as_keys, job_of
 from tune_loggers.analysis.where import Filter, Where
@@ -88,7 +88,7 @@ class TrialReader:
 
     @cached_property
     def goals(self) -> dict[str, Goal]:
-        """The recorded ones, by trial name."""
+        """The goals that the trials recorded, by trial name."""
         runs = self.files.runs
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:  # In a bucket, each record is a request.
             recorded = (pool.map if runs[0].folder.location else map)(lambda run: run.record.goal, runs)
@@ -100,7 +100,7 @@ class TrialReader:
 
     @cached_property
     def criterion(self) -> Criterion | None:
-        """The arguments override the recorded goals. None if there is no metric that all of those agree on."""
+        """What to rank by: the arguments, or else the recorded goal. None if the trials record no single metric."""
         metric, mode = self._metric, self._mode
         recorded = set() if metric and mode else set(self.goals.values())
         if not metric and len({goal.metrics for goal in recorded}) != 1:
@@ -198,7 +198,7 @@ class TrialReader:
         return self._chosen(self._described(self.files.trials(self.progress)))
 
     def _chosen(self, described: Iterable[_Described]) -> Iterator[_Described]:
-        """Those that meet the conditions. Unchanged trials keep their scores from the last refresh."""
+        """Score the trials, and yield those that meet the conditions. Unchanged ones keep their earlier scores."""
         known_scores, known_checkpoints = self.scores, self.latest_checkpoints
         self.unfiltered, self.trials, self.scores, self.latest_checkpoints = [], [], {}, {}
         for info, whole in described:
@@ -239,13 +239,13 @@ class TrialReader:
             self._longest[info.sweep] = max(step, info.step or 0), max(results, info.results or 0)
 
     def _mark_if_stopped_early(self, info: TrialInfo) -> None:
-        """A scheduler also stops the trials that reach its limit. Those have as many results as the longest."""
+        """A scheduler also stops trials at its limit, so a stopped trial is early only if others ran longer."""
         step, results = self._longest.get(info.sweep, (0, 0))
         step = step if self.at is None else min(step, self.at)
         info.stopped_early = info.was_stopped and (info.step or 0) < step and (info.results or 0) < results
 
     def _described(self, trials: Iterable[Trial]) -> Iterator[_Described]:
-        """These trials, and then the ones that have no results."""
+        """Describe each of these trials, and then each trial that has no results."""
         examples = {}
         for trial in trials:
             info = self._statuses.describe(trial.run, trial)
@@ -303,11 +303,11 @@ class TrialReader:
         return fewer
 
     def find(self, wanted: str) -> TrialInfo:
-        """By any of its names, or a part of one that no other has. A config's name stands for its best seed."""
+        """Find a trial by any of its names, or a unique part of one. A config's name stands for its best seed."""
         self.read()
         found = [trial for trial in self.trials if trial.name == wanted]
         found = found or [trial for trial in self.trials if wanted in names_of(trial)]
-        if not found and (seeds := [trial for trial in self.trials if goes_by(trial, wanted)]):
+        if not found and (seeds := [trial for trial in self.trials if is_shown_as(trial, wanted)]):
             ranked = [self.scores[trial] for trial in seeds if trial in self.scores and self.scores[trial].is_ranked]
             sign = self.criterion.sign if self.criterion else 1
             return min(ranked, key=lambda score: sign * score.value).trial if ranked else seeds[0]

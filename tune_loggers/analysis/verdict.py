@@ -41,7 +41,7 @@ def open_questions(rows: Sequence[Candidate]) -> Iterator[tuple[TrialInfo, str]]
 
 
 class Verdict:
-    """A few sentences. Whoever reads only the first must not be misled."""
+    """What won and whether that is real, in a few sentences. Whoever reads only the first must not be misled."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Verdict:
             return
         judge = Judge(criterion, grouping, level)
         matches = judge.matches(leader, [row for row in rows[1:] if self._is_rival(row)])
-        # Where the final values cannot be told apart either, the budgets are not what is in the way.
+        # Unequal budgets are worth mentioning only if the leader would otherwise have been clearly ahead.
         self.unfair = [m for m in matches if m.fair_step is not None and (m.is_ahead or not grouping)]
         undecided = [match for match in matches if not match.is_won]
         self.contenders = [leader, *(match.rival for match in undecided)]
@@ -106,7 +106,7 @@ class Verdict:
             )
 
     def _of_a_confirmation(self, leader: Candidate, judge: Judge, confirmation: Confirmation) -> Iterator[str]:
-        """Further sentences."""
+        """Sentences on how the search had scored the leader, and on how far behind another finalist it may be."""
         if self._grouping.has_tasks or not is_finite(leader.value):
             return
         if is_finite(searched := confirmation.finalists[leader.name]):
@@ -130,7 +130,7 @@ class Verdict:
         return f"; by {self._grouping.task_noun}, it is ahead in {len(tasks) - len(behind)} of {len(tasks)}{where}"
 
     def _what_was_combined(self) -> str:
-        """Said only if nobody asked for it."""
+        """Such as ", with 3 seeds of each config combined". Empty if the user asked for that with ``over``."""
         counts = sorted({row.figures["count"] for row in self._rows if row.is_ranked})
         if not self._grouping.is_automatic or counts[-1] < 2 or self._confirmation:
             return ""
@@ -139,7 +139,7 @@ class Verdict:
 
     @staticmethod
     def _is_rival(row: Candidate) -> bool:
-        """Also one that has no result yet, or whose results are lost. Not one that failed, or has other metrics."""
+        """Whether the leader must beat this row: it has a value or may yet get one, and has not simply failed."""
         sound = [member for member in row.members if member.trial.is_sound]
         return any(member.value is not None or not member.length for member in sound) and (
             row.is_ranked or not any(member.diverged for member in sound)
@@ -199,7 +199,7 @@ class Verdict:
         return f"leads, but {', and '.join(doubts)}{aside}"
 
     def budget_text(self) -> str:
-        """It names the best of the rivals that ran for less."""
+        """The clause that says that some rivals ran fewer steps. It names the best of them."""
         first, more = self.unfair[0], len(self.unfair) - 1
         step, others = figure(first.fair_step), f", like {counted(more, 'other')}," if more else ""
         return (
@@ -208,12 +208,12 @@ class Verdict:
         )
 
     def _names(self, matches: Sequence[Match], word: str = "or") -> str:
-        """Labels hold commas themselves, so more than two would be hard to read."""
+        """The rivals' names. Labels hold commas themselves, so more than two are counted instead of listed."""
         names = [self._name_of(match.rival) for match in matches[:2]]
         return f" {word} ".join(names) if len(matches) <= 2 else f"{names[0]} {word} {len(matches) - 1:,} others"
 
     def _untested(self, rows: Sequence[Candidate]) -> str:
-        """It names the best of them, and its value if that looks better than the leader's."""
+        """The clause that says these rows are untested. It names the best, with its value if that beats the leader."""
         best, sign = rows[0], self._criterion.sign
         looks_better = not self._grouping.has_tasks and sign * best.value < sign * self._rows[0].value
         name = self._name_of(best) + (f" (which reached {figure(best.value)})" if looks_better else "")
@@ -274,7 +274,7 @@ def _reason(matches: Sequence[Match], level: float) -> str:
 
 
 def _test_text(comparison: Comparison) -> str:
-    """With enough digits that the number agrees with the words.
+    """A test's result as text. The p-value gets more digits if it would otherwise round to the 5% level.
 
     >>> _test_text(Comparison(-1, 0.04997))
     'p = 0.04997'

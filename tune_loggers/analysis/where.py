@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from tune_loggers.analysis.names import goes_by, is_bookkeeping, names_of
+from tune_loggers.analysis.names import is_bookkeeping, is_shown_as, names_of
 from tune_loggers.analysis.scores import TrialScore, has_diverged
 from tune_loggers.core.columns import (
     CONFIG_PREFIX,
@@ -92,7 +92,11 @@ class Filter:
         key = condition.key
         if key in _OWN_KEYS:
             own: dict[str, list[Any]] = {"status": [info.status], "tag": info.tags, "sweep": [info.sweep]}
-            return own[key] if key in own else names_of(info) + [one for one in condition.choices if goes_by(info, one)]
+            return (
+                own[key]
+                if key in own
+                else names_of(info) + [one for one in condition.choices if is_shown_as(info, one)]
+            )
         if condition.config_key in self._config_keys:
             return [config.get(condition.config_key)]
         if trial and is_metric(key) and has_column(trial.table, key):
@@ -190,7 +194,7 @@ def with_elements(config: FlatConfig) -> FlatConfig:
 
 
 def _without_quoted(text: str) -> str:
-    """Of the same length, with whatever is in quotes blanked out."""
+    """The text with whatever is in quotes blanked out. Its length stays, so positions still hold."""
     return _QUOTED.sub(lambda quoted: '"' * len(quoted[0]), text)
 
 

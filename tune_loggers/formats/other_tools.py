@@ -22,16 +22,16 @@ from tune_loggers.formats.events.records import HEADER_SIZE, header
 
 
 class LogFormat(NamedTuple):
-    #: The one of Ray's files whose parser reads it.
+    #: The name of Ray's file in the same format, such as ``progress.csv``. That file's parser reads it.
     like: str
-    #: What turns all of its text into that format, if it is not in it.
+    #: Converts the whole text to that format first, if that is needed.
     convert: Callable[[bytes], bytes] | None = None
 
 
 def _monitor_as_csv(text: bytes) -> bytes:
     """The episodes of one or more files of Stable-Baselines3, in order of time.
 
-    A file begins with a comment that has its start. When it is appended to, that comes again, or not even a header.
+    A file begins with a comment that has its start time. A run that appends to it may repeat the comment and header.
     """
     header, started, episodes = b"r,l,t\n", 0.0, list[tuple[float, bytes]]()
     for line in filter(bytes.strip, text.splitlines(keepends=True)):
@@ -110,7 +110,7 @@ TRAINER_CHECKPOINT = re.compile(r"checkpoint-(?P<step>\d+)")
 
 
 def configs_among(files: Collection[str]) -> list[str]:
-    """Best first. The ``config.json`` beside Hugging Face's ``training_args.bin`` is the model's, not the run's."""
+    """The config files, best first. A ``config.json`` beside Hugging Face's ``training_args.bin`` is the model's."""
     names = [name for name in CONFIGS if name in files and (name != "config.json" or TRAINERS_ARGUMENTS not in files)]
     return names + [name for name in files if name.partition("/")[2] in ZOOS_CONFIGS]
 
@@ -130,7 +130,7 @@ def kind_of(name: str) -> str:
 
 
 def other_logs(files: Collection[str]) -> list[str]:
-    """The likeliest log in a directory without Ray's text files. Several are monitors, or cannot be told apart."""
+    """The likeliest logs in a directory without Ray's. If there are several, they are monitor files or ambiguous."""
     has_config, has_events = bool(configs_among(files)), any(map(is_event_file, files))
     if has_events and not has_config:  # The file is then more likely a user's own table.
         return []
@@ -143,7 +143,7 @@ def other_logs(files: Collection[str]) -> list[str]:
 
 
 def format_of(name: str, start: bytes) -> LogFormat:
-    """Of a file that is not among the `LOGS`, by how it begins."""
+    """The format of a file whose name is not among the `LOGS`, judged by its first bytes."""
     if name.lower().endswith((".yaml", ".yml")):
         raise UnreadableError("it seems to be a config; give the directory that it shares with a log")
     if start[:HEADER_SIZE] == header(int.from_bytes(start[:8], "little")):
@@ -161,7 +161,7 @@ def format_of(name: str, start: bytes) -> LogFormat:
 
 
 def check_is_one_curve(names: Collection[str], table: pa.Table) -> None:
-    """``names`` are all of a file's columns, and ``table`` has some of them."""
+    """Raise if a file is not one trial's log. ``names`` are all its columns, and ``table`` has some of them."""
     advice = "give the directory with the trials' own logs"
     for whose, columns in _TABLES_OF_TRIALS.items():
         if columns.issubset(names):
@@ -187,7 +187,7 @@ def _value_of_call(function: str, arguments: list[Any]) -> Any:
 
 
 def read_config(name: str, data: bytes, warn: Warn) -> dict[str, Any]:
-    """That of a JSON or YAML file of this name."""
+    """Parse a config file, which is JSON or YAML according to its name."""
     language, kind, parse = ("JSON", "object", from_json) if name.endswith(".json") else ("YAML", "mapping", _from_yaml)
     text = as_utf8(data, warn)
     try:

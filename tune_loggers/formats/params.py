@@ -26,7 +26,7 @@ def read_params(directory: Directory) -> Any:
 
 
 class ParamsFiles:
-    """Keeps both files at the latest config. All but `sync` need the directory's lock."""
+    """Keeps the latest config in both files. Every method but `sync` needs the directory's lock."""
 
     def __init__(self, directory: Directory, secrets: Secrets) -> None:
         self._directory = directory
@@ -85,14 +85,14 @@ class ParamsFiles:
 
 
 class _PlainPickler(pickle.Pickler):
-    """Gives up at anything but Python's own data. For that it writes what cloudpickle would, which is slow to load."""
+    """Pickles only built-in types, exactly as cloudpickle would. That spares most runs cloudpickle's slow import."""
 
     def reducer_override(self, value: Any) -> Any:
         raise pickle.PicklingError
 
 
 def _pickled(value: Any, secrets: Secrets) -> bytes:
-    """Empty if it cannot be pickled, or if an object in it holds a credential, as an API client does."""
+    """The pickle. Empty if that fails, or if an object in the value holds a credential, as an API client does."""
     with ignoring(Exception):
         _PlainPickler(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
         return pickled.getvalue()

@@ -79,7 +79,7 @@ class Goal(NamedTuple):
     modes: tuple[Any, ...]
 
     def __str__(self) -> str:
-        """As the command takes it."""
+        """The goal as command-line flags."""
         return " ".join([*(f"--metric {name}" for name in self.metrics), *(f"--mode {mode}" for mode in self.modes)])
 
 
@@ -109,7 +109,7 @@ class Record:
         return OPENED in self._by_kind
 
     def _forget_lost_rows(self) -> None:
-        """A file may have lost its end before the run was opened again. Entries about those rows are void."""
+        """A file may have lost its end before the run was opened again. Drop the entries about those rows."""
         limits: dict[str, int] = {}
         for entry in reversed(self.entries):
             rows = entry["rows"]
@@ -137,13 +137,13 @@ class Record:
 
     @property
     def status(self) -> str:
-        """A killed run has no last entry, and so is still running."""
+        """The status in the latest entry. A killed run never wrote its end, so it still counts as running here."""
         entry = self.last(OPENED, RESTARTED, RESUMED, ENDED)
         return str(entry.get("status", RUNNING)) if entry else UNKNOWN
 
     @property
     def results(self) -> int:
-        """How many the run had when it was last opened or closed."""
+        """How many results the run had when it was last opened or closed."""
         return int(max((self.segments[-1].start.get(file, 0) for file in self.written_files), default=0))
 
     def described(self, field: str) -> list[Entry]:
@@ -152,7 +152,7 @@ class Record:
 
     @property
     def goal(self) -> Goal | None:
-        """The latest that was recorded."""
+        """The latest goal that was recorded."""
         *_, entry = {}, *self.described("metric")
         metrics, modes = (value if isinstance(value, list) else [value] for value in map(entry.get, ("metric", "mode")))
         if not (metrics and all(isinstance(name, str) for name in metrics)):
@@ -162,18 +162,18 @@ class Record:
 
     @property
     def search_space(self) -> dict[str, dict[str, Any]]:
-        """A restore without ``param_space`` records none of it again, so the entries add up."""
+        """The union of the recorded search spaces, since a restore without ``param_space`` records none."""
         spaces = (entry["search_space"] for entry in self.described("search_space"))
         return {key: domain for space in spaces for key, domain in space.items()}
 
     @property
     def origins(self) -> list[dict[str, Any]]:
-        """That of each process that has logged to the run, in order. A writer's later entry completes its first."""
+        """The origin of each process that logged to the run, in order. A writer's later entry replaces its first."""
         return list({str(entry.get("writer")): entry["origin"] for entry in self.described("origin")}.values())
 
     @property
     def origin(self) -> dict[str, Any]:
-        """The latest, or an empty one."""
+        """The latest origin, or an empty one."""
         return next(reversed(self.origins), {})
 
     def diff(self, diff_id: str) -> bytes | None:
@@ -199,7 +199,7 @@ class Record:
         return max(total + (0 if since is None else max(until, latest) - since), 0)
 
     def open_writers(self) -> list[dict[str, Any]]:
-        """Those that have opened the run, and not closed it."""
+        """The writers that have opened the run, and not closed it."""
         *_, (_, writers) = [({}, []), *self._writers()]
         return [writer if isinstance(writer, dict) else {} for writer in writers]
 
@@ -260,7 +260,7 @@ def without_colours(text: str) -> str:
 
 
 def describe_error(error: BaseException) -> dict[str, str]:
-    """Ray wraps an error that comes from another process, with the whole traceback as its message."""
+    """An error's type and message. If Ray has wrapped another process's error, they are those of the original."""
     text = describe(error)
     if _AFTER_FRAMES.search(without_colours(text)):
         return error_in_traceback(text)
@@ -268,7 +268,7 @@ def describe_error(error: BaseException) -> dict[str, str]:
 
 
 def traceback_text(error: BaseException) -> str:
-    """As Python prints it. Of a very long one, the start and the end."""
+    """A traceback as Python prints it. A very long one keeps only its start and its end."""
     import traceback
 
     text = valid_text(without_colours("".join(traceback.format_exception(error))))

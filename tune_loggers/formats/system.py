@@ -28,7 +28,7 @@ class _OwnProcess:
         self._taken_at, self._slowness = -math.inf, 1.0
 
     def sample(self, every: float) -> tuple[SystemSample, float]:
-        """The latest, and when the next is due. Training waits for a sample, so after a slow one that is later."""
+        """The latest sample, and when the next is due. Training waits for a sample, so slow ones come less often."""
         if (now := monotonic()) >= self._taken_at + every * self._slowness:
             self._latest = self._sampler.sample([processes.pid])[processes.pid]
             self._taken_at, self._slowness = now, max(1, (monotonic() - now) / _SLOW_SAMPLE_SECONDS)
@@ -71,7 +71,7 @@ class SystemFile:
 
 
 def parse_samples(data: bytes) -> list[SystemSample]:
-    """Damaged lines are passed over."""
+    """The samples in a ``system.jsonl``. Damaged lines are skipped."""
     lines = filter(None, map(as_object, data.splitlines()))
     samples = ({name: line[name] for name in FIELDS if type(line.get(name)) in (int, float)} for line in lines)
     return [sample for sample in samples if sample.keys() >= set(FIELDS[:3])]

@@ -88,7 +88,7 @@ def _split_index(payload: bytes) -> tuple[TensorEntry, int, int]:
 
 
 def describe_dtype(dtype: np.dtype[Any]) -> Any:
-    """As in a ``.npy`` header, or by name for the types of ``ml_dtypes``, such as bfloat16."""
+    """A dtype as in a ``.npy`` header, or by name for the types of ``ml_dtypes``, such as bfloat16."""
     if dtype.hasobject:
         return BYTES
     if dtype.type.__module__.startswith("ml_dtypes"):
@@ -137,7 +137,7 @@ def to_array(entry: TensorEntry, values: memoryview) -> NDArray[Any]:
 
 
 def _with_tuples(description: Any) -> Any:
-    """JSON has made lists of a structured dtype's fields."""
+    """Turn a structured dtype's fields back into tuples, which JSON stored as lists."""
     if isinstance(description, str):
         return description
     return [
@@ -183,7 +183,7 @@ class TensorFiles:
             index.write(_index_record(entry, self._data.size - len(record), self._data.size))
 
     def close(self) -> None:
-        """A later write begins new files."""
+        """Close the files. A later write begins new ones."""
         try:
             self._retries.close()
         finally:

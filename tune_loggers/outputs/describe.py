@@ -51,7 +51,7 @@ _OUTPUT_LINES, _OUTPUT_BYTES = 20, 2**16
 
 
 def trial_to_show(ranking: Ranking, wanted: str | None, any_will_do: bool = False) -> TrialInfo:
-    """The ``wanted`` one, or else the winner. With ``any_will_do``, trials that all ran the same code need none."""
+    """The ``wanted`` trial, or else the winner. Failing that, ``any_will_do`` takes any, if all ran the same code."""
     reader = ranking.reader
     if wanted is not None:
         return reader.find(str(wanted))
@@ -132,7 +132,7 @@ def _not_restored(origin: dict[str, Any], recorded: dict[str, Any]) -> list[str]
 
 
 def _shell_quoted(word: str) -> str:
-    """For a shell, on one line. A control character, such as a line break, is spelled out as in ``$'a\\x0ab'``."""
+    """Quote a word for a shell, on one line. A control character, such as a line break, becomes ``$'\\x0a'``."""
     if word.isprintable():
         return shlex.quote(word)
     spelled = (c if c.isprintable() and c not in "'\\" else "".join(f"\\x{b:02x}" for b in c.encode()) for c in word)
@@ -185,7 +185,7 @@ def _whole_origin(info: TrialInfo, recorded: dict[str, Any]) -> dict[str, Any]:
 
 
 def origin_facts(origin: dict[str, Any], diff: str | None) -> dict[str, str]:
-    """As text by title, with these words for its diff, and without its packages."""
+    """An origin's fields as text, by title. ``diff`` is shown in place of the diff, and the packages are left out."""
     left_out = "; ".join(f"{name} ({why})" for name, why in (origin.get("left_out") or {}).items())
     shown = origin | {"command": shlex.join(origin.get("command") or ()), "diff": diff, "left_out": left_out}
     shown["packages"] = None
@@ -218,7 +218,7 @@ def whole_error(info: TrialInfo) -> str | None:
 
 
 def _end_of_output(info: TrialInfo) -> str | None:
-    """``log_to_file`` writes on the trial's node, and Tune stores those files only with ``sync_artifacts``."""
+    """The last lines that a trial printed. Tune's ``log_to_file`` leaves those on its node, unless it syncs them."""
     parts = []
     recorded = info.record.described("output_files")
     for path in (recorded and recorded[-1]["output_files"]) or ("stdout", "stderr"):
@@ -239,7 +239,7 @@ def _end_of_output(info: TrialInfo) -> str | None:
 
 
 def _whole_trial(info: TrialInfo, reader: TrialReader) -> Trial | None:
-    """With all its columns."""
+    """Read the trial again, with all its columns."""
     return next((trial for _, trial in reader.only([info]).tables(everything)), None)
 
 

@@ -88,7 +88,7 @@ class Output:
         binary = getattr(sys.stdout, "buffer", None)  # A notebook has none.
         write = binary.write if binary else lambda data: sys.stdout.write(bytes(data).decode())
         # A terminal would obey the control characters in users' text. A pipe gets the data as it is.
-        write_csv(write, schema, tables, self._separator, self._decimal_comma, spell_out=sys.stdout.isatty())
+        write_csv(write, schema, tables, self._separator, self._decimal_comma, for_terminal=sys.stdout.isatty())
         sys.stdout.flush()
 
 
@@ -98,13 +98,13 @@ def write_csv(
     tables: Iterable[pa.Table],
     separator: str,
     decimal_comma: bool,
-    spell_out: bool = False,
+    for_terminal: bool = False,
 ) -> None:
     def cell(value: Any) -> str | None:
         if value is None:
             return None
         if isinstance(value, str):
-            text = text_cell(escape_controls(value) if spell_out else value).decode()
+            text = text_cell(escape_controls(value) if for_terminal else value).decode()
         else:
             text = str(value).replace(".", ",") if decimal_comma else str(value)
         return f'"{text}"' if separator in text and not text.startswith('"') else text

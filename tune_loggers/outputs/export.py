@@ -5,11 +5,12 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import IO, Any
 
 import pyarrow as pa
 
-from tune_loggers.analysis.lines import Line, line_of, metrics_to_average, series_of, table_of_means
+from tune_loggers.analysis.lines import line_of, metrics_to_average, series_of, table_of_means
 from tune_loggers.analysis.names import warn_of_unmatched
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import SWEEP, Grouping, ShownKeys, varying_keys
@@ -113,7 +114,7 @@ class Spool:
 
 
 def _arranged(spool: Spool, metrics: Sequence[str], varying_config: bool) -> pa.Schema:
-    """The chosen metrics come first, if there are any, and then the config that varies."""
+    """The export's columns. If metrics were chosen, they come first, and then the config that varies."""
     varying = {*varying_keys(spool.configs), *spool.changing}
     first = [TRIAL, STEP, *(name + end for name in metrics for end in ("", "/mean", "/std", "/count"))]
     fields = [f for f in spool.union.schema() if f.name in varying or not (varying_config and is_config(f.name))]
@@ -168,8 +169,5 @@ def _varying(trials: Sequence[TrialInfo]) -> list[str]:
 
 def _chart(ranking: Ranking) -> Chart:
     metric, all_series = ranking.criterion.metric, series_of(ranking.by_task())
-    lines: list[tuple[str, Line]] = []
-    for series in all_series:
-        if len(lines) < _MAX_CHART_SERIES and (line := line_of(series, metric)).steps.size:
-            lines.append((series.label, line))
-    return Chart(metric, ranking.x_label, lines, len(all_series))
+    lines = ((series.label, line) for series in all_series if (line := line_of(series, metric)).steps.size)
+    return Chart(metric, ranking.x_label, list(islice(lines, _MAX_CHART_SERIES)), len(all_series))

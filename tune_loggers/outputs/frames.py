@@ -176,7 +176,7 @@ class _Counts:
 
 
 def metrics_frame(reader: TrialReader, include: Globs) -> pd.DataFrame:
-    """Returns and losses come first, and bookkeeping last."""
+    """A row for each metric. Rewards and losses come first, and counters and timers last."""
     patterns = as_globs("include", include)
     wants, by_metric = TagFilter(patterns, None), dict[str, _Counts]()
     for _, trial in reader.tables(wants):
@@ -203,7 +203,7 @@ def metrics_frame(reader: TrialReader, include: Globs) -> pd.DataFrame:
 
 
 def _kind_of_text(text: str) -> str:
-    """In a table, an array or a picture is text: its JSON, a reference to its file, or a description."""
+    """What a text cell holds. Arrays and pictures are text too: their JSON, a reference to a file, or a repr."""
     shape: Any = ()
     if reference := _REFERENCE.fullmatch(text):
         shape = list(map(int, reference[1].split("x")))

@@ -196,7 +196,7 @@ def _chosen(names: list[str], mode: Direction | None) -> tuple[list[str], str | 
 
 
 class Figure(matplotlib.figure.Figure):
-    """It is not made through pyplot, which has global state."""
+    """A figure that is made without pyplot, so that plotting changes no global state."""
 
     def savefig(self, *args: Any, **kwargs: Any) -> None:
         with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):  # Conferences refuse Type 3 fonts.
@@ -249,7 +249,7 @@ class FigureLayout:
 
 
 def draw(panels: Sequence[Panel | None], layout: FigureLayout) -> Figure:
-    """The panels go row by row, and None leaves a place empty."""
+    """Draw the panels row by row. None leaves a place empty."""
     rows, (width, height) = math.ceil(len(panels) / layout.columns), layout.size
     font = float(np.clip(2.2 * min(width / layout.columns, 1.4 * height / rows) + 1, 6.5, 10))
     figure = Figure(figsize=layout.size, layout="constrained")
@@ -339,7 +339,7 @@ def step_text(step: float, position: object = None) -> str:
 
 
 def _wrap_to_fit(figure: Any, texts: Sequence[tuple[Any, Any, str]]) -> None:
-    """Each text is given with what it labels, and the side of that which it must fit."""
+    """Wrap or shrink labels until they fit. Each comes with its axes or figure, and "width" or "height" to fit."""
     originals = [text.get_text() for text, _, _ in texts]
     for _ in range(4):  # Wrapping one text takes room from the others.
         figure.get_layout_engine().execute(figure)
@@ -359,14 +359,14 @@ def _wrap_to_fit(figure: Any, texts: Sequence[tuple[Any, Any, str]]) -> None:
 
 
 def _wrapped(text: str, width: int, max_lines: int | None = None) -> list[str]:
-    """Broken at spaces, and after slashes and underscores."""
+    """Wrap text into lines, breaking at spaces, and after slashes and underscores."""
     wrapper = textwrap.TextWrapper(max(width, 6), max_lines=max_lines, placeholder="…")
     wrapper.wordsep_re = re.compile(r"(\s+|[^\s/_]*[/_])")
     return wrapper.wrap(text)
 
 
 def _add_legend(axes: Any, layout: FigureLayout, is_below: bool) -> None:
-    """It gets a strip of the figure to itself. As part of its panel, a long legend would push the panels apart."""
+    """Put the legend in a strip of its own. As part of a panel, a long legend would push the panels apart."""
     figure, (width, height) = axes.figure, layout.size
     labels = [label for label, _ in layout.legend]
     handles = [Line2D([], [], color=style.colour, linestyle=style.dashes) for _, style in layout.legend]

@@ -89,7 +89,7 @@ def _ranked_by(ranking: Ranking) -> str:
 
 
 def _checkpoint_columns(ranking: Ranking, rows: Sequence[Candidate]) -> list[Column]:
-    """A checkpoint's step and value are left out where they only repeat those of the best row."""
+    """Each row's checkpoint. Its step and value get columns only if they differ from those of the best result."""
     found = ranking.board.checkpoints(rows)
     if not any(found):
         return []
@@ -259,7 +259,7 @@ def _usage_lines(trial: dict[str, Any]) -> list[str]:
 
 
 def _config_lines(trial: dict[str, Any], others: Sequence[TrialInfo]) -> list[str]:
-    """Of a large config, such as RLlib's, only what was searched or differs between the trials."""
+    """A line for each setting. A large config, such as RLlib's, shows only what was searched or varies."""
     config = {key.removeprefix(CONFIG_PREFIX): value for key, value in flat_config(trial["config"]).items()}
     shown = list(config)
     if len(config) > MAX_SETTINGS_SHOWN:
@@ -303,7 +303,7 @@ def paper_table_lines(frame: pd.DataFrame, width: int) -> list[str]:
 
 
 def suggestion_lines(frame: pd.DataFrame, width: int) -> list[str]:
-    """All but the source is comments, so that the whole can be pasted."""
+    """The advice as Python comments, and then the ``param_space``, so that the whole output can be pasted."""
     advice = [f"{row['parameter']}: {row['action']}. {row['reason']}" for row in frame.to_dict("records")]
     prose = [
         *paragraphs([frame.attrs["verdict"]], width - 2),

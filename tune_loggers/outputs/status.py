@@ -64,7 +64,7 @@ class StatusView:
         return [f"{counted(len(own), 'trial')} {what}: {listed(own)}." for what, own in named.items()]
 
     def _diverged(self) -> list[TrialInfo]:
-        """Where the trials' goals differ, each is judged by its own."""
+        """The trials that have diverged. If the trials' goals differ, each is judged by its own metric."""
         reader = self._reader
         if reader.criterion:
             return [trial for trial, score in reader.scores.items() if score.diverged and trial.is_sound]
@@ -83,7 +83,7 @@ class StatusView:
         return as_json(frame)
 
     def lines(self, width: int, height: int | None = None) -> list[str]:
-        """With ``height``, only the trials that fit: first those that are running or have gone wrong."""
+        """The totals and the table. If ``height`` leaves no room for all trials, running and failed ones come first."""
         trials = sorted(self._reader.trials, key=lambda trial: trial.name)
         if self._reader.unfiltered and not trials:
             return paragraphs([self._reader.filter.none_left()], width)
@@ -139,7 +139,7 @@ class StatusView:
                     trouble.append(escape_controls(f"This is out of date: {error}"))
 
     def _wait_for_a_trial(self, every: float) -> None:
-        """People start watching as they start the sweep, before Ray has made a directory."""
+        """Retry until the path has a trial. People start watching before Ray has made the sweep's directory."""
         for attempt in itertools.count():
             try:
                 return self.refresh()
@@ -177,7 +177,7 @@ class StatusView:
 
 
 def _searched_keys(trials: list[TrialInfo]) -> list[str]:
-    """Those of the recorded search space, and then any others that vary."""
+    """The config keys to show: those of the recorded search space, and then any others that vary."""
     recorded = [CONFIG_PREFIX + key for key in trials[0].record.search_space] if trials else []
     varying = varying_keys([trial.first_config for trial in trials if trial.first_config])
     known = [key for key in recorded if key in trials[0].config]

@@ -95,7 +95,7 @@ def _latex(table: Table) -> str:
 
 
 def _for_latex(text: str) -> str:
-    """pdfLaTeX knows Latin letters, and Greek ones in formulas. Other scripts need XeLaTeX or LuaLaTeX."""
+    """Escape text for LaTeX. Greek letters become formulas, for pdfLaTeX. Other scripts need XeLaTeX or LuaLaTeX."""
 
     def character(char: str) -> str:
         if char in _GREEK:

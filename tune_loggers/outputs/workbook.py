@@ -38,7 +38,7 @@ class Bold(str):
 class Chart(NamedTuple):
     metric: str
     x_label: str
-    #: With their labels, the best first, out of ``total``.
+    #: The lines to draw, with their labels, the best first. ``total`` also counts those that were left out.
     lines: Sequence[tuple[str, Line]]
     total: int
 
@@ -165,7 +165,7 @@ def _add_remarks(book: Any, remarks: Sequence[str]) -> None:
 
 
 def _add_chart(book: Any, chart: Chart, column: int) -> None:
-    """Its points get a sheet of their own, without the gaps and NaN that Excel would draw as zero."""
+    """Add a chart. Its points get a sheet of their own, without the gaps and NaN that Excel would draw as zero."""
     if not chart.lines:
         log.warning("There is no chart: %r has no finite value.", chart.metric)
         return

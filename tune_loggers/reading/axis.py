@@ -34,7 +34,7 @@ FOREIGN_STEP_KEYS = ("global_step", "step", "_step", "time/total_timesteps", "ep
 #: The columns that may hold a row's time, best first: Ray's, and those of other tools.
 TIME_KEYS = ("timestamp", WALL_TIME, "_timestamp", "Wall time")
 _RAYS_COUNTERS = (*STEP_KEYS, SINCE_RESTORE)
-#: In lower case. They are read whether or not they are wanted, to tell the steps and restarts.
+#: The columns, in lower case, that show the steps and restarts. They are read even if they were not asked for.
 COLUMNS_FOR_GUESSES = frozenset({*_RAYS_COUNTERS, *FOREIGN_STEP_KEYS, "time_total_s", "time_this_iter_s"})
 
 
@@ -82,7 +82,7 @@ def _are_all_steps(column: Any) -> bool:
 
 
 def with_rays_spelling(table: pa.Table, record: Record | None) -> pa.Table:
-    """A header may have been retyped in capitals. With a record, only the keys of its axis are known to be Ray's."""
+    """Restore the names of Ray's counters if someone has retyped them in capitals. With a record, only its axis."""
     names = table.schema.names
     known = _RAYS_COUNTERS if record is None else [entry.get("key") or "" for entry in record.of_kind(AXIS)]
     for key in set(known).difference(names, [""]):
@@ -193,8 +193,8 @@ def guess_current_rows(
 def _is_shuffled(
     progress: NDArray[np.float64], since_restore: NDArray[np.float64], restarted: NDArray[np.bool_]
 ) -> bool:
-    """Whether the rows seem to have been sorted, and not restarted. ``restarted`` is for the second row on."""
-    if np.isnan(since_restore).all():  # Then a restart must show itself by repeating an iteration.
+    """Whether the counters go back because someone sorted the rows. ``restarted`` begins at the second row."""
+    if np.isnan(since_restore).all():  # Without Ray's counter, a real restart must repeat an iteration.
         _, first_rows = np.unique(progress, return_index=True)
         return bool(np.isin(restarted.nonzero()[0] + 1, first_rows).any())
     # A real restart counts from 1 again, and repeats an iteration or at least begins from another one.

@@ -20,7 +20,7 @@ from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
 from tune_loggers.storage.location import is_uri, locate, printable
 
-#: A function's result names the checkpoint that came with it. A class's does not.
+#: A function Trainable's result names the checkpoint that came with it. A class Trainable's does not.
 _OWN_COLUMN = "checkpoint_dir_name"
 #: Ray Train's ``TuneReportCallback`` adds the whole path of a checkpoint, which Tune itself knows nothing of.
 _TRAINS_COLUMN = "checkpoint_path"
@@ -75,7 +75,7 @@ def resolved(trial: Trial, path: str) -> StoredPath:
 
 
 def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
-    """Each checkpoint that the trial saved, after how many of its rows, in order."""
+    """Each checkpoint that the trial saved, in order, with the number of rows that it had logged by then."""
 
     def named_in(column: str) -> list[tuple[int, str]]:
         cells = values_of(trial.table[column]) if has_column(trial.table, column) else ()
@@ -92,7 +92,7 @@ def saves(trial: Trial) -> list[tuple[int, StoredPath]]:
 
 
 def _other_tools_saves(trial: Trial) -> Iterator[tuple[int, StoredPath]]:
-    """A checkpoint's name says when it was saved. It is found if a row is of that step."""
+    """As `saves`, from the step or epoch in a checkpoint's name. One whose step has no row is left out."""
     if not trial.run.job or trial.is_one_of_a_file:
         return
     runs = [trial.run, *trial.others, *filter(None, [trial.home])]
@@ -113,7 +113,7 @@ def _other_tools_saves(trial: Trial) -> Iterator[tuple[int, StoredPath]]:
 
 
 def saved_checkpoints(trial: Trial) -> list[tuple[int, Checkpoint]]:
-    """Each with the row that it is of, in order. A path that was saved to again holds the later state."""
+    """The trial's checkpoints in order, each with its row. A path that was saved to twice holds the later state."""
     if not (latest := {folder: rows - 1 for rows, folder in saves(trial)}):
         return []
     steps = trial.steps

@@ -36,7 +36,7 @@ _TEXT_TYPES = (pa.string(), MIXED)
 
 
 def with_recorded_config(table: pa.Table, numbers: NDArray[np.int64], run: StoredRun, file: str) -> pa.Table:
-    """For rows of ``file`` that the record covers, whose ``numbers`` are as the logger counted them."""
+    """Add the config to rows of ``file`` that the record covers. ``numbers`` are as the logger counted the rows."""
     entries = run.record.about(file, OPENED, CONFIGURED)
     changes = [(row, entry[CONFIG]) for row, entry in entries if isinstance(entry.get(CONFIG), dict)]
     if any(entry.get(CONFIG) for _, entry in run.record.about(file, PARTIAL)):
@@ -47,7 +47,7 @@ def with_recorded_config(table: pa.Table, numbers: NDArray[np.int64], run: Store
 
 
 def with_logged_config(table: pa.Table, numbers: NDArray[np.int64], run: StoredRun, file: str) -> pa.Table:
-    """For other rows of a results file. Their ``numbers`` count from the start of that very file."""
+    """Add the config to rows that the record does not cover. ``numbers`` count from the start of ``file``."""
     history = config_history_of(file)
     if history in run.files and (changes := run.parse(history, _read_history)):
         return with_configs(table, numbers, changes, run)
@@ -67,7 +67,7 @@ def _unrecorded_params(run: StoredRun) -> _NestedConfig | None:
 
 
 def with_event_config(table: pa.Table, run: StoredRun, hparams: _NestedConfig | None) -> pa.Table:
-    """For the rows of event files, which have a ``config/`` curve for each number that changed."""
+    """Add the config to the rows of event files. Those have a ``config/`` curve for each number that changed."""
     config = _unrecorded_params(run) or config_in_files(run) or hparams or _config_of_relatives(run)
     for key, last in flatten(config).items() if PARAMS_JSON in run.files else ():
         first = run.secrets.masked_config((hparams or {}).get(key), key)
@@ -87,7 +87,7 @@ def part_of_trial(run: StoredRun, hparams: _NestedConfig | None) -> str:
     """For a sub-run that belongs to the run around it, a name that is the same in every trial."""
     if run.parent is None or PARAMS_JSON in run.files:
         return ""
-    if hparams:  # Its own name is the time, by default.
+    if hparams:  # `add_hparams` names its directory by the time, which differs in every trial.
         return "hparams" if hparams == _config_for_children(run.parent) else ""
     top = run.parent
     while top.parent is not None and PARAMS_JSON not in top.files:
@@ -98,7 +98,7 @@ def part_of_trial(run: StoredRun, hparams: _NestedConfig | None) -> str:
 def with_configs(
     table: pa.Table, numbers: NDArray[np.int64], changes: Sequence[tuple[int, _NestedConfig]], run: StoredRun
 ) -> pa.Table:
-    """Each config holds from its row on. A column that the table already has is kept."""
+    """Add ``config/...`` columns, in which each of the ``changes`` holds from its row on. Existing columns stay."""
     used, chosen = [len(changes) - 1], None
     if len(changes) > 1 and any(row for row, _ in changes):  # Of several from the start, the last holds.
         in_use = in_force([(row, at) for at, (row, _) in enumerate(changes)], numbers, 0)
@@ -114,7 +114,7 @@ def with_configs(
 
 
 def with_text_masked(table: pa.Table, count: int, secrets: Secrets) -> pa.Table:
-    """Mask the first ``count`` columns, which are the file's own. The config has by now shown what to look for."""
+    """Mask credentials in the first ``count`` columns, the file's own. ``secrets`` has those of the config by now."""
     for index, (name, kind) in enumerate(zip(table.schema.names[:count], table.schema.types, strict=False)):
         if (
             kind in _TEXT_TYPES
@@ -136,14 +136,14 @@ def _has_hint(column: Any) -> bool:
 
 
 def _from_cell(value: Any) -> Any:
-    """A list of texts, such as a command, is masked as a list."""
+    """Parse a cell that holds a list of texts, such as a command, so that the value after a flag is masked."""
     with suppress(ValueError):
         return json.loads(value) if isinstance(value, str) and value.startswith('["') else value
     return value
 
 
 def _cells(config: _NestedConfig) -> FlatConfig:
-    """Lists become JSON text. Ray logs a function with its address, which would make one config look like many."""
+    """Flatten a config. Lists become JSON. A function loses its memory address, which differs in every trial."""
     cells = {key: to_json(one).decode() if type(one) is list else one for key, one in flatten({CONFIG: config}).items()}
     return {key: ADDRESS.sub("", cell) if type(cell) is str else cell for key, cell in cells.items()}
 
@@ -186,7 +186,7 @@ def params_of(run: StoredRun) -> _NestedConfig | None:
 
 
 def config_in_files(run: StoredRun) -> _NestedConfig | None:
-    """What other tools' config files hold. That adds to the config of its job, or of the run that it is in."""
+    """The config in other tools' files, laid over the config of the run's job, or of the run around it."""
     if run.own_config is None:
         run.own_config = {}
         for name in configs_among(run.files):
@@ -206,7 +206,7 @@ def _hparams(run: StoredRun) -> _NestedConfig | None:
 
 
 def _config_of_relatives(run: StoredRun) -> _NestedConfig:
-    """A writer inside a run has that run's config; and ``add_hparams`` puts a run's own into a sub-run."""
+    """For a run without a config: that of the run around it, or the one that ``add_hparams`` put in a sub-run."""
     if run.parent is not None:
         return _config_for_children(run.parent)
     small = (child for child in run.children if len(child.files) == 1 and child.is_small(child.files[0]))

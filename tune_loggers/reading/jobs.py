@@ -1,6 +1,7 @@
 """Which of other tools' logs are one trial. ``docs/reading.md`` states the rule.
 
-`assign_jobs` decides what the folders and configs can show, and `read_family` what only the steps can.
+A *job* is a folder with a config file and logs below it. A *family* is the runs that have one config.
+`assign_jobs` finds both from the folders and configs. `read_family` then joins or splits runs by their steps.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ from tune_loggers.reading.runs import StoredRun
 from tune_loggers.reading.sources import Request
 from tune_loggers.reading.trial import OWN_STEP, Trial
 
-# A run that is continued has other values of these.
+# These keys are ignored when configs are compared, since they change when a run is continued.
 _NO_SETTING = re.compile(
     r"(.*/)?(resume\w*|ckpt(_path)?|checkpoint_path|run_name|uuid|(output|out|log|logging|save|work|run|default_root)_?dir)"
 )
@@ -50,7 +51,7 @@ def assign_jobs(runs: list[StoredRun], folders_above: Callable[[StoredRun], Iter
     members: dict[StoredRun, list[StoredRun]] = defaultdict(list)
     for run in runs:
         has_own_files = run.has_table or configs_among(run.folder.stamps)
-        # Without those, a run inside one of event files or of Ray's is a sub-run, such as that of `add_scalars`.
+        # Bare event files inside Ray's trial or another run of events are a sub-run, such as `add_scalars` makes.
         is_sub_run = not has_own_files and run.parent and (run.parent.is_rays or not run.parent.has_table)
         if run.only_file or run.is_rays or is_sub_run:
             continue
@@ -81,12 +82,12 @@ def assign_jobs(runs: list[StoredRun], folders_above: Callable[[StoredRun], Iter
 
 
 def _has_jobs_config(run: StoredRun) -> bool:
-    """Lightning's ``hparams.yaml`` does not count, since each logger writes one into its own folder."""
+    """Whether the folder has a config file. Not Lightning's ``hparams.yaml``, which each logger writes anew."""
     return bool(set(configs_among(run.folder.stamps)) - {LIGHTNINGS_CONFIG})
 
 
 def _pair_loggers(job: StoredRun, logs: list[StoredRun]) -> None:
-    """Event files belong to the table that has their config, if the names or the job show that they are one run's."""
+    """Make event files a second log of the text log with their config, if the folders show that both are one run."""
     tables = grouped((run for run in logs if run.has_table), _settings)
     for second in filter(lambda run: not run.has_table, logs):
         alike = tables.get(_settings(second), [])
@@ -103,7 +104,7 @@ def _pair_loggers(job: StoredRun, logs: list[StoredRun]) -> None:
 
 
 def _pair_lightnings_loggers(runs: list[StoredRun]) -> None:
-    """With no job's config above them, ``csv/version_0`` and ``tensorboard/version_0`` are one if theirs agree."""
+    """Without a job's config, ``csv/version_0`` and ``tensorboard/version_0`` are one run if their configs agree."""
     own = [run for run in runs if LIGHTNINGS_CONFIG in run.folder.stamps]
     places = {run: (run.folder.parent.parent, run.folder.name, _settings(run)) for run in own}
     tables = {places[run]: run for run in own if run.has_table}
@@ -150,7 +151,7 @@ def read_family(runs: Sequence[StoredRun], read: Callable[..., Trial | None], re
 
 
 def _names(trial: Trial) -> set[str]:
-    """Those of its metrics, whether or not they were read."""
+    """The names of a trial's metrics, whether or not they were read."""
     return set(filter(_is_measured, trial.logged))
 
 
@@ -159,7 +160,7 @@ def _is_measured(name: str) -> bool:
 
 
 def _goes_back(trial: Trial) -> bool:
-    """In event files, and with Ray's counters, the restarts have been dealt with."""
+    """Whether its step ever decreases. False for event files and Ray's counters, whose restarts are handled."""
     is_done = list(trial.run.logs) == [EVENTS] or has_column(trial.table, ITERATION)
     return not is_done and bool((np.diff(trial.numbers(OWN_STEP)) < 0).any())
 
@@ -190,7 +191,7 @@ def _metrics(table: pa.Table) -> list[str]:
 
 
 def _has_values(table: pa.Table, names: Sequence[str]) -> NDArray[np.bool_]:
-    """A matrix with a row for each of these columns."""
+    """Which cells have a value, as a matrix with a row for each of these columns."""
     return np.array([as_numpy(table[name].is_valid()) for name in names], bool).reshape(len(names), table.num_rows)
 
 

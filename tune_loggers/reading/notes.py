@@ -55,7 +55,7 @@ def write_note(folder: StoredPath, text: str, tags: Iterable[str], exclude: bool
 
 
 def notes_in(*folders: StoredPath, others: Iterable[Note] = ()) -> list[Note]:
-    """Those of directories that have been listed, with any ``others``, the oldest first."""
+    """The notes in these directories, which must have been listed, and any ``others``. The oldest comes first."""
     notes = list(others)
     for folder, name in [(one, name) for one in folders for name in filter(is_note, one.stamps)]:
         fields = as_object(as_utf8(folder.read(name), ignore)) or {}

@@ -1,4 +1,4 @@
-"""Read the trials under a path, side by side."""
+"""Read the trials under a path, several at a time."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _Item = TypeVar("_Item")
 
 
 class _Outcome(NamedTuple):
-    """Of a family of runs, which mostly has one run."""
+    """What was read of one family of runs; see `reading.jobs`. Most families are a single run."""
 
     trials: list[Trial]
     #: Why a run could not be read, by its name.
@@ -46,10 +46,10 @@ _RUNS_SAMPLED = 10
 
 
 class Reader:
-    """The trials under a path. One that cannot be read costs only itself.
+    """The trials under a path. One that cannot be read is reported, and the others are still read.
 
-    ``columns`` tells by a flat name whether a metric is wanted. No other is parsed, but for the counters that tell the
-    steps and restarts, which stay in the tables. The other arguments are those of `Sweep`.
+    ``columns`` tells by a flat name whether a metric is wanted. No other column is parsed, except the counters of
+    the steps and restarts, which stay in the tables. The other arguments are those of `Sweep`.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class Reader:
             raise ValueError(f"'step_key' must be the name of a column, or None, not {step_key!r}.")
         self._find = partial(find_runs, as_list(path), filesystem, mask_secrets)
         self._request = Request(all_rows, columns, step_key, wall_time)
-        #: Those of all columns in the trials that have been read, wanted or not.
+        #: The names of all columns in the trials that have been read, wanted or not.
         self.column_names = self._request.names_seen
         self._cache: list[_CachedTrial] = []
         self._said: set[str] = set()
@@ -101,7 +101,7 @@ class Reader:
         return list(self._trials_in(cached.outcome for cached in self._cache))
 
     def _trials_in(self, outcomes: Iterable[_Outcome]) -> Iterator[Trial]:
-        """On the way, note what the files lack."""
+        """Yield the trials, and record which runs were unreadable, incomplete or empty."""
         self.unreadable, self.incomplete = {}, {}
         read, counted, untimed = set[StoredRun](), [], []
         for outcome in outcomes:
@@ -158,12 +158,12 @@ class Reader:
             yield f"Left out {len(names)} of {len(self.runs)} runs as unreadable: {self.causes()}.", names
 
     def causes(self) -> str:
-        """Why the `unreadable` runs are so."""
+        """The names of the `unreadable` runs, with why each could not be read."""
         names_by_cause = grouped(self.unreadable, self.unreadable.__getitem__)
         return "; ".join(f"{', '.join(names)} ({cause})" for cause, names in names_by_cause.items())
 
     def _outcomes(self, families: Sequence[list[StoredRun]], progress: bool) -> Iterator[_Outcome]:
-        """Threads read ahead: waiting for storage, numpy and Arrow all release the interpreter."""
+        """Read each family, in order. Threads read ahead, since storage, numpy and Arrow release the GIL."""
         runs = [family[0] for family in families]
         is_remote = any(run.folder.source is not None for run in runs)
         sample = runs[:: len(runs) // _RUNS_SAMPLED + 1]
@@ -272,5 +272,5 @@ class Selection:
         self.keeps: Wanted = cache(lambda name: name in added or wants(name))
 
     def apply(self, table: pa.Table) -> pa.Table:
-        """A trial's table also has its whole config, and the counters that it was read by."""
+        """Only the kept columns. A trial's table as read also has its whole config, and the counters of its steps."""
         return table.select([index for index, name in enumerate(table.schema.names) if self.keeps(name)])

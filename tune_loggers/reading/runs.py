@@ -81,14 +81,14 @@ class StoredRun:
     #: The nearest run whose directory holds this one's, and the runs whose parent this one is.
     parent: StoredRun | None = None
     children: list[StoredRun] = field(default_factory=list)
-    #: For another tool's run, its job's folder, which may be itself; and of a job, how many runs it has.
+    #: For another tool's run, its job's folder (see `reading.jobs`), which may be itself. For a job, its count of runs.
     job: StoredRun | None = None
     logs_below: int = 0
     #: For another tool's run, all runs that have its config, and so may go on from one another. They share this list.
     family: list[StoredRun] = field(default_factory=list)
     #: The directories in which other loggers logged the same trial.
     second_logs: list[StoredRun] = field(default_factory=list)
-    #: Both are kept once they are read, since a run or a job may have thousands of others below it.
+    #: Caches for `reading.configs`, since a run or a job may have thousands of runs below it that need its config.
     own_config: dict[str, Any] | None = None
     config_for_children: dict[str, Any] | None = None
     #: The problems of each file that have been warned of.
@@ -120,7 +120,7 @@ class StoredRun:
 
     @unlocked_cached_property
     def other_log(self) -> tuple[str, LogFormat] | None:
-        """Its log and the format of that, if it does not have one of Ray's names."""
+        """The name and format of another tool's log. None if the run's logs have the names that Ray gives them."""
         if self.only_file is not None:
             names = [] if is_rays_log(self.only_file) else [self.only_file]
         else:
@@ -136,7 +136,7 @@ class StoredRun:
 
     @property
     def has_text_logs(self) -> bool:
-        """Whether it has ours or Ray's, or a record of having had some."""
+        """Whether it has ``result.json`` or ``progress.csv``, or a run record, which shows that it had such logs."""
         return any(name in self.folder.stamps for name in (RECORD_FILE, RESULT_FILE, PROGRESS_FILE))
 
     @property
@@ -157,7 +157,7 @@ class StoredRun:
 
     @property
     def recorded_results(self) -> int:
-        """How many its files should have. One file alone need not have them all."""
+        """How many results the record counts. 0 if one file was asked for, since that need not have them all."""
         return 0 if self.only_file else self.record.results
 
     @property
@@ -168,11 +168,11 @@ class StoredRun:
         return not (files & traces or files >= {PARAMS_JSON, PARAMS_PICKLE})
 
     def is_small(self, name: str) -> bool:
-        """Whether reading all of it costs less than looking at another file too. In a bucket, that is a request."""
+        """Whether reading this whole file costs less than opening another one, which in a bucket is a request."""
         return self.folder.stamp(name).size < (BLOCK_BYTES if self.folder.location else _SMALL_BYTES)
 
     def stamps(self) -> dict[str, Stamp]:
-        """Those of all files that the run's table may depend on."""
+        """The size and time of each file that the run's table may depend on."""
         stamps = {}
         for name in list(self.folder.stamps):
             if is_ours(name) or _TEXT_FILE.search(name) or name == self.only_file:
@@ -193,7 +193,7 @@ class StoredRun:
         return self.attempt(name, lambda warn: reader(self.read(name, b"".join), warn))
 
     def parse_log(self, name: str, new_parser: Callable[[Warn], Parser[_Parsed]]) -> _Parsed | None:
-        """Likewise for a file of any size, which is parsed in blocks."""
+        """As `parse`, for a file of any size, which is parsed in blocks."""
         convert = self.other_log[1].convert if self.other_log and self.other_log[0] == name else None
         if convert:
             names = [name] if self.only_file else other_logs(self.files)  # Each environment has a monitor file.

@@ -206,7 +206,7 @@ def _listed_at_once(top: StoredPath) -> dict[str, StoredPath]:
 
 def _is_under_pbt(directory: str, root: StoredPath, folders: dict[str, StoredPath]) -> bool:
     if directory == root.path:
-        with suppress(OSError):  # The directory above may be out of bounds.
+        with suppress(OSError):  # We may not be allowed to read the directory above.
             return root.parent.has_file(PBT_FILE)
     above = folders.get(directory.rpartition("/")[0])
     return above is not None and PBT_FILE in above.stamps
@@ -222,7 +222,7 @@ def _ancestors(path: str) -> Iterator[str]:
 
 
 def _run_directories(folders: dict[str, StoredPath]) -> list[str]:
-    """Also those that cannot be read, so that they are reported. Links that lead nowhere are added to ``folders``."""
+    """The paths of the runs, also of unreadable ones, which are reported. Broken links are added to ``folders``."""
     runs = {path for path, folder in folders.items() if folder.error or _has_logs(folder.stamps)}
     others = {path: folder for path, folder in folders.items() if path not in runs}
     for path, folder in others.items():  # Under Ray's own loggers, a trial that fails at once leaves only its error.
@@ -236,7 +236,7 @@ def _run_directories(folders: dict[str, StoredPath]) -> list[str]:
     # A config alone is a trial that has lost its logs, unless it is inside a trial.
     with_logs = runs | likely
     likely |= {p for p, own in others.items() if PARAMS_JSON in own.stamps and with_logs.isdisjoint(_ancestors(p))}
-    # Above other runs, such a file is a summary of them, unless it is a job's log above that job's own events.
+    # A log in a folder above other runs is a user's summary of them, unless it is a job's log above its own events.
     below = defaultdict(list)
     for path in runs | likely if likely else ():
         for above in filter(likely.__contains__, _ancestors(path)):

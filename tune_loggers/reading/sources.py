@@ -81,7 +81,7 @@ class Request:
         return (self.needs_time and name in TIME_KEYS) or self._columns(name)
 
     def needs_tag(self, tag: str) -> bool:
-        """An event's tag loses its prefix only later, and may then clash with another."""
+        """Whether an event's tag is needed. Its prefix is not known yet, so each ending of the tag is tried."""
         parts = tag.split("/")
         names = ["/".join(parts[start:]) or "(empty)" for start in range(len(parts))]
         return any(self.needs(name) or self.needs(f"{name} (2)") for name in names)
@@ -93,11 +93,11 @@ class FileRows(NamedTuple):
     file: str
     #: ``step``, the metrics and ``config/...``
     table: pa.Table
-    #: As the logger counted them, and as the record names them.
+    #: Each row's number as the logger counted it, which is how the run record refers to rows.
     numbers: NDArray[np.int64]
     #: NaN where a row has none.
     iterations: NDArray[np.float64]
-    #: Likewise; and empty unless they were asked for.
+    #: NaN where a row has none. Empty unless times were asked for.
     times: NDArray[np.float64]
     step_key: str | None
     is_recorded: bool
@@ -110,7 +110,7 @@ class _TextFile(NamedTuple):
 
 
 class Sources:
-    """Parses each file at most once, and only when a better one lacks the rows."""
+    """A run's results files. Each is parsed at most once, and only if a more exact format lacks the rows."""
 
     def __init__(self, run: StoredRun, request: Request) -> None:
         self._run = run
@@ -126,7 +126,7 @@ class Sources:
         #: The HParams row, and the count of rows that markers superseded, if rows came from event files.
         self.hparams: dict[str, Any] | None = None
         self.superseded = 0
-        #: Those of all columns in the files that gave rows, also the ones that were not wanted.
+        #: The names of all columns in the files that gave rows, also the ones that were not wanted.
         self.names: set[str] = set()
 
     def rows_in(self, segment: Segment) -> list[FileRows]:
@@ -140,7 +140,7 @@ class Sources:
         return list(self._event_rows(segment)) if may_have_events(segment) else []
 
     def missing_rows(self) -> int:
-        """A file that was cut at a line's end, as by a copy that stopped, shows no damage. Only the record tells."""
+        """How many rows the record counts and the files lack. A file that was cut at a line's end shows no damage."""
         counts, missing = self._run.record.segments[-1].start, 0
         for file, texts in self._texts.items():
             rows = sum(text.rows.table.num_rows for text in texts)
@@ -224,7 +224,7 @@ class Sources:
         return is_below
 
     def _record_has_every_config(self, rows: Rows) -> bool:
-        """If it has, the record's configs are used and not the results' own, so every file gives the same table."""
+        """Whether the record's configs can replace the results' own, so that every format gives the same table."""
         record, last = self._run.record, self._run.record.segments[-1]
         was_continued = not last.is_recorded and rows.table.num_rows > last.start.get(RESULT_FILE, 0)
         gave_up = any(entry.get(CONFIG) for entry in record.of_kind(PARTIAL))
@@ -250,7 +250,7 @@ class Sources:
         return self._texts[file]
 
     def _times(self, table: pa.Table, numbers: Any, axis: Axis, file: str, segment: Segment) -> NDArray[np.float64]:
-        """Where the results do not state their times, the events of the same results do."""
+        """Each row's time: the one in the result, or else the time of the same result's event."""
         times = logged_times(table)
         if not (np.isnan(times).any() and segment.is_recorded and EVENTS in segment.start and EVENTS in self._run.logs):
             return times
@@ -321,7 +321,7 @@ def _is_the_axis(table: pa.Table, name: str, steps: Any) -> bool:
 
 
 def _as_logged(table: pa.Table, prefix: str) -> pa.Table:
-    """Without the logger's prefix, and without the curves that it drew of the config."""
+    """A table of events without the logger's prefix in its names, and without the config's curves."""
     columns: dict[str, Any] = {}
     for name, column in zip(table.schema.names, table.columns, strict=True):
         tag = name.removeprefix(prefix)

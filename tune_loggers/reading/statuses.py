@@ -53,7 +53,7 @@ from tune_loggers.reading.stored_path import StoredPath
 from tune_loggers.reading.trial import Trial
 
 STATUSES = (RUNNING, PAUSED, PENDING, FINISHED, FAILED, INTERRUPTED, REPLACED, UNKNOWN)
-#: Those of a trial that may yet get more results.
+#: The statuses of a trial that may yet get more results.
 LIVE = (RUNNING, PAUSED, PENDING)
 #: The columns that `Statuses` looks at, where a trial has them.
 STATUS_COLUMNS = frozenset({"done", "timestamp", "trial_id"})
@@ -77,7 +77,7 @@ class TrialInfo:
     sweep: str
     folder: StoredPath
     status: str
-    #: What was found in its files, to mask any further text of this trial.
+    #: The credentials that were found in its files, to mask them in any other text about this trial.
     secrets: Secrets
     trial_id: str | None = None
     #: One line. A trial that was retried has one too, whatever its status.
@@ -122,7 +122,7 @@ class TrialInfo:
     #: Whether another tool wrote it; and see `Trial.doubt`.
     is_foreign: bool = False
     doubt: str | None = None
-    #: Its own and its sweep's.
+    #: Its own notes, and its sweep's.
     notes: list[Note] = field(default_factory=list)
     #: The ``time_total_s`` of its last result.
     rays_seconds: float | None = None
@@ -138,7 +138,7 @@ class TrialInfo:
 
     @property
     def samples(self) -> list[SystemSample]:
-        """Of its memory, CPU and GPU. They are read anew each time."""
+        """The samples of its memory, CPU and GPU. They are read from the file each time."""
         with suppress(OSError):
             if self.run and SYSTEM_FILE in self.run.folder.pieces:
                 return parse_samples(self.run.read(SYSTEM_FILE, b"".join))
@@ -146,7 +146,7 @@ class TrialInfo:
 
     @property
     def seconds(self) -> float | None:
-        """How long it has run, without pauses. Ray's clock is the second choice, since PBT hands it down."""
+        """How long it has run, without pauses. The record comes first, since Ray's clock includes a PBT donor's."""
         if self.record:
             end = time.time() if self.status == RUNNING else self.updated or 0
             return self.record.running_time(end, lambda: self.samples)
@@ -154,7 +154,7 @@ class TrialInfo:
 
     @property
     def nested_config(self) -> dict[str, Any]:
-        """As it was given or, where no file has that, as the results had it."""
+        """The config as it was given to training or, if no file has that, as its first result had it."""
         if isinstance(self.given_config, dict) and self.given_config:
             return self.given_config
         return nested(self.first_config)
@@ -186,7 +186,7 @@ class Statuses:
             experiment.refresh()
 
     def describe(self, run: StoredRun, trial: Trial | None, unreadable: str | None = None) -> TrialInfo:
-        """The same object as last time, unless something has changed."""
+        """Describe a trial. If nothing has changed since the last call, this returns the same object."""
         owner = _owner(run, trial) if trial else run
         name, home = (trial.name, trial.home or owner) if trial else (run.name, owner)
         experiment, record = self.experiment(home), owner.record
@@ -251,7 +251,7 @@ class Statuses:
         return self._experiments[path]
 
     def _sweep(self, run: StoredRun) -> str:
-        """The directory that holds a run, named as the start of the run's own name where that has it."""
+        """The name of a run's sweep: the directory part of the run's name, or else the name of the folder above."""
         path = run.folder.path if _is_lone_file(run) else run.folder.path.rpartition("/")[0]
         if path not in self._sweeps:
             name = (not run.only_file and posixpath.dirname(run.name)) or valid_text(posixpath.basename(path))
@@ -265,7 +265,7 @@ def _is_lone_file(run: StoredRun) -> bool:
 
 
 def _owner(run: StoredRun, trial: Trial) -> StoredRun:
-    """The trial whose status a sub-run shares. A run with its own hparams does not share that of a log above it."""
+    """The run that has a trial's status: itself or, for a sub-run, the nearest one above with a record or params."""
     owner = run
     while not (owner.record or PARAMS_JSON in owner.files):
         if owner.parent is None:

@@ -83,7 +83,7 @@ class StoredPath:
         return self.location and self.location.filesystem
 
     def list_again(self) -> None:
-        """Raises ``OSError`` if the directory is missing or out of bounds."""
+        """List the directory. Raises ``OSError`` if it is missing or may not be read."""
         if self.location:
             self.set_listing(self.location.entries())
             return
@@ -113,7 +113,7 @@ class StoredPath:
         self.directories = {info.base_name: False for info in infos if not info.is_file}
 
     def names(self) -> list[str]:
-        """List it again, and return all that it holds. One that is missing or out of bounds is taken to be empty."""
+        """List it again, and return all that it holds. If it is missing or may not be read, it counts as empty."""
         with suppress(OSError, ValueError):
             self.list_again()
             return [*self.stamps, *self.directories]
@@ -151,7 +151,7 @@ class StoredPath:
         return modified
 
     def size(self, name: str) -> int:
-        """Of a file with all its pieces; 0 if it was not listed."""
+        """The size of a file with all its pieces; 0 if it was not listed."""
         if name not in self.pieces:
             return 0
         return max([self.stamp(name).size, *(start_of(piece) + self.stamp(piece).size for piece in self.pieces[name])])
@@ -170,7 +170,7 @@ class StoredPath:
         return None
 
     def read(self, name: str) -> bytes:
-        """A file that is never in pieces, such as one of Ray's. Nothing, if it cannot be read."""
+        """The bytes of a file that is never in pieces, such as one of Ray's. Empty if it cannot be read."""
         with suppress(OSError, ValueError), self.open(name) as stream:
             return bytes(stream.read())
         return b""

@@ -72,7 +72,7 @@ class Trial(NamedTuple):
     home: StoredRun | None = None
     #: Whether a ``seed`` column split its file.
     is_one_of_a_file: bool = False
-    #: Why the files leave it open whether this is one whole trial.
+    #: If the files do not show for sure that this is one whole trial, the reason.
     doubt: str | None = None
 
     @property
@@ -80,11 +80,11 @@ class Trial(NamedTuple):
         return as_numpy(self.table[STEP])
 
     def numbers(self, name: str) -> NDArray[np.float64]:
-        """Those of a column, with NaN for everything else, also if there is no such column."""
+        """A column as floats, with NaN where it has no number. All are NaN if there is no such column."""
         return floats_under(self.table, name)
 
     def only(self, keep: NDArray[np.bool_]) -> Trial:
-        """With these of its rows."""
+        """The trial with only these rows."""
         kept_before = np.concatenate([[0], np.cumsum(keep)])
         # A checkpoint goes with the row that it is of.
         marks = [mark for mark in self.marks if mark.entry["entry"] != CHECKPOINT or keep[mark.row - 1]]
@@ -95,7 +95,7 @@ class Trial(NamedTuple):
         return self._replace(table=pa.concat_tables(slices) if slices else self.table.filter(keep), marks=marks)
 
     def until(self, step: float) -> Trial | None:
-        """With the rows up to this step, or None if there are none."""
+        """The trial with only the rows up to this step, or None if there are none."""
         keep = self.steps <= step
         if keep.all():
             return self
@@ -163,7 +163,7 @@ def _is_from_elsewhere(entry: Entry) -> bool:
 
 
 def _check_is_empty(run: StoredRun) -> None:
-    """A run that gave no rows may have some that could not be read."""
+    """Raise if a run that gave no rows seems to have some that could not be read."""
     if run.failures:
         raise UnreadableError("; ".join(f"{name}: {cause}" for name, cause in run.failures.items()))
     if count := run.recorded_results:
@@ -200,7 +200,7 @@ def _with_chosen_axes(table: pa.Table, found: Sequence[FileRows], request: Reque
 
 
 def _segments(run: StoredRun) -> list[Segment]:
-    """Where some of our callbacks ran beside Ray's, Ray's files hold the same results, uncounted by the record."""
+    """The record's segments, adjusted for files that Ray's loggers wrote beside ours, which it does not count."""
     record, segments = run.record, run.record.segments
     rays = run.logs.keys() - record.written_files
     if not (rays and next(record.of_kind(OPENED), {}).get("trial_id")):

@@ -26,7 +26,8 @@ _ORDINARY = re.compile(r'\w[^",;|\t\r\n\0]*')
 
 
 def text_cell(text: str, escape_formulas: bool = True) -> bytes:
-    """
+    """Text as a CSV cell that a spreadsheet neither splits nor runs as a formula.
+
     >>> text_cell("plain"), text_cell('say "a,b"'), text_cell("=1+1")
     (b'plain', b'"say ""a,b""\"', b"'=1+1")
     """
@@ -119,7 +120,7 @@ _COULD_BE_A_VALUE = re.compile(r"\s*([-+]?([\d.,]+(e[-+]?\d+)?|nan|inf|infinity)
 class Logged(NamedTuple):
     """What the run record says of a file's rows. The defaults are for a file without a record."""
 
-    #: How many our logger wrote. It is infinite while the run is open, and if its writer was killed.
+    #: How many rows our logger wrote. It is infinite while the run is open, and if its writer was killed.
     rows: float = 0
     #: The columns that it put text in.
     text_columns: Container[str] = ()
@@ -147,7 +148,7 @@ class Logged(NamedTuple):
 
 
 class Dialect:
-    """Each list has the changes of one thing, as the row that a change applies from and the new value."""
+    """How the run record says a CSV was written. Each list has pairs of a row and the setting from that row on."""
 
     def __init__(self, record: Record) -> None:
         #: Whether formulas are escaped. Rows before the first change were written without a record.

@@ -122,7 +122,7 @@ def _header_as_we_write_it(text: bytes) -> Header | None:
 
 
 def sound_rows(data: bytes, header: Header, is_whole_file: bool = True) -> SoundRows:
-    """Most files have no other rows. numpy and Arrow check them all at once, outside the interpreter's lock."""
+    """The undamaged rows at the start, which in most files are all. numpy and Arrow check them without the GIL."""
     codes, width = np.frombuffer(data, np.uint8), len(header.names)
     ends, last_cells, line_feeds, has_quotes = _cell_ends(codes, header)
     line_ends, first_cells, count = ends.take(last_cells), last_cells[:-1] + 1, len(last_cells) - 1
@@ -264,7 +264,7 @@ def _check_not_in_one_column(names: list[str], first_lines: list[bytes], separat
 
 
 def _header(lines: list[bytes], separator: bytes) -> tuple[list[str], bytes, int]:
-    """Its names, its text and the line after it.
+    """The header's names, its text, and the index of the line after it.
 
     It is the first row that names a step key, or else the widest of the rows before the first number.
     """

@@ -52,7 +52,7 @@ class CsvParser:
         self._header = b""
         self._rows = self._size = self._lines = 0
         self._tables: list[pa.Table] = []
-        #: Those of all columns, and of the wanted ones that have had a quoted cell.
+        #: The names of all columns, and of the wanted ones that have had a quoted cell.
         self._names, self._quoted = set[str](), set[str]()
 
     def add(self, data: bytes) -> int:
@@ -95,7 +95,7 @@ class CsvParser:
         return Rows(concatenate(self._tables), [rows_before + rows for rows in lost], self._names)
 
     def _logged(self) -> Logged:
-        """For the rows that are still to come."""
+        """What the run record says of the rows that are still to come."""
         return self._dialect.logged.after(self._first_number + self._rows, self._size)
 
     def _numeric(self, cells: _Cells) -> dict[str, Any]:
@@ -104,7 +104,7 @@ class CsvParser:
         return {name: text for name, text in columns if not (name in RAY_TEXT_KEYS or name in self._dialect.kinds)}
 
     def _has_decimal_commas(self, cells: _Cells) -> bool:
-        """Or thousands separators. Between commas, such a cell has to be quoted."""
+        """Whether a number has a decimal comma or thousands separators. Between commas, only quoted cells can."""
         columns = (column for name, column in self._numeric(cells).items() if name in self._quoted)
         return any(pc.any(_matches(column, _WITH_A_COMMA)).as_py() for column in columns)
 
@@ -131,7 +131,7 @@ class CsvParser:
         self._rows += cells.num_rows
 
     def _cells(self, sections: list[Section], wanted: Wanted) -> _Cells:
-        """Without quotes or padding."""
+        """The wanted columns of these sections as text, without quotes or padding."""
         parts = []
         for section in (section for section in sections if section.first_cells.size):
             places, is_padded = _column_places(tuple(section.names), self._is_escaped)
@@ -186,7 +186,7 @@ def _trimmed(column: Any) -> Any:
 
 
 def _plain_numbers(texts: dict[str, Any]) -> dict[str, Any]:
-    """The quick way, for most columns. It leaves those that may be names, such as "007" or an id like "12e3"."""
+    """Convert the columns that are plainly numbers. Those that may be names, such as "007" or "12e3", are left."""
     return {
         name: numbers
         for name, numbers in numbers_of(texts).items()
@@ -224,7 +224,7 @@ def _with_thousands(mark: str) -> str:
 
 
 def decimal_mark(columns: dict[str, Any], separator: bytes, warn: Warn) -> str | None:
-    """Decided for the whole file, by the cells that can be read only one way. None if that is open, or needless."""
+    """A file's decimal mark, from the cells that can be read only one way. None if unclear, or if none is needed."""
     cells = pa.chunked_array(list(columns.values()), pa.string())
     commas, points = (cells.filter(_matches(cells, f"{_DECIMAL % mark}|{_with_thousands(mark)}")) for mark in ",.")
     if not len(commas) and not pc.any(_matches(points, _with_thousands("."))).as_py():

@@ -57,7 +57,7 @@ class CellOrder:
 
 
 class CsvFile(LineFile[tuple[CellOrder, list[bytes]]]):
-    """Always a valid, rectangular table.
+    """``progress.csv``, which is a valid, rectangular table after every write.
 
     When new keys come faster than the file can be rewritten cheaply, their cells go as JSON into
     one extra column, `LATE_COLUMN`, which the next rewrite, or `close`, spreads out. A new order of
@@ -263,7 +263,7 @@ def set_aside_files(names: Iterable[str]) -> list[str]:
 
 
 def rows_set_aside(directory: str) -> int:
-    """Rows are numbered through all parts, so these come before the first of ``progress.csv``."""
+    """How many rows the `set_aside_files` have. The rows of ``progress.csv`` are numbered on from those."""
     return sum(_count_rows(os.path.join(directory, name)) for name in set_aside_files(os.listdir(directory)))
 
 

@@ -42,7 +42,7 @@ class Numbers:
         if self.size <= _CHUNK and len(self._arrays) > 1:  # Many small chunks would be slow.
             self._arrays = [np.concatenate([array.ravel() for array in self._arrays])]
         self.count, self.low, self.high = 0, math.inf, -math.inf
-        #: That of the finite values, and that of their squares.
+        #: The sum of the finite values, and the sum of their squares.
         self.sums = np.zeros(2)
         for chunk in self.finite_chunks():
             with np.errstate(all="ignore"):
@@ -67,7 +67,7 @@ class Numbers:
         return np.asarray(edges)
 
     def counts(self, edges: Array) -> Array:
-        """A bucket holds its left edge, and the last one its right edge too."""
+        """How many values each bucket has. A bucket includes its left edge, and the last one its right edge too."""
         counts = np.zeros(len(edges) - 1, np.int64)
         for chunk in self.finite_chunks():
             counts += np.histogram(chunk, edges)[0]
@@ -104,7 +104,7 @@ class DeviceNumbers(Numbers):
             yield self._library.cast(flat[start : start + _DEVICE_CHUNK], self._dtype)
 
     def finite_chunks(self) -> Iterator[Array]:
-        """On the host, for the kinds of ``bins`` that numpy estimates from all values."""
+        """The values copied to the host. Only the kinds of ``bins`` that numpy estimates from all values need that."""
         for chunk in map(tensor_to_numpy, self._chunks()):
             yield chunk[np.isfinite(chunk)].astype(float)
 
@@ -247,7 +247,7 @@ def to_pixels(array: Array) -> Array:
 
 
 def _black_and_white(values: Array, is_float: bool) -> tuple[float, float]:
-    """From 0 to 1 or from 0 to 255 if the values nearly fit in there, or else their own range."""
+    """The values to show as black and white: 0 and 1, or 0 and 255, if all nearly fit. Otherwise the extremes."""
     finite = values[np.isfinite(values)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
     has_unit_scale = high < _UNIT_SCALE_BELOW if is_float else high <= 1

@@ -44,7 +44,7 @@ def event_files(directory: str) -> list[str]:
 
 
 def seconds_by_name(directory: str) -> dict[str, int]:
-    """The second in each event file's name."""
+    """The timestamp in each event file's name, in seconds."""
     matches = map(_STAMPED.match, event_files(directory))
     return {match.string: int(match[1]) for match in matches if match}
 
@@ -56,9 +56,8 @@ def newest_by_directory(paths: Iterable[str]) -> dict[str, str]:
 
 def _next_name(directory: str, previous: str) -> str:
     """A name that sorts after the existing ones, short enough for a 225-character Windows folder."""
-    newest = max(
-        [previous, *seconds_by_name(directory)]
-    )  # The previous file may be deleted here, but live on in storage.
+    # The previous file may have been deleted here, but still be in storage.
+    newest = max([previous, *seconds_by_name(directory)])
     second = max(int(time.time()), int(stamped[1]) if (stamped := _STAMPED.match(newest)) else 0)
     for counter in range(256):
         name = f"{_STEM}{second:010d}.{counter:02x}"
@@ -72,9 +71,9 @@ def _version_record() -> bytes:
 
 
 def write_first_file(directory: str, before: int, records: bytes) -> int:
-    """Put records in a new file that TensorBoard reads before all others, and return the second in its name.
+    """Put records in a new file that TensorBoard reads before all others, and return its name's timestamp.
 
-    That is earlier than the second ``before``, even if the directory has been emptied.
+    That is earlier than the timestamp ``before``, even if the directory has been emptied.
     """
     second = min([before, *seconds_by_name(directory).values()]) - 1
     os.makedirs(directory, exist_ok=True)
@@ -141,7 +140,7 @@ class ExistingEvents:
 
 
 def first_hparams(directory: str) -> dict[str, HParam]:
-    """A run's HParams row, if it opens one of its first files as ours does."""
+    """A run's HParams row, if that is at the start of one of its first files, where our logger puts it."""
     with suppress(OSError, DecodeError):
         for name in event_files(directory)[:3]:
             for payload in islice(_payloads(os.path.join(directory, name)), 3):

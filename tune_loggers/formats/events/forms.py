@@ -110,7 +110,7 @@ def _batches_of_one_length(indices: NDArray[np.int64], rows: NDArray[np.uint8]) 
 
 
 def _form_of(payload: bytes) -> Form | None:
-    """None for an event that must be parsed by itself."""
+    """An event's form, or None if such events must be parsed one by one."""
     with suppress(DecodeError, ValueError):
         form = Form(b"", {}, [], event_pb2.Event.FromString(payload))
         mask, values = bytearray(b"\xff" * len(payload)), iter(form.event.summary.value)

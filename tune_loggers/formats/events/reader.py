@@ -62,7 +62,7 @@ class TagValues(NamedTuple):
 
     #: The index of each one's event in the file.
     events: NDArray[np.int64]
-    #: None if the tag is not wanted. It still has a say in which rows there are.
+    #: None if the tag is not wanted. Its events still decide which rows there are.
     values: NDArray[Any] | None
 
 
@@ -208,7 +208,7 @@ class EventTable(NamedTuple):
     superseded: int
     #: How many of the rows are results that our logger numbered.
     results: int
-    #: Those of all columns, also the ones that were not wanted.
+    #: The names of all columns, also the ones that were not wanted.
     names: list[str]
     #: A result's number. Any other row has that of the last result before it, or -1.
     numbers: _Indices
@@ -227,7 +227,7 @@ class _Slots(NamedTuple):
 
 
 def event_table(files: Sequence[Scalars], all_rows: bool, has_record: bool) -> EventTable:
-    """With a run record, each of our results is a row, and it is left to the record to supersede those."""
+    """The files' scalars as one table. With a run record, each of our results is a row; the record supersedes it."""
     events, file_of, tags = _all_events(files)
     if not has_record:
         events["number"], events["iteration"] = -1, np.nan

@@ -44,9 +44,9 @@ from tune_loggers.formats.json.writer import as_object
 
 _MAX_SALVAGE_TRIES = 300
 _MAX_SHAPES = 100
-#: Less than this is parsed sooner than arrays are set up.
+#: For fewer bytes than this, plain parsing is quicker than setting up arrays.
 _MIN_TEMPLATE_BYTES = 2**13
-#: Fewer lines than this are parsed sooner than a template is made.
+#: For fewer lines than this, plain parsing is quicker than making a template.
 _MIN_LINES = 8
 _MAX_FRUITLESS_TEMPLATES = 8
 
@@ -80,7 +80,7 @@ class _Chosen(NamedTuple):
 
 
 def _choose(wanted: Wanted, names: set[str], shape: Shape) -> _Chosen:
-    """This also adds all of the shape's tags to ``names``."""
+    """Find a shape's wanted values. This also adds all of its tags to ``names``."""
     names.update(shape.by_tag)
     leaves = {at: leaf for at, leaf in enumerate(shape.leaves) if wanted(leaf.tag)}
     pick = picker(list(map(shape.position, leaves.values())))
@@ -129,7 +129,7 @@ class JsonParser:
         return self._parsed(data.splitlines())
 
     def _parsed(self, lines: list[bytes]) -> pa.Table:
-        """The slow way, which takes any lines."""
+        """Parse each line by itself. That is slower than templates, but works for any lines."""
 
         def cells(result: dict[str, Any]) -> Iterable[tuple[str, Any]]:
             row, config = self._flatten(result)
@@ -153,7 +153,7 @@ class JsonParser:
         return flatten(values), config
 
     def _by_templates(self, data: bytes) -> pa.Table:
-        """Raises ``ValueError``, and has then taken no row, if a line is damaged or few are alike."""
+        """The quick way. If a line is damaged or few are alike, it raises ``ValueError`` and changes nothing."""
         matches, other_lines = match_lines(data)
         if sum(len(match.lines) for match in matches) <= len(other_lines):
             raise ValueError("templates fit too few lines")
@@ -193,7 +193,7 @@ class JsonParser:
         return dict(zip(tags, cells, strict=True))
 
     def _merged_texts(self, data: bytes, matches: list[MatchedLines], others: dict[int, Row]) -> dict[str, Any]:
-        """Those of all lines, in their order. Typed only now, a column is the same whichever templates fitted."""
+        """`_texts` of all lines, in order. They are merged as text, so a column's type does not depend on templates."""
         tables = [table_with(self._texts(data, match), len(match.lines)) for match in matches]
         cells = map(self._cells, others.values())
         tables.append(table_of([(name, to_json(value).decode()) for name, value in row] for row in cells))
@@ -288,7 +288,7 @@ class MatchedLines(NamedTuple):
 
 
 class Template:
-    """Each of the ``texts`` around a line's values comes with an anchor, and where it starts from that anchor."""
+    """The text around a line's values. Each piece has its *anchor*, a key's colon, and its offset from that."""
 
     def __init__(self, texts: list[tuple[bytes, int, int]]) -> None:
         self._texts = texts
@@ -389,7 +389,7 @@ def _line_ends(codes: NDArray[np.uint8]) -> _Indices:
 
 
 def _colons_after_keys(codes: NDArray[np.uint8], line_ends: _Indices) -> _Indices:
-    """Their offsets. Other colons are inside texts, and no quote comes before them."""
+    """The offsets of the colons that follow a key. Other colons are inside texts, with no quote before them."""
     colons = (codes == ord(":")).nonzero()[0]
     counts = np.diff(colons.searchsorted(line_ends), prepend=0)
     # If all lines have as many as the first, only that one is checked. A line with other colons cannot fit a template.
@@ -399,7 +399,7 @@ def _colons_after_keys(codes: NDArray[np.uint8], line_ends: _Indices) -> _Indice
 
 
 def _parse(line: bytes, anchors: list[int]) -> tuple[Shape, dict[str, Any], Template]:
-    """Raises ``ValueError`` if the line can give no template."""
+    """A line's shape, config and template. Raises ``ValueError`` if no template can be made of it."""
     result = from_json(line)
     if type(result) is not dict:
         raise ValueError("not an object")

@@ -199,7 +199,7 @@ def _notes(ranking: Ranking, warnings: Sequence[str]) -> list[str]:
 
 
 def _failures(content: Content) -> list[list[TrialInfo]]:
-    """Errors from one line that differ only in their numbers, such as sizes, are one kind. The commonest first."""
+    """The failed trials by kind of error, commonest first. Errors from one line may differ in their numbers."""
     kinds = defaultdict(list)
     for trial in content.ranking.trials:
         if trial.status == FAILED:
@@ -218,7 +218,7 @@ def recorded_goals(ranking: Ranking) -> list[str]:
 
 
 def search_space(ranking: Ranking) -> dict[str, str]:
-    """By key, in words. Sweeps that are shown together may each have had their own."""
+    """How each key was searched, in words. Sweeps that are shown together may each have had their own space."""
     texts: dict[str, dict[str, None]] = defaultdict(dict)
     for trial in ranking.trials:
         for key, domain in trial.record.search_space.items():
@@ -290,7 +290,7 @@ def table_by_environment(ranking: Ranking) -> Table | None:
 
 
 def terms_in(text: str) -> dict[str, str]:
-    """Each section explains those that it uses.
+    """The technical terms in a text, with their meanings. Each section of the page explains its own.
 
     >>> list(terms_in("lr=1 is clearly ahead (p = 0.01)"))
     ['clearly', 'p']

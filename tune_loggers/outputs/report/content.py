@@ -56,12 +56,12 @@ class Content:
         self.contenders = tied if ranking.grouping and len(tied) > 1 else []
         #: The config columns, those that matter most first.
         evident = [CONFIG_PREFIX + row["parameter"] for row in ranking.importance.table.to_pylist() if row["evident"]]
-        self._keys, self._evident = list(dict.fromkeys([*evident, *ranking.telling_keys])), len(evident)
+        self._keys, self._evident = list(dict.fromkeys([*evident, *ranking.keys_by_effect])), len(evident)
         self._tracebacks, self._traceback_numbers = _tracebacks(ranking.trials)
         self.pareto_front = [row for row in ranking.board.rows if row.flags.get("pareto")]
 
     def data(self) -> dict[str, Any]:
-        """All of it, fit for JSON. The long texts of encoded numbers and pictures are already so."""
+        """All that the page's scripts need, ready for JSON. Encoded curves and pictures need no converting."""
         metrics = [metric | {"name": _for_json(metric["name"])} for metric in self.curves.metrics]
         pictures = [
             {"tag": _for_json(tag), "trials": [[self.indices[name], own] for name, own in trials.items()]}
@@ -125,7 +125,7 @@ class Content:
         return self._tracebacks[self._traceback_numbers[trial]] if trial in self._traceback_numbers else []
 
     def _coloured_sweeps(self) -> list[str]:
-        """A few sweeps each get a colour, unless a row mixes them, or one only confirms the other."""
+        """The sweeps to colour by. None if there are many, a row mixes them, or one only confirms another."""
         of_rows = [{member.trial.sweep for member in row.members} for row in self.ranking.board.rows]
         sweeps = list(dict.fromkeys(trial.sweep for trial in self.ranking.trials))
         is_by_sweep = 1 < len(sweeps) <= _MAX_SWEEP_COLOURS and max(map(len, of_rows)) == 1
@@ -157,7 +157,7 @@ class Content:
         return rows
 
     def _own_note(self, score: TrialScore) -> str | None:
-        """Without the notes that all trials have, which are at the top of the page."""
+        """A trial's notes, without those that all trials have, which are at the top of the page."""
         return joined_texts(note for note in score.trial.notes if note not in self.shared_notes)
 
     @cached_property
@@ -166,7 +166,7 @@ class Content:
         return [note for note in trials[0].notes if all(note in trial.notes for trial in trials)]
 
     def _usage(self, score: TrialScore) -> dict[str, float | None]:
-        """In seconds and bytes."""
+        """A trial's duration in seconds, and its peak memory in bytes."""
         curves = {title: self.curves.usage.get(name, {}).get(score) for title, name in _PEAKS.items()}
         peaks = {title: float(curve.values.max()) * 2**30 if curve else None for title, curve in curves.items()}
         return {"duration": score.trial.seconds, **peaks}
@@ -243,7 +243,7 @@ class Content:
         return [*configs[:first], *own, *configs[first:], *self._usage_columns()]
 
     def _usage_columns(self) -> Iterator[dict[str, Any]]:
-        """A config has the most that any of its seeds took."""
+        """The columns of duration and peak memory. A config's row has the highest value of its seeds."""
         usages = [list(map(self._usage, row.members)) for row in self.ranking.board.rows]
         for title in ("duration", *_PEAKS):
             values = [max(filter(None, (usage[title] for usage in own)), default=None) for own in usages]
@@ -253,7 +253,7 @@ class Content:
 
     @cached_property
     def axes(self) -> list[dict[str, Any]]:
-        """One for each parameter that varies, the most important first."""
+        """An axis for each parameter that varies, the most important first."""
         columns = parameter_columns(self.ranking.scores, self.ranking.grouping)
         order = self.ranking.importance.table["parameter"].to_pylist()
         return [_parameter_axis(name, columns[name]) for name in dict.fromkeys([*order, *columns]) if name in columns]
@@ -339,7 +339,7 @@ def _usage_text(title: str, value: float | None) -> str | None:
 
 
 def _tracebacks(trials: Sequence[TrialInfo]) -> tuple[list[list[str]], dict[TrialInfo, int]]:
-    """The distinct ones as lines, and which each trial has. Where there are very many, the later ones are cut."""
+    """The distinct tracebacks as lines, and the index of each trial's. Once they take much room, more are cut."""
     numbers: dict[str, int] = {}
     of_trials, room = {}, _ROOM_FOR_TRACEBACKS
     for trial in trials:
@@ -352,7 +352,7 @@ def _tracebacks(trials: Sequence[TrialInfo]) -> tuple[list[list[str]], dict[Tria
 
 
 def _shared_and_own(configs: Sequence[FlatConfig]) -> dict[str, Any]:
-    """The keys and values that all have, once, and the others of each."""
+    """Split configs into the settings that all share, which the page stores once, and each one's own."""
     varying = set(varying_keys(configs))
 
     def pairs(config: FlatConfig, is_own: bool) -> list[tuple[str, Any]]:
@@ -368,7 +368,7 @@ def _csv(table: pa.Table) -> str:
 
 
 def _for_json(value: Any) -> Any:
-    """With text fit to show, and the numbers that JSON lacks as ``scripts/data.js`` reads them."""
+    """Escape control characters, and wrap NaN, infinity and huge integers in the form that ``data.js`` reads."""
     if isinstance(value, dict):
         return {key: _for_json(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):

@@ -70,7 +70,7 @@ class Curves:
         self.last_values: dict[TrialInfo, dict[str, Any]] = {}
         asked, optional = self._read(as_globs("include", include) or ())
         self._groups = ranking.board.rows if ranking.grouping else []
-        #: Each has its own scale, and so its own means. A sweep without tasks has one, whose name is empty.
+        #: Each task has its own scale, and so its own means. A sweep without tasks counts as one, named "".
         self.tasks = sorted({ranking.grouping.task_of(trial) for trial in ranking.trials if trial.results})
         #: By name, each trial's curve of its memory, CPU or GPU, against its time.
         self.usage = _usage_curves(ranking.scores)
@@ -234,7 +234,7 @@ class JoinedCurves:
         return np.asarray(self._firsts.searchsorted(points, "right") - 1)
 
     def values(self, weight: float) -> _Floats:
-        """Smoothed as in ``plot``."""
+        """The finite values, smoothed as in ``plot``."""
         return smoothed(self._values, self._piece_starts, weight)
 
     def curves_with(self, values: _Floats) -> list[Curve]:
@@ -293,7 +293,7 @@ class JoinedCurves:
 
 
 def _rounded(values: _Floats, firsts: _Indices, bits: int) -> _Floats:
-    """Fewer digits compress better. A line whose values vary little for their size keeps more."""
+    """Round to ``bits`` binary digits, which compresses better. A nearly flat line keeps more, to keep its shape."""
     with np.errstate(all="ignore"):
         low, high = np.fmin.reduceat(values, firsts), np.fmax.reduceat(values, firsts)
         size = np.max([abs(low), abs(high), high - low], axis=0)
