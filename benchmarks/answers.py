@@ -84,10 +84,10 @@ RESPONSE = """async ([selector, text]) => {
 
 
 def in_browser(path):
-    if not shutil.which("chromium"):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-headless-shell")):
         return "not opened, for want of chromium"
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=chromium)
         page = browser.new_page(viewport={"width": 1920, "height": 1600})  # The table and the curves are in view.
         page.evaluate("1")
         with Stopwatch() as drawing:
