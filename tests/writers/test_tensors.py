@@ -1,7 +1,9 @@
 import itertools
 import json
+import os
 import pickle
 import shutil
+import signal
 import subprocess
 
 import ml_dtypes
@@ -186,3 +188,31 @@ def test_a_flushed_writer_and_its_pickled_copy_are_read_while_open(tmp_path):
     pickle.loads(pickle.dumps(writer)).write_tensor("x", np.arange(2), 1)
     reader = TensorReader(tmp_path)
     assert [reader.value("x", step, worker="first").tolist() for step in (0, 1)] == [[0, 1, 2], [0, 1]]
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_signal_handler_may_write_and_close_in_the_middle_of_a_write(moment, tmp_path, monkeypatch):
+    def handler(*_):
+        writer.write_tensor("x", np.full(3, 2), 2)
+        writer.close()
+
+    def write_with_a_signal(descriptor, data):
+        monkeypatch.undo()
+        if moment == "before":
+            signal.raise_signal(signal.SIGUSR1)
+        written = os.write(descriptor, data)
+        if moment == "after":
+            signal.raise_signal(signal.SIGUSR1)
+        return written
+
+    writer = TensorWriter(tmp_path)
+    writer.write_tensor("x", np.full(3, 0), 0)
+    usual = signal.signal(signal.SIGUSR1, handler)
+    try:
+        monkeypatch.setattr(os, "write", write_with_a_signal)
+        writer.write_tensor("x", np.full(3, 1), 1)
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    reader = TensorReader(tmp_path)
+    assert [reader.value("x", step).tolist() for step in reader.steps("x")] == [[0] * 3, [1] * 3, [2] * 3]

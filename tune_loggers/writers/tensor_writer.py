@@ -47,7 +47,7 @@ class TensorWriter(AbstractContextManager["TensorWriter"]):
 
     def after_fork(self) -> None:
         # A forked child needs a lock and files of its own, since another thread may have been writing.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may call `close` in the middle of a write.
         self._files = TensorFiles(self.logdir, self.worker, Problems(), version=1)
 
     def write_tensor(
