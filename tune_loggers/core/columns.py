@@ -275,7 +275,7 @@ def with_config_last(table: pa.Table) -> pa.Table:
     return table.select(sorted(table.schema.names, key=is_config))
 
 
-class Union:
+class SchemaUnion:
     """The columns of several tables, each with a type that holds all of their values."""
 
     def __init__(self) -> None:
@@ -313,14 +313,14 @@ def _common(first: Any, second: Any) -> Any:
 
 
 def concatenate(tables: Sequence[pa.Table], schema: pa.Schema | None = None) -> pa.Table:
-    """The rows of all tables, with the columns and types of ``schema``. That is by default their `Union`'s."""
+    """The rows of all tables, with the columns and types of ``schema``. That is by default their `SchemaUnion`'s."""
     if schema is None and len(tables) == 1:
         return tables[0]
     first = tables[0].schema if schema is None and tables else schema
     if first and tables and all(table.schema.equals(first) for table in tables):
         return pa.concat_tables(tables)
     if schema is None:
-        union = Union()
+        union = SchemaUnion()
         for table in tables:
             union.add(table)
         schema = union.schema()

@@ -15,7 +15,7 @@ from tune_loggers.analysis.names import warn_of_unmatched
 from tune_loggers.analysis.ranking import Ranking
 from tune_loggers.analysis.seeds import SWEEP, Grouping, ShownKeys, varying_keys
 from tune_loggers.analysis.trials import TrialReader
-from tune_loggers.core.columns import STEP, TRIAL, Union, concatenate, config_at, is_config, last_values, table_of
+from tune_loggers.core.columns import STEP, TRIAL, SchemaUnion, concatenate, config_at, is_config, last_values, table_of
 from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
 from tune_loggers.core.text import counted
@@ -72,7 +72,7 @@ class Spool:
     """Tables kept in a file: the first row cannot be written until the last trial's columns are known."""
 
     def __init__(self, file: IO[bytes], notes_config: bool) -> None:
-        self.union = Union()
+        self.union = SchemaUnion()
         self.file = file
         self.notes_config = notes_config
         #: With ``notes_config``: each table's first config, and the keys that change within a table.
