@@ -124,9 +124,11 @@ def test_a_creator_samples_as_it_logs_without_a_thread_or_a_column(tmp_path):
     assert row["memory_bytes"] < row["memory_limit_bytes"] <= psutil.virtual_memory().total
 
 
-def test_the_runs_of_one_process_share_a_sample(tmp_path):
+def test_the_runs_of_one_process_share_a_sample(tmp_path, monkeypatch):
+    # The sampler's clock stands still in the past, so each run is due, however long the machine takes between them.
+    stopped_at = time.monotonic() - 2
+    monkeypatch.setattr("tune_loggers.formats.system.monotonic", lambda: stopped_at)
     loggers = [UnifiedLogger({}, tmp_path / str(n), system_every=1) for n in range(3)]
-    time.sleep(1)
     for logger in loggers:
         with logger:
             logger.on_result({"loss": 1.0})
