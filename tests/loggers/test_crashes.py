@@ -13,6 +13,7 @@ from support import files
 from support.logs import ALL, log, without_record
 
 from tune_loggers import CSVLogger, JsonLogger, UnifiedLogger, read_results
+from tune_loggers.storage.append import RollingFile
 
 pytestmark = pytest.mark.any_version
 
@@ -226,6 +227,26 @@ def test_flush_reaches_the_disk(tmp_path, monkeypatch):
         logger.on_result({"n": 1})
         logger.flush()
     assert synced == {path.stat().st_ino for path in [tmp_path, *tmp_path.iterdir()] if path.name != ".lock"}
+
+
+def test_what_is_written_during_one_flush_reaches_the_disk_in_the_next(tmp_path, monkeypatch):
+    first, second = tmp_path / "first", tmp_path / "second"
+    file = RollingFile(partial(next, map(str, [first, second])), bytes)
+    file.write(b"a")
+    synced_sizes = {}
+
+    def fsync_while_another_thread_begins_a_file(descriptor):
+        status = os.fstat(descriptor)
+        synced_sizes[status.st_ino] = status.st_size
+        if not second.exists():
+            file.write(b"b")
+            file.close()
+            file.write(b"c")
+
+    monkeypatch.setattr(os, "fsync", fsync_while_another_thread_begins_a_file)
+    file.sync()
+    file.sync()
+    assert [synced_sizes[path.stat().st_ino] for path in (first, second)] == [2, 1]
 
 
 def test_a_logger_inherited_by_forked_children(tmp_path):

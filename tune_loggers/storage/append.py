@@ -203,7 +203,7 @@ class RollingFile:
         self._to_write_again = b""
         self._file: AppendFile | None = None
         self._pid = processes.pid
-        self._unsynced: list[str] = []
+        self._first_unsynced = 0  # an index into `paths`
         #: Every file that it has made.
         self.paths: list[str] = []
         #: The file that took the last write.
@@ -235,13 +235,14 @@ class RollingFile:
                 if not os.path.isfile(path):
                     raise
         self._file, self.path, self._pid, self._to_write_again = file, path, processes.pid, b""
-        self._unsynced.append(path)
         self.paths.append(path)
 
     def sync(self) -> None:
-        for path in self._unsynced:
+        """Another thread may write meanwhile, so the file that is now the newest is synced again next time."""
+        newest = max(len(self.paths) - 1, 0)
+        for path in self.paths[self._first_unsynced :]:
             sync_file(path)
-        del self._unsynced[:-1]
+        self._first_unsynced = newest
 
     def close(self) -> None:
         """Leave the file for good; a later write begins another."""
