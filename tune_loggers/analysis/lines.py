@@ -168,7 +168,8 @@ def _interpolated(lines: Sequence[Line | Curve]) -> tuple[NDArray[np.int64], Ite
     def values_of(line: Line | Curve) -> NDArray[np.float64]:
         steps, values = line.steps, np.where(np.isfinite(line.values), line.values, np.nan)
         if (steps[1:] <= steps[:-1]).any():  # Several values at one step are averaged.
-            values = on_grid(line.steps, values, steps := np.unique(steps))
+            steps = np.unique(steps)
+            values = on_grid(line.steps, values, steps)
         return np.asarray(np.interp(grid, steps, values, left=np.nan, right=np.nan))
 
     return grid, (values_of(line) for line in lines if line.steps.size)

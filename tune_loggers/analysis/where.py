@@ -92,11 +92,9 @@ class Filter:
         key = condition.key
         if key in _OWN_KEYS:
             own: dict[str, list[Any]] = {"status": [info.status], "tag": info.tags, "sweep": [info.sweep]}
-            return (
-                own[key]
-                if key in own
-                else names_of(info) + [one for one in condition.choices if is_shown_as(info, one)]
-            )
+            if key in own:
+                return own[key]
+            return names_of(info) + [one for one in condition.choices if is_shown_as(info, one)]
         if condition.config_key in self._config_keys:
             return [config.get(condition.config_key)]
         if trial and is_metric(key) and has_column(trial.table, key):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from codecs import BOM_UTF8
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from tune_loggers.core.columns import MIXED, values_of
 from tune_loggers.core.text import escape_controls
 from tune_loggers.formats.csv.dialect import text_cell
-from tune_loggers.outputs.workbook import filled_columns, rows_of, write_workbook
+from tune_loggers.outputs.workbook import Chart, Sheet, filled_columns, rows_of, write_workbook
 from tune_loggers.storage.directory import replacing
 from tune_loggers.storage.location import StrPath, is_uri
 
@@ -68,14 +68,22 @@ class Output:
             raise ValueError(f"The separator must be one of , ; | : a space or 'tab', not {separator!r}.")
         self._decimal_comma = decimal_comma
 
-    def write(self, schema: pa.Schema, tables: Iterable[pa.Table], sheet: str, remarks: Sequence[str] = ()) -> None:
-        """``sheet`` and ``remarks`` are for a workbook."""
+    def write(
+        self,
+        schema: pa.Schema,
+        tables: Iterable[pa.Table],
+        sheet: str,
+        remarks: Sequence[str] = (),
+        first_sheets: Mapping[str, Sheet] | None = None,
+        chart: Chart | None = None,
+    ) -> None:
+        """``sheet`` and the arguments after it are for a workbook."""
         if self.file is None:
             self._print(schema, tables)
             return
         with self.file.writing() as path:
             if self.ending == ".xlsx":
-                write_workbook(path, {sheet: (schema.names, rows_of(tables))}, remarks=remarks)
+                write_workbook(path, {**(first_sheets or {}), sheet: (schema.names, rows_of(tables))}, chart, remarks)
             elif self.ending == ".parquet":
                 _write_parquet(path, schema, tables)
             else:

@@ -20,7 +20,7 @@ from tune_loggers.core.options import Globs
 from tune_loggers.core.problems import log
 from tune_loggers.core.text import counted
 from tune_loggers.outputs.destination import Output
-from tune_loggers.outputs.workbook import Chart, rows_of, write_workbook
+from tune_loggers.outputs.workbook import Chart, rows_of
 from tune_loggers.reading.configs import FlatConfig
 from tune_loggers.reading.reader import Selection, with_progress
 from tune_loggers.reading.statuses import TrialInfo
@@ -53,18 +53,14 @@ def export(
             if unsound := [trial for trial in reader.trials if not trial.is_sound]:
                 log.info("Left %s out of the means.", counted(len(unsound), "failed or replaced trial"))
         schema = _arranged(spool, reader.metrics if has_chart else [], varying_config)
-        tables = spool.batches(schema, reader.progress)
-        if target.file and is_workbook:
+        sheets = None
+        if is_workbook:
             summary = ranking.board.table_for_a_file() if is_ranked else _overview(reader, latest, selection)
             front = {"summary": summary, "no results": _without_results(reader.trials)}
             sheets = {name: (table.column_names, rows_of([table])) for name, table in front.items() if table.num_rows}
-            sheets["results"] = schema.names, rows_of(tables)
-            with target.file.writing() as path:
-                write_workbook(
-                    path, sheets, _chart(ranking) if has_chart else None, ranking.remarks() if is_ranked else ()
-                )
-        else:
-            target.write(schema, tables, "results")
+        chart = _chart(ranking) if has_chart else None
+        remarks = ranking.remarks() if is_ranked else ()
+        target.write(schema, spool.batches(schema, reader.progress), "results", remarks, sheets, chart)
         reader.name_those_without_results()
 
 

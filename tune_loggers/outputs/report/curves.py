@@ -177,9 +177,9 @@ def _batches(curves: Sequence[Curve]) -> list[slice]:
 
 def _mean(seeds: Sequence[Curve]) -> tuple[Curve, NDArray[Any], NDArray[Any]]:
     """The mean, its margins and counts."""
-    steps, values, _, _, moments = mean_line(seeds)
-    assert moments is not None
-    return Curve(steps, values, np.zeros(len(steps), np.int32)), moments.margin, moments.count
+    line = mean_line(seeds)
+    assert line.moments is not None
+    return Curve(line.steps, line.values, np.zeros(len(line.steps), np.int32)), line.moments.margin, line.moments.count
 
 
 _Floats = NDArray[np.float64]
